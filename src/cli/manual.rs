@@ -1,0 +1,8 @@
+use super::failure::{Failure, Outcome};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> Outcome {
+    Err(Failure::failed("manual is not built yet"))
+}

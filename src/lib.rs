@@ -1,0 +1,18 @@
+//! shmwarden tracks a node's shared memory to its processes and workloads. It is a program: the
+//! library exists so that the binary stays thin, and has no stable items besides [`main`].
+//!
+//! Data flows one way, as `docs/architecture.md` describes:
+//!
+//! ```text
+//! probe -> model::Snapshot -> analysis -> export | cli
+//!                                 `-----> gc
+//! ```
+
+mod cli;
+mod model;
+mod text;
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}

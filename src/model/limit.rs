@@ -1,0 +1,86 @@
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ProcessId, WorkloadId};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub used: u64,
+    pub limit: u64,
+}
+
+impl Usage {
+    /// From 0 to 1. A limit can be lowered beneath what is in use, which counts as full.
+    pub fn ratio(self) -> f64 {
+        match self.used {
+            0 => 0.0,
+            used if used >= self.limit => 1.0,
+            used => used as f64 / self.limit as f64,
+        }
+    }
+
+    pub fn free(self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
+}
+
+/// Something that a job can run out of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Resource {
+    ShmBytes,
+    ShmInodes,
+    OpenFds,
+    Mappings,
+    CgroupMemory,
+    NodeMemory,
+    SystemFds,
+}
+
+impl Resource {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ShmBytes => "shm_bytes",
+            Self::ShmInodes => "shm_inodes",
+            Self::OpenFds => "open_fds",
+            Self::Mappings => "mappings",
+            Self::CgroupMemory => "cgroup_memory",
+            Self::NodeMemory => "node_memory",
+            Self::SystemFds => "system_fds",
+        }
+    }
+
+    pub fn is_bytes(self) -> bool {
+        matches!(self, Self::ShmBytes | Self::CgroupMemory | Self::NodeMemory)
+    }
+}
+
+/// Whose limit it is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Scope {
+    Node,
+    /// By the mount's id.
+    Mount(Arc<str>),
+    Workload(Arc<WorkloadId>),
+}
+
+impl Scope {
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Node => "node",
+            Self::Mount(_) => "mount",
+            Self::Workload(_) => "workload",
+        }
+    }
+}
+
+/// One resource of one node, mount or workload, against its limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limit {
+    pub resource: Resource,
+    pub scope: Scope,
+    pub usage: Usage,
+    /// For descriptors and mappings: the workload's worst process, whose figures these are.
+    pub process: Option<ProcessId>,
+}

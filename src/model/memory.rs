@@ -1,0 +1,51 @@
+use std::sync::Arc;
+
+use super::Usage;
+
+/// The memory of a cgroup and all beneath it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CgroupMemory {
+    pub path: Arc<str>,
+    pub limit_bytes: Option<u64>,
+    /// Resident memory that dropping caches cannot free. Page cache is not in it; tmpfs is.
+    pub unreclaimable_bytes: u64,
+    /// The part of `unreclaimable_bytes` that is shared memory.
+    pub shared_bytes: u64,
+    pub swap_used_bytes: u64,
+    pub swap_limit_bytes: Option<u64>,
+    /// Processes killed here by any OOM killer. On cgroup v1 this leaves out the cgroups beneath.
+    pub oom_kills: Option<u64>,
+}
+
+impl CgroupMemory {
+    /// How near the cgroup is to its OOM kill. Swap that it may still use postpones that.
+    pub fn usage(&self, node: &Node) -> Option<Usage> {
+        let swap_allowed = self.swap_limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(self.swap_used_bytes));
+        let swap_left = swap_allowed.min(node.swap.map_or(0, Usage::free));
+        Some(Usage {
+            used: self.unreclaimable_bytes + self.swap_used_bytes,
+            limit: self.limit_bytes? + self.swap_used_bytes + swap_left,
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    /// RAM. What counts as used is what cannot be reclaimed.
+    pub memory: Option<Usage>,
+    /// The part of the used memory that is shared memory.
+    pub shared_bytes: Option<u64>,
+    pub swap: Option<Usage>,
+    /// Open files of the whole system against `fs.file-max`.
+    pub fds: Option<Usage>,
+    pub max_map_count: Option<u64>,
+    pub oom_kills: Option<u64>,
+}
+
+impl Node {
+    /// How near the node is to an OOM kill: RAM and swap together.
+    pub fn memory_usage(&self) -> Option<Usage> {
+        let (memory, swap) = (self.memory?, self.swap.unwrap_or_default());
+        Some(Usage { used: memory.used + swap.used, limit: memory.limit + swap.limit })
+    }
+}

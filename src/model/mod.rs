@@ -1,0 +1,26 @@
+//! Plain data about a node. Nothing here touches the kernel or the clock.
+
+mod blind_spot;
+mod cause;
+mod limit;
+mod memory;
+mod mount;
+mod process;
+mod segment;
+mod snapshot;
+mod time;
+mod workload;
+
+pub use blind_spot::{BlindSpot, BlindSpots};
+pub use cause::{Cause, LimitHit};
+pub use limit::{Limit, Resource, Scope, Usage};
+pub use memory::{CgroupMemory, Node};
+pub use mount::{Device, Mount, MountSplit, Route};
+pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
+pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
+pub use snapshot::{Inventory, Listing, ProbeInUse, ProbeKind, Snapshot, View};
+pub use time::{Moment, WallTime};
+pub use workload::{Workload, WorkloadId, WorkloadKind};
+
+// Seeded per process, since users choose many of the keys.
+pub use foldhash::{HashMap, HashSet};

@@ -1,0 +1,89 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Pid, Usage, WallTime, WorkloadId};
+
+/// A file system's device number, in the kernel's own encoding: 12 bits major, 20 bits minor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Device(pub u32);
+
+impl Device {
+    pub fn new(major: u32, minor: u32) -> Self {
+        Self(major << 20 | minor & 0xf_ffff)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.0 >> 20, self.0 & 0xf_ffff)
+    }
+}
+
+/// How to reach a mount. A descriptor would be simpler, but would pin a dead container's memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The process in whose root `path` is resolved; `None` is shmwarden's own root.
+    pub through: Option<Pid>,
+    pub path: PathBuf,
+}
+
+/// One tmpfs, however many processes and containers see it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    /// Unique on the node and fixed while the mount is watched, such as `/dev/shm` or `web:/dev/shm`.
+    pub id: Arc<str>,
+    pub device: Device,
+    pub route: Route,
+    /// The route follows a symbolic link, so it may end in a folder that is nobody's scratch space.
+    pub behind_link: bool,
+    /// The workload that the mount was made for; none for the host's.
+    pub workload: Option<Arc<WorkloadId>>,
+    /// tmpfs has birth times from Linux 5.18.
+    pub born: Option<WallTime>,
+    /// `None` for a mount without a limit, whose usage the kernel does not count.
+    pub bytes: Option<Usage>,
+    pub inodes: Option<Usage>,
+}
+
+/// A mount's used bytes, divided so that the parts add up to the whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MountSplit {
+    pub used: u64,
+    pub named: u64,
+    pub unlinked: u64,
+    /// `None` where the kernel gives no total to compare with.
+    pub unattributed: Option<u64>,
+}
+
+impl MountSplit {
+    /// The parts were read at other instants than the total, so each is cut to what is left of it.
+    pub fn new(used: Option<u64>, named: u64, unlinked: u64) -> Self {
+        let Some(used) = used else {
+            return Self { used: named + unlinked, named, unlinked, unattributed: None };
+        };
+        let named = named.min(used);
+        let unlinked = unlinked.min(used - named);
+        Self { used, named, unlinked, unattributed: Some(used - named - unlinked) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_add_up_whatever_was_read() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..1000 {
+            let (used, named, unlinked) = (random.u64(..50), random.u64(..50), random.u64(..50));
+            let split = MountSplit::new(Some(used), named, unlinked);
+            assert_eq!(split.named + split.unlinked + split.unattributed.unwrap(), used);
+            if named + unlinked <= used {
+                assert_eq!((split.named, split.unlinked), (named, unlinked));
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Device, Usage, WorkloadId};
+
+pub type Pid = u32;
+pub type Uid = u32;
+
+/// A process. Pids are reused, so the start time is part of its identity.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: Pid,
+    /// Hundredths of a second after boot, rounded down: the unit of `/proc/PID/stat`.
+    pub start_ticks: u64,
+}
+
+impl ProcessId {
+    /// The uptime at which the process started.
+    pub fn started(self) -> Duration {
+        Duration::from_millis(self.start_ticks * 10)
+    }
+}
+
+/// What a process has as /dev/shm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ShmMount {
+    /// Its root could not be entered.
+    #[default]
+    Unknown,
+    /// It has no /dev/shm, or one that is not a tmpfs.
+    Absent,
+    On(Device),
+}
+
+impl ShmMount {
+    pub fn may_be(self, device: Device) -> bool {
+        self == Self::Unknown || self == Self::On(device)
+    }
+}
+
+/// A live user-space process. `None` always means that the figure could not be read.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Process {
+    pub id: ProcessId,
+    pub parent: Pid,
+    /// The kernel's `comm`: at most 15 bytes, chosen by the process.
+    pub command: Arc<str>,
+    /// The start of the arguments, joined by spaces. May hold secrets: never exported or stored.
+    pub command_line: Arc<str>,
+    /// The user that its files are created as.
+    pub uid: Uid,
+    /// The pid as the process itself sees it, which is the one it puts in names.
+    pub own_pid: Pid,
+    pub pid_namespace: Option<u32>,
+    pub ipc_namespace: Option<u32>,
+    pub shm: ShmMount,
+    /// Its path in the hierarchy that has the memory controller.
+    pub cgroup: Arc<str>,
+    pub workload: Arc<WorkloadId>,
+    pub virtual_bytes: u64,
+    pub resident_bytes: u64,
+    /// `RLIMIT_AS`, where one is set.
+    pub address_space_limit: Option<u64>,
+    pub open_fds: Option<u64>,
+    pub open_fds_limit: Option<u64>,
+    pub open_fds_hard_limit: Option<u64>,
+    pub mappings: Option<u64>,
+}
+
+impl Process {
+    pub fn fd_usage(&self) -> Option<Usage> {
+        Some(Usage { used: self.open_fds?, limit: self.open_fds_limit? })
+    }
+
+    pub fn mapping_usage(&self, max_map_count: Option<u64>) -> Option<Usage> {
+        Some(Usage { used: self.mappings?, limit: max_map_count? })
+    }
+
+    /// The usage ratio of whichever of its own limits is nearer.
+    pub fn nearest_limit_ratio(&self, max_map_count: Option<u64>) -> f64 {
+        let usages = [self.fd_usage(), self.mapping_usage(max_map_count)];
+        usages.into_iter().flatten().map(Usage::ratio).fold(0.0, f64::max)
+    }
+}
+
+/// A process whose descriptors and mappings were read, whether or not it holds anything.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Holder {
+    pub id: ProcessId,
+    pub workload: Arc<WorkloadId>,
+    pub shm_fds: u32,
+    pub shm_mappings: u32,
+    /// Which of the libraries that the probe was asked to look for it maps, a bit for each.
+    pub libraries: u32,
+    /// The last uptime at which these figures were known to hold.
+    pub true_at: Duration,
+}

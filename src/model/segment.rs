@@ -1,0 +1,126 @@
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Device, Pid, Uid, WallTime};
+use crate::text;
+
+/// A segment is its device and inode, never its path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SegmentId {
+    pub device: Device,
+    /// For System V, whose "inode" is an id that each IPC namespace counts by itself; otherwise 0.
+    pub ipc_namespace: u32,
+    pub inode: u64,
+}
+
+impl SegmentId {
+    pub fn file(device: Device, inode: u64) -> Self {
+        Self { device, ipc_namespace: 0, inode }
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// A file that has a name in a mount
+    #[default]
+    Named,
+    /// A file whose name is gone and that lives until its last holder lets go
+    Unlinked,
+    /// Made by memfd_create
+    Memfd,
+    /// A System V segment
+    Sysv,
+    /// A shared anonymous mapping
+    Anonymous,
+}
+
+impl Kind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Named => "named",
+            Self::Unlinked => "unlinked",
+            Self::Memfd => "memfd",
+            Self::Sysv => "sysv",
+            Self::Anonymous => "anonymous",
+        }
+    }
+}
+
+/// A path within a mount. Users choose it, so it is any bytes at all.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name(Arc<[u8]>);
+
+impl Name {
+    pub fn new(bytes: impl AsRef<[u8]>) -> Self {
+        Self(bytes.as_ref().into())
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// The entry at the mount's root that this name is, or is inside.
+    pub fn root_entry(&self) -> &[u8] {
+        memchr::memchr(b'/', &self.0).map_or(&self.0[..], |slash| &self.0[..slash])
+    }
+
+    /// How many folders lie between the mount's root and the file.
+    pub fn depth(&self) -> usize {
+        memchr::memchr_iter(b'/', &self.0).count()
+    }
+
+    /// The name as a string, with `\xNN` for each byte that is not UTF-8.
+    pub fn text(&self) -> Cow<'_, str> {
+        text::from_bytes(&self.0)
+    }
+}
+
+/// What `statx` says of a segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FileFacts {
+    pub size_bytes: u64,
+    pub allocated_bytes: u64,
+    pub uid: Uid,
+    /// The permission bits.
+    pub mode: u16,
+    pub links: u16,
+    /// The birth time or, where the kernel keeps none, the change time, which is never earlier.
+    pub born: WallTime,
+    /// The newest of its timestamps.
+    pub touched: WallTime,
+}
+
+/// What only the kernel's System V table knows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SysvFacts {
+    pub attachments: u32,
+    pub creator: Pid,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Segment {
+    pub id: SegmentId,
+    pub kind: Kind,
+    pub name: Name,
+    /// `None` for a segment that is only mapped, where the privilege to inspect mappings is missing.
+    pub facts: Option<FileFacts>,
+    pub sysv: Option<SysvFacts>,
+    /// Indexes into [`Inventory::holders`](super::Inventory::holders), in order of pid.
+    pub holders: Box<[u32]>,
+}
+
+impl Segment {
+    /// For sums, where an unknown size adds nothing and is reported as a blind spot.
+    pub fn known_bytes(&self) -> u64 {
+        self.facts.map_or(0, |facts| facts.allocated_bytes)
+    }
+
+    pub fn uid(&self) -> Option<Uid> {
+        self.facts.map(|facts| facts.uid)
+    }
+}

@@ -1,0 +1,135 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{
+    BlindSpots, Device, FileFacts, HashMap, Holder, LimitHit, Moment, Mount, Name, Node, Pid, Process, ProcessId,
+    Segment, Uid, Workload, WorkloadId,
+};
+
+/// The node at one time: limits that were just read, and the latest inventory.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub time: Moment,
+    pub node: Node,
+    /// In order of id.
+    pub mounts: Vec<Mount>,
+    /// In order of pid.
+    pub processes: Vec<Arc<Process>>,
+    /// Processes seen alive that ended between the listing before the latest and now.
+    pub exited: Vec<Arc<Process>>,
+    /// In order of id.
+    pub workloads: Vec<Workload>,
+    pub inventory: Arc<Inventory>,
+    /// What the kernel reported since the previous snapshot.
+    pub limit_hits: Vec<LimitHit>,
+    pub users: Arc<HashMap<Uid, Arc<str>>>,
+    pub view: View,
+    pub blind_spots: BlindSpots,
+    pub probe: ProbeInUse,
+}
+
+impl Snapshot {
+    pub fn mount(&self, device: Device) -> Option<&Mount> {
+        self.mounts.iter().find(|mount| mount.device == device)
+    }
+
+    pub fn process(&self, id: ProcessId) -> Option<&Process> {
+        self.process_with_pid(id.pid).filter(|process| process.id == id)
+    }
+
+    pub fn process_with_pid(&self, pid: Pid) -> Option<&Process> {
+        let index = self.processes.binary_search_by_key(&pid, |process| process.id.pid).ok()?;
+        Some(&self.processes[index])
+    }
+
+    pub fn workload(&self, id: &WorkloadId) -> Option<&Workload> {
+        let index = self.workloads.binary_search_by(|workload| workload.id.as_ref().cmp(id)).ok()?;
+        Some(&self.workloads[index])
+    }
+
+    /// The user's name, or the number where there is none.
+    pub fn user(&self, uid: Uid) -> Arc<str> {
+        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string().into())
+    }
+}
+
+/// Which segments exist and who holds them.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    /// When the listing of the mounts began. Processes in the same snapshot were read after it.
+    pub listed: Moment,
+    pub segments: Vec<Segment>,
+    /// In order of pid.
+    pub holders: Vec<Holder>,
+    pub listings: HashMap<Device, Arc<Listing>>,
+}
+
+impl Inventory {
+    pub fn holders_of<'a>(&'a self, segment: &'a Segment) -> impl Iterator<Item = &'a Holder> + Clone {
+        segment.holders.iter().map(|&index| &self.holders[index as usize])
+    }
+
+    pub fn holder_index(&self, id: ProcessId) -> Option<usize> {
+        self.holders.binary_search_by_key(&id, |holder| holder.id).ok()
+    }
+
+    pub fn holder(&self, id: ProcessId) -> Option<&Holder> {
+        self.holder_index(id).map(|index| &self.holders[index])
+    }
+
+    /// The uptime at which the stalest holder was last known to be right.
+    pub fn oldest_holders(&self) -> Duration {
+        self.holders.iter().map(|holder| holder.true_at).min().unwrap_or(self.listed.uptime)
+    }
+}
+
+/// What the listing of a mount found besides its segments.
+#[derive(Debug, Default)]
+pub struct Listing {
+    /// Bytes of named files that are counted but not kept one by one.
+    pub unlisted_bytes: u64,
+    /// Folders at the mount's root that hold regular files and nothing else, all of them listed.
+    pub plain_folders: HashMap<Name, (u64, FileFacts)>,
+}
+
+/// How much of the node's processes shmwarden can see from where it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    /// It runs in the initial PID namespace, which contains all others.
+    pub whole_node: bool,
+    /// Its own /dev/shm, if that was mounted inside its PID namespace, so nobody outside has it.
+    pub private_shm: Option<Device>,
+    /// /proc is mounted with `hidepid`, and shmwarden is not exempt.
+    pub processes_hidden: bool,
+    /// Processes that exist but did not answer, so that nothing is known of them.
+    pub unread_processes: Vec<Pid>,
+    pub uid: Uid,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProbeKind {
+    #[default]
+    Procfs,
+    Bpf,
+}
+
+impl ProbeKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Procfs => "procfs",
+            Self::Bpf => "bpf",
+        }
+    }
+}
+
+/// How the kernel is read, and why that way.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct ProbeInUse {
+    pub kind: ProbeKind,
+    pub reason: Arc<str>,
+    /// Each hook that reports limit hits, and whether it is attached.
+    pub hooks: Vec<(&'static str, bool)>,
+}

@@ -1,0 +1,53 @@
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+/// A time on the wall clock, in nanoseconds since the Unix epoch. The clock can be stepped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct WallTime(pub i64);
+
+impl WallTime {
+    pub fn new(seconds: i64, nanoseconds: u32) -> Self {
+        Self(seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds.into()))
+    }
+
+    /// Zero when `earlier` is in fact later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0).max(0) as u64)
+    }
+
+    pub fn unix_seconds(self) -> f64 {
+        self.0 as f64 / 1e9
+    }
+
+    pub fn rfc3339(self) -> String {
+        humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + self.since(Self(0))).to_string()
+    }
+}
+
+/// One instant on both clocks. Files carry wall times and processes carry uptimes, so comparing
+/// them takes both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moment {
+    pub wall: WallTime,
+    /// Time since boot, which is never stepped.
+    pub uptime: Duration,
+}
+
+impl Moment {
+    /// The uptime at which the wall clock read `time`, had it never been stepped. A time in the
+    /// future counts as now.
+    pub fn uptime_at(self, time: WallTime) -> Duration {
+        self.uptime.saturating_sub(self.wall.since(time))
+    }
+
+    pub fn since(self, earlier: Self) -> Duration {
+        self.uptime.saturating_sub(earlier.uptime)
+    }
+
+    /// Whether the wall clock was set between `earlier` and now. Slewing moves both clocks alike.
+    pub fn clock_stepped_since(self, earlier: Self) -> bool {
+        let on_the_wall = i128::from(self.wall.0) - i128::from(earlier.wall.0);
+        (on_the_wall - self.since(earlier).as_nanos() as i128).abs() > 500_000_000
+    }
+}

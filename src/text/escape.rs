@@ -1,0 +1,48 @@
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// Bytes as a string, with `\xNN` for each byte that is not UTF-8.
+pub fn from_bytes(bytes: &[u8]) -> Cow<'_, str> {
+    if let Ok(text) = str::from_utf8(bytes) {
+        return text.into();
+    }
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        for byte in chunk.invalid() {
+            let _ = write!(text, "\\x{byte:02x}");
+        }
+    }
+    text.into()
+}
+
+/// Text that stays on one line and cannot drive a terminal or reorder what is around it.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let acts = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(acts) {
+        return text.into();
+    }
+    let mut safe = String::new();
+    for c in text.chars() {
+        if acts(c) {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_names_become_inert() {
+        assert_eq!(from_bytes(b"caf\xc3\xa9\xff"), "café\\xff");
+        assert_eq!(printable("a\nb\x1b[2J\u{9b}\u{202e}é"), "a\\nb\\u{1b}[2J\\u{9b}\\u{202e}é");
+    }
+}

@@ -9,8 +9,14 @@
 //! ```
 
 mod cli;
+mod diagnosis;
+mod export;
+mod forecast;
+mod incidents;
 mod model;
+mod probe;
 mod text;
+mod watch;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> std::process::ExitCode {

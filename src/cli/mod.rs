@@ -3,6 +3,7 @@
 mod doctor;
 mod explain;
 mod failure;
+mod findings;
 mod incidents;
 mod manual;
 mod options;

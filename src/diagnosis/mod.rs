@@ -1,0 +1,1 @@
+//! Why a job failed or will fail, and what fixes it.

@@ -1,0 +1,1 @@
+//! When each limit will be reached.

@@ -1,0 +1,1 @@
+//! Running one job under close watch.

@@ -1,0 +1,115 @@
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Pid, Process, ProcessId, Snapshot, Uid, WorkloadId, WorkloadKind};
+
+/// Somebody who uses a resource, as far as is known: files that nobody holds have only an owner.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Fields", into = "Fields")]
+pub struct Party {
+    pub workload: Option<Arc<WorkloadId>>,
+    pub uid: Option<Uid>,
+    pub user: Option<Arc<str>>,
+    pub process: Option<ProcessId>,
+    pub command: Option<Arc<str>>,
+}
+
+impl Party {
+    pub fn of_user(uid: Uid, snapshot: &Snapshot) -> Self {
+        Self { uid: Some(uid), user: Some(snapshot.user(uid)), ..Self::default() }
+    }
+
+    pub fn of_workload(workload: &Arc<WorkloadId>, uid: Uid, snapshot: &Snapshot) -> Self {
+        Self { workload: Some(workload.clone()), ..Self::of_user(uid, snapshot) }
+    }
+
+    pub fn of_process(process: &Process, snapshot: &Snapshot) -> Self {
+        Self {
+            process: Some(process.id),
+            command: Some(process.command.clone()),
+            ..Self::of_workload(&process.workload, process.uid, snapshot)
+        }
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        self.process.map(|process| process.pid)
+    }
+
+    /// Whether the user `viewer` may be told who this is.
+    pub fn is_visible_to(&self, viewer: Uid) -> bool {
+        viewer == 0 || self.uid == Some(viewer)
+    }
+}
+
+/// As it reads in a sentence: `python (pid 4312, pod vision/train-7)`. Names are not escaped.
+impl fmt::Display for Party {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.pid().zip(self.command.as_ref()), &self.workload, &self.user) {
+            (Some((pid, command)), Some(workload), _) => write!(f, "{command} (pid {pid}, {workload})"),
+            (Some((pid, command)), None, _) => write!(f, "{command} (pid {pid})"),
+            (None, Some(workload), _) => write!(f, "{workload}"),
+            (None, None, Some(user)) => write!(f, "files of user {user}"),
+            (None, None, None) => f.write_str("an unknown process"),
+        }
+    }
+}
+
+/// A party in JSON, under the names that the metrics' labels have.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Fields {
+    workload: Option<String>,
+    workload_kind: Option<WorkloadKind>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    namespace: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pod: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    container: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    hpc_job: String,
+    uid: Option<Uid>,
+    user: Option<Arc<str>>,
+    pid: Option<Pid>,
+    start_ticks: Option<u64>,
+    command: Option<Arc<str>>,
+}
+
+impl From<Party> for Fields {
+    fn from(party: Party) -> Self {
+        let known = party.workload.is_some();
+        let WorkloadId { kind, name, namespace, pod, container, hpc_job } =
+            party.workload.map(Arc::unwrap_or_clone).unwrap_or_default();
+        Self {
+            workload: known.then_some(name),
+            workload_kind: known.then_some(kind),
+            namespace,
+            pod,
+            container,
+            hpc_job,
+            uid: party.uid,
+            user: party.user,
+            pid: party.process.map(|process| process.pid),
+            start_ticks: party.process.map(|process| process.start_ticks),
+            command: party.command,
+        }
+    }
+}
+
+impl From<Fields> for Party {
+    fn from(fields: Fields) -> Self {
+        let Fields { namespace, pod, container, hpc_job, uid, user, command, .. } = fields;
+        let kind = fields.workload_kind.unwrap_or_default();
+        Self {
+            workload: fields
+                .workload
+                .map(|name| Arc::new(WorkloadId { kind, name, namespace, pod, container, hpc_job })),
+            process: fields.pid.map(|pid| ProcessId { pid, start_ticks: fields.start_ticks.unwrap_or(0) }),
+            uid,
+            user,
+            command,
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Adds up what each process, workload and user has in one snapshot.
+
+use std::sync::Arc;
+
+use crate::model::{Device, HashMap, Process, ProcessId, Snapshot, Uid, WorkloadId};
+
+/// Most of a node's processes are too small to matter, and following them would cost memory.
+const LEAST_RESIDENT_BYTES: u64 = 4 << 20;
+const LEAST_FDS: u64 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Measure {
+    MountBytes(Device),
+    MountFiles(Device),
+    /// Resident for a process, unreclaimable for a workload.
+    Memory,
+    /// Held by a process, charged to a workload.
+    SharedMemory,
+    Fds,
+}
+
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Process(Arc<Process>),
+    Workload(Arc<WorkloadId>, Uid),
+    /// The owner of files that nobody holds.
+    Owner(Uid),
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub enum SubjectKey {
+    Process(ProcessId),
+    Workload(Arc<WorkloadId>),
+    Owner(Uid),
+}
+
+impl Subject {
+    pub fn key(&self) -> SubjectKey {
+        match self {
+            Self::Process(process) => SubjectKey::Process(process.id),
+            Self::Workload(workload, _) => SubjectKey::Workload(workload.clone()),
+            Self::Owner(uid) => SubjectKey::Owner(*uid),
+        }
+    }
+
+    pub fn as_process(&self) -> Option<&Process> {
+        match self {
+            Self::Process(process) => Some(process),
+            _ => None,
+        }
+    }
+
+    pub fn as_workload(&self) -> Option<&Arc<WorkloadId>> {
+        match self {
+            Self::Workload(workload, _) => Some(workload),
+            _ => None,
+        }
+    }
+}
+
+/// Memory and descriptors, which are read with the limits.
+pub fn used(snapshot: &Snapshot) -> impl Iterator<Item = (Measure, Subject, u64)> {
+    let processes = snapshot.processes.iter().flat_map(|process| {
+        [
+            (Measure::Memory, process.resident_bytes, LEAST_RESIDENT_BYTES),
+            (Measure::Fds, process.open_fds.unwrap_or(0), LEAST_FDS),
+        ]
+        .into_iter()
+        .filter(|(_, amount, least)| amount >= least)
+        .map(|(measure, amount, _)| (measure, Subject::Process(process.clone()), amount))
+    });
+    let workloads = snapshot.workloads.iter().filter_map(|workload| Some((workload, workload.memory.as_ref()?)));
+    processes.chain(workloads.flat_map(|(workload, memory)| {
+        [(Measure::Memory, memory.unreclaimable_bytes), (Measure::SharedMemory, memory.shared_bytes)]
+            .into_iter()
+            .filter(|&(_, amount)| amount > 0)
+            .map(|(measure, amount)| (measure, Subject::Workload(workload.id.clone(), workload.uid), amount))
+    }))
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    bytes: u64,
+    files: u64,
+    /// One more than the index of the last segment added, so that a workload counts each once.
+    last: usize,
+}
+
+impl Sum {
+    fn add(&mut self, segment: usize, bytes: u64) {
+        if self.last != segment + 1 {
+            *self = Self { bytes: self.bytes + bytes, files: self.files + 1, last: segment + 1 };
+        }
+    }
+}
+
+/// Segments, which come from the inventory.
+pub fn held(snapshot: &Snapshot) -> Vec<(Measure, Subject, u64)> {
+    let inventory = &snapshot.inventory;
+    let mut order: Vec<usize> = (0..inventory.segments.len()).collect();
+    order.sort_by_key(|&index| inventory.segments[index].id.device);
+    let workload_of: Vec<Option<usize>> = (inventory.holders.iter())
+        .map(|holder| snapshot.workloads.binary_search_by(|workload| workload.id.cmp(&holder.workload)).ok())
+        .collect();
+    let process = |holder: usize| {
+        let id = inventory.holders[holder].id;
+        let index = snapshot.processes.binary_search_by_key(&id, |process| process.id).ok()?;
+        Some(Subject::Process(snapshot.processes[index].clone()))
+    };
+    let workload =
+        |index: usize| Subject::Workload(snapshot.workloads[index].id.clone(), snapshot.workloads[index].uid);
+
+    let mut all = Vec::new();
+    let mut shared_bytes = vec![0; inventory.holders.len()];
+    for on_device in order.chunk_by(|&a, &b| inventory.segments[a].id.device == inventory.segments[b].id.device) {
+        let mut holders = vec![Sum::default(); inventory.holders.len()];
+        let mut workloads = vec![Sum::default(); snapshot.workloads.len()];
+        let mut owners: HashMap<Uid, Sum> = HashMap::default();
+        for &index in on_device {
+            let segment = &inventory.segments[index];
+            let bytes = segment.known_bytes();
+            for &holder in &segment.holders {
+                holders[holder as usize].add(index, bytes);
+                if let Some(workload) = workload_of[holder as usize] {
+                    workloads[workload].add(index, bytes);
+                }
+            }
+            if let Some(uid) = segment.uid().filter(|_| segment.holders.is_empty()) {
+                owners.entry(uid).or_default().add(index, bytes);
+            }
+        }
+        shared_bytes.iter_mut().zip(&holders).for_each(|(total, sum)| *total += sum.bytes);
+        let device = inventory.segments[on_device[0]].id.device;
+        if snapshot.mount(device).is_none() {
+            continue;
+        }
+        let some = |sums: Vec<Sum>| sums.into_iter().enumerate().filter(|(_, sum)| sum.files > 0);
+        let sums = (some(holders).filter_map(|(holder, sum)| Some((process(holder)?, sum))))
+            .chain(some(workloads).map(|(index, sum)| (workload(index), sum)))
+            .chain(owners.into_iter().map(|(uid, sum)| (Subject::Owner(uid), sum)));
+        for (subject, sum) in sums {
+            all.push((Measure::MountBytes(device), subject.clone(), sum.bytes));
+            all.push((Measure::MountFiles(device), subject, sum.files));
+        }
+    }
+    let holding = shared_bytes.into_iter().enumerate().filter(|&(_, bytes)| bytes > 0);
+    all.extend(holding.filter_map(|(holder, bytes)| Some((Measure::SharedMemory, process(holder)?, bytes))));
+    all
+}

@@ -1,0 +1,121 @@
+//! Finds a leak in one series of readings, in constant memory.
+//!
+//! A leak is a rising floor. The series is cut into spans at a dozen scales, from seconds to hours.
+//! Teeth shorter than a span vanish from its lowest point, so some scale sees beneath any sawtooth.
+//! The finest scale that sees a rising floor gives the rate, being the most up to date.
+
+use std::time::Duration;
+
+use super::floor::{Floor, Point};
+use super::habit::Habit;
+use super::scale::Scale;
+use crate::model::Usage;
+
+/// The spans' lengths in seconds. Five spans of 10 s make the minute in which a leak is found.
+const WIDTHS: [f32; 12] = [5.0, 10.0, 15.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960.0, 1920.0, 3840.0, 7680.0];
+/// Half a minute of growth is as often a job starting up. It is reported only if waiting is worse.
+const URGENT_SECONDS: f64 = 60.0;
+/// Spans of 10 s may speak of a day ahead, and longer ones in proportion.
+const SPANS_AHEAD: f64 = 8640.0;
+const FURTHEST_SECONDS: f64 = 30.0 * 86_400.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Growth {
+    pub per_second: f64,
+    pub seconds_left: f64,
+    /// The length of the spans in which it shows.
+    pub span_seconds: f32,
+}
+
+/// Costs nothing until the value first changes, and most never do.
+pub struct Trend {
+    latest: (Duration, u64),
+    moving: Option<Box<Moving>>,
+}
+
+impl Trend {
+    pub fn new(now: Duration, used: u64) -> Self {
+        Self { latest: (now, used), moving: None }
+    }
+
+    pub fn observe(&mut self, now: Duration, usage: Usage) -> Option<Growth> {
+        let (then, before) = self.latest;
+        let now = now.max(then);
+        self.latest = (now, usage.used);
+        if self.moving.is_none() && usage.used == before {
+            return None;
+        }
+        let moving = self.moving.get_or_insert_with(|| Box::new(Moving::new(then, before)));
+        moving.observe(now, usage, usage.used.abs_diff(before) as f32)
+    }
+
+    /// For when whoever had the habit is gone.
+    pub fn forget_habit(&mut self) {
+        if let Some(moving) = &mut self.moving {
+            moving.habit = Habit::default();
+        }
+    }
+}
+
+struct Moving {
+    began: Duration,
+    first: u64,
+    scales: [Scale; WIDTHS.len()],
+    habit: Habit,
+}
+
+impl Moving {
+    fn new(began: Duration, first: u64) -> Self {
+        Self { began, first, scales: WIDTHS.map(|width| Scale::new(width, Point::default())), habit: Habit::default() }
+    }
+
+    fn observe(&mut self, now: Duration, usage: Usage, change: f32) -> Option<Growth> {
+        let (value, limit) = (usage.used as f64 - self.first as f64, usage.limit as f64 - self.first as f64);
+        let point = Point { at: ((now - self.began).as_secs_f64() * 10.0).round() as u32, value: value as f32 };
+        for index in 0..WIDTHS.len() {
+            if self.scales[index].add(point, change) {
+                let stalled = self.scales[index].floor.is_some_and(|floor| self.has_stalled(index, floor));
+                self.scales[index].refit(index == 0, stalled);
+            }
+        }
+        let now = point.seconds();
+        self.habit.observe(now, value, limit);
+        let mut rising: Vec<(Scale, Floor)> = (self.scales.iter().enumerate())
+            .filter_map(|(index, scale)| Some((index, scale, scale.floor?)))
+            .filter(|&(index, _, floor)| point.value > floor.start.value && !self.has_stalled(index, floor))
+            .map(|(_, scale, floor)| (*scale, floor))
+            .collect();
+        let (_, finest) = rising.first()?;
+        let rate = finest.rate.into();
+        self.habit.climbing(now, rate, finest.start.value.into(), finest.start.carried_to(now, rate).min(value));
+        rising.retain(|(_, floor)| !self.habit.explains(floor.rate.into(), value));
+        rising.sort_by_key(|(scale, _)| scale.misses > 0);
+        (0..rising.len()).find_map(|index| {
+            let (scale, floor) = steadiest(&rising[index..]);
+            let per_second = f64::from(floor.rate);
+            let seconds_left = (limit - scale.ceiling(now, per_second).max(value)).max(0.0) / per_second;
+            let furthest = if scale.width == WIDTHS[0] { URGENT_SECONDS } else { f64::from(scale.width) * SPANS_AHEAD };
+            (seconds_left <= furthest.min(FURTHEST_SECONDS)).then_some(Growth {
+                per_second,
+                seconds_left,
+                span_seconds: scale.width,
+            })
+        })
+    }
+
+    /// Hours of growth leave a rising floor in the long spans well after it has stopped. Any finer
+    /// scale can tell sooner, if its spans are longer than the pauses that the growth had anyway.
+    fn has_stalled(&self, index: usize, floor: Floor) -> bool {
+        let finer = self.scales[..index].iter().filter(|scale| scale.width >= 2.0 * floor.pause);
+        finer.chain([&self.scales[index]]).any(|scale| scale.is_flat_beside(floor.rate))
+    }
+}
+
+/// The first floor, or a longer one that agrees with it and so has the better rate.
+fn steadiest(floors: &[(Scale, Floor)]) -> &(Scale, Floor) {
+    let (_, first) = floors[0];
+    let agrees = |(scale, floor): &&(Scale, Floor)| {
+        scale.misses == 0 && (floor.rate - first.rate).abs() <= first.doubt && floor.doubt < first.doubt
+    };
+    floors[1..].iter().filter(agrees).min_by(|a, b| a.1.doubt.total_cmp(&b.1.doubt)).unwrap_or(&floors[0])
+}

@@ -1,0 +1,183 @@
+//! An incident, as it is stored, served and printed with `--json`.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::forecast::{History, Party, amount_text, resource_of};
+use crate::model::{Cause, Uid, Usage, WallTime};
+use crate::text;
+
+/// Goes up only when a field changes its meaning. Readers ignore fields that they do not know.
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Incident {
+    pub version: u32,
+    #[serde(with = "rfc3339")]
+    pub time: WallTime,
+    pub cause: Cause,
+    /// Who was refused or killed. For a full mount that refused nobody yet, who filled it.
+    #[serde(flatten)]
+    pub party: Party,
+    pub source: Source,
+    /// The id of the mount that was full.
+    pub mount: Option<Arc<str>>,
+    /// The resource at the event, or at the last reading before it.
+    pub usage: Option<Usage>,
+    pub oom: Option<Oom>,
+    /// The largest first.
+    pub holders: Vec<Holding>,
+    pub history: Option<History>,
+}
+
+/// How an incident came to be known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// The kernel reported the refusal or the kill as it happened.
+    Hook,
+    /// A reading showed the limit reached.
+    Reading,
+    /// The kernel's count of OOM kills went up. The victim is the largest process that then ended.
+    Counter,
+    /// A process that was about to reach the limit ended before the next reading. Not certain.
+    Inferred,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Oom {
+    /// More than one where the kernel killed a whole cgroup.
+    pub kills: u64,
+    /// The part of the used memory that was shared memory.
+    pub shared_bytes: Option<u64>,
+    pub reason: OomReason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OomReason {
+    /// Shared memory was most of what was used, or most of what grew.
+    SharedMemory,
+    /// The processes' own memory was.
+    PrivateMemory,
+    /// The memory went between two readings.
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    #[serde(flatten)]
+    pub party: Party,
+    /// In the unit of the incident's `usage`.
+    pub amount: u64,
+}
+
+impl Incident {
+    /// The causes that an incident can have.
+    pub const CAUSES: [Cause; 8] = [
+        Cause::ShmFull,
+        Cause::ShmInodes,
+        Cause::FdLimit,
+        Cause::SystemFdLimit,
+        Cause::MapCount,
+        Cause::AddressSpace,
+        Cause::MemoryLimit,
+        Cause::NodeMemory,
+    ];
+
+    pub fn new(time: WallTime, cause: Cause, party: Party, source: Source) -> Self {
+        let holders = Vec::new();
+        Self {
+            version: VERSION,
+            time,
+            cause,
+            party,
+            source,
+            mount: None,
+            usage: None,
+            oom: None,
+            holders,
+            history: None,
+        }
+    }
+
+    /// As the user `viewer` may see it. A full mount or node affects everybody, so others learn
+    /// that it happened, but not through whom.
+    pub fn seen_by(&self, viewer: Uid) -> Option<Self> {
+        let own = self.party.is_visible_to(viewer);
+        let common = self.mount.is_some() || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
+        (own || common).then(|| Self {
+            party: if own { self.party.clone() } else { Party::default() },
+            holders: self.holders.iter().filter(|holder| holder.party.is_visible_to(viewer)).cloned().collect(),
+            ..self.clone()
+        })
+    }
+
+    /// An amount of the resource that ran out: `147 MiB` or `1,024`.
+    pub fn amount_text(&self, amount: u64) -> String {
+        resource_of(self.cause).map_or_else(|| text::bytes(amount), |resource| amount_text(resource, amount))
+    }
+
+    /// What happened, without who: `/dev/shm was full (64 MiB of 64 MiB)`. Names are not escaped.
+    pub fn what_happened(&self) -> String {
+        let mount = self.mount.as_deref().unwrap_or("a tmpfs");
+        let event = match self.cause {
+            Cause::ShmFull => format!("{mount} ran out of space"),
+            Cause::ShmInodes => format!("{mount} ran out of inodes"),
+            Cause::FdLimit => "ran out of descriptors".into(),
+            Cause::SystemFdLimit => "the node ran out of descriptors".into(),
+            Cause::MapCount => "ran out of mappings".into(),
+            Cause::AddressSpace => "ran out of address space".into(),
+            Cause::MemoryLimit => "OOM kill at the memory limit".into(),
+            Cause::NodeMemory => "OOM kill with the node out of memory".into(),
+            other => other.as_str().into(),
+        };
+        let mut sentence = if self.source == Source::Inferred { format!("probably {event}") } else { event };
+        if let Some(Usage { used, limit }) = self.usage {
+            let when = if matches!(self.source, Source::Inferred | Source::Counter) { "last seen at " } else { "" };
+            sentence += &format!(" ({when}{} of {})", self.amount_text(used), self.amount_text(limit));
+        }
+        if let Some(Oom { kills, shared_bytes, reason }) = self.oom {
+            match (reason, shared_bytes.map(text::bytes)) {
+                (OomReason::SharedMemory, Some(shared)) => {
+                    sentence += &format!("; the reason is shared memory, {shared} of it")
+                }
+                (OomReason::PrivateMemory, Some(shared)) => {
+                    sentence += &format!("; the reason is private memory, with {shared} shared");
+                }
+                _ => {}
+            }
+            if kills > 1 {
+                sentence += &format!("; {} killed", text::counted(kills, "process"));
+            }
+        }
+        sentence
+    }
+
+    /// Who and what, in one line. Names are not escaped.
+    pub fn summary(&self) -> String {
+        match self.party == Party::default() {
+            true => self.what_happened(),
+            false => format!("{}: {}", self.party, self.what_happened()),
+        }
+    }
+}
+
+mod rfc3339 {
+    use std::time::SystemTime;
+
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use crate::model::WallTime;
+
+    pub fn serialize<S: Serializer>(time: &WallTime, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&time.rfc3339())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<WallTime, D::Error> {
+        let time = humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(Error::custom)?;
+        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).map_err(Error::custom)?;
+        Ok(WallTime::new(since_epoch.as_secs() as i64, since_epoch.subsec_nanos()))
+    }
+}

@@ -1,1 +1,162 @@
-//! How findings are printed.
+//! How findings are printed. They quote logs and names, so every line is escaped here.
+
+use std::io::{self, IsTerminal, Write};
+
+use anstyle::{AnsiColor, Style};
+use clap::builder::PossibleValuesParser;
+use unicode_width::UnicodeWidthStr;
+
+use super::output::{DANGER, HEADING, QUIET, WARNING};
+use crate::diagnosis::{Certainty, Diagnosis, Finding, Fix, Measured, Place, Severity};
+use crate::text;
+
+const SNIPPET: Style = AnsiColor::Cyan.on_default();
+const WIDEST_PROSE: usize = 100;
+
+#[derive(clap::Args)]
+pub struct PlaceFlag {
+    /// Where the job runs, so that the fixes fit [default: what this machine and the log show]
+    #[arg(long, value_name = "PLACE", value_parser = PossibleValuesParser::new(Place::NAMES))]
+    place: Option<String>,
+}
+
+impl PlaceFlag {
+    pub fn apply(&self, measured: &mut Measured) {
+        if let Some(place) = self.place.as_deref().and_then(Place::from_name) {
+            (measured.place, measured.place_is_given) = (place, true);
+        }
+    }
+}
+
+/// Where to wrap prose. In a file or a pipe a sentence stays on one line, so that grep finds it.
+pub fn width_of(stream: &impl IsTerminal) -> Option<usize> {
+    let columns = || ratatui::crossterm::terminal::size().map_or(0, |(columns, _)| usize::from(columns));
+    stream.is_terminal().then(|| Some(columns()).filter(|&columns| columns >= 40).unwrap_or(80).min(WIDEST_PROSE))
+}
+
+/// The likeliest cause in full, and the others with what would settle them.
+pub fn write_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, width: Option<usize>) -> io::Result<()> {
+    let mut page = Page { out, width };
+    let mut findings = diagnosis.findings.iter();
+    if let Some(first) = findings.next() {
+        page.heading(first, first.certainty.as_str())?;
+        page.evidence(&first.evidence)?;
+        page.check(first)?;
+        page.fixes(&first.fixes)?;
+        page.list("What will not help", &first.will_not_help)?;
+        for other in findings {
+            writeln!(page.out)?;
+            page.heading(other, other.certainty.as_str())?;
+            page.evidence(other.evidence.iter().filter(|line| !first.evidence.contains(line)))?;
+            page.check(other)?;
+            let shown = if other.certainty == Certainty::Possible { 1 } else { other.fixes.len() };
+            page.fixes(&other.fixes[..shown.min(other.fixes.len())])?;
+        }
+    }
+    let ruled_out = diagnosis.ruled_out.iter().map(|out| format!("{}: {}", out.cause.as_str(), out.reason));
+    page.list("Ruled out", &Vec::from_iter(ruled_out))?;
+    for (index, note) in diagnosis.notes.iter().enumerate() {
+        if index > 0 || !diagnosis.findings.is_empty() {
+            writeln!(page.out)?;
+        }
+        page.prose("", note, Style::new())?;
+    }
+    Ok(())
+}
+
+/// A warning: the summary, the evidence and the first two fixes.
+pub fn write_brief(out: &mut impl Write, finding: &Finding, width: Option<usize>) -> io::Result<()> {
+    write_risk(out, finding, 2, width)
+}
+
+/// A finding about what may yet happen, with at most `fixes` of its fixes.
+pub fn write_risk(out: &mut impl Write, finding: &Finding, fixes: usize, width: Option<usize>) -> io::Result<()> {
+    let mut page = Page { out, width };
+    page.heading(finding, finding.severity.as_str())?;
+    page.evidence(&finding.evidence)?;
+    finding.fixes.iter().take(fixes).try_for_each(|fix| page.fix("  > ", fix))
+}
+
+/// Fixes under a title of the caller's.
+pub fn write_fixes(out: &mut impl Write, fixes: &[Fix], width: Option<usize>) -> io::Result<()> {
+    let mut page = Page { out, width };
+    fixes.iter().try_for_each(|fix| page.fix("  > ", fix))
+}
+
+/// A paragraph, whose later lines start under the end of `lead`.
+pub fn write_prose(out: &mut impl Write, lead: &str, prose: &str, width: Option<usize>) -> io::Result<()> {
+    Page { out, width }.prose(lead, prose, Style::new())
+}
+
+struct Page<'a, W> {
+    out: &'a mut W,
+    width: Option<usize>,
+}
+
+impl<W: Write> Page<'_, W> {
+    fn heading(&mut self, finding: &Finding, grade: &str) -> io::Result<()> {
+        let style = match (finding.severity, finding.certainty) {
+            (_, Certainty::Possible) => HEADING,
+            (Severity::Critical, _) => DANGER,
+            (Severity::Warning, _) => WARNING.bold(),
+        };
+        self.prose("", &format!("{} ({grade}): {}", finding.cause.as_str(), finding.summary), style)
+    }
+
+    fn evidence<'a>(&mut self, lines: impl IntoIterator<Item = &'a String>) -> io::Result<()> {
+        lines.into_iter().try_for_each(|line| self.prose("  - ", line, Style::new()))
+    }
+
+    fn check(&mut self, finding: &Finding) -> io::Result<()> {
+        let Some(check) = &finding.check else { return Ok(()) };
+        self.prose("  ? ", &format!("{}:", check.summary), Style::new())?;
+        self.snippet(&check.command)
+    }
+
+    fn fixes(&mut self, fixes: &[Fix]) -> io::Result<()> {
+        if let [only] = fixes {
+            return self.fix("  > ", only);
+        }
+        for (index, fix) in fixes.iter().enumerate() {
+            if index == 0 {
+                writeln!(self.out, "\n{HEADING}Fixes, best first{HEADING:#}")?;
+            }
+            self.fix(&format!("{:>3}. ", index + 1), fix)?;
+        }
+        Ok(())
+    }
+
+    fn fix(&mut self, lead: &str, fix: &Fix) -> io::Result<()> {
+        let end = if fix.snippet.is_some() { ':' } else { '.' };
+        self.prose(lead, &format!("{}{end}", fix.summary), Style::new())?;
+        fix.snippet.as_deref().map_or(Ok(()), |snippet| self.snippet(snippet))
+    }
+
+    /// Never wrapped, so that it can be pasted.
+    fn snippet(&mut self, snippet: &str) -> io::Result<()> {
+        snippet.lines().try_for_each(|line| writeln!(self.out, "        {SNIPPET}{}{SNIPPET:#}", text::printable(line)))
+    }
+
+    fn list(&mut self, title: &str, lines: &[String]) -> io::Result<()> {
+        if !lines.is_empty() {
+            writeln!(self.out, "\n{HEADING}{title}{HEADING:#}")?;
+        }
+        lines.iter().try_for_each(|line| self.prose("  - ", line, QUIET))
+    }
+
+    fn prose(&mut self, lead: &str, prose: &str, style: Style) -> io::Result<()> {
+        let prose = text::printable(prose);
+        let room = self.width.map_or(usize::MAX, |width| width.saturating_sub(lead.len()));
+        let mut lines: Vec<String> = Vec::new();
+        for word in prose.split(' ') {
+            match lines.last_mut() {
+                Some(line) if line.width() + word.width() < room => line.extend([" ", word]),
+                _ => lines.push(word.into()),
+            }
+        }
+        for (index, line) in lines.iter().enumerate() {
+            writeln!(self.out, "{:1$}{style}{line}{style:#}", if index == 0 { lead } else { "" }, lead.len())?;
+        }
+        Ok(())
+    }
+}

@@ -21,6 +21,16 @@ pub enum Cause {
     Permission,
     EmptyTensor,
     NotSharedMemory,
+    /// There is no /dev/shm.
+    ShmMissing,
+    /// A limit of System V segments, such as `kernel.shmmni`.
+    SysvLimit,
+    /// A known bug in a library.
+    LibraryFault,
+    /// Ended jobs left objects behind.
+    Orphans,
+    /// shmwarden cannot see or do all that its config asks for.
+    AgentLimited,
 }
 
 impl Cause {
@@ -39,6 +49,11 @@ impl Cause {
             Self::Permission => "permission",
             Self::EmptyTensor => "empty_tensor",
             Self::NotSharedMemory => "not_shared_memory",
+            Self::ShmMissing => "shm_missing",
+            Self::SysvLimit => "sysv_limit",
+            Self::LibraryFault => "library_fault",
+            Self::Orphans => "orphans",
+            Self::AgentLimited => "agent_limited",
         }
     }
 }

@@ -1,0 +1,111 @@
+//! What is said of each cause: what it is, what settles it, and what will not help.
+
+use super::Check;
+use super::log::Sighting;
+use crate::model::{Cause, Resource};
+
+/// `None` where only the error text can say.
+pub fn summary(cause: Cause) -> Option<&'static str> {
+    Some(match cause {
+        Cause::ShmFull => "/dev/shm ran out of space.",
+        Cause::ShmInodes => "/dev/shm ran out of inodes: it has too many files, however small.",
+        Cause::FdLimit => "A process reached its limit on open files.",
+        Cause::SystemFdLimit => "The node reached its limit on open files.",
+        Cause::MapCount => "A process reached the limit on memory mappings. It was not short of memory.",
+        Cause::AddressSpace => "A process reached its limit on address space.",
+        Cause::MemoryLimit => "The job reached its memory limit, and the kernel killed a process.",
+        Cause::NodeMemory => "The node ran out of memory.",
+        Cause::StaleName => "A file that an earlier process left in /dev/shm has the name that this one chose.",
+        Cause::RemovedExternally => "Something removed the job's files from /dev/shm while it ran.",
+        Cause::Permission => "The job may not create or open its files in /dev/shm.",
+        Cause::EmptyTensor => "The job tried to share a tensor that has no elements.",
+        Cause::ShmMissing => "There is no /dev/shm where the job runs.",
+        Cause::SysvLimit => "The job reached a limit on System V shared memory, which is separate from /dev/shm.",
+        Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => return None,
+    })
+}
+
+pub fn nearing(resource: Resource) -> &'static str {
+    match resource {
+        Resource::ShmBytes => "/dev/shm is running out of space.",
+        Resource::ShmInodes => "/dev/shm is running out of inodes.",
+        Resource::OpenFds => "A process is nearing its limit on open files.",
+        Resource::Mappings => "A process is nearing the limit on memory mappings.",
+        Resource::CgroupMemory => "The job is nearing its memory limit.",
+        Resource::NodeMemory => "The node is running out of memory.",
+        Resource::SystemFds => "The node is nearing its limit on open files.",
+    }
+}
+
+pub fn check(cause: Cause, sightings: &[&Sighting]) -> Option<Check> {
+    // The scanner takes only letters, digits and `/._-+` as a name, so it needs no quoting.
+    let name = sightings.iter().find_map(|sighting| sighting.names.first());
+    let path = format!("/dev/shm/{}", name.map_or("", String::as_str));
+    let (command, summary) = match cause {
+        Cause::ShmFull => ("df -h /dev/shm".into(), "Where the job runs, see whether /dev/shm is small or fills up"),
+        Cause::ShmInodes => ("df -i /dev/shm".into(), "Where the job runs, see whether IFree is near 0"),
+        Cause::FdLimit => (
+            "ulimit -n; ls /proc/PID/fd | wc -l".into(),
+            "While the job runs, see whether its open files climb toward the limit",
+        ),
+        Cause::SystemFdLimit => ("cat /proc/sys/fs/file-nr".into(), "See whether the first number is near the last"),
+        Cause::MapCount => (
+            "cat /proc/sys/vm/max_map_count; wc -l /proc/PID/maps".into(),
+            "While the job runs, see whether its mappings climb toward the limit",
+        ),
+        Cause::AddressSpace => ("ulimit -v".into(), "Where the job runs, see whether this says anything but unlimited"),
+        Cause::MemoryLimit | Cause::NodeMemory => (
+            "dmesg -T | grep -i 'out of memory'".into(),
+            "On the node, look for the kill: \"Memory cgroup\" means the job's limit, and plain \"Out of memory\" the node's",
+        ),
+        Cause::StaleName => {
+            (format!("ls -l {path}"), "Where the job ran, see whether the file is there and older than the job")
+        }
+        Cause::RemovedExternally => (
+            "systemd-analyze cat-config systemd/logind.conf | grep RemoveIPC".into(),
+            "On the node, see whether logind cleans up at logout, which it does unless this says RemoveIPC=no",
+        ),
+        Cause::Permission | Cause::ShmMissing => (
+            format!("ls -ld {path}; grep ' /dev/shm ' /proc/mounts"),
+            "Where the job runs, see the owner, the mode and the mount",
+        ),
+        Cause::EmptyTensor => (
+            "print([name for name, tensor in model.state_dict().items() if tensor.numel() == 0])".into(),
+            "In Python, before share_memory(), list the empty tensors",
+        ),
+        Cause::SysvLimit => ("ipcs -lm; ipcs -um".into(), "Where the job runs, compare the limits with what is in use"),
+        Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => return None,
+    };
+    Some(Check { summary: summary.into(), command })
+}
+
+pub fn will_not_help(cause: Cause) -> Vec<String> {
+    const SYSTEM_V: &str =
+        "kernel.shmmax, kernel.shmmni or what `ipcs -lm` shows: those are System V settings, unrelated to /dev/shm.";
+    const LARGER_SHM: &str = "A larger /dev/shm (--shm-size): its size is not what ran out.";
+    let advice: &[&str] = match cause {
+        Cause::ShmFull => &[
+            "Pointing PyTorch elsewhere, with TMPDIR or the file_system strategy: its tensors always go to /dev/shm.",
+            SYSTEM_V,
+        ],
+        Cause::FdLimit => &[SYSTEM_V, LARGER_SHM],
+        Cause::SystemFdLimit => &["A higher ulimit -n: this limit is the whole node's."],
+        Cause::MapCount => &[
+            "More RAM or swap, or a larger /dev/shm: the limit counts mappings, not bytes.",
+            "A higher ulimit -n, or the file_system strategy: each tensor is still one mapping.",
+        ],
+        Cause::AddressSpace => &["More RAM or swap, or a larger /dev/shm: the limit is on addresses, used or not."],
+        Cause::MemoryLimit | Cause::NodeMemory => {
+            &["A larger /dev/shm (--shm-size): what is stored there counts as memory too."]
+        }
+        Cause::StaleName => &[
+            "Fewer workers: that only changes which pids come up.",
+            "A higher ulimit -n, or another sharing strategy: the name is taken either way.",
+        ],
+        Cause::EmptyTensor => &["Any limit, or more memory: no mapping can have a size of 0."],
+        Cause::ShmInodes | Cause::RemovedExternally | Cause::Permission | Cause::SysvLimit => &[LARGER_SHM],
+        Cause::NotSharedMemory => &["A larger /dev/shm (--shm-size, --ipc=host): this error is not about it."],
+        Cause::ShmMissing | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => &[],
+    };
+    advice.iter().map(|&text| text.into()).collect()
+}

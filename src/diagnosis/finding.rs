@@ -1,0 +1,126 @@
+//! What `explain`, `doctor` and `run` report. These types are also their JSON.
+
+use serde::Serialize;
+
+use crate::model::Cause;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Diagnosis {
+    /// Likeliest first. Empty when the cause is not known.
+    pub findings: Vec<Finding>,
+    /// Causes that the error text allows and the evidence does not.
+    pub ruled_out: Vec<RuledOut>,
+    /// What else the reader should know, such as that an error is only a symptom.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub cause: Cause,
+    pub certainty: Certainty,
+    pub severity: Severity,
+    /// One sentence.
+    pub summary: String,
+    pub evidence: Vec<String>,
+    /// What settles a finding that is not confirmed.
+    pub check: Option<Check>,
+    /// Best first: a change to the code comes before a limit that only postpones the failure.
+    pub fixes: Vec<Fix>,
+    /// Popular advice that does nothing for this cause.
+    pub will_not_help: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Certainty {
+    /// By evidence from this machine.
+    Confirmed,
+    Likely,
+    Possible,
+}
+
+impl Certainty {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Confirmed => "confirmed",
+            Self::Likely => "likely",
+            Self::Possible => "possible",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// A job has failed of it, or the next one is about to.
+    Critical,
+    Warning,
+}
+
+impl Severity {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Critical => "critical",
+            Self::Warning => "warning",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Check {
+    /// How to read the command's answer.
+    pub summary: String,
+    pub command: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Fix {
+    /// A fixed name for scripts, such as `ulimit` or `docker_shm_size`.
+    pub id: &'static str,
+    pub summary: String,
+    /// What to paste, where there is something.
+    pub snippet: Option<String>,
+    pub language: Option<Language>,
+    /// It takes root, or control over how the container or job is started.
+    pub needs_admin: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Language {
+    Shell,
+    Python,
+    Yaml,
+    /// Options to add to a command that the user already has, such as `docker run`.
+    Flags,
+    /// Lines for a config file or a batch script.
+    Config,
+}
+
+impl Fix {
+    pub fn advice(id: &'static str, summary: impl Into<String>) -> Self {
+        Self { id, summary: summary.into(), snippet: None, language: None, needs_admin: false }
+    }
+
+    pub fn paste(self, language: Language, snippet: impl Into<String>) -> Self {
+        Self { snippet: Some(snippet.into()), language: Some(language), ..self }
+    }
+
+    pub fn shell(self, snippet: impl Into<String>) -> Self {
+        self.paste(Language::Shell, snippet)
+    }
+
+    pub fn python(self, snippet: impl Into<String>) -> Self {
+        self.paste(Language::Python, snippet)
+    }
+
+    pub fn by_admin(self) -> Self {
+        Self { needs_admin: true, ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct RuledOut {
+    pub cause: Cause,
+    pub reason: String,
+}

@@ -1,0 +1,58 @@
+//! The ways in which programs spell an errno.
+
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Errno {
+    Eperm,
+    Enoent,
+    Enomem,
+    Eacces,
+    Eexist,
+    Einval,
+    Enfile,
+    Emfile,
+    Efbig,
+    Enospc,
+    Erofs,
+    Enosys,
+    Edquot,
+}
+
+/// Each with its number and the texts of glibc and musl. ENFILE's text begins with EMFILE's, so it comes first.
+const ALL: [(Errno, u8, &[&str]); 13] = [
+    (Errno::Eperm, 1, &["operation not permitted"]),
+    (Errno::Enoent, 2, &["no such file or directory"]),
+    (Errno::Enomem, 12, &["cannot allocate memory", "not enough space"]),
+    (Errno::Eacces, 13, &["permission denied"]),
+    (Errno::Eexist, 17, &["file exists"]),
+    (Errno::Einval, 22, &["invalid argument"]),
+    (Errno::Enfile, 23, &["too many open files in system"]),
+    (Errno::Emfile, 24, &["too many open files", "no file descriptors available"]),
+    (Errno::Efbig, 27, &["file too large"]),
+    (Errno::Enospc, 28, &["no space left on device"]),
+    (Errno::Erofs, 30, &["read-only file system"]),
+    (Errno::Enosys, 38, &["function not implemented"]),
+    (Errno::Edquot, 122, &["disk quota exceeded"]),
+];
+
+pub struct Spelling {
+    /// In lower case and without spaces.
+    pub text: String,
+    pub errno: Errno,
+    /// It means an errno wherever it stands, and not only right after a known error.
+    pub stands_alone: bool,
+}
+
+pub fn spellings() -> Vec<Spelling> {
+    let mut all = Vec::new();
+    for (errno, number, texts) in ALL {
+        let numbered = ["errno", "errno=", "errno:", "oserror"].map(|word| format!("{word}{number}"));
+        let worded = texts.iter().map(|text| text.replace(' ', "")).chain([format!("{errno:?}").to_lowercase()]);
+        all.extend(worded.chain(numbered).map(|text| Spelling { text, errno, stands_alone: true }));
+        // All that is left of PyTorch's errno in a language without ASCII.
+        all.push(Spelling { text: format!("({number})"), errno, stands_alone: false });
+    }
+    all
+}

@@ -1,0 +1,172 @@
+//! Takes from a line what terminals, launchers and log collectors added to it.
+
+use std::sync::LazyLock;
+
+use regex::bytes::{Regex, RegexBuilder};
+
+/// Prefixes that name the writer.
+const WRITERS: &[&str] = &[
+    r"\[(rank|default|worker|node|gpu|pod/)[^\]]{0,80}\]:?", // torchrun, kubectl --prefix
+    r"\[\d+(,\d+)?\](<std(out|err)>)?:?",                    // mpirun --tag-output, Horovod
+    r"\[[\w.-]+:\d+(:\d+)*\]",                               // Open MPI, UCX
+    r"\([\w.:-]*( \w+)? ?pid=\d+[^)]{0,60}\)",               // Ray, vLLM
+    r"\d{1,5}:( |$)",                                        // srun --label
+    r"[\w.-]+ +\|( |$)",                                     // Compose
+    r"[a-z][a-z.-]*\d[a-z\d.-]*:( |$)",                      // pdsh, DeepSpeed
+    r"([\w.-]+ )?[\w.-]+\[\d+\]:( |$)",                      // the journal
+    r"[\w.-]+:\d+:\d+ \[\d+\]",                              // NCCL
+];
+
+/// Prefixes that do not.
+const STAMPS: &[&str] = &[
+    r"\[?(\d{4}[-/])?\d\d[-/]\d\d(/\d{2,4})?(T|,? )\d\d:\d\d:\d\d([.,:]\d+)?( ?(Z|UTC|[+-]\d\d:?\d\d))?( \w{1,8}\]|\])?:?( -)?",
+    r"\[?([a-z]{3} )?[a-z]{3} +\d+ \d\d:\d\d:\d\d(\.\d+)?( \d{4})?\]?",
+    r"\[?\d\d:\d\d:\d\d([.,]\d+)?\]?",
+    r"\[ *\d+\.\d+\]",                                  // dmesg
+    r"\d+\.\ds\s+\d+\s",                                // Kaggle
+    r"\[?[iwef]\d{3,4} \d\d:\d\d:[\d.]+( +\d+)? \S+\]", // glog
+    r"std(out|err) [fp]( |$)",                          // CRI
+    r"(?-i:\[?(DEBUG|INFO|WARNING|ERROR|CRITICAL)(\]:?|:| -| |$))",
+    r"[\[{][\w./-]+\.py:\d+[\]}]", // vLLM, Airflow
+    r"\[base\]",                   // Airflow's pod operator
+    r#"\{"log": ?""#,              // Docker's json-file
+    r"(?-i:E {3})",                // pytest
+    r">+( |$)",                    // a quotation
+];
+
+struct Prefixes {
+    writer: Regex,
+    stamp: Regex,
+}
+
+static PREFIXES: LazyLock<Prefixes> = LazyLock::new(|| {
+    let any_of = |patterns: &[&str]| {
+        let mut builder = RegexBuilder::new(&format!("^(?:{})", patterns.join("|")));
+        builder.unicode(false).case_insensitive(true).build().expect("the prefixes are tested")
+    };
+    Prefixes { writer: any_of(WRITERS), stamp: any_of(STAMPS) }
+});
+
+/// What an escape stands for. Anything else after a backslash or an ampersand is left alone.
+const ESCAPES: &[(&str, &[u8])] = &[
+    ("\\n", b"\n"),
+    ("\\r", b"\n"),
+    ("\\t", b" "),
+    ("\\x00", b""),
+    ("&lt;", b"<"),
+    ("&gt;", b">"),
+    ("&quot;", b"\""),
+    ("&#39;", b"'"),
+    ("&#x27;", b"'"),
+    ("&nbsp;", b" "),
+    ("#012", b"\n"),
+    ("^@", b""),
+    ("^M", b""),
+];
+
+/// The escape character as it is, and as JSON, Python, syslog and `cat -v` write it.
+const ESCAPE_CHARACTERS: &[&str] = &["\x1b", "\\u001b", "\\u001B", "\\x1b", "\\033", "\\e", "#033", "^["];
+
+#[derive(Clone, Default)]
+pub struct Cleaner {
+    plain: Vec<u8>,
+}
+
+impl Cleaner {
+    /// Calls `each` with the writer and the text of every line in `raw`, which has several where
+    /// it is JSON with `\n` in it. Blank lines are left out.
+    pub fn clean(&mut self, raw: &[u8], mut each: impl FnMut(Option<u64>, &[u8])) {
+        let mut emit = |line: &[u8]| {
+            let (writer, text) = strip_prefixes(line);
+            if !text.is_empty() && !text.starts_with(b"\",\"stream\":") {
+                each(writer, text);
+            }
+        };
+        // Without an early exit, the compiler does this many bytes at a time.
+        if !raw.iter().fold(false, |found, &byte| found | may_start_escape(byte)) {
+            return emit(raw);
+        }
+        unescape(raw, &mut self.plain);
+        self.plain.split(|&byte| byte == b'\n').for_each(emit);
+    }
+}
+
+fn may_start_escape(byte: u8) -> bool {
+    (byte < b' ') | (byte == b'\\') | (byte == b'&') | (byte == b'#') | (byte == b'^')
+}
+
+fn unescape(mut raw: &[u8], plain: &mut Vec<u8>) {
+    plain.clear();
+    while let Some(at) = raw.iter().position(|&byte| may_start_escape(byte)) {
+        plain.extend_from_slice(&raw[..at]);
+        raw = &raw[at..];
+        let length = if let Some(length) = terminal_sequence(raw) {
+            length
+        } else if let Some((escape, meaning)) = ESCAPES.iter().find(|(escape, _)| raw.starts_with(escape.as_bytes())) {
+            plain.extend_from_slice(meaning);
+            escape.len()
+        } else if let Some(character) = json_character(raw) {
+            plain.extend(character.encode_utf8(&mut [0; 4]).bytes().filter(|&byte| byte != 0));
+            6
+        } else {
+            match raw[0] {
+                b'\t' => plain.push(b' '),
+                ..b' ' | b'\\' => {}
+                other => plain.push(other),
+            }
+            1
+        };
+        raw = &raw[length..];
+    }
+    plain.extend_from_slice(raw);
+}
+
+/// The length of the colour code, cursor movement or link that `raw` starts with.
+fn terminal_sequence(raw: &[u8]) -> Option<usize> {
+    let start = ESCAPE_CHARACTERS.iter().find(|escape| raw.starts_with(escape.as_bytes()))?.len();
+    let (&kind, rest) = raw[start..].split_first()?;
+    let length = match kind {
+        b'[' => rest.iter().take(64).position(|byte| !(b' '..=b'?').contains(byte))? + 1,
+        b']' => rest.iter().take(2048).position(|&byte| byte == 7 || byte == b'\\')? + 1,
+        b'(' if !rest.is_empty() => 1,
+        _ => return None,
+    };
+    Some(start + 1 + length)
+}
+
+fn json_character(raw: &[u8]) -> Option<char> {
+    let digits = str::from_utf8(raw.strip_prefix(b"\\u")?.get(..4)?).ok()?;
+    Some(char::from_u32(u32::from_str_radix(digits, 16).ok()?).unwrap_or(' '))
+}
+
+/// A number that is the same for all lines of one writer, and the rest of the line.
+fn strip_prefixes(mut line: &[u8]) -> (Option<u64>, &[u8]) {
+    let mut writer = None;
+    loop {
+        line = trim_frame(line);
+        if line.is_empty() {
+            return (writer, line);
+        }
+        if let Some(stamp) = PREFIXES.stamp.find(line) {
+            line = &line[stamp.end()..];
+        } else if let Some(prefix) = PREFIXES.writer.find(line) {
+            let mix = |hash: u64, byte: &u8| hash.wrapping_mul(10).wrapping_add((*byte).into());
+            writer = Some(prefix.as_bytes().trim_ascii().iter().fold(writer.unwrap_or(0), mix));
+            line = &line[prefix.end()..];
+        } else {
+            return (writer, line);
+        }
+    }
+}
+
+/// Drops spaces, a byte-order mark and the sides of a box from both ends.
+fn trim_frame(mut line: &[u8]) -> &[u8] {
+    loop {
+        line = match line {
+            [b' ' | b'|', rest @ ..] | [rest @ .., b' ' | b'|'] => rest,
+            [0xe2, 0x94 | 0x95, _, rest @ ..] | [rest @ .., 0xe2, 0x94 | 0x95, _] => rest,
+            [0xef, 0xbb, 0xbf, rest @ ..] | [0xc2, 0xa0, rest @ ..] => rest,
+            _ => return line,
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! The table of error texts, `messages.toml`, whose first lines say how to write an entry.
+//!
+//! The agent shares this binary, so nothing is parsed until a log is read, and an entry's patterns
+//! are compiled only once its first words have been seen.
+
+use std::sync::{LazyLock, OnceLock};
+
+use regex::bytes::{Regex, RegexBuilder};
+use serde::Deserialize;
+
+use super::errno::{self, Errno, Spelling};
+use crate::diagnosis::Certainty;
+use crate::model::Cause;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Message {
+    pub id: String,
+    #[serde(default)]
+    pub program: String,
+    #[serde(default)]
+    pub(super) text: Vec<Pattern>,
+    #[serde(default)]
+    pub(super) errno: Vec<Errno>,
+    pub(super) before: Option<Pattern>,
+    pub(super) under: Option<Pattern>,
+    pub(super) path: Option<PathKind>,
+    pub(super) bytes: Option<(u64, u64)>,
+    pub(super) counter: Option<(u64, u64)>,
+    #[serde(default)]
+    pub role: Role,
+    certain: Option<Cause>,
+    likely: Option<Cause>,
+    #[serde(default)]
+    possible: Vec<Cause>,
+    #[serde(default)]
+    pub meaning: String,
+    pub fix: Option<OwnFix>,
+    #[cfg_attr(not(test), expect(dead_code, reason = "tests and the docs are made from it"))]
+    pub example: String,
+}
+
+/// A remedy that only this error has.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OwnFix {
+    pub summary: String,
+    pub shell: Option<String>,
+    pub python: Option<String>,
+    #[serde(default)]
+    pub needs_admin: bool,
+}
+
+/// How much a message says about why the job failed, most first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    #[default]
+    Error,
+    /// Often the result of an earlier error, such as a launcher's exit code. It counts where there is none.
+    FollowOn,
+    /// The program carried on, or such lines are common in healthy logs.
+    Warning,
+    /// Says only that something failed before it.
+    Symptom,
+    /// An error that the table does not know.
+    Unknown,
+    /// No error: a sign of the place or of a library.
+    Hint,
+}
+
+/// Where the path that an error is about lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum PathKind {
+    Shm,
+    Elsewhere,
+}
+
+impl Message {
+    pub fn causes(&self) -> impl Iterator<Item = (Cause, Certainty)> + '_ {
+        let first = self.certain.or(self.likely).map(|cause| (cause, Certainty::Likely));
+        first.into_iter().chain(self.possible.iter().map(|&cause| (cause, Certainty::Possible)))
+    }
+
+    /// Whether the text leaves no doubt, so that seeing a watched job print it confirms the cause.
+    pub fn proves(&self, cause: Cause) -> bool {
+        self.certain == Some(cause)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(from = "String")]
+pub(super) struct Pattern {
+    source: String,
+    compiled: OnceLock<Regex>,
+}
+
+impl From<String> for Pattern {
+    fn from(source: String) -> Self {
+        Self { source: source.replace([' ', '\n'], ""), compiled: OnceLock::new() }
+    }
+}
+
+impl Pattern {
+    /// Matches at the start of a text.
+    pub fn anchored(&self) -> &Regex {
+        self.compiled.get_or_init(|| compile(&format!("^(?:{})", self.source)))
+    }
+
+    /// Matches anywhere.
+    pub fn floating(&self) -> &Regex {
+        self.compiled.get_or_init(|| compile(&self.source))
+    }
+
+    /// The plain words that every match starts with.
+    fn first_words(&self) -> &str {
+        let end = self.source.find(['\\', '(', '[', '{', '.', '?', '*', '+', '|']).unwrap_or(self.source.len());
+        let last_is_optional = self.source[end..].starts_with(['?', '*']);
+        &self.source[..end - usize::from(last_is_optional)]
+    }
+}
+
+pub(super) fn compile(pattern: &str) -> Regex {
+    let pattern = pattern.replace("{bytes}", r"(?<bytes>\d+)").replace("{pid}", r"(?<pid>\d+)");
+    RegexBuilder::new(&pattern).unicode(false).build().expect("a test compiles every pattern")
+}
+
+/// Words at which a message may start.
+pub(super) struct Trigger {
+    pub words: Vec<u8>,
+    pub message: &'static Message,
+    /// `None` for a message that is an errno and its surroundings.
+    pub pattern: Option<&'static Pattern>,
+}
+
+pub(super) struct Index {
+    /// Finds the words of any trigger.
+    pub finder: Regex,
+    /// By their first byte, and then in the order of the table.
+    pub triggers: Vec<Vec<Trigger>>,
+    pub errnos: Vec<Spelling>,
+}
+
+pub fn table() -> &'static [Message] {
+    #[derive(Deserialize)]
+    struct File {
+        message: Vec<Message>,
+    }
+    static TABLE: LazyLock<File> =
+        LazyLock::new(|| toml::from_str(include_str!("messages.toml")).expect("a test reads the table"));
+    &TABLE.message
+}
+
+pub(super) static INDEX: LazyLock<Index> = LazyLock::new(|| {
+    let errnos = errno::spellings();
+    let mut triggers: Vec<Vec<Trigger>> = std::iter::repeat_with(Vec::new).take(128).collect();
+    let mut all_words = std::collections::BTreeSet::new();
+    for message in table() {
+        let texts = message.text.iter().map(|pattern| (pattern.first_words(), Some(pattern)));
+        let bare_errnos = errnos
+            .iter()
+            .filter(|spelling| message.text.is_empty() && spelling.stands_alone)
+            .filter(|spelling| message.errno.contains(&spelling.errno))
+            .map(|spelling| (spelling.text.as_str(), None));
+        for (words, pattern) in texts.chain(bare_errnos) {
+            all_words.insert(regex::escape(words));
+            triggers[usize::from(words.as_bytes()[0])].push(Trigger { words: words.into(), message, pattern });
+        }
+    }
+    Index { finder: compile(&Vec::from_iter(all_words).join("|")), triggers, errnos }
+});

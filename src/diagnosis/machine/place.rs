@@ -1,0 +1,66 @@
+//! Which kind of place this process runs in.
+
+use super::Machine;
+use crate::diagnosis::Place;
+
+impl Machine {
+    /// `is_set` says whether this process has an environment variable.
+    pub(super) fn place(&self, is_set: impl Fn(&str) -> bool) -> Place {
+        let any_set = |names: &[&str]| names.iter().any(|name| is_set(name));
+        let exists = |path| self.path(path).exists();
+        let cgroups = self.read("proc/self/cgroup").unwrap_or_default();
+        if any_set(&["COLAB_RELEASE_TAG", "COLAB_GPU", "KAGGLE_KERNEL_RUN_TYPE"]) {
+            Place::HostedNotebook
+        } else if any_set(&["SLURM_JOB_ID", "SLURM_JOBID"]) {
+            Place::Slurm
+        } else if is_set("AIRFLOW_CTX_DAG_ID") {
+            Place::Airflow
+        } else if is_set("KUBERNETES_SERVICE_HOST") || cgroups.contains("kubepods") {
+            Place::Kubernetes
+        } else if exists("run/.containerenv") {
+            Place::Podman
+        } else if exists(".dockerenv") || cgroups.contains("/docker/") || cgroups.contains("/docker-") {
+            Place::Docker
+        } else if let Some(service) = service_of(&cgroups).filter(|_| is_set("INVOCATION_ID")) {
+            Place::Systemd(Some(service.into()))
+        } else {
+            Place::Shell
+        }
+    }
+}
+
+/// A desktop's terminal is a service too, but of the user's own manager.
+fn service_of(cgroups: &str) -> Option<&str> {
+    let path = cgroups.lines().find_map(|line| line.split_once(":/system.slice/"))?.1;
+    path.split('/').find(|name| name.ends_with(".service"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixture;
+    use crate::diagnosis::Place;
+
+    fn place(variables: &[&str], files: &[(&str, &str)]) -> Place {
+        fixture(files).1.place(|name| variables.contains(&name))
+    }
+
+    #[test]
+    fn the_manager_that_the_user_talks_to_wins() {
+        let docker = [(".dockerenv", "")];
+        assert_eq!(place(&[], &[]), Place::Shell);
+        assert_eq!(place(&[], &docker), Place::Docker);
+        assert_eq!(place(&["KUBERNETES_SERVICE_HOST"], &docker), Place::Kubernetes);
+        assert_eq!(place(&["KUBERNETES_SERVICE_HOST", "AIRFLOW_CTX_DAG_ID"], &docker), Place::Airflow);
+        assert_eq!(place(&["COLAB_RELEASE_TAG"], &docker), Place::HostedNotebook);
+        assert_eq!(place(&["SLURM_JOB_ID"], &[("run/.containerenv", "")]), Place::Slurm);
+    }
+
+    #[test]
+    fn a_service_is_told_from_a_terminal() {
+        let service = [("proc/self/cgroup", "0::/system.slice/train.service\n")];
+        let terminal =
+            [("proc/self/cgroup", "0::/user.slice/user-1000.slice/user@1000.service/app.slice/term.service\n")];
+        assert_eq!(place(&["INVOCATION_ID"], &service), Place::Systemd(Some("train.service".into())));
+        assert_eq!(place(&["INVOCATION_ID"], &terminal), Place::Shell);
+    }
+}

@@ -21,6 +21,21 @@ groups:
           or ignoring (culprit_workload, culprit_user, culprit_namespace, culprit_pod, culprit_hpc_job, pid, command)
             shmwarden_limit_exhaustion_seconds
 
+      # Workloads whose own limit is at risk, and those that put a shared one at risk, under the
+      # labels that dcgm-exporter has too.
+      - record: workload_at_risk:shmwarden_limit_peak_usage_ratio:max
+        expr: |
+          max by (job, instance, workload, namespace, pod, hpc_job) (
+              limit_at_risk:shmwarden_limit_peak_usage_ratio:with_culprit{workload!=""}
+            or
+              label_replace(label_replace(label_replace(label_replace(
+                limit_at_risk:shmwarden_limit_peak_usage_ratio:with_culprit{workload="", culprit_workload!=""},
+                "workload", "$1", "culprit_workload", "(.*)"),
+                "namespace", "$1", "culprit_namespace", "(.*)"),
+                "pod", "$1", "culprit_pod", "(.*)"),
+                "hpc_job", "$1", "culprit_hpc_job", "(.*)")
+          )
+
       - record: instance_resource:shmwarden_limit_peak_usage_ratio:max
         expr: max by (job, instance, resource) (shmwarden_limit_peak_usage_ratio)
 

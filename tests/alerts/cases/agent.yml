@@ -1,0 +1,129 @@
+rule_files: [../../../config/alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: down under a PodMonitor's job name, but not for a restart or another exporter
+    interval: 1m
+    input_series:
+      - series: 'up{job="monitoring/shmwarden",instance="gpu-1"}'
+        values: 0+0x20
+      - series: 'up{job="shmwarden",instance="gpu-2"}'
+        values: 1 0 0 1+0x17
+      - series: 'up{job="node",instance="gpu-1"}'
+        values: 0+0x20
+    alert_rule_test:
+      - {eval_time: 4m, alertname: ShmwardenAgentDown, exp_alerts: []}
+      - eval_time: 6m
+        alertname: ShmwardenAgentDown
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: monitoring/shmwarden, instance: gpu-1}
+            exp_annotations:
+              summary: An agent cannot be scraped.
+              description: >-
+                The agent on gpu-1 has not answered for five minutes. No limit there is watched.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentdown
+      - {eval_time: 20m, alertname: ShmwardenAgentsMissing, exp_alerts: []}
+
+  - name: no job has the name
+    interval: 1m
+    input_series:
+      - series: 'up{job="node",instance="gpu-1"}'
+        values: 1+0x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: ShmwardenAgentsMissing, exp_alerts: []}
+      - eval_time: 16m
+        alertname: ShmwardenAgentsMissing
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator}
+            exp_annotations:
+              summary: Prometheus knows of no agent.
+              description: >-
+                No scrape job with "shmwarden" in its name has a target, so an agent that is down goes unnoticed.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentsmissing
+
+  - name: the limits must be fresher than the inventory
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_data_age_seconds{job="shmwarden",instance="gpu-1",data="limits"}'
+        values: 0+60x20
+      - series: 'shmwarden_data_age_seconds{job="shmwarden",instance="gpu-1",data="holders"}'
+        values: 300+0x20
+      - series: 'shmwarden_data_age_seconds{job="shmwarden",instance="gpu-1",data="listing"}'
+        values: 1200+0x20
+    alert_rule_test:
+      - {eval_time: 2m, alertname: ShmwardenAgentStale, exp_alerts: []}
+      - eval_time: 5m
+        alertname: ShmwardenAgentStale
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, data: limits}
+            exp_annotations:
+              summary: An agent serves old data.
+              description: >-
+                The agent on gpu-1 last read the limits 5m 0s ago.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentstale
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, data: listing}
+            exp_annotations:
+              summary: An agent serves old data.
+              description: >-
+                The agent on gpu-1 last read the listing 20m 0s ago.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentstale
+
+  - name: only lasting blind spots that matter
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_blind_spots{job="shmwarden",instance="gpu-1",reason="denied_processes"}'
+        values: 12+0x20
+      - series: 'shmwarden_blind_spots{job="shmwarden",instance="gpu-1",reason="stuck_processes"}'
+        values: 1+0x5 0+0x14
+      - series: 'shmwarden_blind_spots{job="shmwarden",instance="gpu-1",reason="ipc_namespaces"}'
+        values: 8+0x20
+      - series: 'shmwarden_blind_spots{job="shmwarden",instance="gpu-1",reason="pending_processes"}'
+        values: 3+0x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: ShmwardenAgentPartlyBlind, exp_alerts: []}
+      - eval_time: 16m
+        alertname: ShmwardenAgentPartlyBlind
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, reason: denied_processes}
+            exp_annotations:
+              summary: Part of a node is out of the agent's sight.
+              description: >-
+                The agent on gpu-1 has a blind spot: denied_processes (12). `shmwarden doctor` on the node says what helps.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentpartlyblind
+
+  - name: errors that go on, but not a single one
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_errors_total{job="shmwarden",instance="gpu-1",source="state"}'
+        values: 0+1x40
+      - series: 'shmwarden_errors_total{job="shmwarden",instance="gpu-1",source="socket"}'
+        values: 0 1+0x39
+    alert_rule_test:
+      - {eval_time: 20m, alertname: ShmwardenAgentErrors, exp_alerts: []}
+      - eval_time: 35m
+        alertname: ShmwardenAgentErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, source: state}
+            exp_annotations:
+              summary: A part of an agent keeps failing.
+              description: >-
+                The agent on gpu-1 has had errors in "state" for half an hour. Its log has them.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagenterrors
+
+  - name: a rejected config, until it is mended
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_config_last_reload_successful{job="shmwarden",instance="gpu-1"}'
+        values: 1 0+0x9 1+0x5
+    alert_rule_test:
+      - {eval_time: 4m, alertname: ShmwardenConfigRejected, exp_alerts: []}
+      - eval_time: 8m
+        alertname: ShmwardenConfigRejected
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
+            exp_annotations:
+              summary: An agent refused its new config.
+              description: >-
+                The agent on gpu-1 still runs with its previous config, and would not start again. `shmwarden check-config` on the node names the mistake.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenconfigrejected
+      - {eval_time: 12m, alertname: ShmwardenConfigRejected, exp_alerts: []}

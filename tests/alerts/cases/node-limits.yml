@@ -1,0 +1,153 @@
+rule_files: [../../../config/alerts.yml]
+evaluation_interval: 15s
+
+tests:
+  - name: a four-minute leak into the host's /dev/shm pages with over two minutes left
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0+0.0625x16
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: _ _ _ _ 180-15x12
+      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm",pid="4312",command="python",culprit_workload="slurm-81234",culprit_user="ada"}'
+        values: 1+0x12
+    alert_rule_test:
+      - {eval_time: 1m30s, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
+      - eval_time: 1m45s
+        alertname: ShmwardenNodeLimitRunningOut
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within minutes.
+              description: >-
+                Mount /dev/shm on gpu-1 has used 44% of its space and runs out in about 2m 15s. Culprit: python (pid 4312) in workload slurm-81234, user ada.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
+      - {eval_time: 1m45s, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
+      - {eval_time: 1m45s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+      - {eval_time: 1m45s, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
+
+  - name: node memory is an OOM, and only that
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
+        values: 0.8+0x8
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
+        values: 200.4+0x8
+      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node",pid="4312",command="python",culprit_workload="slurm-81234",culprit_user="ada"}'
+        values: 1+0x12
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: ShmwardenNodeOOMImminent
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: node_memory, scope: node}
+            exp_annotations:
+              summary: The node is about to run out of memory.
+              description: >-
+                Node gpu-1 has used 80% of its memory and runs out in about 3m 20s. Culprit: python (pid 4312) in workload slurm-81234, user ada.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeoomimminent
+      - {eval_time: 1m, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
+      - {eval_time: 1m, alertname: ShmwardenWorkloadOOMImminent, exp_alerts: []}
+
+  - name: inodes and the node's descriptors, with part of a culprit or none
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_inodes",scope="mount",mount="/dev/shm"}'
+        values: 0.6+0x8
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="shm_inodes",scope="mount",mount="/dev/shm"}'
+        values: 90+0x8
+      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="shm_inodes",scope="mount",mount="/dev/shm",culprit_workload="web"}'
+        values: 1+0x12
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="system_fds",scope="node"}'
+        values: 0.6+0x8
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="system_fds",scope="node"}'
+        values: 90+0x8
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: ShmwardenNodeLimitRunningOut
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_inodes, scope: mount, mount: "/dev/shm"}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within minutes.
+              description: >-
+                Mount /dev/shm on gpu-1 has used 60% of its inodes and runs out in about 1m 30s. Culprit: workload web.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: system_fds, scope: node}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within minutes.
+              description: >-
+                Node gpu-1 has used 60% of its file descriptors and runs out in about 1m 30s. No process stands out: run `shmwarden status` on the node.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
+
+  - name: loading a model into a mostly empty node is no emergency
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
+        values: 0+0.025x10 0.25+0x70
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
+        values: _ _ 570-15x8 stale
+    alert_rule_test:
+      - {eval_time: 2m30s, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
+      - {eval_time: 16m, alertname: ShmwardenNodeSlowLeak, exp_alerts: []}
+
+  - name: a spike between two scrapes shows in the peak
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.3+0x3 0.97+0x7 0.3+0x4
+      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm",pid="4312",command="python",culprit_workload="slurm-81234",culprit_user="ada"}'
+        values: 1+0x12
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.3+0x16
+    alert_rule_test:
+      - {eval_time: 45s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+      - eval_time: 2m
+        alertname: ShmwardenNodeLimitAlmostReached
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
+            exp_annotations:
+              summary: A limit that all jobs on the node share is over 90% used.
+              description: >-
+                Mount /dev/shm on gpu-1 has used 97% of its space. Culprit: python (pid 4312) in workload slurm-81234, user ada.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitalmostreached
+      - {eval_time: 2m, alertname: ShmwardenWorkloadLimitAlmostReached, exp_alerts: []}
+      - {eval_time: 3m30s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+
+  - name: a plateau is quiet
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.88+0x80
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
+        values: 0.88+0x80
+    alert_rule_test:
+      - {eval_time: 20m, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
+      - {eval_time: 20m, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
+      - {eval_time: 20m, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+      - {eval_time: 20m, alertname: ShmwardenNodeSlowLeak, exp_alerts: []}
+
+  - name: a leak with hours left warns without paging, and one with days left does not
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
+        values: 0.4+0x80
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
+        values: 7200+0x80
+      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node",pid="4312",command="python",culprit_workload="slurm-81234",culprit_user="ada"}'
+        values: 1+0x80
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.4+0x80
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 200000+0x80
+    alert_rule_test:
+      - {eval_time: 14m, alertname: ShmwardenNodeSlowLeak, exp_alerts: []}
+      - eval_time: 16m
+        alertname: ShmwardenNodeSlowLeak
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, resource: node_memory, scope: node}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within six hours.
+              description: >-
+                Node gpu-1 has used 40% of its memory and runs out in about 2h 0m 0s. Culprit: python (pid 4312) in workload slurm-81234, user ada.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeslowleak
+      - {eval_time: 16m, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
+      - {eval_time: 16m, alertname: ShmwardenWorkloadSlowLeak, exp_alerts: []}

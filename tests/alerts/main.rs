@@ -1,0 +1,44 @@
+//! The rules in `config/` and the dashboards, checked with Prometheus's and Grafana's own tools.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod conventions;
+mod dashboard;
+mod grafana_types;
+mod routes;
+mod rules;
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(repository("").join(path)).unwrap()
+}
+
+fn yaml(path: impl AsRef<Path>) -> Value {
+    serde_yaml_ng::from_str(&read(path)).unwrap()
+}
+
+/// The entries of a list that may be left out.
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A text that may be left out.
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// Runs a checker, and shows what it printed if it objects.
+#[track_caller]
+fn assert_passes(command: &mut std::process::Command) {
+    let output = command.output().unwrap();
+    let printed = [output.stdout, output.stderr].concat();
+    assert!(output.status.success(), "{command:?}\n{}", String::from_utf8_lossy(&printed));
+}

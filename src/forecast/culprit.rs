@@ -15,12 +15,19 @@ const LEAST_PART: f64 = 0.1;
 /// The lead that it takes to replace a culprit, since a change restarts its alert.
 const LEAD: f64 = 1.5;
 
+#[derive(Clone, Copy)]
+pub enum Question {
+    WhoGrows(Growth),
+    WhoHasMost,
+    /// Who gained most in the last half minute, even if it has ended since.
+    WhoSurged,
+}
+
 pub struct Search<'a> {
     pub shares: &'a Shares,
     pub snapshot: &'a Snapshot,
     pub limit: &'a Limit,
-    /// With it the search is for who grows, without it for who has most.
-    pub growth: Option<Growth>,
+    pub question: Question,
     pub previous: Option<&'a Party>,
 }
 
@@ -42,13 +49,13 @@ impl<'a> Search<'a> {
 
     /// Whether most of what `party` gains is shared memory.
     pub fn gains_shared_memory(&self, party: &Party) -> bool {
-        let Some(growth) = self.growth else { return false };
+        let Question::WhoGrows(growth) = self.question else { return false };
         let keys = [party.workload.clone().map(SubjectKey::Workload), party.process.map(SubjectKey::Process)];
         let share = keys.iter().flatten().find_map(|key| self.shares.get(Measure::SharedMemory, key));
         share.is_some_and(|share| share.rate(growth.span_seconds) >= 0.5 * growth.per_second)
     }
 
-    fn in_mount(&self, mount: &Mount) -> Option<Party> {
+    pub fn in_mount(&self, mount: &Mount) -> Option<Party> {
         let measure = match self.limit.resource {
             Resource::ShmInodes => Measure::MountFiles(mount.device),
             _ => Measure::MountBytes(mount.device),
@@ -75,7 +82,12 @@ impl<'a> Search<'a> {
             .filter(|_| self.limit.resource.is_bytes())
             .or(mount.workload.as_ref())
             // The only workload there is may have started after the files were left, unless they still grow.
-            .or_else(|| workloads.first().copied().filter(|_| workloads.len() == 1 && self.growth.is_some()));
+            .or_else(|| {
+                workloads
+                    .first()
+                    .copied()
+                    .filter(|_| workloads.len() == 1 && !matches!(self.question, Question::WhoHasMost))
+            });
         Party { workload: workload.cloned(), ..Party::of_user(uid, self.snapshot) }
     }
 
@@ -112,7 +124,7 @@ impl<'a> Search<'a> {
     }
 
     fn best(&self, shares: impl Iterator<Item = &'a Share>) -> Option<&'a Share> {
-        let scored = shares.filter(|share| share.amount > 0).filter_map(|share| Some((self.score(share)?, share)));
+        let scored = shares.filter_map(|share| Some((self.score(share)?, share)));
         // Forked workers tie with the parent whose segments they inherit, and the parent is older.
         let age = |share: &Share| {
             std::cmp::Reverse(share.subject.as_process().map(|process| (process.id.start_ticks, process.id.pid)))
@@ -121,11 +133,15 @@ impl<'a> Search<'a> {
     }
 
     fn score(&self, share: &Share) -> Option<f64> {
-        let (part, score) = match self.growth {
-            Some(growth) => {
+        let used = self.limit.usage.used as f64;
+        let (part, score) = match self.question {
+            // The last straw can be small.
+            Question::WhoSurged => (10.0 * share.surge() / used, share.surge()),
+            _ if share.amount == 0 => return None,
+            Question::WhoHasMost => (share.amount as f64 / used, share.amount as f64),
+            Question::WhoGrows(growth) => {
                 (share.rate(growth.span_seconds) / growth.per_second, share.steady_rate(growth.span_seconds))
             }
-            None => (share.amount as f64 / self.limit.usage.used as f64, share.amount as f64),
         };
         let named_before = self.previous.is_some_and(|previous| match &share.subject {
             Subject::Process(process) => previous.process == Some(process.id),

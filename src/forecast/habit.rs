@@ -20,7 +20,7 @@ struct Climb {
 
 impl Climb {
     fn has_about(&self, rate: f64) -> bool {
-        (0.5..2.0).contains(&(rate / self.rate))
+        (0.33..3.0).contains(&(rate / self.rate))
     }
 }
 
@@ -31,13 +31,14 @@ pub struct Habit {
 }
 
 impl Habit {
-    /// The floor is rising at `rate`, from `base` to `floor` so far.
-    pub fn climbing(&mut self, now: f64, rate: f64, base: f64, floor: f64) {
+    /// The floor is rising at `rate`, from `base` to `floor` so far, with peaks up to `top`.
+    pub fn climbing(&mut self, now: f64, rate: f64, base: f64, floor: f64, top: f64) {
+        let floor = floor.min(top);
         match &mut self.current {
-            Some(climb) if climb.has_about(rate) => climb.floor = climb.floor.max(floor.min(climb.top)),
+            Some(climb) if climb.has_about(rate) => climb.floor = climb.floor.max(floor),
             // A slow leak beneath the teeth must not take the place of the tooth.
             Some(climb) if rate < climb.rate => {}
-            _ => self.current = Some(Climb { rate, base, floor, top: floor, up_at: now }),
+            _ => self.current = Some(Climb { rate, base, floor, top, up_at: now }),
         }
     }
 
@@ -47,7 +48,7 @@ impl Habit {
         climb.top = climb.top.max(value);
         if value > f64::midpoint(climb.base, climb.floor) {
             climb.up_at = now;
-        } else if now - climb.up_at >= FALL_SECONDS {
+        } else if now - climb.up_at >= FALL_SECONDS.min(0.2 * (climb.floor - climb.base) / climb.rate) {
             // What was given back only on hitting the limit is no harmless habit.
             let harmless = limit - climb.top > 0.05 * (climb.top - climb.base);
             let higher = self.given_back.filter(|known| known.has_about(climb.rate) && known.top > climb.top);
@@ -56,9 +57,12 @@ impl Habit {
         }
     }
 
-    /// Whether growth at `rate` that has reached `value` was seen before, and given back.
-    pub fn explains(&self, rate: f64, value: f64) -> bool {
-        self.given_back
-            .is_some_and(|known| known.has_about(rate) && value <= known.top + 0.1 * (known.top - known.base))
+    /// Whether growth at `rate` that has reached `value` was seen before, and given back. A slow
+    /// leak `beneath` it has lifted the teeth since.
+    pub fn explains(&self, now: f64, rate: f64, value: f64, beneath: f64) -> bool {
+        self.given_back.filter(|known| known.has_about(rate)).is_some_and(|known| {
+            let lifted = if known.has_about(beneath) { 0.0 } else { beneath * (now - known.up_at) };
+            value <= known.top + lifted + 0.25 * (known.top - known.base)
+        })
     }
 }

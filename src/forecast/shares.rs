@@ -30,6 +30,12 @@ impl Share {
         self.highs[0].max(self.highs[1])
     }
 
+    /// How far that is above its low of the 20 seconds before.
+    pub fn surge(&self) -> f64 {
+        let [_, before, last, _] = self.lows[0];
+        self.lately() as f64 - f64::from(before.min(last))
+    }
+
     /// How fast its floor rose, per second, in spans of about `seconds`.
     pub fn rate(&self, seconds: f32) -> f64 {
         let index = width_index(seconds);

@@ -17,6 +17,8 @@ const WIDTHS: [f32; 12] = [5.0, 10.0, 15.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960
 const URGENT_SECONDS: f64 = 60.0;
 /// Spans of 10 s may speak of a day ahead, and longer ones in proportion.
 const SPANS_AHEAD: f64 = 8640.0;
+/// How long the effects of a process's end can linger in the finest spans.
+const CLEARING: Duration = Duration::from_secs(15);
 const FURTHEST_SECONDS: f64 = 30.0 * 86_400.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -49,10 +51,11 @@ impl Trend {
         moving.observe(now, usage, usage.used.abs_diff(before) as f32)
     }
 
-    /// For when whoever had the habit is gone.
-    pub fn forget_habit(&mut self) {
+    /// The process that was growing has ended. Its habit ends with it, and so does its floor if
+    /// what it had is freed.
+    pub fn grower_ended(&mut self) {
         if let Some(moving) = &mut self.moving {
-            moving.habit = Habit::default();
+            moving.clearing_until = self.latest.0 + CLEARING;
         }
     }
 }
@@ -62,11 +65,13 @@ struct Moving {
     first: u64,
     scales: [Scale; WIDTHS.len()],
     habit: Habit,
+    clearing_until: Duration,
 }
 
 impl Moving {
     fn new(began: Duration, first: u64) -> Self {
-        Self { began, first, scales: WIDTHS.map(|width| Scale::new(width, Point::default())), habit: Habit::default() }
+        let scales = WIDTHS.map(|width| Scale::new(width, Point::default()));
+        Self { began, first, scales, habit: Habit::default(), clearing_until: Duration::ZERO }
     }
 
     fn observe(&mut self, now: Duration, usage: Usage, change: f32) -> Option<Growth> {
@@ -78,17 +83,33 @@ impl Moving {
                 self.scales[index].refit(index == 0, stalled);
             }
         }
+        if now < self.clearing_until {
+            self.habit = Habit::default();
+            let halfway = |floor: &Floor| floor.start.carried_to(point.seconds(), f64::from(floor.rate) / 2.0);
+            for scale in &mut self.scales {
+                scale.floor.take_if(|floor| value < halfway(floor));
+            }
+        }
         let now = point.seconds();
         self.habit.observe(now, value, limit);
         let mut rising: Vec<(Scale, Floor)> = (self.scales.iter().enumerate())
             .filter_map(|(index, scale)| Some((index, scale, scale.floor?)))
-            .filter(|&(index, _, floor)| point.value > floor.start.value && !self.has_stalled(index, floor))
+            .filter(|&(index, _, floor)| {
+                self.scales[0].latest_high() > floor.start.value && !self.has_stalled(index, floor)
+            })
             .map(|(_, scale, floor)| (*scale, floor))
             .collect();
-        let (_, finest) = rising.first()?;
+        let (scale, finest) = rising.first()?;
         let rate = finest.rate.into();
-        self.habit.climbing(now, rate, finest.start.value.into(), finest.start.carried_to(now, rate).min(value));
-        rising.retain(|(_, floor)| !self.habit.explains(floor.rate.into(), value));
+        self.habit.climbing(
+            now,
+            rate,
+            finest.start.value.into(),
+            finest.start.carried_to(now, rate),
+            scale.latest_high().into(),
+        );
+        let slowest = rising.iter().map(|(_, floor)| floor.rate).fold(f32::INFINITY, f32::min);
+        rising.retain(|(_, floor)| !self.habit.explains(now, floor.rate.into(), value, slowest.into()));
         rising.sort_by_key(|(scale, _)| scale.misses > 0);
         (0..rising.len()).find_map(|index| {
             let (scale, floor) = steadiest(&rising[index..]);
@@ -104,9 +125,12 @@ impl Moving {
     }
 
     /// Hours of growth leave a rising floor in the long spans well after it has stopped. Any finer
-    /// scale can tell sooner, if its spans are longer than the pauses that the growth had anyway.
+    /// scale can tell sooner, if its spans are long enough for the growth to show through its
+    /// pauses and its noise.
     fn has_stalled(&self, index: usize, floor: Floor) -> bool {
-        let finer = self.scales[..index].iter().filter(|scale| scale.width >= 2.0 * floor.pause);
+        let finer = self.scales[..index]
+            .iter()
+            .filter(|scale| scale.width >= (2.0 * floor.pause).max(floor.jitter / floor.rate));
         finer.chain([&self.scales[index]]).any(|scale| scale.is_flat_beside(floor.rate))
     }
 }
@@ -114,8 +138,9 @@ impl Moving {
 /// The first floor, or a longer one that agrees with it and so has the better rate.
 fn steadiest(floors: &[(Scale, Floor)]) -> &(Scale, Floor) {
     let (_, first) = floors[0];
-    let agrees = |(scale, floor): &&(Scale, Floor)| {
-        scale.misses == 0 && (floor.rate - first.rate).abs() <= first.doubt && floor.doubt < first.doubt
-    };
-    floors[1..].iter().filter(agrees).min_by(|a, b| a.1.doubt.total_cmp(&b.1.doubt)).unwrap_or(&floors[0])
+    floors
+        .iter()
+        .filter(|(_, floor)| first.agrees_with(floor))
+        .min_by(|a, b| a.1.doubt.total_cmp(&b.1.doubt))
+        .unwrap_or(&floors[0])
 }

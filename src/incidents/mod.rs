@@ -1,5 +1,21 @@
-//! Limit hits and OOM kills: noticing them, and keeping their records.
+//! Limit hits and OOM kills: noticing them, and keeping their records. `docs/incidents.md` says
+//! what counts as one.
 
+mod detector;
+mod files;
+mod gauge;
+mod oom;
+mod oom_counters;
+mod reached;
 mod record;
+mod recorder;
+mod store;
+#[cfg(test)]
+mod tests;
 
+pub use detector::Detector;
 pub use record::{Holding, Incident, Oom, OomReason, Source};
+pub use recorder::Recorder;
+pub use store::Store;
+
+const MOST_HOLDERS: usize = 5;

@@ -1,0 +1,167 @@
+//! A made-up node that tests change and look at, a second at a time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Forecaster, Outlook};
+use crate::model::{
+    CgroupMemory, Device, FileFacts, Holder, Inventory, Limit, Moment, Mount, Node, Pid, Process, ProcessId, Resource,
+    Route, Scope, Segment, SegmentId, ShmMount, Snapshot, Usage, View, WallTime, Workload, WorkloadId, WorkloadKind,
+};
+
+pub const MIB: u64 = 1 << 20;
+pub const SHM: Device = Device(26);
+pub const SHM_SIZE: u64 = 1000 * MIB;
+
+pub fn workload(name: &str) -> Arc<WorkloadId> {
+    Arc::new(WorkloadId::new(WorkloadKind::Container, name))
+}
+
+pub struct FakeNode {
+    pub snapshot: Snapshot,
+    pub forecaster: Forecaster,
+    pub outlooks: Vec<Outlook>,
+    /// The bytes of each segment in /dev/shm, by its holder's pid. With pid 0, user 1000's and unheld.
+    pub segments: Vec<(Pid, u64)>,
+}
+
+impl FakeNode {
+    pub fn new() -> Self {
+        let mount = Mount {
+            id: "/dev/shm".into(),
+            device: SHM,
+            route: Route { through: None, path: "/dev/shm".into() },
+            behind_link: false,
+            workload: None,
+            born: None,
+            bytes: None,
+            inodes: None,
+        };
+        let memory = Some(Usage { used: 1000 * MIB, limit: 64_000 * MIB });
+        let snapshot = Snapshot {
+            time: Moment { wall: WallTime::new(1_700_000_000, 0), uptime: Duration::from_secs(1000) },
+            node: Node {
+                memory,
+                shared_bytes: Some(0),
+                max_map_count: Some(65_530),
+                oom_kills: Some(0),
+                ..Node::default()
+            },
+            mounts: vec![mount],
+            view: View { whole_node: true, ..View::default() },
+            ..Snapshot::default()
+        };
+        Self { snapshot, forecaster: Forecaster::default(), outlooks: Vec::new(), segments: Vec::new() }
+    }
+
+    /// Starts a process of user 1000 in a container, which is made if it is new.
+    pub fn start(&mut self, pid: Pid, container: &str) -> ProcessId {
+        let id = ProcessId { pid, start_ticks: self.snapshot.time.uptime.as_secs() * 100 };
+        let process = Process {
+            id,
+            command: "python".into(),
+            uid: 1000,
+            shm: ShmMount::On(SHM),
+            workload: workload(container),
+            resident_bytes: 10 * MIB,
+            open_fds: Some(10),
+            open_fds_limit: Some(1024),
+            ..Process::default()
+        };
+        self.snapshot.processes.push(process.into());
+        self.snapshot.processes.sort_by_key(|process| process.id);
+        if self.snapshot.workload(&workload(container)).is_none() {
+            self.snapshot.workloads.push(Workload { id: workload(container), uid: 1000, ..Workload::default() });
+            self.snapshot.workloads.sort_by_key(|workload| workload.id.clone());
+        }
+        id
+    }
+
+    /// Its segments end with it, and so does a container that it leaves empty.
+    pub fn end(&mut self, pid: Pid) {
+        let Snapshot { processes, workloads, .. } = &mut self.snapshot;
+        processes.retain(|process| process.id.pid != pid);
+        workloads.retain(|workload| processes.iter().any(|process| process.workload == workload.id));
+        self.segments.retain(|&(holder, _)| holder != pid);
+    }
+
+    pub fn process(&mut self, pid: Pid) -> &mut Process {
+        Arc::make_mut(self.snapshot.processes.iter_mut().find(|process| process.id.pid == pid).unwrap())
+    }
+
+    pub fn container(&mut self, name: &str) -> &mut Workload {
+        self.snapshot.workloads.iter_mut().find(|workload| workload.id.name == name).unwrap()
+    }
+
+    /// Gives a container a cgroup beneath `/pod`, limited to 1000 MiB.
+    pub fn charge(&mut self, name: &str, private_mib: u64, shared_mib: u64, oom_kills: u64) {
+        let memory = Some(cgroup(&format!("/pod/{name}"), private_mib, shared_mib, oom_kills));
+        let container = self.container(name);
+        (container.memory, container.tightest) = (memory.clone(), memory);
+    }
+
+    /// A second passes and the node is read.
+    pub fn tick(&mut self) {
+        let snapshot = &mut self.snapshot;
+        snapshot.time.uptime += Duration::from_secs(1);
+        snapshot.time.wall.0 += 1_000_000_000;
+        let holder =
+            |process: &Arc<Process>| Holder { id: process.id, workload: process.workload.clone(), ..Holder::default() };
+        let holders: Vec<Holder> = snapshot.processes.iter().map(holder).collect();
+        let segments = self.segments.iter().zip(1..).map(|(&(pid, allocated_bytes), inode)| Segment {
+            id: SegmentId::file(SHM, inode),
+            facts: Some(FileFacts { allocated_bytes, uid: 1000, ..FileFacts::default() }),
+            holders: holders
+                .iter()
+                .position(|holder| holder.id.pid == pid)
+                .map(|index| index as u32)
+                .into_iter()
+                .collect(),
+            ..Segment::default()
+        });
+        let segments = segments.collect();
+        snapshot.inventory = Arc::new(Inventory { listed: snapshot.time, segments, holders, ..Inventory::default() });
+        snapshot.mounts[0].bytes =
+            Some(Usage { used: self.segments.iter().map(|(_, bytes)| bytes).sum(), limit: SHM_SIZE });
+        self.outlooks = self.forecaster.observe(snapshot, &limits(snapshot));
+    }
+
+    /// The outlook of the mount, or of a container.
+    pub fn outlook(&self, resource: Resource, container: &str) -> &Outlook {
+        let is_it = |outlook: &&Outlook| !matches!(&outlook.scope, Scope::Workload(id) if id.name != container);
+        self.outlooks.iter().filter(|outlook| outlook.resource == resource).find(is_it).unwrap()
+    }
+}
+
+pub fn cgroup(path: &str, private_mib: u64, shared_mib: u64, oom_kills: u64) -> Arc<CgroupMemory> {
+    Arc::new(CgroupMemory {
+        path: path.into(),
+        limit_bytes: Some(1000 * MIB),
+        unreclaimable_bytes: (private_mib + shared_mib) * MIB,
+        shared_bytes: shared_mib * MIB,
+        oom_kills: Some(oom_kills),
+        ..CgroupMemory::default()
+    })
+}
+
+fn limits(snapshot: &Snapshot) -> Vec<Limit> {
+    let mut limits = Vec::new();
+    let mut add = |resource, scope, usage: Option<Usage>, process| {
+        limits.extend(usage.map(|usage| Limit { resource, scope, usage, process }))
+    };
+    add(Resource::ShmBytes, Scope::Mount("/dev/shm".into()), snapshot.mounts[0].bytes, None);
+    add(Resource::NodeMemory, Scope::Node, snapshot.node.memory_usage(), None);
+    for workload in &snapshot.workloads {
+        let scope = Scope::Workload(workload.id.clone());
+        add(
+            Resource::CgroupMemory,
+            scope.clone(),
+            workload.tightest.as_ref().and_then(|memory| memory.usage(&snapshot.node)),
+            None,
+        );
+        let members = snapshot.processes.iter().filter(|process| process.workload == workload.id);
+        let worst = members.max_by_key(|process| process.open_fds).unwrap();
+        add(Resource::OpenFds, scope, worst.fd_usage(), Some(worst.id));
+    }
+    limits
+}

@@ -1,0 +1,113 @@
+use crate::forecast::testing::{FakeNode, MIB, cgroup};
+use crate::forecast::{Outlook, Party};
+use crate::model::Resource;
+
+fn named(outlook: &Outlook) -> String {
+    outlook.culprit.as_ref().map_or("nobody".into(), Party::to_string)
+}
+
+#[test]
+fn the_grower_is_named_rather_than_the_largest_or_the_busiest() {
+    let mut node = FakeNode::new();
+    for (pid, container) in [(1, "large"), (2, "busy"), (3, "leaky"), (4, "leaky")] {
+        node.start(pid, container);
+    }
+    let mut random = fastrand::Rng::with_seed(1);
+    for second in 0..120 {
+        node.segments = vec![(1, 600 * MIB), (2, random.u64(20..=24) * MIB), (3, 50 * MIB), (4, second * MIB)];
+        node.tick();
+        let outlook = node.outlook(Resource::ShmBytes, "");
+        assert!(second < 60 || outlook.forecast.is_some(), "at {second} s");
+        let expected = if outlook.forecast.is_some() { "(pid 4, container leaky)" } else { "(pid 1, container large)" };
+        assert_eq!(named(outlook), format!("python {expected}"), "at {second} s");
+    }
+}
+
+#[test]
+fn files_that_nobody_holds_lead_to_the_workload_that_is_charged_for_them() {
+    let mut node = FakeNode::new();
+    node.start(1, "bystander");
+    node.start(2, "writer");
+    for second in 0..60 {
+        node.segments.push((0, 2 * MIB));
+        node.charge("bystander", 10, 300, 0);
+        node.charge("writer", 10, 2 * second, 0);
+        node.tick();
+    }
+    assert_eq!(named(node.outlook(Resource::ShmBytes, "")), "container writer");
+}
+
+#[test]
+fn a_leaking_process_is_forecast_while_another_is_still_fuller() {
+    let mut node = FakeNode::new();
+    node.start(1, "job");
+    node.start(2, "job");
+    node.process(1).open_fds = Some(800);
+    for second in 1..=60 {
+        node.process(2).open_fds = Some(24 + 4 * second);
+        node.tick();
+    }
+    let outlook = node.outlook(Resource::OpenFds, "job");
+    assert_eq!((outlook.usage.used, named(outlook).as_str()), (800, "python (pid 2, container job)"));
+    let forecast = outlook.forecast.unwrap();
+    assert_eq!((forecast.exhaustion_seconds.round(), forecast.growth_text(Resource::OpenFds).as_str()), (190.0, "4/s"));
+}
+
+#[test]
+fn under_a_shared_limit_the_neighbour_that_grows_is_named() {
+    let mut node = FakeNode::new();
+    node.start(1, "sidecar");
+    node.start(2, "trainer");
+    for second in 0..60 {
+        node.segments = vec![(2, 3 * second * MIB)];
+        node.charge("sidecar", 400, 0, 0);
+        node.charge("trainer", 100, 3 * second, 0);
+        for name in ["sidecar", "trainer"] {
+            node.container(name).tightest = Some(cgroup("/pod", 500, 3 * second, 0));
+        }
+        node.tick();
+    }
+    let outlook = node.outlook(Resource::CgroupMemory, "sidecar");
+    assert_eq!(named(outlook), "python (pid 2, container trainer)");
+    assert!(outlook.forecast.unwrap().shared_memory);
+    let mount = node.outlook(Resource::ShmBytes, "");
+    assert!(mount.forecast.is_some() && outlook.by_urgency(mount).is_lt(), "the OOM kill comes before the full mount");
+}
+
+#[test]
+fn a_spike_and_who_made_it_show_for_two_minutes() {
+    let mut node = FakeNode::new();
+    node.start(1, "job");
+    node.segments = vec![(1, 750 * MIB)];
+    node.tick();
+    node.end(1);
+    for second in 1..=130 {
+        node.tick();
+        let outlook = node.outlook(Resource::ShmBytes, "");
+        match second {
+            ..=120 => {
+                assert_eq!((outlook.peak_ratio, named(outlook).as_str()), (0.75, "python (pid 1, container job)"))
+            }
+            125.. => assert_eq!((outlook.peak_ratio, named(outlook).as_str()), (0.0, "nobody")),
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn a_habit_is_excused_only_while_the_process_that_has_it_lives() {
+    let mut node = FakeNode::new();
+    let climb = |node: &mut FakeNode, pid| {
+        for second in (0..20).map(|_| 0).chain(0..100) {
+            node.segments = vec![(pid, 5 * second * MIB)];
+            node.tick();
+        }
+        node.outlook(Resource::ShmBytes, "").forecast.is_some()
+    };
+    node.start(1, "job");
+    assert!(climb(&mut node, 1));
+    assert!(!climb(&mut node, 1));
+    node.end(1);
+    node.start(2, "job");
+    assert!(climb(&mut node, 2));
+}

@@ -1,0 +1,2 @@
+mod culprits;
+mod shapes;

@@ -1,0 +1,249 @@
+//! OOM kills. By the time one is known its victim is gone, and often its cgroup, so what they
+//! looked like is kept for a little while.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::oom_counters::{Burst, OomCounters};
+use super::{Holding, Incident, MOST_HOLDERS, Oom, OomReason, Source};
+use crate::forecast::{Forecaster, Measure, Party, is_within};
+use crate::model::{
+    Cause, HashMap, HashSet, LimitHit, Moment, Process, Resource, Scope, Snapshot, Uid, Usage, WorkloadId,
+};
+
+const REMEMBERED: Duration = Duration::from_secs(15);
+/// For all counts to be read once more, and for the rest of a group to be killed.
+const SETTLE: Duration = Duration::from_millis(1500);
+/// A victim with much memory takes seconds to end.
+const WAIT_FOR_VICTIM: Duration = Duration::from_secs(8);
+/// How long before its kill was counted a victim may have been found gone.
+const COUNT_LAG: Duration = Duration::from_secs(3);
+/// A node this full is a likelier reason than a limit that is further off.
+const NODE_FULL: f64 = 0.8;
+
+/// The fullest reading of the last seconds.
+#[derive(Clone, Copy)]
+struct Fullest {
+    at: Duration,
+    usage: Usage,
+    shared_bytes: Option<u64>,
+}
+
+impl Fullest {
+    fn update(known: &mut Option<Self>, at: Duration, usage: Option<Usage>, shared_bytes: Option<u64>) {
+        let Some(usage) = usage else { return };
+        if known.is_none_or(|known| usage.ratio() >= known.usage.ratio() || at > known.at + REMEMBERED) {
+            *known = Some(Self { at, usage, shared_bytes });
+        }
+    }
+}
+
+fn ratio(fullest: Option<Fullest>) -> f64 {
+    fullest.map_or(0.0, |fullest| fullest.usage.ratio())
+}
+
+#[derive(Default)]
+struct Seen {
+    at: Duration,
+    uid: Uid,
+    cgroup: Option<Arc<str>>,
+    /// Of its tightest limit, if it has any.
+    fullest: Option<Fullest>,
+}
+
+struct Kill {
+    time: Moment,
+    cause: Cause,
+    party: Party,
+    usage: Option<Usage>,
+    kills: u64,
+}
+
+#[derive(Default)]
+pub struct OomKills {
+    counters: OomCounters,
+    node: Option<Fullest>,
+    workloads: HashMap<Arc<WorkloadId>, Seen>,
+    alive: Vec<Arc<Process>>,
+    ended: Vec<(Duration, Arc<Process>)>,
+    reported: Vec<Kill>,
+    reported_at: Option<Duration>,
+}
+
+impl OomKills {
+    pub fn killed(&mut self, hit: &LimitHit, party: Party) {
+        self.reported_at = Some(hit.time.uptime);
+        // With `memory.oom.group`, or when one victim frees too little, one event has many victims.
+        let same_event = |kill: &&mut Kill| {
+            kill.party.workload == party.workload
+                && hit.time.since(kill.time) < SETTLE
+                && hit.process.started() + Duration::from_millis(10) <= kill.time.uptime
+        };
+        match self.reported.iter_mut().rev().find(same_event) {
+            Some(kill) => kill.kills += 1,
+            None => self.reported.push(Kill { time: hit.time, cause: hit.cause, party, usage: hit.usage, kills: 1 }),
+        }
+    }
+
+    pub fn read(&mut self, snapshot: &Snapshot) {
+        let now = snapshot.time.uptime;
+        self.counters.read(snapshot);
+        Fullest::update(&mut self.node, now, snapshot.node.memory_usage(), snapshot.node.shared_bytes);
+        for workload in &snapshot.workloads {
+            let seen = self.workloads.entry(workload.id.clone()).or_default();
+            (seen.at, seen.uid) = (now, workload.uid);
+            if let Some(memory) = workload.memory.as_ref().or(workload.tightest.as_ref()) {
+                seen.cgroup = Some(memory.path.clone());
+            }
+            if let Some(tightest) = &workload.tightest {
+                Fullest::update(&mut seen.fullest, now, tightest.usage(&snapshot.node), Some(tightest.shared_bytes));
+            }
+        }
+        self.workloads.retain(|_, seen| now < seen.at + REMEMBERED);
+        self.ended.retain(|(at, _)| now < *at + REMEMBERED);
+        let before = std::mem::replace(&mut self.alive, snapshot.processes.clone());
+        self.ended.extend(
+            before.into_iter().filter(|process| snapshot.process(process.id).is_none()).map(|process| (now, process)),
+        );
+    }
+
+    /// The incidents that are ready, or with `all` every one.
+    pub fn take(&mut self, snapshot: &Snapshot, forecaster: &Forecaster, all: bool) -> Vec<Incident> {
+        let now = snapshot.time.uptime;
+        let reported = self.reported.extract_if(.., |kill| all || now >= kill.time.uptime + SETTLE);
+        let mut kills: Vec<_> = reported.map(|kill| (kill, Source::Hook)).collect();
+        if let Some(burst) = &self.counters.burst {
+            let overdue = all || now >= burst.began.uptime + WAIT_FOR_VICTIM;
+            if overdue || now >= burst.latest + SETTLE {
+                // A hook that reports one kill reports them all, and better.
+                let hook_saw_it = self.reported_at.is_some_and(|at| at + COUNT_LAG >= burst.began.uptime);
+                let counted = if hook_saw_it { Vec::new() } else { self.attribute(burst, snapshot) };
+                if overdue || counted.iter().all(|kill| kill.party.process.is_some() || kill.party.workload.is_none()) {
+                    kills.extend(counted.into_iter().map(|kill| (kill, Source::Counter)));
+                    self.counters.burst = None;
+                }
+            }
+        }
+        kills.into_iter().map(|(kill, source)| self.describe(kill, source, snapshot, forecaster)).collect()
+    }
+
+    fn attribute(&self, burst: &Burst, snapshot: &Snapshot) -> Vec<Kill> {
+        let ended =
+            self.ended.iter().filter(|(at, _)| *at + COUNT_LAG >= burst.began.uptime).map(|(_, process)| process);
+        let mut victims: HashMap<&Arc<WorkloadId>, &Process> = HashMap::default();
+        for process in ended {
+            let victim = victims.entry(&process.workload).or_insert(process);
+            *victim = std::cmp::max_by_key(&**process, *victim, |process| process.resident_bytes);
+        }
+        let mut all = Vec::new();
+        // From inside a container, the node's count is mostly of others' kills.
+        for (cgroup, count) in
+            burst.kills().into_iter().filter(|(cgroup, _)| cgroup.is_some() || snapshot.view.whole_node)
+        {
+            let mut suspects = self.suspects(cgroup.as_deref(), &victims);
+            suspects.retain(|id| all.iter().all(|kill: &Kill| kill.party.workload.as_ref() != Some(id)));
+            suspects.truncate(count as usize);
+            let mut parties: Vec<Party> = (suspects.into_iter())
+                .map(|id| match victims.get(id) {
+                    Some(victim) => Party::of_process(victim, snapshot),
+                    None => Party::of_workload(id, self.workloads[id].uid, snapshot),
+                })
+                .collect();
+            if parties.is_empty() {
+                parties.push(Party::default());
+            }
+            let spare = count - parties.len() as u64;
+            for (index, party) in parties.into_iter().enumerate() {
+                let own = self.seen(&party).and_then(|seen| seen.fullest);
+                let unlimited = own.is_none() && party.workload.is_some();
+                let node_is_fuller = ratio(self.node) >= NODE_FULL.max(ratio(own));
+                let cause = if unlimited || node_is_fuller { Cause::NodeMemory } else { Cause::MemoryLimit };
+                all.push(Kill {
+                    time: burst.began,
+                    cause,
+                    party,
+                    usage: None,
+                    kills: 1 + if index == 0 { spare } else { 0 },
+                });
+            }
+        }
+        all
+    }
+
+    /// The workloads that a kill counted by `cgroup`, or only by the node, may have been in, likeliest first.
+    fn suspects(&self, cgroup: Option<&str>, victims: &HashMap<&Arc<WorkloadId>, &Process>) -> Vec<&Arc<WorkloadId>> {
+        let exactly = self.workloads.iter().filter(|(_, seen)| cgroup.is_some() && seen.cgroup.as_deref() == cgroup);
+        if let Some((id, _)) = exactly.max_by_key(|(id, seen)| (victims.contains_key(id), seen.at)) {
+            return vec![id];
+        }
+        // One whose own count can still be read, and did not go up, is cleared.
+        let may_be = |seen: &Seen| match (&seen.cgroup, cgroup) {
+            (Some(own), _) => !self.counters.covers(own) && cgroup.is_none_or(|cgroup| is_within(own, cgroup)),
+            (None, cgroup) => cgroup.is_none(),
+        };
+        let mut suspects: Vec<_> =
+            self.workloads.iter().filter(|(id, seen)| victims.contains_key(id) && may_be(seen)).collect();
+        let near_limit = |seen: &Seen| ratio(seen.fullest) >= 0.5;
+        if suspects.iter().any(|(_, seen)| near_limit(seen)) {
+            suspects.retain(|(_, seen)| near_limit(seen));
+            suspects.sort_by(|a, b| ratio(b.1.fullest).total_cmp(&ratio(a.1.fullest)));
+        } else if ratio(self.node) >= NODE_FULL {
+            suspects.sort_by_key(|(id, _)| std::cmp::Reverse(victims[id].resident_bytes));
+            suspects.truncate(1);
+        } else {
+            // The memory went between two readings. With two candidates, naming one would be a guess.
+            let large = self.node.map_or(u64::MAX, |node| node.usage.limit / 4);
+            suspects.retain(|(id, seen)| seen.fullest.is_some() || victims[id].resident_bytes >= large);
+            if suspects.len() > 1 {
+                suspects.clear();
+            }
+        }
+        suspects.into_iter().map(|(id, _)| id).collect()
+    }
+
+    fn seen(&self, party: &Party) -> Option<&Seen> {
+        self.workloads.get(party.workload.as_ref()?)
+    }
+
+    fn describe(&self, kill: Kill, source: Source, snapshot: &Snapshot, forecaster: &Forecaster) -> Incident {
+        let (fullest, limit) = match kill.cause {
+            Cause::NodeMemory => (self.node, Some((Resource::NodeMemory, Scope::Node))),
+            _ => (
+                self.seen(&kill.party).and_then(|seen| seen.fullest),
+                kill.party.workload.clone().map(|workload| (Resource::CgroupMemory, Scope::Workload(workload))),
+            ),
+        };
+        let since = kill.time.uptime.saturating_sub(REMEMBERED);
+        let forecast = limit.as_ref().and_then(|(resource, scope)| forecaster.forecast_since(*resource, scope, since));
+        let reason = match fullest.and_then(|fullest| Some((fullest.usage, fullest.shared_bytes?))) {
+            Some((usage, shared)) if shared >= usage.limit / 2 => OomReason::SharedMemory,
+            Some(_) if forecast.is_some_and(|forecast| forecast.shared_memory) => OomReason::SharedMemory,
+            // Even if all that went unseen was shared, it would not be most.
+            Some((usage, shared)) if usage.used.saturating_sub(shared) >= usage.limit / 2 => OomReason::PrivateMemory,
+            _ => OomReason::Unknown,
+        };
+        let mut holders = Vec::new();
+        if let Some((_, scope)) = &limit {
+            holders.extend(
+                [Measure::Memory, Measure::SharedMemory]
+                    .into_iter()
+                    .flat_map(|measure| forecaster.holders(measure, snapshot)),
+            );
+            holders.retain(|(party, _)| *scope == Scope::Node || party.workload == kill.party.workload);
+            holders.sort_by_key(|&(_, amount)| std::cmp::Reverse(amount));
+            let mut listed = HashSet::default();
+            holders.retain(|(party, _)| listed.insert(party.process));
+        }
+        Incident {
+            usage: kill.usage.or(fullest.map(|fullest| fullest.usage)),
+            oom: Some(Oom {
+                kills: kill.kills,
+                shared_bytes: fullest.and_then(|fullest| fullest.shared_bytes),
+                reason,
+            }),
+            holders: holders.into_iter().take(MOST_HOLDERS).map(|(party, amount)| Holding { party, amount }).collect(),
+            history: limit.and_then(|(resource, scope)| forecaster.history(resource, &scope)),
+            ..Incident::new(kill.time.wall, kill.cause, kill.party, source)
+        }
+    }
+}

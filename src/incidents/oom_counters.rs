@@ -1,0 +1,80 @@
+//! The kernel's counts of OOM kills, of the node and of each cgroup.
+//!
+//! They are read at different instants, and a cgroup's goes with the cgroup. So kills are gathered
+//! until the counts rest, and each is then put down to the deepest cgroup that counted it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::forecast::is_within;
+use crate::model::{HashMap, Moment, Snapshot};
+
+/// Kills that were counted close together.
+pub struct Burst {
+    pub began: Moment,
+    pub latest: Duration,
+    on_node: u64,
+    by_cgroup: HashMap<Arc<str>, u64>,
+}
+
+impl Burst {
+    /// The kills of each cgroup, less those beneath it. `None` has those that only the node counted.
+    pub fn kills(&self) -> Vec<(Option<Arc<str>>, u64)> {
+        let mut counted: Vec<_> = self.by_cgroup.iter().collect();
+        counted.sort_by_key(|(path, _)| (std::cmp::Reverse(path.len()), *path));
+        let mut own: Vec<(Option<Arc<str>>, u64)> = Vec::new();
+        for (path, kills) in counted {
+            let beneath =
+                own.iter().filter(|(deeper, _)| deeper.as_ref().is_some_and(|deeper| is_within(deeper, path)));
+            own.push((Some(path.clone()), kills.saturating_sub(beneath.map(|(_, kills)| kills).sum())));
+        }
+        own.push((None, self.on_node.saturating_sub(own.iter().map(|(_, kills)| kills).sum())));
+        own.retain(|&(_, kills)| kills > 0);
+        own
+    }
+}
+
+#[derive(Default)]
+pub struct OomCounters {
+    node: Option<u64>,
+    cgroups: HashMap<Arc<str>, u64>,
+    pub burst: Option<Burst>,
+}
+
+impl OomCounters {
+    pub fn read(&mut self, snapshot: &Snapshot) {
+        let node = snapshot.node.oom_kills;
+        let on_node =
+            node.zip(std::mem::replace(&mut self.node, node)).map_or(0, |(now, before)| now.saturating_sub(before));
+        if on_node > 0 {
+            self.burst_at(snapshot.time).on_node += on_node;
+        }
+        let before = std::mem::take(&mut self.cgroups);
+        for memory in snapshot.workloads.iter().flat_map(|workload| [&workload.memory, &workload.tightest]).flatten() {
+            let Some(count) = memory.oom_kills else { continue };
+            if self.cgroups.insert(memory.path.clone(), count).is_some() {
+                continue;
+            }
+            let kills = match before.get(&memory.path) {
+                Some(&before) if before <= count => count - before,
+                // A cgroup seen for the first time may have counted its kills long ago.
+                _ => count.min(on_node),
+            };
+            if kills > 0 {
+                *self.burst_at(snapshot.time).by_cgroup.entry(memory.path.clone()).or_default() += kills;
+            }
+        }
+    }
+
+    /// Whether this cgroup's count was read in the latest snapshot.
+    pub fn covers(&self, path: &str) -> bool {
+        self.cgroups.contains_key(path)
+    }
+
+    fn burst_at(&mut self, time: Moment) -> &mut Burst {
+        let new = || Burst { began: time, latest: time.uptime, on_node: 0, by_cgroup: HashMap::default() };
+        let burst = self.burst.get_or_insert_with(new);
+        burst.latest = time.uptime;
+        burst
+    }
+}

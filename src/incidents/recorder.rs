@@ -1,0 +1,81 @@
+//! What the agent does with an incident: counts it, logs it and stores it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::store::{KEEP, Store};
+use super::{Incident, Source};
+use crate::model::{Cause, HashMap, Moment, Snapshot, WorkloadId};
+use crate::text;
+
+/// One workload that fails in a loop may push out half of the records at once, and then one in
+/// every [`REFILL`]. The rest are only counted.
+const BURST: u32 = KEEP as u32 / 2;
+const REFILL: Duration = Duration::from_secs(10);
+
+pub struct Recorder {
+    store: Store,
+    started: Option<Moment>,
+    counts: BTreeMap<Cause, u64>,
+    unrecorded: u64,
+    /// The uptime at which each workload will have its whole allowance again.
+    owing: HashMap<Option<Arc<WorkloadId>>, Duration>,
+}
+
+impl Recorder {
+    pub fn new(store: Store) -> Self {
+        let counts = Incident::CAUSES.into_iter().map(|cause| (cause, 0)).collect();
+        Self { store, started: None, counts, unrecorded: 0, owing: HashMap::default() }
+    }
+
+    /// Call it for every snapshot, with or without incidents. Returns whether any was stored.
+    pub fn record(&mut self, incidents: Vec<Incident>, snapshot: &Snapshot) -> bool {
+        let (started, now) = (*self.started.get_or_insert(snapshot.time), snapshot.time.uptime);
+        self.owing.retain(|_, until| *until > now);
+        let mut stored = false;
+        for incident in incidents {
+            if incident.source == Source::Reading && self.was_recorded_before(started, &incident, snapshot) {
+                continue;
+            }
+            *self.counts.entry(incident.cause).or_default() += 1;
+            let until = self.owing.entry(incident.party.workload.clone()).or_insert(now);
+            if *until + REFILL > now + REFILL * BURST {
+                self.unrecorded += 1;
+                continue;
+            }
+            *until += REFILL;
+            tracing::warn!("incident {}: {}", incident.cause.as_str(), text::printable(&incident.summary()));
+            self.store.add(incident);
+            stored = true;
+        }
+        stored
+    }
+
+    /// Since the agent started.
+    pub fn counts(&self) -> &BTreeMap<Cause, u64> {
+        &self.counts
+    }
+
+    /// Those that were counted but, coming in a flood, not stored.
+    pub fn unrecorded(&self) -> u64 {
+        self.unrecorded
+    }
+
+    /// A limit that is found reached at the start may have stayed so through a restart.
+    fn was_recorded_before(&self, started: Moment, incident: &Incident, snapshot: &Snapshot) -> bool {
+        // Not every process is read in the first scan.
+        let own_limit = matches!(incident.cause, Cause::FdLimit | Cause::MapCount);
+        if incident.time.since(started.wall) > Duration::from_secs(if own_limit { 30 } else { 0 }) {
+            return false;
+        }
+        let mount = snapshot.mounts.iter().find(|mount| Some(&mount.id) == incident.mount.as_ref());
+        self.store.all().iter().any(|earlier| {
+            (earlier.cause, &earlier.mount) == (incident.cause, &incident.mount)
+                && (!own_limit || earlier.party.process == incident.party.process)
+                && earlier.time < started.wall
+                && started.wall.since(earlier.time) < started.uptime
+                && mount.and_then(|mount| mount.born).is_none_or(|born| born <= earlier.time)
+        })
+    }
+}

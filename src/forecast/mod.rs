@@ -25,9 +25,10 @@ use std::time::Duration;
 pub use culprit::is_within;
 pub use outlook::{Forecast, History, LimitHistory, Outlook, amount_text};
 pub use party::Party;
+pub use recent::Recent;
 pub use tally::Measure;
 
-use crate::model::{Cause, HashMap, Limit, Mount, Resource, Scope, Snapshot, WorkloadId};
+use crate::model::{Cause, HashMap, Limit, Mount, ProcessId, Resource, Scope, Snapshot, WorkloadId};
 use culprit::{Question, Search};
 use processes::{Growing, ProcessTrends};
 use shares::Shares;
@@ -41,6 +42,7 @@ const KEPT_AFTER_END: Duration = Duration::from_secs(30);
 pub struct Forecaster {
     tracks: HashMap<(Resource, Scope), Track>,
     processes: ProcessTrends,
+    growing: Vec<Growing>,
     shares: Shares,
 }
 
@@ -50,8 +52,8 @@ impl Forecaster {
         let now = snapshot.time.uptime;
         let mount_is_full = |limit: &Limit| matches!(limit.scope, Scope::Mount(_)) && limit.usage.ratio() > 0.9;
         self.shares.observe(snapshot, !snapshot.limit_hits.is_empty() || limits.iter().any(mount_is_full));
-        let growing = self.processes.observe(snapshot);
-        let soonest = soonest_by_workload(&growing);
+        self.growing = self.processes.observe(snapshot);
+        let soonest = soonest_by_workload(&self.growing);
         let outlooks = limits.iter().map(|limit| {
             let track =
                 self.tracks.entry((limit.resource, limit.scope.clone())).or_insert_with(|| Track::new(now, limit));
@@ -72,6 +74,11 @@ impl Forecaster {
         let outlooks = outlooks.collect();
         self.tracks.retain(|_, track| now < track.seen + KEPT_AFTER_END);
         outlooks
+    }
+
+    /// Every process that is gaining descriptors or mappings, where an outlook has only the soonest.
+    pub fn process_forecasts(&self) -> impl Iterator<Item = (ProcessId, Resource, Forecast)> {
+        self.growing.iter().map(|one| (one.process.id, one.resource, track::forecast(one.growth, one.usage, false)))
     }
 
     /// Also for a limit that ended in the last half minute.

@@ -113,7 +113,7 @@ impl Track {
     }
 }
 
-fn forecast(growth: Growth, usage: Usage, shared_memory: bool) -> Forecast {
+pub fn forecast(growth: Growth, usage: Usage, shared_memory: bool) -> Forecast {
     Forecast { exhaustion_seconds: growth.seconds_left, growth_per_second: growth.per_second, usage, shared_memory }
 }
 

@@ -1,8 +1,173 @@
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::value_parser;
+use serde::Serialize;
+
 use super::failure::{Failure, Outcome};
+use super::findings::{self, PlaceFlag};
+use super::options::{ConfigFlag, JsonFlag};
+use super::output::{self, HEADING};
+use crate::diagnosis::sizing::{self, Bound, Loaders, Room};
+use crate::diagnosis::{Case, Fix, Log, Measured, machine};
+use crate::model::Usage;
+use crate::text;
 
+const MOST: u64 = 1_000_000;
+
+/// Work out how large a /dev/shm a DataLoader needs, or how many workers fit
+///
+/// The peak is ranks x loaders x (workers x prefetch + 2) x batch bytes. With neither --workers nor
+/// --shm-size, it gives the workers that suit this machine's limits and CPUs.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The size of all tensors in one batch: 256 x 3 x 224 x 224 in float32 is 147MiB
+    #[arg(long, value_name = "SIZE", value_parser = batch_bytes)]
+    batch_bytes: u64,
+    /// Each loader's num_workers
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(..=MOST))]
+    workers: Option<u64>,
+    /// The /dev/shm to fit into [default: what is free in this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = text::parse_bytes)]
+    shm_size: Option<u64>,
+    /// Each loader's prefetch_factor
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u64).range(1..=MOST))]
+    prefetch: u64,
+    /// Training processes that share the /dev/shm, usually the GPUs of one node
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=MOST))]
+    ranks: u64,
+    /// Loaders that each rank has active at once, such as training and validation
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=MOST))]
+    loaders: u64,
+    /// Separate tensors in one batch, each of which takes a file descriptor
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u64).range(1..=MOST))]
+    tensors: u64,
+    #[command(flatten)]
+    place: PlaceFlag,
+    #[command(flatten)]
+    json: JsonFlag,
+    #[command(flatten)]
+    config: ConfigFlag,
+}
 
-pub fn run(_: Args) -> Outcome {
-    Err(Failure::failed("size is not built yet"))
+fn batch_bytes(text: &str) -> Result<u64, String> {
+    Some(text::parse_bytes(text)?).filter(|&bytes| bytes > 0).ok_or("a batch cannot be empty".into())
+}
+
+#[derive(Serialize)]
+struct Answer {
+    /// The peak with `workers`.
+    shm_bytes: u64,
+    workers: u64,
+    /// `shm_bytes` with room to spare.
+    recommended_shm_bytes: u64,
+    available_shm_bytes: Option<u64>,
+    fits: Option<bool>,
+    /// The most workers that each limit allows.
+    bounds: Vec<BoundEntry>,
+    fixes: Vec<Fix>,
+}
+
+#[derive(Serialize)]
+struct BoundEntry {
+    limit: Bound,
+    workers: u64,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let mut measured = machine::measure(&Log::default());
+    args.place.apply(&mut measured);
+    let room = Room {
+        shm_bytes: args.shm_size.or(measured.shm_bytes.map(Usage::free)).or(measured.shm_is_missing.then_some(0)),
+        memory_bytes: [measured.memory, measured.node_memory].into_iter().flatten().map(Usage::free).min(),
+        fds: measured.limits.fds,
+        cpus: machine::cpus(),
+    };
+    let loaders = Loaders { batch_bytes: args.batch_bytes, prefetch: args.prefetch, count: args.ranks * args.loaders };
+    let answer = answer(&args, loaders, room, &measured)?;
+    if args.json.json {
+        output::print_json(&answer)?;
+    } else {
+        let mut out = output::styled_stdout();
+        write(&mut out, &args, loaders, room, &answer)?;
+        out.flush()?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn answer(args: &Args, loaders: Loaders, room: Room, measured: &Measured) -> Result<Answer, Failure> {
+    let bounds = room.workers(loaders, args.ranks, args.tensors);
+    let workers = match (args.workers, args.shm_size) {
+        (Some(workers), _) => workers,
+        // The size may be another machine's, so this one's other limits only advise.
+        (None, Some(bytes)) => loaders.workers_within(bytes),
+        (None, None) => bounds.iter().map(|&(_, workers)| workers).min().unwrap_or(0),
+    };
+    let peak = |workers| loaders.peak_bytes(workers).filter(|&bytes| bytes < 1 << 62);
+    let too_large = || Failure::usage("that is more than 4 EiB; check --batch-bytes and its unit");
+    let shm_bytes = peak(workers).ok_or_else(too_large)?;
+    // Where nothing fits, say what the least would take.
+    let wanted = peak(args.workers.unwrap_or(workers.max(1))).ok_or_else(too_large)?;
+    let recommended_shm_bytes = sizing::shm_size_for_peak(wanted);
+    let mut fixes = Vec::new();
+    if room.shm_bytes.is_some_and(|free| wanted > free) {
+        let others = measured.shm_bytes.filter(|_| args.shm_size.is_none()).map_or(0, |mount| mount.used);
+        fixes = Case::new(measured).larger_shm(sizing::shm_size_for_peak(wanted.saturating_add(others)));
+    }
+    Ok(Answer {
+        shm_bytes,
+        workers,
+        recommended_shm_bytes,
+        available_shm_bytes: room.shm_bytes,
+        fits: room.shm_bytes.map(|free| shm_bytes <= free),
+        bounds: bounds.into_iter().map(|(limit, workers)| BoundEntry { limit, workers }).collect(),
+        fixes,
+    })
+}
+
+fn write(out: &mut impl Write, args: &Args, loaders: Loaders, room: Room, answer: &Answer) -> io::Result<()> {
+    let width = findings::width_of(&io::stdout());
+    let workers = text::counted(answer.workers, "worker");
+    let each = if loaders.count > 1 { " for each loader" } else { "" };
+    let peak = text::bytes(answer.shm_bytes);
+    let headline = match (args.workers, answer.workers) {
+        (Some(0), _) => "Without workers, a DataLoader uses no shared memory.".into(),
+        (Some(_), _) => format!("With {workers}{each}, the peak in /dev/shm is {peak}."),
+        (None, 0) => format!("No worker fits: one takes {}.", text::bytes(loaders.peak_bytes(1).unwrap_or(u64::MAX))),
+        (None, _) => format!("Use at most {workers}{each}. The peak in /dev/shm is then {peak}."),
+    };
+    writeln!(out, "{HEADING}{headline}{HEADING:#}")?;
+    if answer.workers > 0 {
+        let times =
+            if loaders.count > 1 { format!("{} x ", text::counted(loaders.count, "loader")) } else { String::new() };
+        let batch = text::bytes(loaders.batch_bytes);
+        writeln!(out, "  {times}({workers} x {} prefetched + 2 in the loop) x {batch}", loaders.prefetch)?;
+        let size = sizing::flag_size(answer.recommended_shm_bytes);
+        writeln!(out, "  With room to spare, that is a /dev/shm of {size}. Batches that the loop keeps are extra.")?;
+    }
+    writeln!(out, "\n{HEADING}The most workers{each}{HEADING:#}")?;
+    for BoundEntry { limit, workers } in &answer.bounds {
+        let bytes = |bytes: Option<u64>| text::bytes(bytes.unwrap_or(0));
+        let why = match limit {
+            Bound::Shm if args.shm_size.is_some() => format!("in a /dev/shm of {}", bytes(room.shm_bytes)),
+            Bound::Shm => format!("in the {} free in /dev/shm here", bytes(room.shm_bytes)),
+            Bound::Memory => format!("in the {} of memory free here, counting only batches", bytes(room.memory_bytes)),
+            Bound::OpenFds => format!("within the limit of {} open files here", text::number(room.fds.unwrap_or(0))),
+            Bound::Cpus => {
+                format!("on the {} here, keeping one for each rank", text::counted(room.cpus.unwrap_or(0), "CPU"))
+            }
+        };
+        writeln!(out, "  {:>7}  {why}", text::number(*workers))?;
+    }
+    if !answer.fixes.is_empty() {
+        writeln!(out, "\n{HEADING}/dev/shm is too small for that{HEADING:#}")?;
+        findings::write_fixes(out, &answer.fixes, width)?;
+        let workers = Loaders { prefetch: 1, ..loaders }.workers_within(room.shm_bytes.unwrap_or(0));
+        let otherwise = match workers {
+            0 => "Or make batches smaller, return NumPy arrays from collate_fn, or use num_workers=0.".into(),
+            _ => format!("Or use num_workers={}, prefetch_factor=1.", workers.min(answer.workers.max(1))),
+        };
+        findings::write_prose(out, "  > ", &otherwise, width)?;
+    }
+    Ok(())
 }

@@ -19,6 +19,7 @@ pub mod sizing;
 mod weigh;
 
 pub use finding::{Certainty, Check, Diagnosis, Finding, Fix, Language, RuledOut, Severity};
+pub use fixes::Case;
 pub use log::{Log, LogScanner, read};
 pub use measured::{Ending, Hit, Limits, Measured, Place, ProcessUsage, ShmFile, WatchedJob};
 pub use rank::{diagnose, nearing};

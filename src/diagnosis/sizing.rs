@@ -1,10 +1,17 @@
 //! How much shared memory a DataLoader needs.
 
+use serde::Serialize;
+
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
 /// Besides the prefetched batches, the loop holds one and is being handed the next.
 const BATCHES_IN_HAND: u64 = 2;
+
+/// The rank keeps a queue's pipe and a process's pipes for each worker.
+const FDS_PER_WORKER: u64 = 4;
+/// An allowance for the rank's own files, sockets and devices.
+const FDS_OF_THE_PROGRAM: u64 = 128;
 
 /// DataLoaders that share one /dev/shm.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +43,44 @@ impl Loaders {
     /// The most workers that each loader can have within `bytes`.
     pub fn workers_within(self, bytes: u64) -> u64 {
         (bytes / self.count / self.batch_bytes.max(1)).saturating_sub(BATCHES_IN_HAND) / self.prefetch
+    }
+}
+
+/// What caps the number of workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bound {
+    Shm,
+    Memory,
+    OpenFds,
+    Cpus,
+}
+
+/// What a machine has free for loaders. `None` is unknown or unlimited.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Room {
+    pub shm_bytes: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    pub fds: Option<u64>,
+    pub cpus: Option<u64>,
+}
+
+impl Room {
+    /// The most workers for each loader by each bound. A batch of `tensors` takes that many descriptors.
+    pub fn workers(self, loaders: Loaders, ranks: u64, tensors: u64) -> Vec<(Bound, u64)> {
+        let by_fds = |fds: u64| {
+            let per_loader = fds.saturating_sub(FDS_OF_THE_PROGRAM) / (loaders.count / ranks);
+            per_loader.saturating_sub(BATCHES_IN_HAND * tensors) / (loaders.prefetch * tensors + FDS_PER_WORKER)
+        };
+        // Each rank needs a CPU of its own, but one worker still hides the wait for the disk.
+        let by_cpus = |cpus: u64| (cpus.saturating_sub(ranks) / loaders.count).max(1);
+        let bounds = [
+            (Bound::Shm, self.shm_bytes.map(|bytes| loaders.workers_within(bytes))),
+            (Bound::Memory, self.memory_bytes.map(|bytes| loaders.workers_within(bytes))),
+            (Bound::OpenFds, self.fds.map(by_fds)),
+            (Bound::Cpus, self.cpus.map(by_cpus)),
+        ];
+        bounds.into_iter().filter_map(|(bound, workers)| Some((bound, workers?))).collect()
     }
 }
 
@@ -72,6 +117,14 @@ mod tests {
             assert!(loaders.peak_bytes(workers).unwrap() <= room);
             assert!(loaders.peak_bytes(workers + 1).unwrap() > room);
         }
+    }
+
+    #[test]
+    fn each_limit_of_the_machine_bounds_the_workers() {
+        let room = Room { shm_bytes: Some(64 * GIB), memory_bytes: Some(16 * GIB), fds: Some(1024), cpus: Some(64) };
+        let loaders = Loaders { batch_bytes: 128 * MIB, prefetch: 2, count: 8 };
+        let expected = [(Bound::Shm, 31), (Bound::Memory, 7), (Bound::OpenFds, 3), (Bound::Cpus, 7)];
+        assert_eq!(room.workers(loaders, 8, 100), expected);
     }
 
     #[test]

@@ -4,20 +4,24 @@ use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-/// Prefixes that name the writer.
+/// Prefixes that name the writer, and that a launcher puts before every line.
 const WRITERS: &[&str] = &[
     r"\[(rank|default|worker|node|gpu|pod/)[^\]]{0,80}\]:?", // torchrun, kubectl --prefix
     r"\[\d+(,\d+)?\](<std(out|err)>)?:?",                    // mpirun --tag-output, Horovod
-    r"\[[\w.-]+:\d+(:\d+)*\]",                               // Open MPI, UCX
     r"\([\w.:-]*( \w+)? ?pid=\d+[^)]{0,60}\)",               // Ray, vLLM
     r"\d{1,5}:( |$)",                                        // srun --label
     r"[\w.-]+ +\|( |$)",                                     // Compose
-    r"[a-z][a-z.-]*\d[a-z\d.-]*:( |$)",                      // pdsh, DeepSpeed
+    r"([a-z][a-z.-]*\d[a-z\d.-]*|\d+(\.\d+){3}):( |$)",      // pdsh, DeepSpeed
     r"([\w.-]+ )?[\w.-]+\[\d+\]:( |$)",                      // the journal
-    r"[\w.-]+:\d+:\d+ \[\d+\]",                              // NCCL
 ];
 
-/// Prefixes that do not.
+/// Prefixes that a library puts before its own lines only. They name the writer where no launcher does.
+const LIBRARIES: &[&str] = &[
+    r"\[[\w.-]+:\d+( ?:\d+)*\]", // Open MPI, UCX
+    r"[\w.-]+:\d+:\d+ \[\d+\]",  // NCCL
+];
+
+/// Prefixes that name nobody.
 const STAMPS: &[&str] = &[
     r"\[?(\d{4}[-/])?\d\d[-/]\d\d(/\d{2,4})?(T|,? )\d\d:\d\d:\d\d([.,:]\d+)?( ?(Z|UTC|[+-]\d\d:?\d\d))?( \w{1,8}\]|\])?:?( -)?",
     r"\[?([a-z]{3} )?[a-z]{3} +\d+ \d\d:\d\d:\d\d(\.\d+)?( \d{4})?\]?",
@@ -35,7 +39,9 @@ const STAMPS: &[&str] = &[
 ];
 
 struct Prefixes {
-    writer: Regex,
+    /// Any prefix, so that a plain line takes one search.
+    any: Regex,
+    library: Regex,
     stamp: Regex,
 }
 
@@ -44,7 +50,7 @@ static PREFIXES: LazyLock<Prefixes> = LazyLock::new(|| {
         let mut builder = RegexBuilder::new(&format!("^(?:{})", patterns.join("|")));
         builder.unicode(false).case_insensitive(true).build().expect("the prefixes are tested")
     };
-    Prefixes { writer: any_of(WRITERS), stamp: any_of(STAMPS) }
+    Prefixes { any: any_of(&[STAMPS, LIBRARIES, WRITERS].concat()), library: any_of(LIBRARIES), stamp: any_of(STAMPS) }
 });
 
 /// What an escape stands for. Anything else after a backslash or an ampersand is left alone.
@@ -144,18 +150,13 @@ fn strip_prefixes(mut line: &[u8]) -> (Option<u64>, &[u8]) {
     let mut writer = None;
     loop {
         line = trim_frame(line);
-        if line.is_empty() {
-            return (writer, line);
-        }
-        if let Some(stamp) = PREFIXES.stamp.find(line) {
-            line = &line[stamp.end()..];
-        } else if let Some(prefix) = PREFIXES.writer.find(line) {
+        let Some(prefix) = PREFIXES.any.find(line) else { return (writer, line) };
+        let names_writer = !PREFIXES.stamp.is_match(line) && !(writer.is_some() && PREFIXES.library.is_match(line));
+        if names_writer {
             let mix = |hash: u64, byte: &u8| hash.wrapping_mul(10).wrapping_add((*byte).into());
             writer = Some(prefix.as_bytes().trim_ascii().iter().fold(writer.unwrap_or(0), mix));
-            line = &line[prefix.end()..];
-        } else {
-            return (writer, line);
         }
+        line = &line[prefix.end()..];
     }
 }
 

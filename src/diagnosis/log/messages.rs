@@ -75,6 +75,14 @@ pub enum Role {
 pub(super) enum PathKind {
     Shm,
     Elsewhere,
+    /// Elsewhere, or not known.
+    NotShm,
+}
+
+impl PathKind {
+    pub fn admits(self, found: Option<Self>) -> bool {
+        found == Some(self) || self == Self::NotShm && found != Some(Self::Shm)
+    }
 }
 
 impl Message {

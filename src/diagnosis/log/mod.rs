@@ -8,6 +8,7 @@ mod errno;
 mod lines;
 mod messages;
 mod read;
+mod recognise;
 mod window;
 
 use std::collections::BTreeSet;

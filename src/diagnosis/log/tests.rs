@@ -31,3 +31,160 @@ fn every_example_is_its_own_entry() {
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
+
+/// What a diagnosis depends on.
+fn gist(text: &str) -> Vec<(&'static str, Option<u64>, Option<u64>)> {
+    let log = scan(text);
+    let first = log.sightings.iter().min_by_key(|sighting| sighting.role);
+    first.map(|first| (first.message.id.as_str(), first.bytes, first.counter)).into_iter().collect()
+}
+
+fn wrap_anywhere(text: &str, width: usize) -> String {
+    let pieces = text.lines().flat_map(|line| line.as_bytes().chunks(width));
+    pieces.map(|piece| format!("{}\n", str::from_utf8(piece).unwrap())).collect()
+}
+
+fn wrap_at_spaces(text: &str, width: usize) -> String {
+    let mut wrapped = String::new();
+    for line in text.lines() {
+        let mut length = 0;
+        for word in line.split_whitespace() {
+            if length > 0 && length + word.len() > width {
+                wrapped.push('\n');
+                length = 0;
+            }
+            wrapped.extend([word, " "]);
+            length += word.len() + 1;
+        }
+        wrapped.push('\n');
+    }
+    wrapped
+}
+
+fn each_line(text: &str, change: impl Fn(&str) -> String) -> String {
+    text.lines().map(|line| change(line) + "\n").collect()
+}
+
+const PREFIXES: [&str; 16] = [
+    "[rank3]: ",
+    "[default0]:",
+    " 12: ",
+    "[1,0]<stderr>:",
+    "10.0.0.7: ",
+    "gpu-node12: ",
+    "trainer-1  | ",
+    "\x1b[36m(RayTrainWorker pid=812, ip=10.0.0.7)\x1b[0m ",
+    "(EngineCore_DP0 pid=77) ERROR 01-31 09:30:01 [core.py:708] ",
+    "2025-01-31T09:30:01.123456789Z stderr F ",
+    "2025-01-31 09:30:01,123 - ERROR - ",
+    "[2025-01-31, 09:30:01 UTC] {pod_manager.py:472} INFO - [base] ",
+    "Jan 31 09:30:01 node1 python[812]: ",
+    "E0131 09:30:01.123000 812 torch/api.py:869] ",
+    "E   ",
+    "> ",
+];
+
+#[test]
+fn no_way_of_printing_an_example_changes_its_meaning() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut wrong = Vec::new();
+    for example in table().iter().filter(|message| message.role != Role::Hint).flat_map(examples) {
+        let expected = gist(example);
+        let mut forms = vec![
+            each_line(example, |line| format!("{line}\r")),
+            each_line(example, |line| format!("\x1b[0;31m{}\x1b[0m\0", line.replace(": ", "\x1b[0m: \x1b[1m"))),
+            each_line(&wrap_at_spaces(example, 60), |line| format!("│ {line:62} │")),
+            each_line(example, |line| line.replace('<', "&lt;").replace('>', "&gt;").replace('\'', "’")),
+            each_line(example, |line| {
+                let json = serde_json::to_string(&format!("{line}\n")).unwrap().replace('<', "\\u003c");
+                format!("{{\"log\":{json},\"stream\":\"stderr\",\"time\":\"2025-01-31T09:30:01.1Z\"}}")
+            }),
+        ];
+        for _ in 0..8 {
+            let (width, prefix) = (random.usize(40..100), random.choice(PREFIXES).unwrap());
+            let wrapped = if random.bool() { wrap_anywhere(example, width) } else { wrap_at_spaces(example, width) };
+            forms.push(each_line(&wrapped, |line| format!("{prefix}{line}")));
+            forms.push(each_line(&wrapped, |line| format!("[rank0]: {line}\n[rank1]: step 7, loss 0.25")));
+            forms.push(wrapped);
+        }
+        let differs = forms.into_iter().find(|form| gist(form) != expected);
+        wrong.extend(differs.map(|form| format!("{:?}, not {expected:?}, for\n{form}", gist(&form))));
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn an_error_is_found_once_wherever_chunks_and_batches_end() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let error =
+        "unable to open shared memory object\n</torch_7_1234567_1019> in read-write mode: Too many\nopen files (24)\n";
+    for _ in 0..40 {
+        let filler = "step 1, loss 0.25, rate 0.001, elapsed 12.5 s, 51 samples a sec\n";
+        let lines = random.usize(345..390);
+        let text = [&filler.repeat(lines), &" x".repeat(random.usize(..32)), "\n", error, &filler.repeat(50)].concat();
+        let mut scanner = LogScanner::new();
+        text.as_bytes().chunks(random.usize(1..3000)).for_each(|chunk| scanner.feed(chunk));
+        let log = scanner.log();
+        assert_eq!(ids(&log), ["torch-open-emfile"]);
+        assert_eq!(log.sightings[0].line, lines as u64 + 2);
+        assert_eq!(log.sightings[0].names, ["torch_7_1234567_1019"]);
+    }
+}
+
+#[test]
+fn an_error_is_seen_before_its_line_ends_and_in_a_line_without_end() {
+    let mut scanner = LogScanner::new();
+    scanner.feed("=".repeat(100_000).as_bytes());
+    assert!(!scanner.log().has_error());
+    scanner.feed(b"RuntimeError: received 0 items of ancdata");
+    assert!(scanner.log().has_error());
+    assert_eq!(scanner.log().sightings[0].quote, "... received 0 items of ancdata");
+}
+
+#[test]
+fn code_that_a_traceback_shows_is_not_an_error() {
+    let frames = r#"
+    raise RuntimeError("Pin memory thread exited unexpectedly")
+   1345     raise RuntimeError(
+   1346         "Too many open files. Communication with the"
+   1347         " workers is no longer possible. Please increase the"
+   1376 # `torch.multiprocessing`) raises a `RuntimeError: received 0 items of ancdata`
+---> 12     if "CUDA out of memory" in str(error):
+│ ❱ 1343 │   │   │   │   if e.errno == errno.EMFILE:                                │
+"#;
+    assert_eq!(ids(&scan(frames)), [""; 0]);
+    assert_eq!(ids(&scan("   12  RuntimeError: received 0 items of ancdata")), ["ancdata"]);
+}
+
+#[test]
+fn healthy_lines_are_not_errors() {
+    for line in [
+        "exit code 1370, exit code 13, signal 70",
+        "there is no memory problem; an item file was written",
+        "\"OOMKilled\": false,",
+        "NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct",
+        "using /dev/shm for the cache\nls: cannot access '/data/cache': No such file or directory",
+        "Could not load dynamic library 'libcudart.so.11.0'; dlerror: cannot open shared object file: No such file or directory",
+        "mkdir: cannot create directory '/opt/logs': Permission denied",
+    ] {
+        assert_eq!(ids(&scan(line)), [""; 0], "{line}");
+    }
+}
+
+#[test]
+fn any_bytes_are_survived() {
+    let mut random = fastrand::Rng::with_seed(11);
+    let examples: Vec<&str> = table().iter().map(|message| message.example.as_str()).chain(PREFIXES).collect();
+    let marks: [&[u8]; 9] =
+        [b"\n", b"\r", b"\x1b[", b"\\u00", b"\\", b"\xe2\x94", b"\0", b"/", b"99999999999999999999999"];
+    for _ in 0..300 {
+        let mut scanner = LogScanner::new();
+        for _ in 0..random.usize(1..12) {
+            let example = random.choice(&examples).unwrap().as_bytes();
+            let start = if random.bool() { 0 } else { random.usize(..example.len()) };
+            scanner.feed(&example[start..random.usize(start..=example.len())]);
+            scanner.feed(random.choice(marks).unwrap());
+        }
+        assert!(scanner.log().sightings.iter().all(|sighting| !sighting.quote.is_empty()));
+    }
+}

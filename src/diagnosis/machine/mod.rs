@@ -47,6 +47,13 @@ pub fn measure(log: &Log) -> Measured {
     measured
 }
 
+/// The CPUs that this process may use: those it may run on, or its quota if that is less.
+pub fn cpus() -> Option<u64> {
+    let set = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).ok()?;
+    let allowed = (0..nix::sched::CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).count() as u64;
+    Some(Machine::at("/").cpu_quota().map_or(allowed, |quota| allowed.min(quota.ceil() as u64)))
+}
+
 impl Machine {
     pub fn at(root: impl Into<PathBuf>) -> Self {
         Self { root: root.into() }

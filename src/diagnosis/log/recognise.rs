@@ -1,0 +1,269 @@
+//! Decides which message, if any, starts at a place in the text, and takes its details.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
+
+use super::errno::Errno;
+use super::messages::{INDEX, Message, PathKind, Role, Trigger, compile};
+use super::window::Window;
+use super::{Log, Sighting};
+use crate::model::Cause;
+
+// How far things may lie from a message's first words, not counting spaces.
+const LONGEST_MESSAGE: usize = 500;
+const ERRNO_AFTER: usize = 60;
+const SAME_MESSAGE_BEFORE: usize = 140;
+const TRACEBACK_BEFORE: usize = 600;
+
+/// Words shorter than this could be part of others, so they must start and end where a word does.
+const SHORT_WORDS: usize = 12;
+const LONGEST_QUOTE: usize = 300;
+
+struct Shapes {
+    shm_path: Regex,
+    shm_call: Regex,
+    source_file: Regex,
+    torch_name: Regex,
+    source_code: Regex,
+    carried_on: Regex,
+}
+
+static SHAPES: LazyLock<Shapes> = LazyLock::new(|| Shapes {
+    shm_path: compile(
+        r"^(?:(?<folder>(?:/var)?/(?:dev|run)/shm)|/(?:torch_\d|psm\d?_|wnsm_|mp-|loky-|nccl-|paddle_\d|mx_|sem\.|postgresql\.\d|__kmp|\d{6}_))",
+    ),
+    shm_call: compile(r"shm_?(?:open|unlink)|sem_open|shared_?mem|boost::interprocess"),
+    source_file: compile(r"^[\w./+-]*?\.(?:py|pyx|c|cc|cpp|cu|h|hpp|rs|go|sh|so)(?:[,:(.]|$)"),
+    torch_name: compile(r"^torch_(\d+)_(\d+)(?:_(\d+))?$"),
+    // What stands before an error's words where a traceback shows the code that would print them.
+    source_code: compile(
+        r##"(?:^|\s)raise [\w.]+\(|errno\.$|^(?:-+>|\xe2\x9d\xb1) *\d+ |^\d+ (?:\W*#|[^:]*["'][^:]*$)"##,
+    ),
+    carried_on: compile(r"(?i)retrying|trying again|skipping|falling back|reducing (the )?batch|Warning: "),
+});
+
+/// A window's text in both forms. Positions are in the dense one.
+pub struct Text<'a> {
+    pub window: &'a Window,
+    pub dense: &'a [u8],
+    /// Where each byte of `dense` is in the window.
+    pub origins: &'a [usize],
+}
+
+struct Path {
+    kind: PathKind,
+    /// Within /dev/shm.
+    name: Option<String>,
+}
+
+impl Text<'_> {
+    /// Records the first message of the table that starts at `start`, and says where to search on.
+    pub fn recognise(&self, start: usize, log: &mut Log) -> usize {
+        for trigger in &INDEX.triggers[usize::from(self.dense[start])] {
+            if !self.dense[start..].starts_with(&trigger.words) {
+                continue;
+            }
+            let message = trigger.message;
+            if message.role == Role::Hint && log.hints.contains(message.id.as_str()) {
+                continue;
+            }
+            let Some((end, sighting)) = self.matches(trigger, start) else { continue };
+            match message.role {
+                Role::Hint => drop(log.hints.insert(&message.id)),
+                _ if self.is_source_code(start) => return end,
+                _ => {
+                    log.add(sighting);
+                    return end;
+                }
+            }
+        }
+        start + 1
+    }
+
+    fn matches(&self, trigger: &Trigger, start: usize) -> Option<(usize, Sighting)> {
+        let message = trigger.message;
+        if trigger.words.len() < SHORT_WORDS && !self.is_word_edge(start) {
+            return None;
+        }
+        let ahead = &self.dense[start..self.dense.len().min(start + LONGEST_MESSAGE)];
+        let captures = match trigger.pattern {
+            Some(pattern) => Some(pattern.anchored().captures(ahead)?),
+            None => None,
+        };
+        let mut end = start + captures.as_ref().map_or(0, |captures| captures.get_match().end());
+        if !message.errno.is_empty() {
+            let reach = if captures.is_some() { ERRNO_AFTER } else { 1 };
+            end = self.errno_within(end..end + reach).filter(|(errno, _)| message.errno.contains(errno))?.1;
+        } else if (end - start < SHORT_WORDS || self.dense[end - 1].is_ascii_digit()) && !self.is_word_edge(end) {
+            return None;
+        }
+        let behind = |reach: usize| &self.dense[start.saturating_sub(reach)..start];
+        let surroundings = [(&message.before, SAME_MESSAGE_BEFORE), (&message.under, TRACEBACK_BEFORE)];
+        for (pattern, reach) in surroundings {
+            if pattern.as_ref().is_some_and(|pattern| !pattern.floating().is_match(behind(reach))) {
+                return None;
+            }
+        }
+        let path = self.path(start..end, captures.is_none());
+        if message.path.is_some_and(|wanted| !wanted.admits(path.as_ref().map(|path| path.kind))) {
+            return None;
+        }
+        let number = |name| self.number(start, captures.as_ref()?.name(name)?.range());
+        let name = path.and_then(|path| path.name);
+        let (maker, counter) = name.as_deref().map_or((None, None), torch_name_parts);
+        let within = |range: Option<(u64, u64)>, value: Option<u64>| {
+            range.is_none_or(|(least, most)| value.is_some_and(|value| (least..=most).contains(&value)))
+        };
+        if !within(message.bytes, number("bytes")) || !within(message.counter, counter) {
+            return None;
+        }
+        let position = self.window.position(self.origins[start]);
+        let quote = self.quote(start..end);
+        let sighting = Sighting {
+            message,
+            role: role_of(message, &quote),
+            line: position.0,
+            position,
+            quote,
+            times: 1,
+            bytes: number("bytes"),
+            names: name.into_iter().collect(),
+            pids: [number("pid"), maker].into_iter().flatten().filter_map(|pid| pid.try_into().ok()).collect(),
+            counter,
+        };
+        Some((end, sighting))
+    }
+
+    /// Whether a word of the original text can start or end just before `at`.
+    fn is_word_edge(&self, at: usize) -> bool {
+        at == 0
+            || at == self.dense.len()
+            || self.origins[at] > self.origins[at - 1] + 1
+            || !self.dense[at].is_ascii_alphanumeric()
+            || !self.dense[at - 1].is_ascii_alphanumeric()
+    }
+
+    /// What was left out just before `at`.
+    fn gap(&self, at: usize) -> &[u8] {
+        &self.window.text[at.checked_sub(1).map_or(0, |last| self.origins[last] + 1)..self.origins[at]]
+    }
+
+    /// A captured number, without digits that only follow it once the spaces are gone.
+    fn number(&self, offset: usize, digits: Range<usize>) -> Option<u64> {
+        let (start, end) = (offset + digits.start, offset + digits.end);
+        let end = (start + 1..end).find(|&at| self.gap(at).contains(&b' ')).unwrap_or(end);
+        str::from_utf8(&self.dense[start..end]).ok()?.parse().ok()
+    }
+
+    /// The first errno that starts in `range`, and where it ends. `[Errno 24] Too many open files` is one.
+    fn errno_within(&self, range: Range<usize>) -> Option<(Errno, usize)> {
+        let first_in = |range: Range<usize>| {
+            (range.start..range.end.min(self.dense.len())).find_map(|at| {
+                INDEX.errnos.iter().find_map(|spelling| {
+                    let end = at + spelling.text.len();
+                    let whole =
+                        || spelling.text.len() >= SHORT_WORDS || self.is_word_edge(at) && self.is_word_edge(end);
+                    (self.dense[at..].starts_with(spelling.text.as_bytes()) && whole()).then_some((spelling.errno, end))
+                })
+            })
+        };
+        let (mut errno, mut end) = first_in(range)?;
+        while let Some((again, further)) = first_in(end..end + 3) {
+            // A wrap in the middle of "Errno 24" leaves "Errno 2", which the words then correct.
+            if again != errno && !self.dense[end].is_ascii_digit() {
+                break;
+            }
+            (errno, end) = (again, further);
+        }
+        Some((errno, end))
+    }
+
+    /// The path that a message is about: the one in it or right after it, or else the nearest before a bare errno.
+    fn path(&self, message: Range<usize>, look_back: bool) -> Option<Path> {
+        let after = self.dense.len().min(message.end + 3);
+        let before = if look_back { message.start.saturating_sub(SAME_MESSAGE_BEFORE) } else { message.start };
+        let mut places = (message.start..after).chain((before..message.start).rev());
+        let named_call = || SHAPES.shm_call.is_match(&self.dense[before..message.start]);
+        match places.find_map(|at| self.path_at(at)) {
+            // shm_open takes a name such as `/frames`, which is in /dev/shm.
+            Some(Path { kind: PathKind::Elsewhere, name: Some(name) }) if named_call() => {
+                Some(Path { kind: PathKind::Shm, name: Some(name) })
+            }
+            Some(Path { kind: PathKind::Elsewhere, .. }) => Some(Path { kind: PathKind::Elsewhere, name: None }),
+            None if named_call() => Some(Path { kind: PathKind::Shm, name: None }),
+            path => path,
+        }
+    }
+
+    fn path_at(&self, at: usize) -> Option<Path> {
+        if self.dense[at] != b'/' {
+            return None;
+        }
+        if at > 0 && self.gap(at).is_empty() && !b"<=(:[".contains(&self.dense[at - 1]) {
+            return None;
+        }
+        if let Some(found) = SHAPES.shm_path.captures(&self.dense[at..]) {
+            let slash = at + found.name("folder").map_or(0, |folder| folder.end());
+            let has_name = self.dense.get(slash) == Some(&b'/');
+            return Some(Path { kind: PathKind::Shm, name: has_name.then(|| self.word(slash + 1)).flatten() });
+        }
+        // After a line break this may be the middle of a wrapped path, whose start then decides.
+        let before = &self.window.text[..self.origins[at]];
+        let last_word = before.strip_suffix(b"\n").and_then(|lines| lines.rsplit(u8::is_ascii_whitespace).next());
+        let wrapped = last_word.is_some_and(|word| word.contains(&b'/'));
+        let word = self.word(at)?;
+        let is_data = word.len() > 1 && !SHAPES.source_file.is_match(word.as_bytes());
+        let name = word.strip_prefix('/').filter(|name| !name.contains('/')).map(String::from);
+        (is_data && !wrapped).then_some(Path { kind: PathKind::Elsewhere, name })
+    }
+
+    /// The path that starts at `start`, as it was written. It goes on over a line break only if a
+    /// closing mark then ends it.
+    fn word(&self, start: usize) -> Option<String> {
+        let in_path = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte);
+        let goes_on = |at: usize| in_path(self.dense[at]) && (at == start || matches!(self.gap(at), b"" | b"\n"));
+        let mut end = (start..self.dense.len()).take(255).take_while(|&at| goes_on(at)).last()? + 1;
+        let next = self.window.text[self.origins[end - 1] + 1..].iter().find(|&&byte| byte != b'\n');
+        if !matches!(next, Some(b'>' | b'\'' | b'"')) {
+            end = (start + 1..end).find(|&at| !self.gap(at).is_empty()).unwrap_or(end);
+        }
+        let word: String = self.origins[start..end].iter().map(|&at| char::from(self.window.text[at])).collect();
+        Some(word.trim_end_matches('.').to_owned()).filter(|word| !word.is_empty())
+    }
+
+    fn is_source_code(&self, start: usize) -> bool {
+        let at = self.origins[start];
+        let line = self.window.line_around(at).start.max(at.saturating_sub(LONGEST_QUOTE));
+        SHAPES.source_code.is_match(&self.window.text[line..at])
+    }
+
+    /// The lines that hold a message, or as much of them around it as is worth showing.
+    fn quote(&self, message: Range<usize>) -> String {
+        let (first, last) = (self.origins[message.start], self.origins[message.end - 1]);
+        let (line_start, line_end) = (self.window.line_around(first).start, self.window.line_around(last).end);
+        let start = if first - line_start > LONGEST_QUOTE / 3 { first } else { line_start };
+        let end = line_end.min((start + LONGEST_QUOTE).max(last + 1));
+        let words = String::from_utf8_lossy(&self.window.text[start..end]);
+        let (open, close) = (if start > line_start { "... " } else { "" }, if end < line_end { " ..." } else { "" });
+        format!("{open}{}{close}", Vec::from_iter(words.split_whitespace()).join(" "))
+    }
+}
+
+/// Programs catch some errors and go on, such as a search for the largest batch that fits the GPU.
+fn role_of(message: &Message, quote: &str) -> Role {
+    let often_caught = message.text.is_empty() || message.proves(Cause::NotSharedMemory);
+    if message.role == Role::Error && often_caught && SHAPES.carried_on.is_match(quote.as_bytes()) {
+        return Role::Warning;
+    }
+    message.role
+}
+
+/// The pid and the counter in a name of PyTorch's. Up to 1.9 the second number is random instead,
+/// and then almost never as small as a counter.
+fn torch_name_parts(name: &str) -> (Option<u64>, Option<u64>) {
+    let Some(parts) = SHAPES.torch_name.captures(name.as_bytes()) else { return (None, None) };
+    let part = |index| str::from_utf8(parts.get(index)?.as_bytes()).ok()?.parse::<u64>().ok();
+    (part(1), part(3).or(part(2).filter(|&counter| counter < 5_000_000)))
+}

@@ -94,12 +94,9 @@ impl<'a> Search<'a> {
     /// A limit on an ancestor is shared, so the culprit may be a neighbour.
     fn in_cgroup(&self, workload: &Arc<WorkloadId>) -> Option<Party> {
         let limited = &self.snapshot.workload(workload)?.tightest.as_ref()?.path;
-        let inside = |id: &Arc<WorkloadId>| {
-            let memory = self.snapshot.workload(id).and_then(|workload| workload.memory.as_ref());
-            memory.is_some_and(|memory| is_within(&memory.path, limited))
-        };
-        let neighbours =
-            self.shares.of(Measure::Memory).filter(|share| share.subject.as_workload().is_some_and(inside));
+        let neighbours = (self.snapshot.workloads.iter())
+            .filter(|other| other.memory.as_ref().is_some_and(|memory| is_within(&memory.path, limited)))
+            .filter_map(|other| self.shares.get(Measure::Memory, &SubjectKey::Workload(other.id.clone())));
         let workload = self.best(neighbours).and_then(|share| share.subject.as_workload()).unwrap_or(workload);
         self.process_in(workload, &[Measure::Memory, Measure::SharedMemory]).or_else(|| self.whole(workload))
     }

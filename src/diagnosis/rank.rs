@@ -57,6 +57,7 @@ pub fn diagnose(log: &Log, measured: &Measured) -> Diagnosis {
         true
     });
     candidates.sort_by_key(|candidate| (candidate.certainty, candidate.doubted));
+    promote_by_elimination(&mut candidates);
     drop_rivals_of_confirmed(&mut candidates, &mut diagnosis.ruled_out);
     diagnosis.findings = candidates.into_iter().map(|candidate| finding(candidate, log, measured)).collect();
     diagnosis
@@ -170,6 +171,16 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, measured: &
     ];
     for (cause, _) in peaks.into_iter().filter(|(_, peak)| peak.map_or(0.0, Usage::ratio) >= weigh::FULL) {
         add(cause, if unexplained { Certainty::Likely } else { Certainty::Possible });
+    }
+}
+
+/// The best reading of an error is likely once the machine speaks against most of the others.
+fn promote_by_elimination(candidates: &mut [Candidate]) {
+    let Some((best, rest)) = candidates.split_first_mut() else { return };
+    let doubted = rest.iter().filter(|rival| rival.of_first_error && rival.doubted).count();
+    let of_an_error = best.of_first_error && best.sightings[0].role == Role::Error;
+    if of_an_error && !best.doubted && doubted * 2 > rest.len() {
+        best.certainty = best.certainty.min(Certainty::Likely);
     }
 }
 

@@ -146,10 +146,11 @@ impl<'a> Scales<'a> {
 
     fn shm_inodes(&mut self) {
         let Some(usage) = self.measured.shm_inodes else { return };
-        let counter = self.counter_just_under(usage.free(), 8).filter(|_| usage.free() < OUT_OF_REACH * 4);
+        let counter = self.counter_just_under(usage.free(), 8).filter(|_| usage.free() > 0);
+        let made = self.sightings.iter().find_map(|sighting| sighting.counter).unwrap_or(0);
         let lean = match self.lean_of_count(usage) {
             Lean::Neutral | Lean::Supports if counter.is_some() => Lean::Confirms,
-            Lean::Neutral if usage.free() > OUT_OF_REACH * 4 => Lean::Doubts,
+            Lean::Neutral if usage.free() > OUT_OF_REACH + made && usage.ratio() < 0.5 => Lean::Doubts,
             lean => lean,
         };
         let when = if self.watched() { "peaked at" } else { "here now has" };
@@ -254,9 +255,7 @@ impl<'a> Scales<'a> {
         } else if let Some(file) = self.named_files().next() {
             self.add(Lean::Doubts, format!("/dev/shm/{} exists, but is too young to have been in the way.", file.name));
         } else if let Some(name) = self.absent_name() {
-            // Worth no more after the fact than the doubt that the log is from this machine.
-            let lean = if self.watched() { Lean::Doubts } else { Lean::Neutral };
-            self.add(lean, format!("/dev/shm/{name} does not exist here now."));
+            self.add(Lean::Doubts, format!("/dev/shm/{name} does not exist here now."));
         }
     }
 

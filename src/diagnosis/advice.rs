@@ -4,6 +4,9 @@ use super::Check;
 use super::log::Sighting;
 use crate::model::{Cause, Resource};
 
+pub const PINNING: &str = "The error is in the pin_memory thread because that thread receives the batches. Some see it only \
+    with pin_memory=True, for no known reason, so count the mappings before you blame pinning.";
+
 /// `None` where only the error text can say.
 pub fn summary(cause: Cause) -> Option<&'static str> {
     Some(match cause {
@@ -40,7 +43,7 @@ pub fn nearing(resource: Resource) -> &'static str {
 pub fn check(cause: Cause, sightings: &[&Sighting]) -> Option<Check> {
     // The scanner takes only letters, digits and `/._-+` as a name, so it needs no quoting.
     let name = sightings.iter().find_map(|sighting| sighting.names.first());
-    let path = format!("/dev/shm/{}", name.map_or("", String::as_str));
+    let path = |otherwise| format!("/dev/shm/{}", name.map_or(otherwise, String::as_str));
     let (command, summary) = match cause {
         Cause::ShmFull => ("df -h /dev/shm".into(), "Where the job runs, see whether /dev/shm is small or fills up"),
         Cause::ShmInodes => ("df -i /dev/shm".into(), "Where the job runs, see whether IFree is near 0"),
@@ -58,15 +61,16 @@ pub fn check(cause: Cause, sightings: &[&Sighting]) -> Option<Check> {
             "dmesg -T | grep -i 'out of memory'".into(),
             "On the node, look for the kill: \"Memory cgroup\" means the job's limit, and plain \"Out of memory\" the node's",
         ),
-        Cause::StaleName => {
-            (format!("ls -l {path}"), "Where the job ran, see whether the file is there and older than the job")
-        }
+        Cause::StaleName => (
+            format!("ls -l {}", path("NAME")),
+            "Where the job ran, see whether the file is there and older than the job",
+        ),
         Cause::RemovedExternally => (
             "systemd-analyze cat-config systemd/logind.conf | grep RemoveIPC".into(),
             "On the node, see whether logind cleans up at logout, which it does unless this says RemoveIPC=no",
         ),
         Cause::Permission | Cause::ShmMissing => (
-            format!("ls -ld {path}; grep ' /dev/shm ' /proc/mounts"),
+            format!("ls -ld {}; grep ' /dev/shm ' /proc/mounts", path("")),
             "Where the job runs, see the owner, the mode and the mount",
         ),
         Cause::EmptyTensor => (

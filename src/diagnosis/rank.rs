@@ -59,6 +59,10 @@ pub fn diagnose(log: &Log, measured: &Measured) -> Diagnosis {
     candidates.sort_by_key(|candidate| (candidate.certainty, candidate.doubted));
     promote_by_elimination(&mut candidates);
     drop_rivals_of_confirmed(&mut candidates, &mut diagnosis.ruled_out);
+    let unsure_of_mappings = |best: &Candidate| best.cause == Cause::MapCount && best.certainty != Certainty::Confirmed;
+    if log.hints.contains("pin_memory") && candidates.first().is_some_and(unsure_of_mappings) {
+        diagnosis.notes.push(advice::PINNING.into());
+    }
     diagnosis.findings = candidates.into_iter().map(|candidate| finding(candidate, log, measured)).collect();
     diagnosis
 }

@@ -98,7 +98,7 @@ impl Case<'_> {
                 "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)",
             ));
         }
-        if hard.is_some_and(|hard| hard < wanted) || matches!(self.place, Place::Systemd(_)) {
+        if hard.is_none_or(|hard| hard < wanted) || matches!(self.place, Place::Systemd(_)) {
             fixes.extend(self.higher_hard_limit(wanted).into_iter().map(Fix::by_admin));
         }
         fixes
@@ -107,14 +107,17 @@ impl Case<'_> {
     fn higher_hard_limit(&self, wanted: u64) -> Vec<Fix> {
         let compose = Fix::advice("compose_ulimits", "With Compose, add to the service")
             .paste(Language::Yaml, format!("ulimits:\n  nofile: {wanted}"));
-        let flag = Fix::advice("container_ulimit", "Start a new container with a higher limit; add to its run command")
-            .paste(Language::Flags, format!("--ulimit nofile={wanted}:{wanted}"));
+        let flag = Fix::advice(
+            "container_ulimit",
+            "If the hard limit is low, start a new container with a higher one; add to its run command",
+        )
+        .paste(Language::Flags, format!("--ulimit nofile={wanted}:{wanted}"));
         let unit = |summary: String| {
             Fix::advice("systemd_limit", summary).paste(Language::Config, format!("[Service]\nLimitNOFILE={wanted}"))
         };
         match &self.place {
             Place::Docker => vec![flag, compose],
-            Place::Podman => vec![flag],
+            Place::Podman | Place::Unknown => vec![flag],
             Place::Compose => vec![compose],
             Place::Kubernetes | Place::Airflow => {
                 vec![unit(
@@ -129,7 +132,7 @@ impl Case<'_> {
                 "Raise the limit of {}, in `systemctl edit`",
                 name.as_deref().unwrap_or("the service")
             ))],
-            Place::Shell | Place::Unknown => vec![
+            Place::Shell => vec![
                 Fix::advice("prlimit", "Raise this shell's hard limit too; /etc/security/limits.conf makes that last")
                     .shell(self.as_root(&format!("prlimit --pid $$ --nofile={wanted}:{wanted}"))),
             ],

@@ -39,7 +39,8 @@ impl<'a> Case<'a> {
             (Place::Kubernetes, Some(Place::Airflow)) => Place::Airflow,
             (here, _) if is_here => here.clone(),
             (_, Some(hinted)) => hinted,
-            _ => Place::Unknown,
+            (Place::Shell | Place::Docker, None) => Place::Unknown,
+            (here, None) => here.clone(),
         };
         Self { measured, place, log: Some(log), sightings, is_here }
     }

@@ -24,6 +24,8 @@ pub struct Message {
     pub(super) errno: Vec<Errno>,
     pub(super) before: Option<Pattern>,
     pub(super) under: Option<Pattern>,
+    #[serde(default)]
+    pub(super) whole_line: bool,
     pub(super) path: Option<PathKind>,
     pub(super) bytes: Option<(u64, u64)>,
     pub(super) counter: Option<(u64, u64)>,

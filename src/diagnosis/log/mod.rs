@@ -184,4 +184,6 @@ impl LogScanner {
 }
 
 #[cfg(test)]
+mod page;
+#[cfg(test)]
 mod tests;

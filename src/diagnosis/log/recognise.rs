@@ -32,7 +32,7 @@ struct Shapes {
 
 static SHAPES: LazyLock<Shapes> = LazyLock::new(|| Shapes {
     shm_path: compile(
-        r"^(?:(?<folder>(?:/var)?/(?:dev|run)/shm)|/(?:torch_\d|psm\d?_|wnsm_|mp-|loky-|nccl-|paddle_\d|mx_|sem\.|postgresql\.\d|__kmp|\d{6}_))",
+        r"^(?:(?<folder>(?:/var)?/(?:dev|run)/shm)|/(?:torch_\d|psm\d?_|wnsm_|mp-|loky-|nccl-|paddle_\d|mx_|sem\.|postgresql\.\d|__kmp|\d{5,6}_))",
     ),
     shm_call: compile(r"shm_?(?:open|unlink)|sem_open|shared_?mem|boost::interprocess"),
     source_file: compile(r"^[\w./+-]*?\.(?:py|pyx|c|cc|cpp|cu|h|hpp|rs|go|sh|so)(?:[,:(.]|$)"),
@@ -97,6 +97,11 @@ impl Text<'_> {
             let reach = if captures.is_some() { ERRNO_AFTER } else { 1 };
             end = self.errno_within(end..end + reach).filter(|(errno, _)| message.errno.contains(errno))?.1;
         } else if (end - start < SHORT_WORDS || self.dense[end - 1].is_ascii_digit()) && !self.is_word_edge(end) {
+            return None;
+        }
+        let whole_line =
+            || self.window.line_around(self.origins[start]) == (self.origins[start]..self.origins[end - 1] + 1);
+        if message.whole_line && !whole_line() {
             return None;
         }
         let behind = |reach: usize| &self.dense[start.saturating_sub(reach)..start];
@@ -225,8 +230,9 @@ impl Text<'_> {
         let in_path = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte);
         let goes_on = |at: usize| in_path(self.dense[at]) && (at == start || matches!(self.gap(at), b"" | b"\n"));
         let mut end = (start..self.dense.len()).take(255).take_while(|&at| goes_on(at)).last()? + 1;
-        let next = self.window.text[self.origins[end - 1] + 1..].iter().find(|&&byte| byte != b'\n');
-        if !matches!(next, Some(b'>' | b'\'' | b'"')) {
+        let next = self.window.text[self.origins[end - 1] + 1..].trim_ascii_start();
+        let colon_apart = next.starts_with(b":") && self.gap(end) == b" ";
+        if !matches!(next.first(), Some(b'>' | b'\'' | b'"')) && !colon_apart {
             end = (start + 1..end).find(|&at| !self.gap(at).is_empty()).unwrap_or(end);
         }
         let word: String = self.origins[start..end].iter().map(|&at| char::from(self.window.text[at])).collect();

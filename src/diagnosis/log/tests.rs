@@ -165,6 +165,7 @@ fn healthy_lines_are_not_errors() {
         "NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct",
         "using /dev/shm for the cache\nls: cannot access '/data/cache': No such file or directory",
         "Could not load dynamic library 'libcudart.so.11.0'; dlerror: cannot open shared object file: No such file or directory",
+        "killed 3 idle workers\n2 were killed",
         "mkdir: cannot create directory '/opt/logs': Permission denied",
     ] {
         assert_eq!(ids(&scan(line)), [""; 0], "{line}");

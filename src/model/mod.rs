@@ -15,10 +15,10 @@ pub use blind_spot::{BlindSpot, BlindSpots};
 pub use cause::{Cause, LimitHit};
 pub use limit::{Limit, Resource, Scope, Usage};
 pub use memory::{CgroupMemory, Node};
-pub use mount::{Device, Mount, MountSplit, Route};
+pub use mount::{Device, Mount, MountOrigin, MountSplit, Route};
 pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
 pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
-pub use snapshot::{Inventory, Listing, ProbeInUse, ProbeKind, Snapshot, View};
+pub use snapshot::{Folder, Inventory, Listing, ProbeInUse, ProbeKind, Snapshot, View};
 pub use time::{Moment, WallTime};
 pub use workload::{Workload, WorkloadId, WorkloadKind};
 

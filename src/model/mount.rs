@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Pid, Usage, WallTime, WorkloadId};
+use super::{Pid, Process, Usage, WallTime, WorkloadId};
 
 /// A file system's device number, in the kernel's own encoding: 12 bits major, 20 bits minor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -23,19 +23,32 @@ impl fmt::Display for Device {
 }
 
 /// How to reach a mount. A descriptor would be simpler, but would pin a dead container's memory.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Route {
     /// The process in whose root `path` is resolved; `None` is shmwarden's own root.
     pub through: Option<Pid>,
     pub path: PathBuf,
 }
 
+/// Why a mount is watched.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum MountOrigin {
+    /// It is some process's /dev/shm, or a runtime made it to be one.
+    #[default]
+    DevShm,
+    /// A pod's memory `emptyDir`, which its containers may mount anywhere.
+    PodVolume { pod_uid: String },
+    /// The config names it.
+    Configured,
+}
+
 /// One tmpfs, however many processes and containers see it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mount {
-    /// Unique on the node and fixed while the mount is watched, such as `/dev/shm` or `web:/dev/shm`.
+    /// Unique on the node, such as `/dev/shm` or `web:/dev/shm`.
     pub id: Arc<str>,
     pub device: Device,
+    pub origin: MountOrigin,
     pub route: Route,
     /// The route follows a symbolic link, so it may end in a folder that is nobody's scratch space.
     pub behind_link: bool,
@@ -46,6 +59,18 @@ pub struct Mount {
     /// `None` for a mount without a limit, whose usage the kernel does not count.
     pub bytes: Option<Usage>,
     pub inodes: Option<Usage>,
+}
+
+impl Mount {
+    /// Whether a name in this mount can mean something to the process. Errs toward yes.
+    pub fn may_be_used_by(&self, process: &Process) -> bool {
+        process.shm.may_be(self.device)
+            || match &self.origin {
+                MountOrigin::DevShm => false,
+                MountOrigin::PodVolume { pod_uid } => process.cgroup.replace('_', "-").contains(pod_uid),
+                MountOrigin::Configured => true,
+            }
+    }
 }
 
 /// A mount's used bytes, divided so that the parts add up to the whole.

@@ -17,8 +17,9 @@ pub struct Snapshot {
     pub mounts: Vec<Mount>,
     /// In order of pid.
     pub processes: Vec<Arc<Process>>,
-    /// Processes seen alive that ended between the listing before the latest and now.
+    /// The processes that were seen alive and have ended since the uptime `watched_since`.
     pub exited: Vec<Arc<Process>>,
+    pub watched_since: Duration,
     /// In order of id.
     pub workloads: Vec<Workload>,
     pub inventory: Arc<Inventory>,
@@ -91,7 +92,15 @@ pub struct Listing {
     /// Bytes of named files that are counted but not kept one by one.
     pub unlisted_bytes: u64,
     /// Folders at the mount's root that hold regular files and nothing else, all of them listed.
-    pub plain_folders: HashMap<Name, (u64, FileFacts)>,
+    pub plain_folders: HashMap<Name, Folder>,
+    /// Every file and folder at the root was listed.
+    pub complete: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Folder {
+    pub inode: u64,
+    pub facts: FileFacts,
 }
 
 /// How much of the node's processes shmwarden can see from where it runs.
@@ -103,8 +112,8 @@ pub struct View {
     pub private_shm: Option<Device>,
     /// /proc is mounted with `hidepid`, and shmwarden is not exempt.
     pub processes_hidden: bool,
-    /// Processes that exist but did not answer, so that nothing is known of them.
-    pub unread_processes: Vec<Pid>,
+    /// Processes that exist but could not be read, each with its user.
+    pub unread_processes: Vec<(Pid, Uid)>,
     pub uid: Uid,
 }
 

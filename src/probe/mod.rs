@@ -1,1 +1,70 @@
+//! Reads the kernel into a [`Snapshot`](crate::model::Snapshot), and changes nothing.
+//!
+//! Whatever is read may vanish meanwhile, which is an ordinary result. Whatever could not be read
+//! is counted as a blind spot, never as zero.
+
 mod bpf;
+pub mod guard;
+mod inventory;
+mod mapping_counts;
+mod mount_table;
+mod mounts;
+mod node;
+mod pacing;
+pub mod proc;
+mod processes;
+pub mod route;
+mod scanner;
+pub mod sys;
+mod users;
+mod view;
+mod workloads;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use inventory::sysv::in_ipc_namespace;
+pub use scanner::{ScanCost, Scanner};
+pub use sys::now;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum ProbeChoice {
+    /// BPF where the kernel and privileges allow, otherwise /proc
+    #[default]
+    Auto,
+    /// Only /proc
+    Procfs,
+    /// BPF, or fail
+    Bpf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Options {
+    pub probe: ProbeChoice,
+    /// Further tmpfs paths to watch.
+    pub extra_mounts: Vec<PathBuf>,
+    pub docker_roots: Vec<PathBuf>,
+    /// Starts of library file names; each holder says which of them it maps. At most 32.
+    pub libraries: Vec<String>,
+    pub max_files_per_user: usize,
+    /// The least time between two inventories of [`Scanner::tick`].
+    pub inventory_interval: Duration,
+    /// The part of one core that they may use on average.
+    pub cpu_share: f64,
+}
+
+/// Nothing useful could be read.
+#[derive(Debug, thiserror::Error)]
+pub enum ProbeError {
+    #[error("cannot list /proc, which must be a mounted proc file system: {0}")]
+    Proc(std::io::Error),
+}
+
+/// How far a read trusts what it already knows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Depth {
+    /// What seldom changes is read again only now and then.
+    Routine,
+    /// Everything that can have changed is read again.
+    Thorough,
+}

@@ -1,0 +1,169 @@
+//! Reads which segments one process holds.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Mutex;
+
+use memchr::memmem;
+use rustix::fs::FileType;
+
+use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, ProcessId, Segment, SegmentId};
+use crate::probe::proc::maps::{self, Mapping};
+use crate::probe::proc::ProcessFolder;
+use crate::probe::sys::{self, FileStatus};
+
+const DELETED: &[u8] = b" (deleted)";
+
+/// What the reads of one round share.
+pub struct Round {
+    /// The watched mounts, each with its path, which names in /proc may begin with.
+    pub mounts: HashMap<Device, Vec<u8>>,
+    /// The kernel's own tmpfs, which has memfd, System V and shared anonymous memory.
+    pub internal: Option<Device>,
+    pub libraries: Vec<String>,
+    pub most_segments: usize,
+    /// Segments that a listing or an earlier process has described. Forked workers share thousands.
+    pub described: Mutex<HashSet<SegmentId>>,
+}
+
+#[derive(Default)]
+pub struct Holdings {
+    /// In order, each once.
+    pub segments: Vec<SegmentId>,
+    /// The segments without a name in a mount that this read was the first to describe.
+    pub described: Vec<Segment>,
+    pub shm_fds: u32,
+    pub shm_mappings: u32,
+    pub mappings: u64,
+    pub libraries: u32,
+    pub left_out: u64,
+}
+
+impl Round {
+    pub fn read(&self, id: ProcessId, ipc_namespace: Option<u32>) -> io::Result<Holdings> {
+        let process = ProcessFolder::open_exactly(id)?;
+        let mut holdings = Holdings::default();
+        // Descriptors first: a file that is mapped and then closed meanwhile is still seen.
+        let read = self.read_descriptors(&process, &mut holdings).and_then(|()| {
+            let mut last_file = None;
+            maps::read(&process, |mapping| {
+                if self.is_watched(mapping.device) {
+                    self.note_mapping(&process, mapping, ipc_namespace, &mut holdings);
+                } else if last_file.replace((mapping.device, mapping.inode)) != Some((mapping.device, mapping.inode)) {
+                    holdings.libraries |= self.libraries_in(mapping.path);
+                }
+            })
+        });
+        // The descriptions go with a failed read, so the next holder has to make them again.
+        holdings.mappings = read.inspect_err(|_| holdings.described.iter().for_each(|segment| self.release(segment.id)))?;
+        holdings.segments.sort_unstable();
+        holdings.segments.dedup();
+        holdings.segments.shrink_to_fit();
+        Ok(holdings)
+    }
+
+    fn is_watched(&self, device: Device) -> bool {
+        Some(device) == self.internal || self.mounts.contains_key(&device)
+    }
+
+    fn read_descriptors(&self, process: &ProcessFolder, holdings: &mut Holdings) -> io::Result<()> {
+        let folder = sys::open_folder(process, c"fd")?;
+        let mut denied = None;
+        sys::each_entry(&folder, |number| match FileStatus::behind_link(&folder, number) {
+            Ok(status) if self.is_watched(status.device()) && status.file_type() == FileType::RegularFile => {
+                holdings.shm_fds += 1;
+                self.note_descriptor(&folder, number, &status, holdings);
+            }
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && link_target(&folder, number).is_none() => {
+                denied = Some(error);
+            }
+            _ => {}
+        })?;
+        denied.map_or(Ok(()), Err)
+    }
+
+    fn note_descriptor(&self, folder: impl AsFd, number: &CStr, status: &FileStatus, holdings: &mut Holdings) {
+        let (id, facts) = (status.id(), status.facts());
+        if self.hold(id, holdings) && facts.links == 0 && self.claim(id) {
+            match link_target(folder, number) {
+                Some(path) => holdings.described.push(self.describe(id, &path, Some(facts))),
+                None => self.release(id),
+            }
+        }
+    }
+
+    fn note_mapping(&self, process: &ProcessFolder, mapping: &Mapping, ipc_namespace: Option<u32>, holdings: &mut Holdings) {
+        holdings.shm_mappings += 1;
+        let is_sysv = Some(mapping.device) == self.internal && mapping.path.starts_with(b"/SYSV");
+        let ipc_namespace = if is_sysv { ipc_namespace.unwrap_or(u32::MAX) } else { 0 };
+        let id = SegmentId { device: mapping.device, ipc_namespace, inode: mapping.inode };
+        let may_be_unlinked = mapping.path.ends_with(DELETED) || Some(mapping.device) == self.internal;
+        if !(self.hold(id, holdings) && may_be_unlinked && self.claim(id)) {
+            return;
+        }
+        let link = mapping.link();
+        let facts = match FileStatus::behind_link(process, &link) {
+            Ok(status) if status.id().inode == id.inode && status.facts().links == 0 => Some(status.facts()),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => None,
+            // It was unmapped meanwhile, or is newer than the listing and has another name.
+            _ => return self.release(id),
+        };
+        // Only the link tells a newline from the text `\012`.
+        let exact = memmem::find(mapping.path, b"\\012").and_then(|_| link_target(process, &link));
+        holdings.described.push(self.describe(id, exact.as_deref().unwrap_or(mapping.path), facts));
+    }
+
+    /// Returns whether there was room for it.
+    fn hold(&self, id: SegmentId, holdings: &mut Holdings) -> bool {
+        // A segment that is both open and mapped is pushed twice.
+        let room = holdings.segments.len() < self.most_segments.saturating_mul(2);
+        if room {
+            holdings.segments.push(id);
+        } else {
+            holdings.left_out += 1;
+        }
+        room
+    }
+
+    fn claim(&self, id: SegmentId) -> bool {
+        self.described.lock().is_ok_and(|mut described| described.insert(id))
+    }
+
+    fn release(&self, id: SegmentId) {
+        if let Ok(mut described) = self.described.lock() {
+            described.remove(&id);
+        }
+    }
+
+    /// A segment that has no name in a mount, from the path that /proc shows for it.
+    fn describe(&self, id: SegmentId, path: &[u8], facts: Option<FileFacts>) -> Segment {
+        let path = path.strip_suffix(DELETED).unwrap_or(path);
+        let (kind, name) = match self.mounts.get(&id.device) {
+            Some(mount_path) => (Kind::Unlinked, within_mount(path, mount_path)),
+            None if id.ipc_namespace != 0 => (Kind::Sysv, &path[1..]),
+            None => path.strip_prefix(b"/memfd:").map_or((Kind::Anonymous, path), |name| (Kind::Memfd, name)),
+        };
+        Segment { id, kind, name: Name::new(name), facts, ..Segment::default() }
+    }
+
+    fn libraries_in(&self, path: &[u8]) -> u32 {
+        let file = base_name(path);
+        let matches = self.libraries.iter().enumerate().filter(|(_, library)| file.starts_with(library.as_bytes()));
+        matches.fold(0, |bits, (bit, _)| bits | 1 << bit)
+    }
+}
+
+fn link_target(folder: impl AsFd, link: impl rustix::path::Arg) -> Option<Vec<u8>> {
+    Some(rustix::fs::readlinkat(folder, link, Vec::new()).ok()?.into_bytes())
+}
+
+/// The path is as the holder sees it, and it may have the mount anywhere.
+fn within_mount<'a>(path: &'a [u8], mount_path: &[u8]) -> &'a [u8] {
+    let beneath = |folder: &[u8]| path.strip_prefix(folder)?.strip_prefix(b"/");
+    beneath(mount_path).or_else(|| beneath(b"/dev/shm")).unwrap_or_else(|| base_name(path))
+}
+
+fn base_name(path: &[u8]) -> &[u8] {
+    memchr::memrchr(b'/', path).map_or(path, |slash| &path[slash + 1..])
+}

@@ -1,0 +1,35 @@
+//! The host's mount table.
+
+use procfs::process::MountInfo;
+
+use super::route::root_path;
+use super::sys;
+use crate::model::Pid;
+use crate::text;
+
+/// The process whose root is the host's: the first one, unless it cannot be entered. An agent in
+/// a pod that shares the host's PID namespace thus needs no volumes.
+pub fn host_process() -> Option<Pid> {
+    sys::open_folder(rustix::fs::CWD, format!("{}/.", root_path(Some(1)))).ok().map(|_| 1)
+}
+
+/// The mounts of these types that a process has, or that shmwarden has, in the kernel's order.
+pub fn read(process: Option<Pid>, types: &[&str]) -> Vec<MountInfo> {
+    let folder = process.map_or("self".into(), |pid| pid.to_string());
+    parse(&std::fs::read(format!("/proc/{folder}/mountinfo")).unwrap_or_default(), types)
+}
+
+/// A line at a time, so that one mount with a strange name cannot spoil the table.
+pub fn parse(table: &[u8], types: &[&str]) -> Vec<MountInfo> {
+    let wanted = |line: &&str| line.split_once(" - ").is_some_and(|(_, rest)| types.contains(&rest.split(' ').next().unwrap_or("")));
+    let unescaped = |mut mount: MountInfo| {
+        mount.mount_point = unescape(&mount.mount_point.to_string_lossy()).into();
+        mount.root = unescape(&mount.root);
+        mount
+    };
+    text::from_bytes(table).lines().filter(wanted).filter_map(|line| MountInfo::from_line(line).ok()).map(unescaped).collect()
+}
+
+fn unescape(path: &str) -> String {
+    path.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
+}

@@ -1,0 +1,230 @@
+//! Finds every tmpfs that serves as shared memory, names it and reads its totals.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::guard::Guard;
+use super::processes::Processes;
+use super::route::OpenTmpfs;
+use super::workloads::{Owner, Workloads, is_container_id};
+use super::{Depth, mount_table, sys};
+use crate::model::{Device, Mount, MountOrigin, Route, ShmMount, WorkloadId, WorkloadKind};
+
+const DEV_SHM: &str = "/dev/shm";
+const TABLE_READ_EVERY: Duration = Duration::from_secs(5);
+/// A runtime may write a workload's name just after it starts it. Later a mount's id stays put.
+const RENAMED_FOR: Duration = Duration::from_secs(120);
+/// A process on a mount's route may be exiting, so a few are tried.
+const ROUTES_TRIED: usize = 4;
+
+#[derive(Default)]
+pub struct Mounts {
+    watched: BTreeMap<Device, Watched>,
+    /// Mounts that exist whether or not a process has them as /dev/shm.
+    standing: Vec<Standing>,
+    table_due: Duration,
+    pub unreadable: u64,
+    /// The uptime at which a mount last appeared.
+    pub last_added: Duration,
+    guard: Guard<Option<Device>>,
+}
+
+struct Watched {
+    mount: Mount,
+    since: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Standing {
+    device: Device,
+    route: Route,
+    origin: MountOrigin,
+    /// Whom a runtime made it for; none for the host's and for configured ones.
+    owner: Option<Owner>,
+    /// What follows the workload's name in its id.
+    label: String,
+}
+
+#[derive(Default)]
+struct Candidate<'a> {
+    standing: Option<&'a Standing>,
+    /// The start time, a thread and the workload of each process that has it as /dev/shm.
+    users: Vec<(u64, u32, &'a Arc<WorkloadId>)>,
+}
+
+impl Mounts {
+    pub fn iter(&self) -> impl Iterator<Item = &Mount> {
+        self.watched.values().map(|watched| &watched.mount)
+    }
+
+    pub fn set_totals(&mut self, device: Device, totals: Totals) {
+        if let Some(watched) = self.watched.get_mut(&device) {
+            (watched.mount.bytes, watched.mount.inodes) = totals;
+        }
+    }
+
+    pub fn refresh(&mut self, processes: &Processes, workloads: &mut Workloads, configured: &[PathBuf], depth: Depth) {
+        let now = sys::now().uptime;
+        if depth == Depth::Thorough || now >= self.table_due {
+            let configured = configured.to_vec();
+            if let Some(standing) = self.guard.run_one(None, move || find_standing(&configured)) {
+                self.standing = standing;
+            }
+            self.table_due = now + TABLE_READ_EVERY;
+        }
+
+        let mut candidates: BTreeMap<Device, Candidate> = BTreeMap::new();
+        for standing in &self.standing {
+            candidates.entry(standing.device).or_default().standing.get_or_insert(standing);
+        }
+        for tracked in processes.tracked.values() {
+            if let ShmMount::On(device) = tracked.process.shm {
+                let user = (tracked.process.id.start_ticks, tracked.thread, &tracked.process.workload);
+                candidates.entry(device).or_default().users.push(user);
+            }
+        }
+        let jobs = candidates.iter_mut().map(|(&device, candidate)| (Some(device), (device, candidate.routes())));
+        let results = self.guard.run(jobs, |(device, routes)| open_first(device, routes));
+
+        let mut earlier = std::mem::take(&mut self.watched);
+        let mut unnamed = Vec::new();
+        self.unreadable = 0;
+        for (device, result) in results {
+            let Some(device) = device else { continue };
+            let mut mount = match result {
+                Some(Ok(Some(mount))) => mount,
+                Some(Ok(None)) => continue,
+                Some(Err(_)) | None => {
+                    self.unreadable += 1;
+                    continue;
+                }
+            };
+            let candidate = &candidates[&device];
+            mount.origin = candidate.standing.map(|standing| standing.origin.clone()).unwrap_or_default();
+            // Device numbers are reused at once, so a birth time tells a new mount from the old one.
+            let before = earlier.remove(&device).filter(|before| before.mount.born == mount.born);
+            let since = before.as_ref().map_or(now, |before| before.since);
+            self.last_added = self.last_added.max(since);
+            mount.workload = match &before {
+                Some(before) if now > since + RENAMED_FOR => before.mount.workload.clone(),
+                _ => candidate.workload(workloads),
+            };
+            match before.filter(|before| before.mount.workload == mount.workload) {
+                Some(before) => mount.id = before.mount.id,
+                None => unnamed.push((device, candidate.id(mount.workload.as_deref()))),
+            }
+            self.watched.insert(device, Watched { mount, since });
+        }
+        for (device, id) in unnamed {
+            let taken = self.watched.values().any(|watched| *watched.mount.id == id);
+            let id = if taken { format!("{id}@{device}") } else { id };
+            self.watched.entry(device).and_modify(|watched| watched.mount.id = id.into());
+        }
+    }
+}
+
+/// A mount's bytes and inodes.
+pub type Totals = (Option<crate::model::Usage>, Option<crate::model::Usage>);
+
+impl Candidate<'_> {
+    fn routes(&mut self) -> Vec<Route> {
+        self.users.sort_unstable_by_key(|&(started, thread, _)| (started, thread));
+        let through_users = self.users.iter().map(|&(_, thread, _)| Route { through: Some(thread), path: DEV_SHM.into() });
+        self.standing.map(|standing| standing.route.clone()).into_iter().chain(through_users).take(ROUTES_TRIED).collect()
+    }
+
+    fn workload(&self, workloads: &mut Workloads) -> Option<Arc<WorkloadId>> {
+        let of_oldest_user = self.users.first().map(|&(_, _, workload)| workload.clone());
+        let workload = match self.standing.map(|standing| &standing.owner) {
+            None => of_oldest_user?,
+            Some(None) => return None,
+            Some(Some(owner @ Owner::Pod { .. })) => workloads.name(owner),
+            Some(Some(owner)) => of_oldest_user.unwrap_or_else(|| workloads.name(owner)),
+        };
+        // A pod's mounts belong to all of its containers.
+        Some(match workload.kind {
+            WorkloadKind::Pod => Arc::new(WorkloadId { container: String::new(), ..(*workload).clone() }),
+            _ => workload,
+        })
+    }
+
+    fn id(&self, workload: Option<&WorkloadId>) -> String {
+        let label = self.standing.map_or(DEV_SHM, |standing| &standing.label);
+        workload.map_or_else(|| label.into(), |workload| format!("{}:{label}", workload.name))
+    }
+}
+
+/// `None` when every route has gone or now leads elsewhere.
+fn open_first(device: Device, routes: Vec<Route>) -> std::io::Result<Option<Mount>> {
+    let mut result = Ok(None);
+    for route in routes {
+        match OpenTmpfs::open(&route) {
+            Ok(Some(OpenTmpfs { device: found, behind_link, born, bytes, inodes, .. })) if found == device => {
+                return Ok(Some(Mount { device, route, behind_link, born, bytes, inodes, ..Mount::default() }));
+            }
+            Err(error) if !sys::is_gone(&error) => result = Err(error),
+            _ => {}
+        }
+    }
+    result
+}
+
+fn find_standing(configured: &[PathBuf]) -> Vec<Standing> {
+    let host = mount_table::host_process();
+    let at = |through, path: &Path, origin| {
+        let route = Route { through, path: path.into() };
+        let device = OpenTmpfs::open(&route).ok()??.device;
+        Some(Standing { device, route, origin, owner: None, label: path.to_string_lossy().into() })
+    };
+    let mut standing = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
+    for mount in mount_table::read(host, &["tmpfs"]) {
+        let numbers = mount.majmin.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+        if let (Some((major, minor)), Some((owner, origin, label))) = (numbers, made_by_runtime(&mount.mount_point)) {
+            let route = Route { through: host, path: mount.mount_point };
+            standing.push(Standing { device: Device::new(major, minor), route, origin, owner: Some(owner), label });
+        }
+    }
+    for path in configured {
+        standing.extend(at(None, path, MountOrigin::Configured).or_else(|| at(host, path, MountOrigin::Configured)));
+    }
+    standing
+}
+
+/// Recognises the places where runtimes keep a tmpfs that outlives the containers that use it.
+fn made_by_runtime(mount_point: &Path) -> Option<(Owner, MountOrigin, String)> {
+    let steps: Vec<&str> = mount_point.to_str()?.split('/').collect();
+    match steps[..] {
+        [.., uid, "volumes", "kubernetes.io~empty-dir", volume] => Some((
+            Owner::Pod { uid: uid.into(), container: None },
+            MountOrigin::PodVolume { pod_uid: uid.into() },
+            volume.into(),
+        )),
+        [.., id, "shm"] | [.., id, "mounts" | "userdata", "shm"] if is_container_id(id) => {
+            Some((Owner::Container { id: id.into(), user: None }, MountOrigin::DevShm, DEV_SHM.into()))
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_shared_memory_is_taken_from_the_host_table() {
+        let id = "ab".repeat(32);
+        let label = |path: String| made_by_runtime(path.as_ref()).map(|(_, _, label)| label);
+        for path in [
+            format!("/run/containerd/io.containerd.grpc.v1.cri/sandboxes/{id}/shm"),
+            format!("/var/lib/docker/containers/{id}/mounts/shm"),
+            format!("/run/containers/storage/overlay-containers/{id}/userdata/shm"),
+        ] {
+            assert_eq!(label(path).as_deref(), Some("/dev/shm"));
+        }
+        assert_eq!(label("/var/lib/kubelet/pods/u/volumes/kubernetes.io~empty-dir/dshm".into()).as_deref(), Some("dshm"));
+        assert_eq!(label("/var/lib/kubelet/pods/u/volumes/kubernetes.io~secret/token".into()), None);
+        assert_eq!(label("/run/shm".into()), None);
+    }
+}

@@ -1,0 +1,102 @@
+//! Keeps the inventory within its share of a core.
+//!
+//! CPU time is earned at a steady rate and spent in rounds. A round has a fixed part, listing the
+//! mounts and putting the inventory together; what is left goes to reading processes.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::{Options, sys};
+
+/// A round waits until it can afford its fixed part this many times, so most goes to processes.
+const FIXED_PARTS_A_ROUND: u32 = 4;
+/// Limits are read between rounds, so a round reads processes for no longer than this.
+const LONGEST_ALLOWANCE: Duration = Duration::from_millis(400);
+
+#[derive(Default)]
+pub struct Pacing {
+    /// Seconds of CPU time. A round that overdrew leaves a debt.
+    credit: f64,
+    earned_at: Option<Duration>,
+    last_round: Duration,
+    fixed_cost: Duration,
+}
+
+impl Pacing {
+    /// The CPU time for reading processes, if a round is due. `woken` waives the interval, but
+    /// never the budget.
+    pub fn allowance(&mut self, options: &Options, woken: bool, now: Duration) -> Option<Duration> {
+        let needed = self.fixed_cost * FIXED_PARTS_A_ROUND;
+        let most = needed.max(self.fixed_cost + LONGEST_ALLOWANCE);
+        let elapsed = self.earned_at.replace(now).map_or(Duration::MAX, |earlier| now - earlier);
+        self.credit = (self.credit + elapsed.as_secs_f64() * options.cpu_share).min(most.as_secs_f64());
+        // Ticks are not exactly a second apart, and one that is a little early must not be lost.
+        let on_time = now + Duration::from_millis(100) >= self.last_round + options.inventory_interval;
+        ((woken || on_time) && self.credit >= needed.as_secs_f64())
+            .then(|| Duration::from_secs_f64(self.credit).saturating_sub(self.fixed_cost))
+    }
+
+    /// Notes a round that began at `began` and cost `total`, of which `on_processes` was not fixed.
+    pub fn charge(&mut self, total: Duration, on_processes: Duration, began: Duration) {
+        self.credit -= total.as_secs_f64();
+        self.fixed_cost = total.saturating_sub(on_processes);
+        self.last_round = began;
+    }
+}
+
+/// CPU time that a batch of reads may use. The read that overdraws it still finishes.
+pub struct Allowance(Mutex<Duration>);
+
+impl Allowance {
+    pub fn new(cpu: Option<Duration>) -> Self {
+        Self(Mutex::new(cpu.unwrap_or(Duration::MAX)))
+    }
+
+    /// The result and its cost, or `None` once all is spent.
+    pub fn spend<T>(&self, read: impl FnOnce() -> T) -> Option<(T, Duration)> {
+        if self.0.lock().ok()?.is_zero() {
+            return None;
+        }
+        let before = sys::thread_cpu();
+        let result = read();
+        let cost = sys::thread_cpu() - before;
+        let mut left = self.0.lock().ok()?;
+        *left = left.saturating_sub(cost);
+        Some((result, cost))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    /// Runs an hour of ticks and returns the share of a core used and the number of rounds.
+    fn an_hour(fixed: Duration, wanted: Duration) -> (f64, u32) {
+        let options = Options { cpu_share: 0.01, ..Config::default().probe_options() };
+        let (mut pacing, mut spent, mut rounds) = (Pacing::default(), Duration::ZERO, 0);
+        for now in (100..3700).map(Duration::from_secs) {
+            if let Some(allowance) = pacing.allowance(&options, false, now) {
+                let on_processes = wanted.min(allowance);
+                pacing.charge(fixed + on_processes, on_processes, now);
+                spent += fixed + on_processes;
+                rounds += 1;
+            }
+        }
+        (spent.as_secs_f64() / 3600.0, rounds)
+    }
+
+    #[test]
+    fn a_busy_node_uses_its_share_and_no_more() {
+        for fixed in [5, 50, 500] {
+            let (share, _) = an_hour(Duration::from_millis(fixed), Duration::from_secs(10));
+            assert!((0.009..0.0105).contains(&share), "{fixed} ms: {share}");
+        }
+    }
+
+    #[test]
+    fn a_small_node_is_read_at_every_interval() {
+        let interval = Config::default().probe_options().inventory_interval.as_secs() as u32;
+        assert_eq!(an_hour(Duration::from_millis(1), Duration::from_millis(1)).1, 3600 / interval);
+    }
+}

@@ -1,0 +1,126 @@
+//! `/proc/PID/maps`, streamed with no allocation for each line.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use crate::model::Device;
+use crate::probe::sys;
+
+/// A mapping of a file.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Mapping<'a> {
+    /// `START-END` in hex, padded with zeros.
+    range: &'a [u8],
+    pub device: Device,
+    pub inode: u64,
+    /// A hint only: a name may itself end in ` (deleted)`, or hold `\012`.
+    pub path: &'a [u8],
+}
+
+impl<'a> Mapping<'a> {
+    fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut spaces = memchr::memchr_iter(b' ', line);
+        let range_end = spaces.next()?;
+        let device = &line[spaces.nth(1)? + 1..];
+        if device.starts_with(b"00:00 ") {
+            return None;
+        }
+        let mut fields = device.splitn(3, |&byte| byte == b' ');
+        let (major, minor) = hex_pair(fields.next()?, b':')?;
+        Some(Self {
+            range: &line[..range_end],
+            device: Device::new(major as u32, minor as u32),
+            inode: sys::leading_number(fields.next()?)?,
+            path: fields.next().unwrap_or_default().trim_ascii_start(),
+        })
+    }
+
+    /// Its link beneath the process's folder.
+    pub fn link(&self) -> String {
+        let (start, end) = hex_pair(self.range, b'-').unwrap_or_default();
+        format!("map_files/{start:x}-{end:x}")
+    }
+}
+
+fn hex_pair(text: &[u8], separator: u8) -> Option<(u64, u64)> {
+    let mut numbers = text.split(|&byte| byte == separator).map(|digits| {
+        digits.iter().try_fold(0u64, |number, &digit| Some(number << 4 | u64::from(char::from(digit).to_digit(16)?)))
+    });
+    Some((numbers.next()??, numbers.next()??))
+}
+
+/// Visits each mapping of a file, and returns how many mappings count toward `vm.max_map_count`.
+pub fn read(process: impl AsFd, visit: impl FnMut(&Mapping)) -> io::Result<u64> {
+    read_from(std::fs::File::from(sys::open_file(process, c"maps")?), visit)
+}
+
+fn read_from(mut file: impl io::Read, mut visit: impl FnMut(&Mapping)) -> io::Result<u64> {
+    let mut buffer = vec![0; 16 * 1024];
+    let (mut filled, mut count) = (0, 0);
+    loop {
+        if filled == buffer.len() {
+            buffer.resize(filled * 2, 0);
+        }
+        match file.read(&mut buffer[filled..])? {
+            0 => return Ok(count),
+            length => filled += length,
+        }
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', &buffer[..filled]) {
+            let line = &buffer[start..end];
+            let mapping = Mapping::parse(line);
+            // The kernel lists this page for every process, and charges it to none.
+            count += u64::from(mapping.is_some() || !line.ends_with(b" [vsyscall]"));
+            mapping.inspect(&mut visit);
+            start = end + 1;
+        }
+        buffer.copy_within(start..filled, 0);
+        filled -= start;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Hands its text out in pieces of random length.
+    struct Pieces<'a>(&'a [u8], fastrand::Rng);
+
+    impl io::Read for Pieces<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            let most = self.1.usize(1..=buffer.len().min(300));
+            self.0.read(&mut buffer[..most])
+        }
+    }
+
+    #[test]
+    fn mappings_are_found_however_the_reads_fall() {
+        let long = "x".repeat(40_000);
+        let text = format!(
+            "00400000-00401000 rw-s 00000000 00:1a 17     /dev/shm/a b [vsyscall]\n\
+             7f00-7f10 rw-p 00000000 00:00 0 \n\
+             7f10-7f20 r--p 00001000 103:02 0 /{long}\n\
+             ffffffffff600000-ffffffffff601000 --xp 00000000 00:00 0     [vsyscall]\n"
+        );
+        for seed in 0..20 {
+            let mut seen = Vec::new();
+            let note = |mapping: &Mapping| seen.push((mapping.link(), mapping.device, mapping.inode, mapping.path.len()));
+            assert_eq!(read_from(Pieces(text.as_bytes(), fastrand::Rng::with_seed(seed)), note).unwrap(), 3);
+            assert_eq!(
+                seen,
+                [
+                    ("map_files/400000-401000".into(), Device::new(0, 26), 17, 23),
+                    ("map_files/7f10-7f20".into(), Device::new(259, 2), 0, 40_001)
+                ]
+            );
+        }
+    }
+
+    #[test]
+    fn noise_is_counted_and_never_panics() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let noise: Vec<u8> = (0..200_000).map(|_| random.choice(*b"0f9 :- \n\xff").unwrap()).collect();
+        let lines = noise.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        assert_eq!(read_from(&noise[..], |mapping| drop(mapping.link())).unwrap(), lines);
+    }
+}

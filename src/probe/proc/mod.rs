@@ -1,0 +1,130 @@
+//! One process's files in /proc.
+//!
+//! These are parsed by hand because they are read for every process, many of them each second.
+//! `smaps`, `smaps_rollup` and `environ` are never read: the first two stall a large job for
+//! seconds, and the third holds secrets.
+
+mod fields;
+pub mod maps;
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+pub use fields::{Limits, Stat, Status};
+use rustix::fs::CWD;
+
+use super::sys::{self, FileStatus};
+use crate::model::{Pid, ProcessId};
+
+/// Enough for an interpreter's long path and the module that it runs.
+const COMMAND_LINE_BYTES: usize = 1024;
+
+/// Every process that /proc lists, in order of pid.
+pub fn pids() -> io::Result<Vec<Pid>> {
+    numbered_entries(sys::open_folder(CWD, c"/proc")?)
+}
+
+fn numbered_entries(folder: OwnedFd) -> io::Result<Vec<Pid>> {
+    let mut numbers = Vec::new();
+    sys::each_entry(folder, |name| numbers.extend(sys::leading_number(name.to_bytes()).map(|number| number as Pid)))?;
+    Ok(numbers)
+}
+
+/// A process's folder, held open so that every read is of that process even if its pid is reused.
+pub struct ProcessFolder {
+    folder: OwnedFd,
+    pub id: ProcessId,
+    /// The thread that the folder belongs to: the main one, unless that has exited.
+    pub thread: Pid,
+    pub stat: Stat,
+}
+
+impl ProcessFolder {
+    /// A zombie without a live thread is reported as gone.
+    pub fn open(pid: Pid) -> io::Result<Self> {
+        let (folder, stat) = open_thread(pid)?;
+        let id = ProcessId { pid, start_ticks: stat.start_ticks };
+        if !stat.is_dead() {
+            return Ok(Self { folder, id, thread: pid, stat });
+        }
+        // An exited main thread shows no descriptors or mappings, though the others hold them all.
+        for thread in numbered_entries(sys::open_folder(&folder, c"task")?)? {
+            match open_thread(thread) {
+                Ok((folder, live)) if !live.is_dead() => {
+                    return Ok(Self { folder, id, thread, stat: Stat { command: stat.command, ..live } });
+                }
+                Err(error) if !sys::is_gone(&error) => return Err(error),
+                _ => {}
+            }
+        }
+        Err(rustix::io::Errno::SRCH.into())
+    }
+
+    /// As [`open`](Self::open), but a newer process with the same pid counts as gone.
+    pub fn open_exactly(id: ProcessId) -> io::Result<Self> {
+        let process = Self::open(id.pid)?;
+        if process.id == id { Ok(process) } else { Err(rustix::io::Errno::SRCH.into()) }
+    }
+
+    pub fn status(&self) -> io::Result<Status> {
+        // A long list of groups comes before the line that is needed.
+        let mut text = Vec::with_capacity(4096);
+        io::Read::read_to_end(&mut std::fs::File::from(sys::open_file(self, c"status")?), &mut text)?;
+        Status::parse(&text).ok_or_else(|| malformed("status"))
+    }
+
+    pub fn limits(&self) -> io::Result<Limits> {
+        Ok(Limits::parse(sys::read_once(self, c"limits", &mut [0; 2048])?))
+    }
+
+    pub fn cgroup(&self) -> io::Result<String> {
+        Ok(fields::memory_cgroup(sys::read_once(self, c"cgroup", &mut [0; 16 * 1024])?))
+    }
+
+    pub fn command_line(&self) -> io::Result<String> {
+        let mut buffer = [0; COMMAND_LINE_BYTES];
+        let arguments = sys::read_once(self, c"cmdline", &mut buffer)?;
+        Ok(String::from_utf8_lossy(arguments).trim_end_matches('\0').replace('\0', " "))
+    }
+
+    /// The number of a namespace, given as `ns/pid` or the like.
+    pub fn namespace(&self, link: &CStr) -> Option<u32> {
+        namespace(self, link)
+    }
+
+    pub fn open_fds(&self) -> io::Result<u64> {
+        // From Linux 6.2 the folder's size is the count, at a hundredth of the cost of listing it.
+        let mut count = FileStatus::of_entry(self, c"fd")?.facts().size_bytes;
+        if count == 0 {
+            sys::each_entry(sys::open_folder(self, c"fd")?, |_| count += 1)?;
+        }
+        Ok(count)
+    }
+
+    pub fn count_mappings(&self) -> io::Result<u64> {
+        maps::read(self, |_| {})
+    }
+}
+
+impl AsFd for ProcessFolder {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
+    }
+}
+
+pub fn namespace(at: impl AsFd, link: &CStr) -> Option<u32> {
+    let target = rustix::fs::readlinkat(at, link, Vec::new()).ok()?;
+    let number = target.as_bytes().split(|&byte| byte == b'[').nth(1)?;
+    sys::leading_number(number)?.try_into().ok()
+}
+
+fn open_thread(thread: Pid) -> io::Result<(OwnedFd, Stat)> {
+    let folder = sys::open_folder(CWD, format!("/proc/{thread}"))?;
+    let stat = Stat::read(&folder, c"stat")?;
+    Ok((folder, stat))
+}
+
+fn malformed(file: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("its {file} file is not in the form expected"))
+}

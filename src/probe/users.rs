@@ -1,0 +1,87 @@
+//! User names. A lookup can wait on a directory server, so none is waited for long.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use nix::unistd::User;
+
+use crate::model::{HashMap, HashSet, Uid};
+
+const PATIENCE: Duration = Duration::from_millis(500);
+/// The server may have been down, or the user added since.
+const FAILURES_KEPT_FOR: Duration = Duration::from_secs(600);
+/// A user with a range of subordinate ids can own files under all of them.
+const MOST_USERS: usize = 4096;
+
+pub struct Users {
+    pub names: Arc<HashMap<Uid, Arc<str>>>,
+    asked: HashSet<Uid>,
+    forget_failures_at: Instant,
+    unanswered: usize,
+    questions: Sender<Uid>,
+    answers: Receiver<(Uid, Option<String>)>,
+}
+
+impl Default for Users {
+    fn default() -> Self {
+        Self::with_lookup(|uid| Some(User::from_uid(uid.into()).ok()??.name))
+    }
+}
+
+impl Users {
+    fn with_lookup(lookup: fn(Uid) -> Option<String>) -> Self {
+        let (questions, asked) = mpsc::channel();
+        let (answer, answers) = mpsc::channel();
+        // Without the thread, users go by their numbers.
+        let _ = std::thread::Builder::new()
+            .name("users".into())
+            .spawn(move || asked.into_iter().try_for_each(|uid| answer.send((uid, lookup(uid)))));
+        let forget_failures_at = Instant::now() + FAILURES_KEPT_FOR;
+        Self { names: Arc::default(), asked: HashSet::default(), forget_failures_at, unanswered: 0, questions, answers }
+    }
+
+    /// Adds these users to `names`, now if the answers come quickly and otherwise on a later call.
+    pub fn learn(&mut self, uids: impl IntoIterator<Item = Uid>) {
+        let now = Instant::now();
+        let deadline = if self.unanswered == 0 { now + PATIENCE } else { now };
+        if self.unanswered == 0 && now > self.forget_failures_at {
+            self.asked.retain(|uid| self.names.contains_key(uid));
+            self.forget_failures_at = now + FAILURES_KEPT_FOR;
+        }
+        for uid in uids {
+            if self.asked.len() < MOST_USERS && self.asked.insert(uid) && self.questions.send(uid).is_ok() {
+                self.unanswered += 1;
+            }
+        }
+        while self.unanswered > 0 {
+            let Ok((uid, name)) = self.answers.recv_timeout(deadline.saturating_duration_since(Instant::now())) else { break };
+            self.unanswered -= 1;
+            Arc::make_mut(&mut self.names).extend(name.map(|name| (uid, name.into())));
+        }
+    }
+
+    pub fn name(&mut self, uid: Uid) -> Option<Arc<str>> {
+        self.learn([uid]);
+        self.names.get(&uid).cloned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lookup_that_never_returns_costs_only_names() {
+        let mut users = Users::with_lookup(|uid| {
+            if uid == 2 {
+                loop {
+                    std::thread::park();
+                }
+            }
+            Some("alice".into())
+        });
+        while users.name(1).is_none() {}
+        assert_eq!([2, 3, 1].map(|uid| users.name(uid)), [None, None, Some("alice".into())]);
+    }
+}

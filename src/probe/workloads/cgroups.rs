@@ -1,0 +1,236 @@
+//! The memory of cgroups, on v1, v2 and hybrid hosts.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use procfs::process::MountInfo;
+use rustix::fs::CWD;
+
+use crate::model::{CgroupMemory, HashMap, Pid};
+use crate::probe::mount_table;
+use crate::probe::route::root_path;
+use crate::probe::sys::{self, FileStatus, leading_number, number_after};
+
+/// Only a limited cgroup can be about to run out, so the others are read less often.
+const UNLIMITED_READ_EVERY: Duration = Duration::from_secs(5);
+/// Cgroup v1 writes "no limit" as the largest multiple of a page.
+const V1_UNLIMITED: u64 = 1 << 62;
+
+/// The hierarchy that has the memory controller.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hierarchy {
+    folder: PathBuf,
+    v1: bool,
+    /// The cgroup that `folder` shows, as /proc names it here.
+    shown: String,
+    /// Where this cgroup namespace's root is beneath `folder`, if `folder` shows more than that.
+    namespace_root: String,
+}
+
+impl Hierarchy {
+    pub fn find(host: Option<Pid>) -> Option<Self> {
+        let read = |process| Self::in_table(&mount_table::read(process, &["cgroup", "cgroup2"]), root_path(process).as_ref());
+        let own = read(None);
+        let Some(mut hierarchy) = read(host) else { return own };
+        let depth = hierarchy.shown.matches("/..").count();
+        if depth > 0 {
+            // The host's mount is above this namespace, whose place in it only the inode gives away.
+            let own_root = FileStatus::of_entry(CWD, &own.as_ref()?.folder).ok()?.id();
+            let is_own_root = |folder: &Path| FileStatus::of_entry(CWD, folder).is_ok_and(|status| status.id() == own_root);
+            let Some(place) = search(&hierarchy.folder, depth, &is_own_root) else { return own };
+            (hierarchy.namespace_root, hierarchy.shown) = (place, "/".into());
+        }
+        Some(hierarchy)
+    }
+
+    fn in_table(table: &[MountInfo], root: &Path) -> Option<Self> {
+        let v1 = table.iter().rfind(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"));
+        let unified = || table.iter().filter(|mount| mount.fs_type == "cgroup2");
+        let mount = v1.or_else(|| unified().rfind(|mount| mount.mount_point.starts_with("/sys"))).or_else(|| unified().next())?;
+        let folder = root.join(mount.mount_point.strip_prefix("/").ok()?);
+        Some(Self { folder, v1: v1.is_some(), shown: mount.root.clone(), namespace_root: String::new() })
+    }
+
+    /// A path from /proc as the host would write it, as far as that can be known.
+    pub fn absolute(&self, path: &str) -> String {
+        let (mut base, mut rest) = (self.namespace_root.as_str(), path);
+        while let (Some((parent, _)), Some(below)) = (base.rsplit_once('/'), rest.strip_prefix("/..")) {
+            if !below.is_empty() && !below.starts_with('/') {
+                break;
+            }
+            (base, rest) = (parent, below);
+        }
+        format!("/{}", format!("{base}{rest}").trim_matches('/'))
+    }
+
+    fn read(&self, path: &Arc<str>) -> Option<CgroupMemory> {
+        let beneath = Path::new(&**path).strip_prefix(&self.shown).ok().filter(|beneath| !beneath.starts_with(".."))?;
+        let folder = sys::open_folder(CWD, self.folder.join(beneath).join(".")).ok()?;
+        let limit = |file: &str| sys::read_once(&folder, file, &mut [0; 32]).ok().and_then(leading_number).filter(|&n| n < V1_UNLIMITED);
+        let oom_kills = |file: &str| number_after(sys::read_once(&folder, file, &mut [0; 256]).ok()?, "oom_kill ");
+        let mut buffer = [0; 8192];
+        let stat = sys::read_once(&folder, "memory.stat", &mut buffer).ok()?;
+        let sum = |keys: &[&str]| keys.iter().filter_map(|key| number_after(stat, key)).sum();
+        // tmpfs pages count as `file`, but sit on the anonymous lists, as nothing but swap frees them.
+        Some(if self.v1 {
+            let limit_bytes = limit("memory.limit_in_bytes");
+            CgroupMemory {
+                path: path.clone(),
+                limit_bytes,
+                unreclaimable_bytes: sum(&["total_active_anon ", "total_inactive_anon ", "total_unevictable "]),
+                shared_bytes: sum(&["total_shmem "]),
+                swap_used_bytes: sum(&["total_swap "]),
+                swap_limit_bytes: limit("memory.memsw.limit_in_bytes").zip(limit_bytes).map(|(both, memory)| both.saturating_sub(memory)),
+                oom_kills: oom_kills("memory.oom_control"),
+            }
+        } else {
+            let kernel = ["slab_unreclaimable ", "kernel_stack ", "pagetables ", "percpu ", "sock "];
+            CgroupMemory {
+                path: path.clone(),
+                limit_bytes: limit("memory.max"),
+                unreclaimable_bytes: sum(&["active_anon ", "inactive_anon ", "unevictable "]) + sum(&kernel),
+                shared_bytes: sum(&["shmem "]),
+                swap_used_bytes: limit("memory.swap.current").unwrap_or(0),
+                swap_limit_bytes: limit("memory.swap.max"),
+                oom_kills: oom_kills("memory.events"),
+            }
+        })
+    }
+}
+
+/// The path of the folder, exactly `depth` levels down, that `wanted` accepts.
+fn search(folder: &Path, depth: usize, wanted: &impl Fn(&Path) -> bool) -> Option<String> {
+    if depth == 0 {
+        return wanted(folder).then(String::new);
+    }
+    let mut children = std::fs::read_dir(folder).ok()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    children.find_map(|child| Some(format!("/{}{}", child.file_name().to_str()?, search(&child.path(), depth - 1, wanted)?)))
+}
+
+/// Reads each cgroup at most once a pass.
+#[derive(Default)]
+pub struct Cgroups {
+    pub hierarchy: Option<Hierarchy>,
+    known: HashMap<Arc<str>, Known>,
+    pass: Duration,
+    read_all: bool,
+}
+
+struct Known {
+    memory: Option<Arc<CgroupMemory>>,
+    read_in: Duration,
+    used_in: Duration,
+}
+
+impl Cgroups {
+    pub fn begin_pass(&mut self, now: Duration, read_all: bool) {
+        self.known.retain(|_, known| known.used_in == self.pass);
+        (self.pass, self.read_all) = (now, read_all);
+    }
+
+    pub fn memory(&mut self, path: &str) -> Option<Arc<CgroupMemory>> {
+        if let Some(known) = self.known.get_mut(path) {
+            known.used_in = self.pass;
+            let urgent = self.read_all || known.memory.as_ref().is_some_and(|memory| memory.limit_bytes.is_some());
+            if known.read_in == self.pass || (!urgent && self.pass < known.read_in + UNLIMITED_READ_EVERY) {
+                return known.memory.clone();
+            }
+        }
+        let path: Arc<str> = path.into();
+        let memory = self.hierarchy.as_ref()?.read(&path).map(Arc::new);
+        self.known.insert(path, Known { memory: memory.clone(), read_in: self.pass, used_in: self.pass });
+        memory
+    }
+
+    /// The cgroups from `path` up to the root that have a limit. Each carries the tightest swap
+    /// limit above it too, since that also binds it.
+    pub fn limited_above(&mut self, path: &str) -> Vec<Arc<CgroupMemory>> {
+        let chain: Vec<_> = Path::new(path).ancestors().filter_map(|ancestor| self.memory(ancestor.to_str()?)).collect();
+        let mut swap_left = None;
+        let mut limited = Vec::new();
+        for mut memory in chain.into_iter().rev() {
+            let own = memory.swap_limit_bytes.map(|limit| limit.saturating_sub(memory.swap_used_bytes));
+            swap_left = own.into_iter().chain(swap_left).min();
+            if memory.limit_bytes.is_some() {
+                if swap_left != own {
+                    Arc::make_mut(&mut memory).swap_limit_bytes = swap_left.map(|left| left + memory.swap_used_bytes);
+                }
+                limited.push(memory);
+            }
+        }
+        limited
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A fixture: the files of real cgroups, cut down to the lines that matter.
+    fn cgroups(table: &str, files: &[(&str, &str)]) -> (tempfile::TempDir, Cgroups) {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            let path = root.path().join("sys/fs/cgroup").join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        let hierarchy = Hierarchy::in_table(&mount_table::parse(table.as_bytes(), &["cgroup", "cgroup2"]), root.path());
+        (root, Cgroups { hierarchy, ..Cgroups::default() })
+    }
+
+    #[test]
+    fn on_v2_page_cache_is_reclaimable_and_limits_come_from_ancestors() {
+        let stat = "anon 100\nfile 900\nshmem 200\npagetables 5\nsec_pagetables 7\ninactive_anon 250\nactive_anon 50\ninactive_file 700\n";
+        let (_root, mut cgroups) = cgroups(
+            "30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw",
+            &[
+                ("a/memory.stat", stat),
+                ("a/memory.swap.max", "0\n"),
+                ("a/b/memory.stat", stat),
+                ("a/b/memory.max", "1000\n"),
+                ("a/b/memory.events", "oom 3\noom_kill 2\n"),
+                ("a/b/c/memory.stat", stat),
+                ("a/b/c/memory.max", "max\n"),
+            ],
+        );
+        let expected = CgroupMemory {
+            path: "/a/b".into(),
+            limit_bytes: Some(1000),
+            unreclaimable_bytes: 305,
+            shared_bytes: 200,
+            swap_used_bytes: 0,
+            swap_limit_bytes: Some(0),
+            oom_kills: Some(2),
+        };
+        assert_eq!(cgroups.limited_above("/a/b/c"), [Arc::new(expected)]);
+        assert_eq!(cgroups.memory("/../cgroup/a"), None);
+    }
+
+    #[test]
+    fn on_a_hybrid_host_a_container_finds_its_own_v1_cgroup() {
+        let (_root, mut cgroups) = cgroups(
+            "30 20 0:26 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n\
+             31 20 0:27 /docker/x /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory",
+            &[
+                ("memory/memory.stat", "shmem 1\ntotal_cache 900\ntotal_shmem 200\ntotal_swap 9\ntotal_active_anon 300\n"),
+                ("memory/memory.limit_in_bytes", "1000\n"),
+                ("memory/memory.memsw.limit_in_bytes", "1500\n"),
+                ("memory/free/memory.stat", ""),
+                ("memory/free/memory.limit_in_bytes", "9223372036854771712\n"),
+            ],
+        );
+        let limited = cgroups.limited_above("/docker/x/free");
+        let [memory] = &limited[..] else { panic!("{limited:?}") };
+        assert_eq!((memory.limit_bytes, memory.swap_limit_bytes), (Some(1000), Some(500)));
+        assert_eq!((memory.unreclaimable_bytes, memory.shared_bytes, memory.swap_used_bytes), (300, 200, 9));
+    }
+
+    #[test]
+    fn paths_from_inside_a_cgroup_namespace_become_the_hosts() {
+        let inside = |root: &str| Hierarchy { folder: "/".into(), v1: false, shown: "/".into(), namespace_root: root.into() };
+        let paths = ["/", "/x", "/../y", "/../..", "/..z"];
+        assert_eq!(paths.map(|path| inside("/a/b").absolute(path)), ["/a/b", "/a/b/x", "/a/y", "/", "/a/b/..z"]);
+        assert_eq!(paths.map(|path| inside("").absolute(path)), paths);
+    }
+}

@@ -1,0 +1,212 @@
+//! Groups processes into workloads, each with its name and its memory.
+
+mod cgroups;
+mod names;
+mod owner;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cgroups::{Cgroups, Hierarchy};
+use names::NameFiles;
+pub use owner::{Owner, is_container_id};
+
+use super::guard::Guard;
+use super::processes::Processes;
+use super::route::root_path;
+use super::users::Users;
+use super::{Depth, mount_table, sys, view};
+use crate::model::{HashMap, Node, Process, Uid, Workload, WorkloadId, WorkloadKind};
+
+/// A name that is missing is looked for again each time the wait doubles, up to this.
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+pub struct Workloads {
+    /// In order of id.
+    pub list: Vec<Workload>,
+    pub without_memory: u64,
+    pub users: Users,
+    names: HashMap<Owner, Named>,
+    files: NameFiles,
+    cgroups: Cgroups,
+    own_pid_namespace: Option<u32>,
+    now: Duration,
+    guard: Guard<u64>,
+}
+
+struct Named {
+    id: Arc<WorkloadId>,
+    first_tried: Duration,
+    /// `None` once the name is complete.
+    retry_at: Option<Duration>,
+    used_at: Duration,
+}
+
+/// Processes that agree in these are in the same workload.
+#[derive(PartialEq, Eq, Hash)]
+struct Seat(Arc<str>, Uid, Option<u32>);
+
+#[derive(Default)]
+struct Members {
+    processes: u32,
+    /// Root's sort last.
+    oldest: Option<(bool, u64, Uid)>,
+    own_cgroups: Vec<String>,
+    cgroups: Vec<String>,
+}
+
+impl Workloads {
+    pub fn new(docker_roots: Vec<PathBuf>) -> Self {
+        let host = mount_table::host_process();
+        let mut cgroups = Cgroups::default();
+        cgroups.hierarchy = Hierarchy::find(host);
+        Self {
+            list: Vec::new(),
+            without_memory: 0,
+            users: Users::default(),
+            names: HashMap::default(),
+            files: NameFiles { root: root_path(host).into(), docker_roots },
+            cgroups,
+            own_pid_namespace: view::own_pid_namespace(),
+            now: Duration::ZERO,
+            guard: Guard::default(),
+        }
+    }
+
+    pub fn set_docker_roots(&mut self, roots: Vec<PathBuf>) {
+        self.files.docker_roots = roots;
+    }
+
+    /// Gives every process its workload, and reads each workload's memory.
+    pub fn refresh(&mut self, processes: &mut Processes, node: &Node, depth: Depth) {
+        self.now = sys::now().uptime;
+        self.names.retain(|_, named| self.now < named.used_at + LONGEST_RETRY);
+        self.learn_slurm_jobs(processes);
+
+        let mut seats: HashMap<Seat, (Arc<WorkloadId>, Members)> = HashMap::default();
+        for tracked in processes.tracked.values_mut() {
+            let process = &tracked.process;
+            let seat = Seat(process.cgroup.clone(), process.uid, process.pid_namespace);
+            let (id, members) = seats.entry(seat).or_insert_with(|| self.identify(process));
+            members.add(1, Some((process.uid == 0, process.id.start_ticks, process.uid)));
+            if process.workload != *id {
+                Arc::make_mut(&mut tracked.process).workload = id.clone();
+            }
+        }
+        self.users.learn(seats.keys().map(|seat| seat.1));
+
+        let mut workloads: BTreeMap<Arc<WorkloadId>, Members> = BTreeMap::new();
+        for (id, seat) in seats.into_values() {
+            let members = workloads.entry(id).or_default();
+            members.add(seat.processes, seat.oldest);
+            members.own_cgroups.extend(seat.own_cgroups);
+            members.cgroups.extend(seat.cgroups);
+        }
+        self.cgroups.begin_pass(self.now, depth == Depth::Thorough);
+        self.list = workloads.into_iter().map(|(id, members)| self.with_memory(id, members, node)).collect();
+        let needs_cgroup = |workload: &&Workload| workload.id.kind != WorkloadKind::User;
+        self.without_memory = self.list.iter().filter(needs_cgroup).filter(|workload| workload.memory.is_none()).count() as u64;
+    }
+
+    fn identify(&mut self, process: &Process) -> (Arc<WorkloadId>, Members) {
+        let hierarchy = self.cgroups.hierarchy.as_ref();
+        let path = hierarchy.map_or_else(|| process.cgroup.to_string(), |hierarchy| hierarchy.absolute(&process.cgroup));
+        let placement = owner::place(&path);
+        let nested = process.pid_namespace.filter(|&namespace| Some(namespace) != self.own_pid_namespace);
+        let (owner, own_cgroup) = match (placement.owner, nested) {
+            (Some(owner), _) => (owner, placement.root),
+            (None, Some(namespace)) => (Owner::Named(WorkloadKind::Container, format!("pidns-{namespace}")), &*path),
+            (None, None) if path != "/" => (Owner::Named(WorkloadKind::Cgroup, path.clone()), &*path),
+            (None, None) => (Owner::User(process.uid), "/"),
+        };
+        let mut id = self.name(&owner);
+        if let Some(job) = placement.job.filter(|_| id.hpc_job.is_empty()) {
+            Arc::make_mut(&mut id).hpc_job = job;
+        }
+        let own_cgroups = Vec::from_iter((own_cgroup != "/").then(|| own_cgroup.to_owned()));
+        (id, Members { own_cgroups, cgroups: vec![path.clone()], ..Members::default() })
+    }
+
+    fn with_memory(&mut self, id: Arc<WorkloadId>, members: Members, node: &Node) -> Workload {
+        let own = members.own_cgroups.iter().filter_map(|path| self.cgroups.memory(path));
+        // A pod's sandbox and its monitors have no container name, so they can share an id.
+        let memory = own.max_by_key(|memory| (memory.unreclaimable_bytes, memory.path.clone()));
+        let limited = members.cgroups.iter().flat_map(|path| self.cgroups.limited_above(path));
+        let tightest = limited.min_by_key(|memory| (memory.usage(node).map(|usage| usage.free()), memory.path.clone()));
+        Workload { id, uid: members.oldest.map_or(0, |(_, _, uid)| uid), processes: members.processes, memory, tightest }
+    }
+
+    /// slurmstepd's title, `slurmstepd: [81234.0]`, is the one place that has a job's number.
+    fn learn_slurm_jobs(&mut self, processes: &Processes) {
+        let step_daemons = processes.tracked.values().map(|tracked| &tracked.process);
+        for process in step_daemons.filter(|process| process.uid == 0 && &*process.command == "slurmstepd") {
+            let job = process.command_line.split_once('[').and_then(|(_, rest)| sys::leading_number(rest.as_bytes()));
+            if let (Some(job), Some(owner @ Owner::SlurmId(_))) = (job, owner::place(&process.cgroup).owner) {
+                let id = Arc::new(named(WorkloadKind::Slurm, &job.to_string()));
+                self.names.insert(owner, Named { id, first_tried: self.now, retry_at: None, used_at: self.now });
+            }
+        }
+    }
+
+    /// The owner's name or, until that can be found, one made from its id.
+    pub fn name(&mut self, owner: &Owner) -> Arc<WorkloadId> {
+        let now = self.now;
+        let mut first_tried = now;
+        if let Some(named) = self.names.get_mut(owner) {
+            (named.used_at, first_tried) = (now, named.first_tried);
+            if named.retry_at.is_none_or(|retry_at| now <= retry_at) {
+                return named.id.clone();
+            }
+        }
+        let (id, complete) = self.look_up(owner);
+        let retry_at = (!complete).then(|| now + (now - first_tried).min(LONGEST_RETRY));
+        let id = Arc::new(id);
+        self.names.insert(owner.clone(), Named { id: id.clone(), first_tried, retry_at, used_at: now });
+        id
+    }
+
+    /// The best name to be had now, and whether it is complete.
+    fn look_up(&mut self, owner: &Owner) -> (WorkloadId, bool) {
+        let files = self.files.clone();
+        match owner.clone() {
+            Owner::Named(kind, name) => (named(kind, &name), true),
+            Owner::SlurmId(id) => (named(WorkloadKind::Slurm, &id), true),
+            Owner::User(uid) => {
+                let name = self.users.name(uid);
+                (named(WorkloadKind::User, name.as_deref().unwrap_or(&uid.to_string())), name.is_some())
+            }
+            Owner::Container { id, user } => {
+                let short_id = id[..12].to_owned();
+                // One user's hung home must not keep the names of the others' containers from view.
+                let key = user.map_or(u64::MAX, u64::from);
+                let name = self.guard.run_one(key, move || files.container(&id, user)).flatten();
+                (named(WorkloadKind::Container, name.as_ref().unwrap_or(&short_id)), name.is_some())
+            }
+            Owner::Pod { uid, container } => {
+                let (unnamed, wants_container) = (named(WorkloadKind::Pod, &uid), container.is_some());
+                let pod = self.guard.run_one(u64::MAX, move || files.pod(&uid, container.as_deref())).flatten();
+                let complete = pod.as_ref().is_some_and(|pod| !wants_container || !pod.container.is_empty());
+                (pod.unwrap_or(unnamed), complete)
+            }
+        }
+    }
+}
+
+impl Members {
+    fn add(&mut self, processes: u32, oldest: Option<(bool, u64, Uid)>) {
+        self.processes += processes;
+        self.oldest = self.oldest.into_iter().chain(oldest).min();
+    }
+}
+
+fn named(kind: WorkloadKind, name: &str) -> WorkloadId {
+    match kind {
+        WorkloadKind::Slurm | WorkloadKind::Pbs | WorkloadKind::Lsf => {
+            WorkloadId { hpc_job: name.into(), ..WorkloadId::new(kind, format!("{}-{name}", kind.as_str())) }
+        }
+        WorkloadKind::Container => WorkloadId { container: name.into(), ..WorkloadId::new(kind, name) },
+        _ => WorkloadId::new(kind, name),
+    }
+}

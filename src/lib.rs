@@ -8,12 +8,17 @@
 //!                                 `-----> gc
 //! ```
 
+mod analysis;
 mod cli;
+mod config;
 mod diagnosis;
 mod export;
 mod forecast;
+mod gc;
 mod incidents;
 mod model;
+mod monitor;
+mod paths;
 mod probe;
 mod text;
 mod watch;

@@ -1,6 +1,13 @@
 //! Flags that several commands share.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::failure::Failure;
+use crate::analysis::Analysis;
+use crate::config::{Config, ConfigSource};
+use crate::monitor::Monitor;
+use crate::probe::ProbeChoice;
 
 #[derive(clap::Args)]
 pub struct ConfigFlag {
@@ -14,4 +21,39 @@ pub struct JsonFlag {
     /// Print the complete result as one JSON object
     #[arg(long)]
     pub json: bool,
+}
+
+impl ConfigFlag {
+    pub fn source(&self) -> ConfigSource {
+        ConfigSource::new(self.config.as_deref())
+    }
+
+    pub fn load(&self) -> Result<Config, Failure> {
+        self.source().load().map_err(Failure::usage)
+    }
+}
+
+/// For the commands that read the node.
+#[derive(clap::Args)]
+pub struct ScanFlags {
+    /// How to read the kernel
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub probe: ProbeChoice,
+    #[command(flatten)]
+    pub config: ConfigFlag,
+}
+
+impl ScanFlags {
+    pub fn monitor(&self) -> Result<Monitor, Failure> {
+        self.monitor_with(&self.config.load()?)
+    }
+
+    pub fn monitor_with(&self, config: &Config) -> Result<Monitor, Failure> {
+        Monitor::new(config, self.probe, Arc::default()).map_err(Failure::failed)
+    }
+
+    /// Everything, read now.
+    pub fn scan(&self) -> Result<Analysis, Failure> {
+        self.monitor()?.scan().map_err(Failure::failed)
+    }
 }

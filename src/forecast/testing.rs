@@ -31,11 +31,7 @@ impl FakeNode {
             id: "/dev/shm".into(),
             device: SHM,
             route: Route { through: None, path: "/dev/shm".into() },
-            behind_link: false,
-            workload: None,
-            born: None,
-            bytes: None,
-            inodes: None,
+            ..Mount::default()
         };
         let memory = Some(Usage { used: 1000 * MIB, limit: 64_000 * MIB });
         let snapshot = Snapshot {

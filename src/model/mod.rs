@@ -18,7 +18,7 @@ pub use memory::{CgroupMemory, Node};
 pub use mount::{Device, Mount, MountOrigin, MountSplit, Route};
 pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
 pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
-pub use snapshot::{Folder, Inventory, Listing, ProbeInUse, ProbeKind, Snapshot, View};
+pub use snapshot::{Exit, Folder, Inventory, Listing, ProbeInUse, ProbeKind, Snapshot, View};
 pub use time::{Moment, WallTime};
 pub use workload::{Workload, WorkloadId, WorkloadKind};
 

@@ -18,7 +18,7 @@ pub struct Snapshot {
     /// In order of pid.
     pub processes: Vec<Arc<Process>>,
     /// The processes that were seen alive and have ended since the uptime `watched_since`.
-    pub exited: Vec<Arc<Process>>,
+    pub exited: Vec<Exit>,
     pub watched_since: Duration,
     /// In order of id.
     pub workloads: Vec<Workload>,
@@ -54,6 +54,13 @@ impl Snapshot {
     pub fn user(&self, uid: Uid) -> Arc<str> {
         self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string().into())
     }
+}
+
+#[derive(Clone, Debug)]
+pub struct Exit {
+    pub process: Arc<Process>,
+    /// The uptime at which it was first found gone.
+    pub noticed: Duration,
 }
 
 /// Which segments exist and who holds them.

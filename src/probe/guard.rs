@@ -102,7 +102,8 @@ impl<K: Copy, J, R> Batch<K, J, R> {
 
     fn work_through(&self, shift: u32, work: &impl Fn(J) -> R) {
         let mut state = self.lock();
-        state.worker_folder = std::fs::read_link("/proc/thread-self").ok().map(|folder| Path::new("/proc").join(folder));
+        state.worker_folder =
+            std::fs::read_link("/proc/thread-self").ok().map(|folder| Path::new("/proc").join(folder));
         while let Some((key, job)) = state.waiting.pop_front() {
             state.running = Some(key);
             drop(state);

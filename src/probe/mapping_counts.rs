@@ -60,7 +60,8 @@ impl Tracked {
 
 pub fn recount(processes: &mut Processes, max_map_count: Option<u64>, guard: &mut Guard<ProcessId>) {
     let now = sys::now().uptime;
-    let rank = |tracked: &Tracked| Some((tracked.recount_rank(max_map_count.unwrap_or(u64::MAX), now)?, tracked.process.id));
+    let rank =
+        |tracked: &Tracked| Some((tracked.recount_rank(max_map_count.unwrap_or(u64::MAX), now)?, tracked.process.id));
     let mut due: Vec<_> = processes.tracked.values().filter_map(rank).collect();
     due.sort_unstable();
 

@@ -21,13 +21,20 @@ pub fn read(process: Option<Pid>, types: &[&str]) -> Vec<MountInfo> {
 
 /// A line at a time, so that one mount with a strange name cannot spoil the table.
 pub fn parse(table: &[u8], types: &[&str]) -> Vec<MountInfo> {
-    let wanted = |line: &&str| line.split_once(" - ").is_some_and(|(_, rest)| types.contains(&rest.split(' ').next().unwrap_or("")));
+    let wanted = |line: &&str| {
+        line.split_once(" - ").is_some_and(|(_, rest)| types.contains(&rest.split(' ').next().unwrap_or("")))
+    };
     let unescaped = |mut mount: MountInfo| {
         mount.mount_point = unescape(&mount.mount_point.to_string_lossy()).into();
         mount.root = unescape(&mount.root);
         mount
     };
-    text::from_bytes(table).lines().filter(wanted).filter_map(|line| MountInfo::from_line(line).ok()).map(unescaped).collect()
+    text::from_bytes(table)
+        .lines()
+        .filter(wanted)
+        .filter_map(|line| MountInfo::from_line(line).ok())
+        .map(unescaped)
+        .collect()
 }
 
 fn unescape(path: &str) -> String {

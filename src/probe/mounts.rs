@@ -131,8 +131,14 @@ pub type Totals = (Option<crate::model::Usage>, Option<crate::model::Usage>);
 impl Candidate<'_> {
     fn routes(&mut self) -> Vec<Route> {
         self.users.sort_unstable_by_key(|&(started, thread, _)| (started, thread));
-        let through_users = self.users.iter().map(|&(_, thread, _)| Route { through: Some(thread), path: DEV_SHM.into() });
-        self.standing.map(|standing| standing.route.clone()).into_iter().chain(through_users).take(ROUTES_TRIED).collect()
+        let through_users =
+            self.users.iter().map(|&(_, thread, _)| Route { through: Some(thread), path: DEV_SHM.into() });
+        self.standing
+            .map(|standing| standing.route.clone())
+            .into_iter()
+            .chain(through_users)
+            .take(ROUTES_TRIED)
+            .collect()
     }
 
     fn workload(&self, workloads: &mut Workloads) -> Option<Arc<WorkloadId>> {
@@ -180,7 +186,8 @@ fn find_standing(configured: &[PathBuf]) -> Vec<Standing> {
     };
     let mut standing = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
     for mount in mount_table::read(host, &["tmpfs"]) {
-        let numbers = mount.majmin.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+        let numbers =
+            mount.majmin.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
         if let (Some((major, minor)), Some((owner, origin, label))) = (numbers, made_by_runtime(&mount.mount_point)) {
             let route = Route { through: host, path: mount.mount_point };
             standing.push(Standing { device: Device::new(major, minor), route, origin, owner: Some(owner), label });
@@ -223,7 +230,10 @@ mod tests {
         ] {
             assert_eq!(label(path).as_deref(), Some("/dev/shm"));
         }
-        assert_eq!(label("/var/lib/kubelet/pods/u/volumes/kubernetes.io~empty-dir/dshm".into()).as_deref(), Some("dshm"));
+        assert_eq!(
+            label("/var/lib/kubelet/pods/u/volumes/kubernetes.io~empty-dir/dshm".into()).as_deref(),
+            Some("dshm")
+        );
         assert_eq!(label("/var/lib/kubelet/pods/u/volumes/kubernetes.io~secret/token".into()), None);
         assert_eq!(label("/run/shm".into()), None);
     }

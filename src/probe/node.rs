@@ -19,7 +19,9 @@ pub fn read() -> Node {
 
 fn parse_meminfo(text: &[u8]) -> Node {
     let bytes = |key| number_after(text, key).map(|kibibytes| kibibytes * 1024);
-    let usage = |total, free| bytes(total).zip(bytes(free)).map(|(limit, free)| Usage { used: limit.saturating_sub(free), limit });
+    let usage = |total, free| {
+        bytes(total).zip(bytes(free)).map(|(limit, free)| Usage { used: limit.saturating_sub(free), limit })
+    };
     Node {
         memory: usage("MemTotal:", "MemAvailable:"),
         swap: usage("SwapTotal:", "SwapFree:"),

@@ -11,7 +11,7 @@ use super::proc::{self, ProcessFolder};
 use super::route::OpenTmpfs;
 use super::sys::{self, FileStatus};
 use super::{Depth, ProbeError};
-use crate::model::{Pid, Process, ProcessId, ShmMount, Uid};
+use crate::model::{Exit, Pid, Process, ProcessId, ShmMount, Uid};
 
 /// Others can change a process's cgroup and limits while it sleeps, so even then it is read this often.
 const LONGEST_DETAILS_AGE: Duration = Duration::from_secs(60);
@@ -34,7 +34,7 @@ pub struct Processes {
     /// With the CPU time last seen. A clock that has gone back means a new process.
     kernel_threads: BTreeMap<Pid, Duration>,
     pub unread: Vec<(Pid, Uid)>,
-    exited: VecDeque<(Duration, Arc<Process>)>,
+    pub exited: VecDeque<Exit>,
     pub watched_since: Duration,
     /// CPU clocks go by this process's own pids, which /proc may not share.
     clocks_usable: bool,
@@ -72,10 +72,6 @@ impl Processes {
 
     pub fn get_mut(&mut self, id: ProcessId) -> Option<&mut Tracked> {
         self.tracked.get_mut(&id.pid).filter(|tracked| tracked.process.id == id)
-    }
-
-    pub fn exited(&self) -> impl Iterator<Item = &Arc<Process>> {
-        self.exited.iter().map(|(_, process)| process)
     }
 
     pub fn refresh(&mut self, depth: Depth) -> Result<(), ProbeError> {
@@ -139,7 +135,7 @@ impl Processes {
     }
 
     fn note_exit(&mut self, pid: Pid, now: Duration) {
-        self.exited.extend(self.tracked.remove(&pid).map(|tracked| (now, tracked.process)));
+        self.exited.extend(self.tracked.remove(&pid).map(|tracked| Exit { process: tracked.process, noticed: now }));
     }
 
     fn note_unread(&mut self, pid: Pid) {
@@ -150,7 +146,7 @@ impl Processes {
     }
 
     fn forget_old_exits(&mut self, now: Duration) {
-        while let Some(&(ended, _)) = self.exited.front() {
+        while let Some(&Exit { noticed: ended, .. }) = self.exited.front() {
             if self.exited.len() <= MOST_EXITS_KEPT && now < ended + EXITS_KEPT_FOR {
                 break;
             }

@@ -46,7 +46,10 @@ impl OpenTmpfs {
             return Ok(None);
         }
         let usage = |total: u64, free: u64, unit: u64| {
-            (total > 0).then(|| Usage { used: total.saturating_sub(free).saturating_mul(unit), limit: total.saturating_mul(unit) })
+            (total > 0).then(|| Usage {
+                used: total.saturating_sub(free).saturating_mul(unit),
+                limit: total.saturating_mul(unit),
+            })
         };
         Ok(Some(Self {
             folder,
@@ -60,7 +63,8 @@ impl OpenTmpfs {
 
     /// Opens a mount again. It counts as gone if its route now leads to another.
     pub fn reopen(mount: &Mount) -> io::Result<Self> {
-        let same = |open: &Self| (open.device, open.born, open.behind_link) == (mount.device, mount.born, mount.behind_link);
+        let same =
+            |open: &Self| (open.device, open.born, open.behind_link) == (mount.device, mount.born, mount.behind_link);
         Self::open(&mount.route)?.filter(same).ok_or_else(|| Errno::NOENT.into())
     }
 
@@ -120,7 +124,9 @@ mod tests {
     fn links_never_lead_out_of_the_root() {
         let root = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(root.path().join("run/shm")).unwrap();
-        for (link, target) in [("absolute", "/run/shm"), ("climbing", "../../../run/shm"), ("outside", "/proc"), ("loop", "loop")] {
+        for (link, target) in
+            [("absolute", "/run/shm"), ("climbing", "../../../run/shm"), ("outside", "/proc"), ("loop", "loop")]
+        {
             symlink(target, root.path().join(link)).unwrap();
         }
         let reach = |path| {

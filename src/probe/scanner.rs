@@ -60,6 +60,9 @@ impl Scanner {
         self.cost
     }
 
+    /// Asks the kernel to report limit hits as they happen, where the probe can.
+    pub fn watch_limit_hits(&mut self) {}
+
     /// Says that a mount has changed, so that the next tick lists it if the budget allows.
     pub fn wake(&mut self, device: Device) {
         self.inventories.note_change(device);
@@ -150,7 +153,7 @@ impl Scanner {
             node: self.node.clone(),
             mounts,
             processes: self.processes.tracked.values().map(|tracked| tracked.process.clone()).collect(),
-            exited: self.processes.exited().cloned().collect(),
+            exited: self.processes.exited.iter().cloned().collect(),
             watched_since: self.processes.watched_since,
             workloads: self.workloads.list.clone(),
             inventory: self.inventories.latest.clone(),

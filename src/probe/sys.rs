@@ -137,6 +137,9 @@ impl FileStatus {
     pub fn facts(&self) -> FileFacts {
         let changed = wall_time(self.0.stx_ctime);
         let born = self.birth().unwrap_or(changed);
+        let written = born.max(changed).max(wall_time(self.0.stx_mtime));
+        // Listing a folder counts as an access, and shmwarden lists them all.
+        let is_folder = self.file_type() == FileType::Directory;
         FileFacts {
             size_bytes: self.0.stx_size,
             allocated_bytes: self.0.stx_blocks * 512,
@@ -144,7 +147,7 @@ impl FileStatus {
             mode: self.0.stx_mode & 0o7777,
             links: self.0.stx_nlink.try_into().unwrap_or(u16::MAX),
             born,
-            touched: born.max(changed).max(wall_time(self.0.stx_mtime)).max(wall_time(self.0.stx_atime)),
+            touched: if is_folder { written } else { written.max(wall_time(self.0.stx_atime)) },
         }
     }
 }

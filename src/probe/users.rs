@@ -25,7 +25,9 @@ pub struct Users {
 
 impl Default for Users {
     fn default() -> Self {
-        Self::with_lookup(|uid| Some(User::from_uid(uid.into()).ok()??.name))
+        Self::with_lookup(|uid| {
+            User::from_uid(uid.into()).ok().flatten().map(|user| user.name).or_else(|| in_hosts_passwd(uid))
+        })
     }
 }
 
@@ -55,7 +57,9 @@ impl Users {
             }
         }
         while self.unanswered > 0 {
-            let Ok((uid, name)) = self.answers.recv_timeout(deadline.saturating_duration_since(Instant::now())) else { break };
+            let Ok((uid, name)) = self.answers.recv_timeout(deadline.saturating_duration_since(Instant::now())) else {
+                break;
+            };
             self.unanswered -= 1;
             Arc::make_mut(&mut self.names).extend(name.map(|name| (uid, name.into())));
         }
@@ -65,6 +69,13 @@ impl Users {
         self.learn([uid]);
         self.names.get(&uid).cloned()
     }
+}
+
+/// An agent in a container has no user database, but may be able to read the host's.
+fn in_hosts_passwd(uid: Uid) -> Option<String> {
+    let passwd = std::fs::read_to_string("/proc/1/root/etc/passwd").ok()?;
+    let uid = uid.to_string();
+    passwd.lines().find(|line| line.split(':').nth(2) == Some(&uid))?.split(':').next().map(Into::into)
 }
 
 #[cfg(test)]

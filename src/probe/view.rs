@@ -48,7 +48,8 @@ fn private_shm(entry: &MountInfo, mounted_after_proc: bool) -> Option<Device> {
     let init = ProcessId { pid: 1, start_ticks: Stat::read(CWD, c"/proc/1/stat").ok()?.start_ticks };
     let born = sys::now().uptime_at(shm.born?);
     let whole = entry.root == "/" && !shm.behind_link;
-    (whole && !entry.opt_fields.iter().any(propagates) && is_younger(born, init.started(), mounted_after_proc)).then_some(shm.device)
+    (whole && !entry.opt_fields.iter().any(propagates) && is_younger(born, init.started(), mounted_after_proc))
+        .then_some(shm.device)
 }
 
 /// Within a tick the times cannot tell, and the table's order does: this namespace's /proc was
@@ -59,7 +60,8 @@ fn is_younger(born: Duration, init_started: Duration, mounted_after_proc: bool) 
 
 fn hides_processes(proc: &MountInfo) -> bool {
     let option = |name| proc.super_options.get(name).and_then(Option::as_deref);
-    let may_trace = rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
+    let may_trace =
+        rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
     let in_exempt_group = || {
         let groups = nix::unistd::getgroups().unwrap_or_default().into_iter().chain([nix::unistd::getegid()]);
         groups.map(|group| group.to_string()).any(|group| group == option("gid").unwrap_or("0"))
@@ -77,7 +79,8 @@ mod tests {
 
     #[test]
     fn a_mount_made_just_before_its_namespace_is_not_private() {
-        let younger = |born, after_proc| is_younger(Duration::from_millis(born), Duration::from_millis(1000), after_proc);
+        let younger =
+            |born, after_proc| is_younger(Duration::from_millis(born), Duration::from_millis(1000), after_proc);
         assert!(younger(1010, false) && younger(996, true));
         assert!(!younger(1005, false), "inherited, with the start time rounded down");
         assert!(!younger(900, true), "an older mount, bound into the container");

@@ -75,7 +75,9 @@ impl Holders {
         let (round, allowance) = (round.clone(), Allowance::new(choice.allowance));
         let jobs = due.into_iter().map(|(_, id, ipc_namespace)| (id, (id, ipc_namespace)));
         let mut stuck = 0;
-        for (id, result) in self.guard.run(jobs, move |(id, ipc_namespace)| allowance.spend(|| round.read(id, ipc_namespace))) {
+        for (id, result) in
+            self.guard.run(jobs, move |(id, ipc_namespace)| allowance.spend(|| round.read(id, ipc_namespace)))
+        {
             let Some(tracked) = processes.get_mut(id) else { continue };
             let mut known = Known { cpu: tracked.cpu, read_at: now, ..Known::default() };
             match result {

@@ -9,8 +9,8 @@ use memchr::memmem;
 use rustix::fs::FileType;
 
 use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, ProcessId, Segment, SegmentId};
-use crate::probe::proc::maps::{self, Mapping};
 use crate::probe::proc::ProcessFolder;
+use crate::probe::proc::maps::{self, Mapping};
 use crate::probe::sys::{self, FileStatus};
 
 const DELETED: &[u8] = b" (deleted)";
@@ -56,7 +56,8 @@ impl Round {
             })
         });
         // The descriptions go with a failed read, so the next holder has to make them again.
-        holdings.mappings = read.inspect_err(|_| holdings.described.iter().for_each(|segment| self.release(segment.id)))?;
+        holdings.mappings =
+            read.inspect_err(|_| holdings.described.iter().for_each(|segment| self.release(segment.id)))?;
         holdings.segments.sort_unstable();
         holdings.segments.dedup();
         holdings.segments.shrink_to_fit();
@@ -93,7 +94,13 @@ impl Round {
         }
     }
 
-    fn note_mapping(&self, process: &ProcessFolder, mapping: &Mapping, ipc_namespace: Option<u32>, holdings: &mut Holdings) {
+    fn note_mapping(
+        &self,
+        process: &ProcessFolder,
+        mapping: &Mapping,
+        ipc_namespace: Option<u32>,
+        holdings: &mut Holdings,
+    ) {
         holdings.shm_mappings += 1;
         let is_sysv = Some(mapping.device) == self.internal && mapping.path.starts_with(b"/SYSV");
         let ipc_namespace = if is_sysv { ipc_namespace.unwrap_or(u32::MAX) } else { 0 };

@@ -83,7 +83,10 @@ impl Walk {
         });
         match (walked, name) {
             (Ok(true), Some(name)) if self.admit(status.facts().uid) => {
-                self.listed.listing.plain_folders.insert(name, Folder { inode: status.id().inode, facts: status.facts() });
+                self.listed
+                    .listing
+                    .plain_folders
+                    .insert(name, Folder { inode: status.id().inode, facts: status.facts() });
             }
             (Err(error), _) if !sys::is_gone(&error) => self.listed.blind_spots.add(BlindSpot::UnreadableFolders, 1),
             _ => {}

@@ -22,7 +22,10 @@ use super::mounts::{Mounts, Totals};
 use super::processes::Processes;
 use super::sys::{self, FileStatus};
 use super::{Depth, Options};
-use crate::model::{BlindSpot, BlindSpots, Device, HashMap, Holder, Inventory, Kind, Listing, Moment, Mount, Segment, SegmentId, WallTime};
+use crate::model::{
+    BlindSpot, BlindSpots, Device, HashMap, Holder, Inventory, Kind, Listing, Moment, Mount, Segment, SegmentId,
+    WallTime,
+};
 
 /// A rename or a write in place changes no total, so even a quiet mount is listed this often.
 const LONGEST_LISTING_AGE: Duration = Duration::from_secs(30);
@@ -86,7 +89,10 @@ impl Inventories {
         let mut segments = self.list_mounts(mounts, options, depth, &mut blind_spots);
         segments.extend(self.list_sysv(processes, &mut blind_spots));
         let round = Round {
-            mounts: mounts.iter().map(|mount| (mount.device, mount.route.path.as_os_str().as_bytes().to_vec())).collect(),
+            mounts: mounts
+                .iter()
+                .map(|mount| (mount.device, mount.route.path.as_os_str().as_bytes().to_vec()))
+                .collect(),
             internal: self.internal,
             libraries: options.libraries.clone(),
             most_segments: options.max_files_per_user,
@@ -95,18 +101,32 @@ impl Inventories {
         Draft { began, segments, round: Arc::new(round), blind_spots, stuck_processes: 0 }
     }
 
-    fn list_mounts(&mut self, mounts: &mut Mounts, options: &Options, depth: Depth, blind_spots: &mut BlindSpots) -> Vec<Segment> {
+    fn list_mounts(
+        &mut self,
+        mounts: &mut Mounts,
+        options: &Options,
+        depth: Depth,
+        blind_spots: &mut BlindSpots,
+    ) -> Vec<Segment> {
         let now = sys::now().uptime;
         let mut earlier = std::mem::take(&mut self.listed);
         let mut jobs = Vec::new();
         for mount in mounts.iter() {
             match earlier.remove(&mount.device) {
-                Some(last) if depth == Depth::Routine && last.still_holds(mount, now) => drop(self.listed.insert(mount.device, last)),
+                Some(last) if depth == Depth::Routine && last.still_holds(mount, now) => {
+                    drop(self.listed.insert(mount.device, last))
+                }
                 last => jobs.push((mount.device, (mount.clone(), last.map(|last| last.totals)))),
             }
         }
-        let unchanged = self.latest.segments.iter().filter(|segment| segment.kind == Kind::Named && self.listed.contains_key(&segment.id.device));
-        let mut files: Vec<_> = unchanged.map(|segment| Segment { name: segment.name.clone(), holders: Box::default(), ..*segment }).collect();
+        let unchanged = self
+            .latest
+            .segments
+            .iter()
+            .filter(|segment| segment.kind == Kind::Named && self.listed.contains_key(&segment.id.device));
+        let mut files: Vec<_> = unchanged
+            .map(|segment| Segment { name: segment.name.clone(), holders: Box::default(), ..*segment })
+            .collect();
 
         let most = options.max_files_per_user;
         let list = move |(mount, before): (Mount, _)| (listing::list(&mount, most), mount.born, before);
@@ -120,7 +140,10 @@ impl Inventories {
                     files.append(&mut listed.files);
                     let (totals, listing) = (listed.totals, Arc::new(listed.listing));
                     let busy = before != Some(totals);
-                    self.listed.insert(device, LastListing { at: now, born, totals, busy, listing, blind_spots: listed.blind_spots });
+                    self.listed.insert(
+                        device,
+                        LastListing { at: now, born, totals, busy, listing, blind_spots: listed.blind_spots },
+                    );
                 }
                 Some((Err(error), ..)) if sys::is_gone(&error) => {}
                 _ => blind_spots.add(BlindSpot::UnreadableMounts, 1),
@@ -132,7 +155,11 @@ impl Inventories {
 
     fn list_sysv(&mut self, processes: &Processes, blind_spots: &mut BlindSpots) -> Vec<Segment> {
         let Some(device) = self.internal else { return Vec::new() };
-        let members = processes.tracked.values().rev().filter_map(|tracked| Some((tracked.process.ipc_namespace?, tracked.thread)));
+        let members = processes
+            .tracked
+            .values()
+            .rev()
+            .filter_map(|tracked| Some((tracked.process.ipc_namespace?, tracked.thread)));
         let jobs = members.collect::<BTreeMap<_, _>>().into_iter().map(|member| (member.0, member));
         let mut segments = Vec::new();
         for (_, result) in self.ipc_guard.run(jobs, move |(namespace, member)| sysv::list(namespace, member, device)) {
@@ -154,7 +181,8 @@ impl Inventories {
     pub fn finish(&mut self, draft: Draft, processes: &Processes) {
         let Draft { began, mut segments, round, mut blind_spots, stuck_processes } = draft;
         let is_watched = |id: &SegmentId| Some(id.device) == round.internal || round.mounts.contains_key(&id.device);
-        let mut index: HashMap<SegmentId, u32> = segments.iter().zip(0..).map(|(segment, at)| (segment.id, at)).collect();
+        let mut index: HashMap<SegmentId, u32> =
+            segments.iter().zip(0..).map(|(segment, at)| (segment.id, at)).collect();
         let mut holders = Vec::new();
         let mut holdings = Vec::new();
         for (&id, known) in &mut self.holders.known {
@@ -182,7 +210,8 @@ impl Inventories {
 
         blind_spots.merge(&self.holders.blind_spots());
         blind_spots.add(BlindSpot::StuckProcesses, stuck_processes.saturating_sub(processes.unread.len() as u64));
-        blind_spots.add(BlindSpot::UnsizedSegments, segments.iter().filter(|segment| segment.facts.is_none()).count() as u64);
+        blind_spots
+            .add(BlindSpot::UnsizedSegments, segments.iter().filter(|segment| segment.facts.is_none()).count() as u64);
         self.blind_spots = blind_spots;
         let listings = self.listed.iter().map(|(&device, last)| (device, last.listing.clone())).collect();
         self.latest = Arc::new(Inventory { listed: began, segments, holders, listings });

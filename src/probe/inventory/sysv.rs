@@ -33,7 +33,25 @@ pub fn list(namespace: u32, member: Pid, device: Device) -> io::Result<Vec<Segme
 /// By hand, because the procfs crate rejects a user id above 65,535.
 fn parse(line: &str, ipc_namespace: u32, device: Device) -> Option<Segment> {
     let numbers: Vec<i64> = line.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
-    let [key, id, mode, size, creator, _, attachments, uid, _, _, _, attached, detached, changed, resident, swapped, ..] = numbers[..]
+    let [
+        key,
+        id,
+        mode,
+        size,
+        creator,
+        _,
+        attachments,
+        uid,
+        _,
+        _,
+        _,
+        attached,
+        detached,
+        changed,
+        resident,
+        swapped,
+        ..,
+    ] = numbers[..]
     else {
         return None;
     };

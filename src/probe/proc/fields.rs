@@ -98,7 +98,8 @@ mod tests {
 
     #[test]
     fn a_command_cannot_forge_the_fields_after_it() {
-        let stat = Stat::parse(b"7 (a) Z 1 (\xff) S 6 7 7 0 -1 4194304 1 0 0 0 30 12 0 0 20 -5 1 0 4321 8192 0 99").unwrap();
+        let stat =
+            Stat::parse(b"7 (a) Z 1 (\xff) S 6 7 7 0 -1 4194304 1 0 0 0 30 12 0 0 20 -5 1 0 4321 8192 0 99").unwrap();
         let expected = Stat {
             command: "a) Z 1 (\\xff".into(),
             state: b'S',
@@ -127,7 +128,8 @@ mod tests {
     #[test]
     fn damaged_files_never_panic() {
         let mut random = fastrand::Rng::with_seed(2);
-        let samples = ["stat", "status", "limits", "cgroup"].map(|file| std::fs::read(format!("/proc/self/{file}")).unwrap());
+        let samples =
+            ["stat", "status", "limits", "cgroup"].map(|file| std::fs::read(format!("/proc/self/{file}")).unwrap());
         let mut parsed = 0;
         for _ in 0..4000 {
             let mut text = random.choice(&samples).unwrap().clone();

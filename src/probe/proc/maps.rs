@@ -104,7 +104,8 @@ mod tests {
         );
         for seed in 0..20 {
             let mut seen = Vec::new();
-            let note = |mapping: &Mapping| seen.push((mapping.link(), mapping.device, mapping.inode, mapping.path.len()));
+            let note =
+                |mapping: &Mapping| seen.push((mapping.link(), mapping.device, mapping.inode, mapping.path.len()));
             assert_eq!(read_from(Pieces(text.as_bytes(), fastrand::Rng::with_seed(seed)), note).unwrap(), 3);
             assert_eq!(
                 seen,

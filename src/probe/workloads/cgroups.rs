@@ -30,14 +30,16 @@ pub struct Hierarchy {
 
 impl Hierarchy {
     pub fn find(host: Option<Pid>) -> Option<Self> {
-        let read = |process| Self::in_table(&mount_table::read(process, &["cgroup", "cgroup2"]), root_path(process).as_ref());
+        let read =
+            |process| Self::in_table(&mount_table::read(process, &["cgroup", "cgroup2"]), root_path(process).as_ref());
         let own = read(None);
         let Some(mut hierarchy) = read(host) else { return own };
         let depth = hierarchy.shown.matches("/..").count();
         if depth > 0 {
             // The host's mount is above this namespace, whose place in it only the inode gives away.
             let own_root = FileStatus::of_entry(CWD, &own.as_ref()?.folder).ok()?.id();
-            let is_own_root = |folder: &Path| FileStatus::of_entry(CWD, folder).is_ok_and(|status| status.id() == own_root);
+            let is_own_root =
+                |folder: &Path| FileStatus::of_entry(CWD, folder).is_ok_and(|status| status.id() == own_root);
             let Some(place) = search(&hierarchy.folder, depth, &is_own_root) else { return own };
             (hierarchy.namespace_root, hierarchy.shown) = (place, "/".into());
         }
@@ -47,7 +49,9 @@ impl Hierarchy {
     fn in_table(table: &[MountInfo], root: &Path) -> Option<Self> {
         let v1 = table.iter().rfind(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"));
         let unified = || table.iter().filter(|mount| mount.fs_type == "cgroup2");
-        let mount = v1.or_else(|| unified().rfind(|mount| mount.mount_point.starts_with("/sys"))).or_else(|| unified().next())?;
+        let mount = v1
+            .or_else(|| unified().rfind(|mount| mount.mount_point.starts_with("/sys")))
+            .or_else(|| unified().next())?;
         let folder = root.join(mount.mount_point.strip_prefix("/").ok()?);
         Some(Self { folder, v1: v1.is_some(), shown: mount.root.clone(), namespace_root: String::new() })
     }
@@ -67,7 +71,9 @@ impl Hierarchy {
     fn read(&self, path: &Arc<str>) -> Option<CgroupMemory> {
         let beneath = Path::new(&**path).strip_prefix(&self.shown).ok().filter(|beneath| !beneath.starts_with(".."))?;
         let folder = sys::open_folder(CWD, self.folder.join(beneath).join(".")).ok()?;
-        let limit = |file: &str| sys::read_once(&folder, file, &mut [0; 32]).ok().and_then(leading_number).filter(|&n| n < V1_UNLIMITED);
+        let limit = |file: &str| {
+            sys::read_once(&folder, file, &mut [0; 32]).ok().and_then(leading_number).filter(|&n| n < V1_UNLIMITED)
+        };
         let oom_kills = |file: &str| number_after(sys::read_once(&folder, file, &mut [0; 256]).ok()?, "oom_kill ");
         let mut buffer = [0; 8192];
         let stat = sys::read_once(&folder, "memory.stat", &mut buffer).ok()?;
@@ -81,7 +87,9 @@ impl Hierarchy {
                 unreclaimable_bytes: sum(&["total_active_anon ", "total_inactive_anon ", "total_unevictable "]),
                 shared_bytes: sum(&["total_shmem "]),
                 swap_used_bytes: sum(&["total_swap "]),
-                swap_limit_bytes: limit("memory.memsw.limit_in_bytes").zip(limit_bytes).map(|(both, memory)| both.saturating_sub(memory)),
+                swap_limit_bytes: limit("memory.memsw.limit_in_bytes")
+                    .zip(limit_bytes)
+                    .map(|(both, memory)| both.saturating_sub(memory)),
                 oom_kills: oom_kills("memory.oom_control"),
             }
         } else {
@@ -104,8 +112,11 @@ fn search(folder: &Path, depth: usize, wanted: &impl Fn(&Path) -> bool) -> Optio
     if depth == 0 {
         return wanted(folder).then(String::new);
     }
-    let mut children = std::fs::read_dir(folder).ok()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    children.find_map(|child| Some(format!("/{}{}", child.file_name().to_str()?, search(&child.path(), depth - 1, wanted)?)))
+    let mut children =
+        std::fs::read_dir(folder).ok()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    children.find_map(|child| {
+        Some(format!("/{}{}", child.file_name().to_str()?, search(&child.path(), depth - 1, wanted)?))
+    })
 }
 
 /// Reads each cgroup at most once a pass.
@@ -146,7 +157,8 @@ impl Cgroups {
     /// The cgroups from `path` up to the root that have a limit. Each carries the tightest swap
     /// limit above it too, since that also binds it.
     pub fn limited_above(&mut self, path: &str) -> Vec<Arc<CgroupMemory>> {
-        let chain: Vec<_> = Path::new(path).ancestors().filter_map(|ancestor| self.memory(ancestor.to_str()?)).collect();
+        let chain: Vec<_> =
+            Path::new(path).ancestors().filter_map(|ancestor| self.memory(ancestor.to_str()?)).collect();
         let mut swap_left = None;
         let mut limited = Vec::new();
         for mut memory in chain.into_iter().rev() {
@@ -213,7 +225,10 @@ mod tests {
             "30 20 0:26 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n\
              31 20 0:27 /docker/x /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory",
             &[
-                ("memory/memory.stat", "shmem 1\ntotal_cache 900\ntotal_shmem 200\ntotal_swap 9\ntotal_active_anon 300\n"),
+                (
+                    "memory/memory.stat",
+                    "shmem 1\ntotal_cache 900\ntotal_shmem 200\ntotal_swap 9\ntotal_active_anon 300\n",
+                ),
                 ("memory/memory.limit_in_bytes", "1000\n"),
                 ("memory/memory.memsw.limit_in_bytes", "1500\n"),
                 ("memory/free/memory.stat", ""),
@@ -228,7 +243,8 @@ mod tests {
 
     #[test]
     fn paths_from_inside_a_cgroup_namespace_become_the_hosts() {
-        let inside = |root: &str| Hierarchy { folder: "/".into(), v1: false, shown: "/".into(), namespace_root: root.into() };
+        let inside =
+            |root: &str| Hierarchy { folder: "/".into(), v1: false, shown: "/".into(), namespace_root: root.into() };
         let paths = ["/", "/x", "/../y", "/../..", "/..z"];
         assert_eq!(paths.map(|path| inside("/a/b").absolute(path)), ["/a/b", "/a/b/x", "/a/y", "/", "/a/b/..z"]);
         assert_eq!(paths.map(|path| inside("").absolute(path)), paths);

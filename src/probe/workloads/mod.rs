@@ -107,12 +107,14 @@ impl Workloads {
         self.cgroups.begin_pass(self.now, depth == Depth::Thorough);
         self.list = workloads.into_iter().map(|(id, members)| self.with_memory(id, members, node)).collect();
         let needs_cgroup = |workload: &&Workload| workload.id.kind != WorkloadKind::User;
-        self.without_memory = self.list.iter().filter(needs_cgroup).filter(|workload| workload.memory.is_none()).count() as u64;
+        self.without_memory =
+            self.list.iter().filter(needs_cgroup).filter(|workload| workload.memory.is_none()).count() as u64;
     }
 
     fn identify(&mut self, process: &Process) -> (Arc<WorkloadId>, Members) {
         let hierarchy = self.cgroups.hierarchy.as_ref();
-        let path = hierarchy.map_or_else(|| process.cgroup.to_string(), |hierarchy| hierarchy.absolute(&process.cgroup));
+        let path =
+            hierarchy.map_or_else(|| process.cgroup.to_string(), |hierarchy| hierarchy.absolute(&process.cgroup));
         let placement = owner::place(&path);
         let nested = process.pid_namespace.filter(|&namespace| Some(namespace) != self.own_pid_namespace);
         let (owner, own_cgroup) = match (placement.owner, nested) {
@@ -135,7 +137,13 @@ impl Workloads {
         let memory = own.max_by_key(|memory| (memory.unreclaimable_bytes, memory.path.clone()));
         let limited = members.cgroups.iter().flat_map(|path| self.cgroups.limited_above(path));
         let tightest = limited.min_by_key(|memory| (memory.usage(node).map(|usage| usage.free()), memory.path.clone()));
-        Workload { id, uid: members.oldest.map_or(0, |(_, _, uid)| uid), processes: members.processes, memory, tightest }
+        Workload {
+            id,
+            uid: members.oldest.map_or(0, |(_, _, uid)| uid),
+            processes: members.processes,
+            memory,
+            tightest,
+        }
     }
 
     /// slurmstepd's title, `slurmstepd: [81234.0]`, is the one place that has a job's number.

@@ -29,7 +29,9 @@ impl NameFiles {
         Some(WorkloadId {
             namespace: namespace.into(),
             pod: pod.into(),
-            container: container.and_then(|id| self.pod_container(&format!("{pod}_{namespace}_"), id)).unwrap_or_default(),
+            container: container
+                .and_then(|id| self.pod_container(&format!("{pod}_{namespace}_"), id))
+                .unwrap_or_default(),
             ..WorkloadId::new(WorkloadKind::Pod, format!("{namespace}/{pod}"))
         })
     }
@@ -38,15 +40,18 @@ impl NameFiles {
         self.entries("/var/log/containers").find_map(|link| {
             let (container, link_id) = link.strip_prefix(prefix)?.strip_suffix(".log")?.rsplit_once('-')?;
             // A link's name is cut at 255 bytes, which shortens the id.
-            (!link_id.is_empty() && id.starts_with(link_id) && (link_id == id || link.len() == 255)).then(|| container.into())
+            (!link_id.is_empty() && id.starts_with(link_id) && (link_id == id || link.len() == 255))
+                .then(|| container.into())
         })
     }
 
     pub fn container(&self, id: &str, user: Option<Uid>) -> Option<String> {
         let home = user.and_then(|uid| nix::unistd::User::from_uid(uid.into()).ok()?).map(|user| user.dir);
         let in_home = |folder| home.iter().map(move |home| home.join(".local/share").join(folder));
-        let mut docker_roots = self.docker_roots.iter().cloned().chain(self.docker_data_root()).chain(in_home("docker"));
-        let mut podman_stores = [PathBuf::from("/var/lib/containers/storage")].into_iter().chain(in_home("containers/storage"));
+        let mut docker_roots =
+            self.docker_roots.iter().cloned().chain(self.docker_data_root()).chain(in_home("docker"));
+        let mut podman_stores =
+            [PathBuf::from("/var/lib/containers/storage")].into_iter().chain(in_home("containers/storage"));
         docker_roots
             .find_map(|root| self.docker_name(&root, id))
             .or_else(|| podman_stores.find_map(|store| self.podman_name(&store, id)))
@@ -81,7 +86,9 @@ impl NameFiles {
             names: Vec<String>,
         }
         let lists = ["containers.json", "volatile-containers.json"].into_iter();
-        let mut all = lists.filter_map(|list| self.json::<Vec<Container>>(&store.join("overlay-containers").join(list))).flatten();
+        let mut all = lists
+            .filter_map(|list| self.json::<Vec<Container>>(&store.join("overlay-containers").join(list)))
+            .flatten();
         all.find(|container| container.id == id)?.names.into_iter().next()
     }
 
@@ -129,7 +136,10 @@ mod tests {
             (&format!("var/log/containers/{}.log", &cut[..251]), ""),
         ]);
         let pod = names.pod("u1", Some(&id)).unwrap();
-        assert_eq!([pod.name, pod.namespace, pod.pod, pod.container], ["vision/train-7", "vision", "train-7", "side-car"]);
+        assert_eq!(
+            [pod.name, pod.namespace, pod.pod, pod.container],
+            ["vision/train-7", "vision", "train-7", "side-car"]
+        );
         assert_eq!(names.pod("u1", Some(&"cd".repeat(32))).unwrap().container, "");
         assert_eq!(names.pod("u2", Some(&id)).unwrap().container, "main");
         assert_eq!(names.pod("u3", None), None);
@@ -141,10 +151,17 @@ mod tests {
             ("var/lib/docker/containers/a/config.v2.json", r#"{"Config": {"Env": ["KEY=1"]}, "Name": "/web"}"#),
             ("etc/docker/daemon.json", r#"{"data-root": "/raid/docker"}"#),
             ("raid/docker/containers/b/config.v2.json", r#"{"Name": "/moved"}"#),
-            ("var/lib/containers/storage/overlay-containers/volatile-containers.json", r#"[{"id": "x"}, {"id": "c", "names": ["db"]}]"#),
+            (
+                "var/lib/containers/storage/overlay-containers/volatile-containers.json",
+                r#"[{"id": "x"}, {"id": "c", "names": ["db"]}]"#,
+            ),
             ("var/lib/docker/containers/fifo/other", ""),
         ]);
-        nix::unistd::mkfifo(&root.path().join("var/lib/docker/containers/fifo/config.v2.json"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        nix::unistd::mkfifo(
+            &root.path().join("var/lib/docker/containers/fifo/config.v2.json"),
+            nix::sys::stat::Mode::S_IRWXU,
+        )
+        .unwrap();
         let found = ["a", "b", "c", "d", "fifo"].map(|id| names.container(id, None).unwrap_or_default());
         assert_eq!(found, ["web", "moved", "db", "", ""]);
     }

@@ -5,9 +5,15 @@ use crate::model::{Uid, WorkloadKind};
 /// Whose a cgroup is, by the ids in its path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Owner {
-    Pod { uid: String, container: Option<String> },
+    Pod {
+        uid: String,
+        container: Option<String>,
+    },
     /// With the user whose store it is in, if it is rootless.
-    Container { id: String, user: Option<Uid> },
+    Container {
+        id: String,
+        user: Option<Uid>,
+    },
     /// From Slurm 26.05 the path has an id in place of the job number.
     SlurmId(String),
     /// The path gives the whole name.
@@ -78,7 +84,9 @@ fn container(step: &str, outer: Option<&Owner>) -> Option<Owner> {
         Some(Owner::Pod { uid, container }) => {
             Owner::Pod { uid: uid.clone(), container: Some(container.clone().unwrap_or_else(|| id.into())) }
         }
-        Some(&Owner::User(user) | &Owner::Container { user: Some(user), .. }) => Owner::Container { id: id.into(), user: Some(user) },
+        Some(&Owner::User(user) | &Owner::Container { user: Some(user), .. }) => {
+            Owner::Container { id: id.into(), user: Some(user) }
+        }
         _ => Owner::Container { id: id.into(), user: None },
     })
 }
@@ -118,7 +126,11 @@ mod tests {
     /// `|` marks where the owner's own cgroup ends.
     #[track_caller]
     fn check(pattern: &str, expected: Owner) {
-        let full = pattern.replace("U_ID", &UID.replace('-', "_")).replace("UID", UID).replace("OUTER", &"0".repeat(64)).replace("ID", &id());
+        let full = pattern
+            .replace("U_ID", &UID.replace('-', "_"))
+            .replace("UID", UID)
+            .replace("OUTER", &"0".repeat(64))
+            .replace("ID", &id());
         let path = full.replace('|', "");
         let placement = place(&path);
         assert_eq!((placement.owner, placement.root), (Some(expected), full.split('|').next().unwrap()), "{pattern}");
@@ -141,7 +153,10 @@ mod tests {
         ] {
             check(path, Owner::Container { id: id(), user: None });
         }
-        check("/user.slice/user-7.slice/user@7.service/user.slice/libpod-ID.scope", Owner::Container { id: id(), user: Some(7) });
+        check(
+            "/user.slice/user-7.slice/user@7.service/user.slice/libpod-ID.scope",
+            Owner::Container { id: id(), user: Some(7) },
+        );
         check("/machine.slice/libpod-conmon-ID.scope", Owner::Named(Unit, format!("libpod-conmon-{}.scope", id())));
         check("/lxc/db|/init.scope", Owner::Named(Container, "db".into()));
         check("/lxc.payload.db", Owner::Named(Container, "db".into()));
@@ -187,7 +202,10 @@ mod tests {
 
     #[test]
     fn units_and_users() {
-        check("/system.slice/system-a.slice/train\\x2d1.service|/payload", Owner::Named(Unit, "train-1.service".into()));
+        check(
+            "/system.slice/system-a.slice/train\\x2d1.service|/payload",
+            Owner::Named(Unit, "train-1.service".into()),
+        );
         check("/user.slice/user-1000.slice|/session-3.scope", Owner::User(1000));
         check("/user.slice/user-1000.slice|/user@1000.service/app.slice/a.service", Owner::User(1000));
         for path in ["", "/", "/podcast", "/../..", "/batch/job_7"] {
@@ -201,7 +219,8 @@ mod tests {
         let id = id();
         let pieces = ["/", "/", "pod", UID, &id, ".slice", ".scope", ":", "-", "lsf", "job.", "user-", "1", "é", "lxc"];
         for _ in 0..5000 {
-            let path: String = ["/"].into_iter().chain((0..random.usize(..12)).map(|_| random.choice(pieces).unwrap())).collect();
+            let path: String =
+                ["/"].into_iter().chain((0..random.usize(..12)).map(|_| random.choice(pieces).unwrap())).collect();
             assert!(path.starts_with(place(&path).root));
         }
     }

@@ -1,0 +1,47 @@
+//! Every resource of the node, its mounts and its workloads against its limit.
+
+use crate::model::{HashMap, Limit, ProcessId, Resource, Scope, Snapshot, Usage, WorkloadId};
+
+pub fn of(snapshot: &Snapshot) -> Vec<Limit> {
+    let mut limits = Vec::new();
+    let mut add = |resource, scope, usage: Option<Usage>, process| {
+        limits.extend(usage.map(|usage| Limit { resource, scope, usage, process }));
+    };
+    add(Resource::NodeMemory, Scope::Node, snapshot.node.memory_usage(), None);
+    add(Resource::SystemFds, Scope::Node, snapshot.node.fds, None);
+    for mount in &snapshot.mounts {
+        add(Resource::ShmBytes, Scope::Mount(mount.id.clone()), mount.bytes, None);
+        add(Resource::ShmInodes, Scope::Mount(mount.id.clone()), mount.inodes, None);
+    }
+    let worst = worst_processes(snapshot);
+    for workload in &snapshot.workloads {
+        let scope = || Scope::Workload(workload.id.clone());
+        let [fds, mappings] = worst.get(&*workload.id).copied().unwrap_or_default();
+        for (resource, worst) in [(Resource::OpenFds, fds), (Resource::Mappings, mappings)] {
+            add(resource, scope(), worst.map(|(usage, _)| usage), worst.map(|(_, process)| process));
+        }
+        add(
+            Resource::CgroupMemory,
+            scope(),
+            workload.tightest.as_ref().and_then(|memory| memory.usage(&snapshot.node)),
+            None,
+        );
+    }
+    limits
+}
+
+type Worst = Option<(Usage, ProcessId)>;
+
+/// For descriptors and for mappings. A sum would hide the one process that is about to fail.
+fn worst_processes(snapshot: &Snapshot) -> HashMap<&WorkloadId, [Worst; 2]> {
+    let mut worst: HashMap<_, [Worst; 2]> = HashMap::default();
+    for process in &snapshot.processes {
+        let usages = [process.fd_usage(), process.mapping_usage(snapshot.node.max_map_count)];
+        for (worst, usage) in worst.entry(&*process.workload).or_default().iter_mut().zip(usages) {
+            if let Some(usage) = usage.filter(|usage| worst.is_none_or(|(worst, _)| usage.ratio() > worst.ratio())) {
+                *worst = Some((usage, process.id));
+            }
+        }
+    }
+    worst
+}

@@ -1,0 +1,213 @@
+//! The operator's choice among orphans. A policy can only keep more than the proof requires.
+
+use std::time::Duration;
+
+use super::producers::{Collected, Producer};
+use crate::config::{Action, Gc, Rule};
+use crate::model::{Uid, WorkloadId};
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub settings: Gc,
+    /// Given on the command line: it replaces the built-in ages, and no rule goes below it.
+    pub min_age: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RuleId {
+    /// By its position in the config.
+    Configured(u16),
+    UnderPressure,
+    Default,
+}
+
+/// What rules can ask about an object.
+pub struct Subject<'a> {
+    pub producer: &'a Producer,
+    pub name: &'a str,
+    pub uid: Uid,
+    pub user: Option<&'a str>,
+    pub mount: &'a str,
+    pub workload: Option<&'a WorkloadId>,
+    /// How full its mount is, from 0 to 1.
+    pub pressure: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Collect {
+        rule: RuleId,
+        min_age: Duration,
+    },
+    Protect(RuleId),
+    /// The rule protects a workload or user that this object may or may not belong to.
+    Undecided(RuleId),
+    NotCovered,
+}
+
+impl Policy {
+    pub fn new(settings: &Gc) -> Self {
+        Self { settings: settings.clone(), min_age: None }
+    }
+
+    /// The first rule that matches decides, and the built-in rules come last.
+    pub fn decide(&self, subject: &Subject) -> Decision {
+        let collected = subject.producer.collected;
+        if collected == Collected::Never {
+            return Decision::NotCovered;
+        }
+        let usual_age = self.min_age.unwrap_or(self.settings.min_age.0);
+        let mut floor = self.min_age.unwrap_or_default();
+        for (rule, id) in self.settings.rules.iter().zip((0..).map(RuleId::Configured)) {
+            let min_age = rule.min_age.map_or(usual_age, |age| age.0);
+            let names_producer = !rule.producer.is_empty();
+            match (rule.action, applies(rule, subject)) {
+                (_, Some(false)) => {}
+                (Action::Protect, Some(true)) => return Decision::Protect(id),
+                (Action::Protect, None) => return Decision::Undecided(id),
+                (Action::Collect, _) if collected == Collected::OnRequest && !names_producer => {}
+                (Action::Collect, Some(true)) => return Decision::Collect { rule: id, min_age: min_age.max(floor) },
+                // The rule may be meant for this object, so no later one takes it sooner.
+                (Action::Collect, None) => floor = floor.max(min_age),
+            }
+        }
+        let pressed_age = self.settings.pressure_min_age.0;
+        match collected {
+            Collected::ByDefault
+                if self.min_age.is_none()
+                    && subject.pressure >= self.settings.pressure.0
+                    && pressed_age < usual_age =>
+            {
+                Decision::Collect { rule: RuleId::UnderPressure, min_age: pressed_age.max(floor) }
+            }
+            Collected::ByDefault => Decision::Collect { rule: RuleId::Default, min_age: usual_age.max(floor) },
+            _ => Decision::NotCovered,
+        }
+    }
+
+    /// As it reads in a sentence.
+    pub fn rule_name(&self, id: RuleId) -> String {
+        match id {
+            RuleId::Configured(index) => format!("rule {}", index + 1),
+            RuleId::UnderPressure => "the pressure rule".into(),
+            RuleId::Default => "the default rule".into(),
+        }
+    }
+
+    pub fn is_for_pressure(&self, id: RuleId) -> bool {
+        match id {
+            RuleId::Configured(index) => self.settings.rules[usize::from(index)].pressure.is_some(),
+            id => id == RuleId::UnderPressure,
+        }
+    }
+}
+
+/// `None` when that depends on something unknown.
+fn applies(rule: &Rule, subject: &Subject) -> Option<bool> {
+    let conditions = [
+        Some(rule.producer.allows(|producer| producer.eq_ignore_ascii_case(&subject.producer.name))),
+        Some(rule.name.allows(|name| name.matches(subject.name))),
+        Some(rule.mount.allows(|mount| mount.matches(subject.mount))),
+        Some(rule.pressure.is_none_or(|pressure| subject.pressure >= pressure.0)),
+        rule.user.may_allow(|user| user.is(subject.uid, subject.user)),
+        rule.workload.may_allow(|workload| Some(workload.matches_workload(subject.workload?))),
+    ];
+    if conditions.contains(&Some(false)) { Some(false) } else { conditions.iter().all(Option::is_some).then_some(true) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+    use crate::model::WorkloadKind;
+
+    fn decide(config: &str, name: &str, change: impl FnOnce(&mut Subject, &mut Policy)) -> Decision {
+        let config = Config::parse(config).unwrap();
+        let (catalogue, mut policy) = (config.catalogue(), Policy::new(&config.gc));
+        let workload = WorkloadId::new(WorkloadKind::Pod, "vision/train-7");
+        let producer = catalogue.get(catalogue.recognise(name.as_bytes()));
+        let mut subject = Subject {
+            producer,
+            name,
+            uid: 1000,
+            user: None,
+            mount: "/dev/shm",
+            workload: Some(&workload),
+            pressure: 0.0,
+        };
+        change(&mut subject, &mut policy);
+        policy.decide(&subject)
+    }
+
+    fn collect(rule: RuleId, seconds: u64) -> Decision {
+        Decision::Collect { rule, min_age: Duration::from_secs(seconds) }
+    }
+
+    #[test]
+    fn by_default_pressure_shortens_the_wait_but_widens_nothing() {
+        let full = |subject: &mut Subject, _: &mut Policy| subject.pressure = 1.0;
+        assert_eq!(decide("", "torch_1_2", |_, _| {}), collect(RuleId::Default, 600));
+        assert_eq!(decide("", "torch_1_2", full), collect(RuleId::UnderPressure, 30));
+        assert_eq!(decide("", "psm_01234567", full), Decision::NotCovered);
+    }
+
+    #[test]
+    fn each_condition_narrows_a_rule() {
+        for (condition, applies) in [
+            ("producer = 'torch'", true),
+            ("producer = ['nccl', 'joblib']", false),
+            ("name = 'torch_1_*'", true),
+            ("name = 'torch_2_*'", false),
+            ("user = 1000", true),
+            ("user = 'root'", false),
+            ("mount = '/dev/shm'", true),
+            ("mount = 'web:*'", false),
+            ("workload = 'vision/*'", true),
+            ("workload = 'audio/*'", false),
+            ("pressure = 0.9", false),
+        ] {
+            let decision = decide(&format!("[[gc.rules]]\naction = 'protect'\n{condition}"), "torch_1_2", |_, _| {});
+            assert_eq!(decision == Decision::Protect(RuleId::Configured(0)), applies, "{condition}");
+        }
+    }
+
+    #[test]
+    fn only_a_rule_that_names_a_producer_opts_it_in() {
+        let rules = "[[gc.rules]]\naction = 'collect'\nname = '*'\n[[gc.rules]]\naction = 'collect'\nproducer = 'python-shm'\nmin_age = '1h'";
+        assert_eq!(decide(rules, "psm_01234567", |_, _| {}), collect(RuleId::Configured(1), 3600));
+        assert_eq!(decide(rules, "torch_1_2", |_, _| {}), collect(RuleId::Configured(0), 600));
+        for name in ["paddle_1_2_3", "PostgreSQL.1", "torch_model.pt"] {
+            assert_eq!(decide(rules, name, |_, _| {}), Decision::NotCovered, "{name}");
+        }
+    }
+
+    #[test]
+    fn what_is_unknown_errs_toward_keeping() {
+        let unknown = |subject: &mut Subject, _: &mut Policy| subject.workload = None;
+        let rule = |rest| format!("[[gc.rules]]\nworkload = 'audio/*'\n{rest}");
+        assert_eq!(
+            decide(&rule("action = 'protect'"), "torch_1_2", unknown),
+            Decision::Undecided(RuleId::Configured(0))
+        );
+        assert_eq!(
+            decide(&rule("action = 'collect'\nmin_age = '1h'"), "torch_1_2", unknown),
+            collect(RuleId::Default, 3600)
+        );
+        assert_eq!(
+            decide(&rule("action = 'collect'\nmin_age = 0"), "torch_1_2", unknown),
+            collect(RuleId::Default, 600)
+        );
+    }
+
+    #[test]
+    fn an_age_on_the_command_line_is_never_undercut() {
+        let an_hour = |subject: &mut Subject, policy: &mut Policy| {
+            (subject.pressure, policy.min_age) = (1.0, Some(Duration::from_secs(3600)))
+        };
+        assert_eq!(decide("", "torch_1_2", an_hour), collect(RuleId::Default, 3600));
+        assert_eq!(
+            decide("[[gc.rules]]\naction = 'collect'\nmin_age = 0", "torch_1_2", an_hour),
+            collect(RuleId::Configured(0), 3600)
+        );
+    }
+}

@@ -1,0 +1,200 @@
+//! The built-in producers. To add one, add an entry here and its names to the test below.
+
+use super::{Collected, Custodian, Producer};
+
+pub fn built_in() -> Vec<Producer> {
+    let mut producers = vec![
+        never("other", "", "no known producer makes this name, so it is a user's data"),
+        on_request("sysv", "", "System V segments persist by design").mode(0o777),
+        // To 1.9 PID_RANDOM, in 1.10 PID_COUNTER, since then PID_RANDOM_COUNTER.
+        collected("torch", r"torch_(?<pid>\d+)_\d+(_\d+)?").custodian("torch_shm_manager").library("libc10"),
+        collected("nccl", r"nccl-([[:alnum:]]{6}|shm-(send|recv)-[0-9a-f]+-\d+-\d+-\d+)"),
+        // Older runtimes ask for 0666.
+        collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666),
+        collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").tracked(),
+        collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").tracked(),
+        collected("joblib", r"joblib_memmapping_folder_(?<pid>\d+)_[0-9a-f]+(_[0-9a-f]+)?").folder(),
+        collected("openmpi", r"vader_segment\..+\.[0-9a-f]+\.\d+"),
+        collected("openmpi", r"sm_segment\..+\.\d+\.[0-9a-f]+\.\d+"),
+        collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
+        never("psm-affinity", r"psm[23]_.*affinity_shm.*", "every job on the node shares it"),
+        collected("psm", r"psm(_shm\.[0-9a-f-]+|2_shm\.[0-9a-f]+|3_shm\.\d+\.[0-9a-f.-]+)").mode(0o700),
+        collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap"),
+        collected("triton", r"triton_python_backend_shm_region_[0-9a-f-]+").mode(0o644),
+        on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").tracked(),
+        on_request("paddle", r"paddle_(?<pid>\d+)_\d+_\d+", "a batch in flight has no holder and no custodian"),
+        on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").tracked(),
+        on_request("sglang", r"multi_tokenizer_args_(?<pid>\d+)", "it has no holder during a hand-off").tracked(),
+        on_request(
+            "mosaicml",
+            r"(?<group>\d{6})_(locals|barrier|next_epoch|resume|epoch_data|epoch_shape|cache_usage|shard_states|shard_access_times)",
+            "its number is a slot that later jobs reuse",
+        )
+        .tracked(),
+        on_request("deepspeed", r"deepspeed_allreduce_buffer_(?<group>\d+_.*_\d+)_\d+", "later jobs reuse it on purpose"),
+        on_request("cuda", r"cuda\.shm\.[0-9a-f]+\.(?<hexpid>[0-9a-f]+)\.[0-9a-f]+", "MPS clients need it while the daemon runs")
+            .custodian("nvidia-cuda-mps-control")
+            .mode(0o666),
+        on_request("libfabric", r"(?<pid>\d+):\d+:\d+", "peers open it by name at any time"),
+        only_held("ray", r"plasma[[:alnum:]]{6}"),
+        only_held("dali", r"nvidia_dali_[[:alnum:]]{6}"),
+        only_held("mxnet", r"mx_[0-9a-f]+_[0-9a-f]+"),
+        only_held("ucx", r"ucx_shm_posix_[0-9a-f]+"),
+        only_held("python-heap", r"pym-\d+-.+"),
+        only_held("intel-mpi", r"Intel_MPI_[[:alnum:]]{6}"),
+        only_held("chromium", r"\.org\.chromium\.Chromium\.[[:alnum:]]{6}"),
+        never("dlrover", r"(.+_)?ckpt_shm_\d+", "it is the newest checkpoint, left for the restarted trainer"),
+        never("postgresql", r"PostgreSQL\.\d+", "the server keeps it while nobody holds it"),
+        self_managed("lttng", r"lttng-ust-wait-.+"),
+        self_managed("pulseaudio", r"pulse-shm-\d+"),
+        self_managed("fastdds", r"(sem\.)?fast(rtps|dds)_.+"),
+        self_managed("iceoryx", r"(iceoryx_mgmt|iox1_.+)"),
+        self_managed("libqb", r"qb-.+"),
+    ];
+    // This holds because the patterns above keep their alternatives and options inside brackets.
+    for producer in &mut producers {
+        producer.prefix =
+            producer.pattern.chars().take_while(|&c| c.is_ascii_alphanumeric() || "_-".contains(c)).collect();
+    }
+    producers
+}
+
+fn collected(name: &str, pattern: &str) -> Producer {
+    Producer { collected: Collected::ByDefault, ..Producer::new(name, pattern) }
+}
+
+fn on_request(name: &str, pattern: &str, caution: &'static str) -> Producer {
+    Producer { collected: Collected::OnRequest, caution, ..Producer::new(name, pattern) }
+}
+
+fn never(name: &str, pattern: &str, caution: &'static str) -> Producer {
+    Producer { collected: Collected::Never, caution, ..Producer::new(name, pattern) }
+}
+
+fn only_held(name: &str, pattern: &str) -> Producer {
+    never(name, pattern, "its producer unlinks at once, so one that keeps its name is not understood")
+}
+
+fn self_managed(name: &str, pattern: &str) -> Producer {
+    never(name, pattern, "its producer manages its own")
+}
+
+impl Producer {
+    fn mode(self, mode: u16) -> Self {
+        Self { mode, ..self }
+    }
+
+    fn folder(self) -> Self {
+        Self { folder: true, mode: 0o777, ..self }
+    }
+
+    fn library(self, library: &str) -> Self {
+        Self { creator_library: Some(library.into()), ..self }
+    }
+
+    fn custodian(self, command: &str) -> Self {
+        Self { custodians: vec![Custodian::Command(command.into())], ..self }
+    }
+
+    /// Looked after by Python's tracker, which had another name before 3.8.
+    fn tracked(self) -> Self {
+        Self {
+            custodians: ["resource_tracker", "semaphore_tracker"].map(|part| Custodian::Argument(part.into())).into(),
+            ..self
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Catalogue;
+    use super::*;
+
+    /// A name, its producer and the creator's pid in it.
+    const NAMES: &[(&str, &str, Option<u32>)] = &[
+        ("torch_18693_1954506624", "torch", Some(18693)),
+        ("torch_3_2736277857_17", "torch", Some(3)),
+        ("nccl-aB3xZ9", "nccl", None),
+        ("nccl-shm-recv-6a1f0c2d-0-1-2", "nccl", None),
+        ("__KMP_REGISTERED_LIB_10_0", "openmp", Some(10)),
+        ("__KMP_REGISTERED_LIB_10", "openmp", Some(10)),
+        ("sem.mp-a_9xk2lq", "python-semaphore", None),
+        ("sem.loky-10-u_z97d1v", "python-semaphore", Some(10)),
+        ("joblib_memmapping_folder_10_00f2c6b9_26650717", "joblib", Some(10)),
+        ("vader_segment.gpu3.example.0.6ce80001.1", "openmpi", None),
+        ("sm_segment.gpu3.1000.6ce80001.0", "openmpi", None),
+        ("mpich_shar_tmpAb12Cd", "mpich", None),
+        ("psm2_shm.1000a3f", "psm", None),
+        ("psm3_shm.1000.5f2c.0", "psm", None),
+        ("psm2_hfi_affinity_shm.1", "psm-affinity", None),
+        ("vllm_offload_4c1e-77.mmap", "vllm-offload", None),
+        ("triton_python_backend_shm_region_3", "triton", None),
+        ("psm_01d536d2", "python-shm", None),
+        ("paddle_77_1234_5", "paddle", Some(77)),
+        ("sgl_shm_mm_412_9f3a", "sglang", Some(412)),
+        ("multi_tokenizer_args_412", "sglang", Some(412)),
+        ("000003_next_epoch", "mosaicml", None),
+        ("deepspeed_allreduce_buffer_1000_127.0.0.1_29500_3", "deepspeed", None),
+        ("cuda.shm.3e8.1f4.1", "cuda", Some(500)),
+        ("4312:1000:0", "libfabric", Some(4312)),
+        ("plasmaQx81Lm", "ray", None),
+        ("nvidia_dali_Qx81Lm", "dali", None),
+        ("mx_000010d8_00000001", "mxnet", None),
+        ("ucx_shm_posix_1a2b3c", "ucx", None),
+        ("pym-51-k2j4", "python-heap", None),
+        ("Intel_MPI_Qx81Lm", "intel-mpi", None),
+        (".org.chromium.Chromium.Qx81Lm", "chromium", None),
+        ("ckpt_shm_0", "dlrover", None),
+        ("run7_ckpt_shm_1", "dlrover", None),
+        ("PostgreSQL.1804289383", "postgresql", None),
+        ("lttng-ust-wait-8-1000", "lttng", None),
+        ("pulse-shm-12345", "pulseaudio", None),
+        ("fastrtps_port7411", "fastdds", None),
+        ("iceoryx_mgmt", "iceoryx", None),
+        ("iox1_0_i_management", "iceoryx", None),
+        ("qb-1201-1305-9-x1", "libqb", None),
+    ];
+
+    #[test]
+    fn every_entry_recognises_its_names() {
+        let catalogue = Catalogue::new([]);
+        for &(name, producer, creator) in NAMES {
+            let found = catalogue.get(catalogue.recognise(name.as_bytes()));
+            assert_eq!(found.name, producer, "{name}");
+            assert_eq!(found.parts(name.as_bytes()).unwrap().creator, creator, "{name}");
+        }
+        for producer in built_in().iter().filter(|producer| !producer.pattern.is_empty()) {
+            assert!(
+                NAMES.iter().any(|(name, ..)| producer.makes(name.as_bytes())),
+                "no name tests {}",
+                producer.pattern
+            );
+        }
+        assert_eq!([Catalogue::OTHER, Catalogue::SYSV].map(|id| &catalogue.get(id).name), ["other", "sysv"]);
+    }
+
+    #[test]
+    fn look_alikes_are_users_data() {
+        let catalogue = Catalogue::new([]);
+        for name in [
+            "torch_model.pt",
+            "torch_cache",
+            "torch_1_2.bak",
+            "torch_1_2\n",
+            "xtorch_1_2",
+            "torch_１_2",
+            "nccl-debug.log",
+            "",
+        ] {
+            assert_eq!(catalogue.recognise(name.as_bytes()), Catalogue::OTHER, "{name}");
+        }
+    }
+
+    #[test]
+    fn the_docs_list_every_producer() {
+        let docs = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/policy.md")).unwrap();
+        for producer in built_in() {
+            assert!(docs.contains(&format!("`{}`", producer.name)), "docs/policy.md lacks {}", producer.name);
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Verdicts, and the reasons for them in plain words.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::analysis::policy::{Policy, RuleId};
+use crate::analysis::producers::{Collected, Producer};
+use crate::model::{Pid, ProcessId, Segment, Snapshot};
+use crate::text;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// A process holds it
+    #[value(name = "in_use", alias = "in-use")]
+    InUse,
+    /// Nobody holds it, but it is young, or its creator or a custodian lives
+    Waiting,
+    /// Proved to be garbage
+    Orphan,
+    /// No policy covers it, or one protects it
+    Unmanaged,
+    /// The evidence is incomplete
+    Unknown,
+}
+
+impl Verdict {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::InUse => "in_use",
+            Self::Waiting => "waiting",
+            Self::Orphan => "orphan",
+            Self::Unmanaged => "unmanaged",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// The outcome of test 7.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum KernelAnswer {
+    Unheld,
+    Held,
+    /// It was written, replaced or removed since it was listed.
+    Changed,
+    Denied,
+    /// Leases are switched off, or this kernel refuses all of them on tmpfs.
+    LeasesUnusable,
+    Failed,
+    NotAsked,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reason {
+    Held,
+    GroupInUse,
+    GroupKept(Verdict),
+    GroupUnlisted,
+    NotCovered,
+    UnlikeItsProducers,
+    BehindLink,
+    Protected(RuleId),
+    MayBeProtected(RuleId),
+    PartialView,
+    HiddenProcesses,
+    UnreadProcess(Pid),
+    Creator(ProcessId),
+    Custodian { process: ProcessId, creator_known: bool },
+    Young { min_age: Duration },
+    Kernel(KernelAnswer),
+    Orphan(RuleId),
+}
+
+impl Reason {
+    pub fn verdict(self) -> Verdict {
+        match self {
+            Self::Held | Self::Kernel(KernelAnswer::Held) => Verdict::InUse,
+            Self::GroupInUse | Self::Creator(_) | Self::Custodian { .. } | Self::Young { .. } => Verdict::Waiting,
+            Self::Kernel(KernelAnswer::Changed) => Verdict::Waiting,
+            Self::NotCovered | Self::UnlikeItsProducers | Self::BehindLink | Self::Protected(_) => Verdict::Unmanaged,
+            Self::MayBeProtected(_) | Self::PartialView | Self::HiddenProcesses | Self::UnreadProcess(_) => {
+                Verdict::Unknown
+            }
+            Self::GroupUnlisted | Self::Kernel(_) => Verdict::Unknown,
+            Self::GroupKept(verdict) => verdict,
+            Self::Orphan(_) => Verdict::Orphan,
+        }
+    }
+
+    pub(super) fn for_rest_of_group(self) -> Self {
+        match (self, self.verdict()) {
+            (Self::GroupInUse, _) | (_, Verdict::InUse) => Self::GroupInUse,
+            (_, verdict) => Self::GroupKept(verdict),
+        }
+    }
+
+    pub fn in_words(
+        self,
+        segment: Option<&Segment>,
+        producer: &Producer,
+        snapshot: &Snapshot,
+        policy: &Policy,
+    ) -> String {
+        let who = |id: ProcessId| {
+            format!("{} {}", snapshot.process(id).map_or("process", |process| &process.command), id.pid)
+        };
+        let name = &producer.name;
+        let why = match self {
+            Self::Held => {
+                let mut holders = segment.into_iter().flat_map(|segment| snapshot.inventory.holders_of(segment));
+                let first = holders.next().map_or("a process".into(), |holder| who(holder.id));
+                return match holders.count() as u64 {
+                    0 => format!("held by {first}"),
+                    more => format!("held by {first} and {}", text::counted(more, "other")),
+                };
+            }
+            Self::Orphan(rule) => {
+                return format!(
+                    "no process holds it or can still come for it, and {} collects it",
+                    policy.rule_name(rule)
+                );
+            }
+            Self::GroupInUse => "another file of its group is in use".into(),
+            Self::GroupKept(_) => "another file of its group is kept".into(),
+            Self::GroupUnlisted => "its mount has too many files to be sure of the rest of its group".into(),
+            Self::NotCovered if producer.collected == Collected::OnRequest => {
+                format!("{name} is collected only under a rule that names it, since {}", producer.caution)
+            }
+            Self::NotCovered => producer.caution.into(),
+            Self::UnlikeItsProducers => {
+                format!("it has a {name} name, but not the place, type, mode or single link of one")
+            }
+            Self::BehindLink => "its mount is reached through a symbolic link".into(),
+            Self::Protected(rule) => format!("{} protects it", policy.rule_name(rule)),
+            Self::MayBeProtected(rule) => {
+                format!("{} may protect it: its workload or user is not known", policy.rule_name(rule))
+            }
+            Self::PartialView => "the view is partial: processes outside this container may use the mount".into(),
+            Self::HiddenProcesses => "the view is partial: /proc hides other users' processes".into(),
+            Self::UnreadProcess(pid) => format!("process {pid} could not be read, and may need it"),
+            Self::Creator(id) => format!("{}, which may have made it, still runs", who(id)),
+            Self::Custodian { process, creator_known } => {
+                let kind = snapshot
+                    .process(process)
+                    .and_then(|process| producer.custodians.iter().find(|kind| kind.is(process)));
+                let doubt = if creator_known {
+                    ""
+                } else {
+                    " (no agent saw who made it, so any older one of this user counts)"
+                };
+                format!("{} {} may still deliver it{doubt}", kind.map_or("custodian", |kind| kind.name()), process.pid)
+            }
+            Self::Young { min_age } => format!("it has not yet been seen untouched for {}", text::duration(min_age)),
+            Self::Kernel(answer) => answer.in_words().into(),
+        };
+        format!("kept: {why}")
+    }
+}
+
+impl KernelAnswer {
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::Unheld => "the kernel confirms that nobody has it open",
+            Self::Held => "the kernel says that somebody has it open",
+            Self::Changed => "it has changed since it was listed",
+            Self::Denied => "only its owner or root can prove that nobody has it open",
+            Self::LeasesUnusable => "file leases do not work here (they need Linux 5.3 and fs.leases-enable=1)",
+            Self::Failed => "the kernel could not be asked whether somebody has it open",
+            Self::NotAsked => "the kernel has not been asked yet whether somebody has it open",
+        }
+    }
+}

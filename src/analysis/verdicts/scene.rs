@@ -1,0 +1,199 @@
+//! A node that tests act out, with one mount, which is /dev/shm to all.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{KernelAnswer, Sightings, Verdict};
+use crate::analysis::policy::Policy;
+use crate::analysis::{Analysis, Analyst};
+use crate::config::Config;
+use crate::model::*;
+
+pub const DEVICE: Device = Device(30);
+
+pub struct File {
+    pub name: String,
+    pub inode: u64,
+    pub facts: FileFacts,
+    pub holders: Vec<Pid>,
+    /// Open where /proc does not show it, as on a socket.
+    pub hidden_holder: bool,
+}
+
+pub struct Scene {
+    pub time: Moment,
+    pub view: View,
+    pub mount: Mount,
+    pub files: Vec<File>,
+    pub processes: BTreeMap<Pid, Process>,
+    pub without_torch: Vec<Pid>,
+    pub analyst: Analyst,
+    exited: Vec<Exit>,
+    /// Processes that were alive at some analysis.
+    seen: HashSet<ProcessId>,
+    watched_since: Duration,
+    last_number: u32,
+}
+
+impl Scene {
+    /// As a command sees it, with a minimum age of zero.
+    pub fn new() -> Self {
+        Self::with("[gc]\nmin_age = 0", Sightings::default())
+    }
+
+    pub fn with(config: &str, sightings: Sightings) -> Self {
+        let config = Config::parse(config).unwrap();
+        let time = Moment { wall: WallTime::new(1_700_000_000, 0), uptime: Duration::from_secs(100_000) };
+        Self {
+            time,
+            view: View { whole_node: true, ..View::default() },
+            mount: Mount { id: "/dev/shm".into(), device: DEVICE, ..Mount::default() },
+            files: Vec::new(),
+            processes: BTreeMap::new(),
+            without_torch: Vec::new(),
+            analyst: Analyst::new(config.catalogue(), Policy::new(&config.gc), sightings.into()),
+            exited: Vec::new(),
+            seen: HashSet::default(),
+            watched_since: time.uptime,
+            last_number: 100,
+        }
+    }
+
+    pub fn pass(&mut self, seconds: u64) {
+        self.time.uptime += Duration::from_secs(seconds);
+        self.step_clock(seconds as i64);
+    }
+
+    pub fn step_clock(&mut self, seconds: i64) {
+        self.time.wall.0 += seconds * 1_000_000_000;
+    }
+
+    /// Makes the next analysis a fresh command's.
+    pub fn forget(&mut self) {
+        self.analyst.sightings = Arc::default();
+        self.exited.clear();
+        self.watched_since = Duration::MAX;
+    }
+
+    pub fn start(&mut self, command: &str) -> Pid {
+        self.last_number += 1;
+        let id = ProcessId { pid: self.last_number, start_ticks: self.time.uptime.as_secs() * 100 };
+        let (command, shm) = (command.into(), ShmMount::On(DEVICE));
+        let process = Process {
+            id,
+            parent: 1,
+            own_pid: id.pid,
+            command,
+            shm,
+            uid: 1000,
+            pid_namespace: Some(1),
+            ..Process::default()
+        };
+        self.processes.insert(id.pid, process);
+        id.pid
+    }
+
+    pub fn start_in(&mut self, workload: &str, command: &str) -> Pid {
+        let pid = self.start(command);
+        self.process(pid).workload = Arc::new(WorkloadId::new(WorkloadKind::Unit, workload));
+        pid
+    }
+
+    pub fn process(&mut self, pid: Pid) -> &mut Process {
+        self.processes.get_mut(&pid).unwrap()
+    }
+
+    pub fn exit(&mut self, pid: Pid) {
+        self.files.iter_mut().for_each(|file| file.holders.retain(|&holder| holder != pid));
+        let process = self.processes.remove(&pid).filter(|process| self.seen.contains(&process.id));
+        self.exited.extend(process.map(|process| Exit { process: process.into(), noticed: self.time.uptime }));
+    }
+
+    /// Makes a file that `pid` holds.
+    pub fn create(&mut self, pid: Pid, name: &str) -> &mut File {
+        let file = self.leave(name);
+        file.holders.push(pid);
+        file
+    }
+
+    /// Makes a file that nobody holds.
+    pub fn leave(&mut self, name: &str) -> &mut File {
+        self.last_number += 1;
+        let now = self.time.wall;
+        let facts = FileFacts {
+            size_bytes: 4096,
+            allocated_bytes: 4096,
+            uid: 1000,
+            mode: 0o600,
+            links: 1,
+            born: now,
+            touched: now,
+        };
+        self.files.push(File {
+            name: name.into(),
+            inode: self.last_number.into(),
+            facts,
+            holders: Vec::new(),
+            hidden_holder: false,
+        });
+        self.files.last_mut().unwrap()
+    }
+
+    pub fn analyse(&mut self) -> Analysis {
+        self.seen.extend(self.processes.values().map(|process| process.id));
+        let holder = |process: &Process| Holder {
+            id: process.id,
+            workload: process.workload.clone(),
+            libraries: (!self.without_torch.contains(&process.id.pid)).into(),
+            true_at: self.time.uptime,
+            ..Holder::default()
+        };
+        let segment = |file: &File| Segment {
+            id: SegmentId::file(DEVICE, file.inode),
+            name: Name::new(&file.name),
+            facts: Some(file.facts),
+            holders: self
+                .processes
+                .keys()
+                .zip(0..)
+                .filter(|(pid, _)| file.holders.contains(pid))
+                .map(|(_, index)| index)
+                .collect(),
+            ..Segment::default()
+        };
+        let inventory = Inventory {
+            listed: self.time,
+            segments: self.files.iter().map(segment).collect(),
+            holders: self.processes.values().map(holder).collect(),
+            listings: [(DEVICE, Arc::new(Listing { complete: true, ..Listing::default() }))].into_iter().collect(),
+        };
+        let snapshot = Snapshot {
+            time: self.time,
+            mounts: vec![self.mount.clone()],
+            processes: self.processes.values().cloned().map(Arc::new).collect(),
+            exited: self.exited.clone(),
+            watched_since: self.watched_since,
+            inventory: inventory.into(),
+            view: self.view.clone(),
+            ..Snapshot::default()
+        };
+        self.analyst.analyse(snapshot, |_, candidates| {
+            let hidden = |inode| self.files.iter().any(|file| file.inode == inode && file.hidden_holder);
+            let answer = |inode| if hidden(inode) { KernelAnswer::Held } else { KernelAnswer::Unheld };
+            candidates.iter().map(|candidate| answer(candidate.object.id.inode)).collect()
+        })
+    }
+
+    /// Of each file, in the order they were made.
+    pub fn verdicts(&mut self) -> Vec<Verdict> {
+        self.analyse().segments().map(|(_, judgement)| judgement.verdict()).collect()
+    }
+
+    /// Of the newest file.
+    pub fn reason(&mut self) -> String {
+        let analysis = self.analyse();
+        let (segment, judgement) = analysis.segments().last().unwrap();
+        analysis.reason(segment, judgement)
+    }
+}

@@ -1,0 +1,144 @@
+//! The settings, and their defaults. `config/config.toml` documents each.
+
+mod file;
+mod rules;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use file::{ConfigError, ConfigSource};
+pub use rules::{Action, AddedProducer, Rule};
+use serde::{Deserialize, Serialize};
+pub use values::{Glob, ListenAddress, Ratio, Size, Span, User};
+
+use crate::analysis::producers::Catalogue;
+use crate::probe::{self, ProbeChoice};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Config {
+    pub web: Web,
+    pub scan: Scan,
+    pub metrics: Metrics,
+    pub gc: Gc,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub producers: Vec<AddedProducer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Web {
+    pub listen_address: ListenAddress,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Scan {
+    #[serde(deserialize_with = "values::at_least_a_second")]
+    pub inventory_interval: Span,
+    #[serde(deserialize_with = "values::cpu_percent")]
+    pub cpu_percent: f64,
+    #[serde(deserialize_with = "values::absolute_paths")]
+    pub extra_mounts: Vec<PathBuf>,
+    #[serde(deserialize_with = "values::absolute_paths")]
+    pub docker_roots: Vec<PathBuf>,
+    #[serde(deserialize_with = "values::count")]
+    pub max_files_per_user: usize,
+}
+
+impl Default for Scan {
+    fn default() -> Self {
+        Self {
+            inventory_interval: Span(Duration::from_secs(5)),
+            cpu_percent: 1.5,
+            extra_mounts: Vec::new(),
+            docker_roots: vec!["/var/lib/docker".into()],
+            max_files_per_user: 200_000,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Metrics {
+    #[serde(deserialize_with = "values::count")]
+    pub max_mounts: usize,
+    #[serde(deserialize_with = "values::count")]
+    pub max_workloads: usize,
+    #[serde(deserialize_with = "values::count")]
+    pub max_processes: usize,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self { max_mounts: 24, max_workloads: 48, max_processes: 24 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GcMode {
+    Off,
+    #[default]
+    DryRun,
+    Enforce,
+}
+
+values::keywords!(GcMode { Off = "off", DryRun = "dry-run", Enforce = "enforce" });
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Gc {
+    pub mode: GcMode,
+    pub min_age: Span,
+    #[serde(deserialize_with = "values::not_zero")]
+    pub interval: Span,
+    pub assume_full_view: bool,
+    pub pressure: Ratio,
+    pub pressure_min_age: Span,
+    /// Zero is no limit.
+    #[serde(deserialize_with = "values::count")]
+    pub max_objects_per_pass: usize,
+    pub max_bytes_per_pass: Size,
+    #[serde(deserialize_with = "values::at_least_a_mebibyte")]
+    pub audit_max_size: Size,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<Rule>,
+}
+
+impl Default for Gc {
+    fn default() -> Self {
+        Self {
+            mode: GcMode::default(),
+            min_age: Span(Duration::from_secs(600)),
+            interval: Span(Duration::from_secs(60)),
+            assume_full_view: false,
+            pressure: Ratio(0.5),
+            pressure_min_age: Span(Duration::from_secs(30)),
+            max_objects_per_pass: 0,
+            max_bytes_per_pass: Size(0),
+            audit_max_size: Size(64 << 20),
+            rules: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn catalogue(&self) -> Catalogue {
+        Catalogue::new(self.producers.iter().map(AddedProducer::to_producer))
+    }
+
+    pub fn probe_options(&self) -> probe::Options {
+        probe::Options {
+            probe: ProbeChoice::Auto,
+            extra_mounts: self.scan.extra_mounts.clone(),
+            docker_roots: self.scan.docker_roots.clone(),
+            libraries: self.catalogue().libraries().to_vec(),
+            max_files_per_user: self.scan.max_files_per_user,
+            inventory_interval: self.scan.inventory_interval.0,
+            cpu_share: self.scan.cpu_percent / 100.0,
+        }
+    }
+}

@@ -1,0 +1,107 @@
+use super::*;
+
+const EXAMPLE: &str = include_str!("../../config/config.toml");
+
+/// The example with its commented-out rule and producer switched on.
+fn example_in_full() -> String {
+    let is_setting =
+        |line: &&str| line.starts_with("[[") || line.split_once(" = ").is_some_and(|(key, _)| !key.contains(' '));
+    EXAMPLE
+        .lines()
+        .map(|line| line.strip_prefix("# ").filter(is_setting).unwrap_or(line))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+fn keys(table: &toml::Table, prefix: &str) -> Vec<String> {
+    let of_entry = |(key, value): (&String, &toml::Value)| match value
+        .as_table()
+        .or_else(|| value.as_array()?.first()?.as_table())
+    {
+        Some(table) => keys(table, &format!("{prefix}{key}.")),
+        None => vec![format!("{prefix}{key}")],
+    };
+    table.iter().flat_map(of_entry).collect()
+}
+
+#[test]
+fn the_example_spells_out_exactly_the_defaults() {
+    assert_eq!(Config::parse(EXAMPLE).unwrap(), Config::default());
+    assert_eq!(keys(&EXAMPLE.parse().unwrap(), ""), keys(&toml::Table::try_from(Config::default()).unwrap(), ""));
+}
+
+#[test]
+fn the_reference_has_every_key_and_no_other() {
+    let docs = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/config.md")).unwrap();
+    let mut documented: Vec<_> = docs
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `")?.split('`').next())
+        .filter(|key| key.contains('.'))
+        .collect();
+    documented.sort_unstable();
+    let mut all = keys(&example_in_full().parse().unwrap(), "");
+    all.sort();
+    assert_eq!(documented, all);
+}
+
+#[test]
+fn the_settings_in_effect_read_back_the_same() {
+    let config = Config::parse(&example_in_full()).unwrap();
+    assert_eq!((config.gc.rules.len(), config.producers.len()), (1, 1));
+    assert_eq!(Config::parse(&toml::to_string(&config).unwrap()).unwrap(), config);
+}
+
+#[test]
+fn a_config_reads_as_its_author_meant() {
+    let meant =
+        Config::parse("[gc]\nmode = \"dry-run\"\nmin_age = \"90m\"\nassume_full_view = true\npressure = 0.8").unwrap();
+    let written = "[GC]\nMode\u{a0}= “DRY_RUN”\nmin_age = '1h 30m'\nassume_full_view = True # yes\npressure = '80%'";
+    assert_eq!(Config::parse(written).unwrap(), meant);
+}
+
+#[test]
+fn a_fault_names_its_line_its_key_and_what_was_expected() {
+    for (text, expected) in [
+        ("\n[gc]\nmin-age = '1m'", "3: gc.min-age: unknown key; did you mean \"min_age\"?"),
+        ("[zzz]", "1: zzz: unknown key; expected one of web, scan, metrics, gc,"),
+        ("[gc]\nmode = 'on'", "2: gc.mode: expected one of \"off\", \"dry-run\", \"enforce\", not \"on\""),
+        ("[gc]\nmin_age = 10", "2: gc.min_age: 10 has no unit"),
+        ("[gc]\nmin_age = true", "2: gc.min_age: invalid type: boolean `true`, expected a duration"),
+        ("[gc]\npressure = 80", "2: gc.pressure: expected a ratio from 0 to 1, or a percentage"),
+        ("[gc]\ninterval = 0", "2: gc.interval: expected more than zero"),
+        ("[web]\nlisten_address = 10746", "2: web.listen_address: expected an address such as"),
+        ("[scan]\nextra_mounts = ['scratch']", "2: scan.extra_mounts: expected an absolute path"),
+        ("[metrics]\nmax_mounts = -1", "2: metrics.max_mounts: expected a whole number"),
+        ("[[gc.rules]]\nuser = 'a'", "1: gc.rules[0]: missing key `action`"),
+        ("[[gc.rules]]\naction = 'collect'\nuser = []", "3: gc.rules[0].user: an empty list"),
+        ("[[gc.rules]]\naction = 'protect'\nmin_age = '1d'", "3: gc.rules[0].min_age: a protect rule keeps for ever"),
+        (
+            "[[gc.rules]]\naction = 'protect'\nproducer = 'troch'",
+            "3: gc.rules[0].producer: there is no producer \"troch\"; did you mean \"torch\"?",
+        ),
+        (
+            "[[gc.rules]]\naction = 'collect'\nproducer = 'postgresql'",
+            "3: gc.rules[0].producer: \"postgresql\" is never collected",
+        ),
+        ("[[producers]]\nname = 'torch'\npattern = 'a'", "2: producers[0].name: \"torch\" is a built-in"),
+        ("[[producers]]\nname = 'a'\npattern = 'a)|(b'", "3: producers[0].pattern: expected a regular expression"),
+        ("[[producers]]\nname = 'a'\npattern = 'a(?<pdi>.)'", "3: producers[0].pattern: expected groups named pid"),
+        (
+            "[[producers]]\nname = 'a'\npattern = 'a'\nmode = 0o644",
+            "4: producers[0].mode: expected permissions in quotes",
+        ),
+    ] {
+        let message = Config::parse(text).unwrap_err().to_string();
+        assert!(message.starts_with(expected), "{text}\ngave: {message}");
+    }
+    let unquoted = Config::parse("[gc]\nmode = enforce").unwrap_err().to_string();
+    assert!(unquoted.starts_with("2: ") && unquoted.ends_with("in: mode = enforce"), "{unquoted}");
+}
+
+#[test]
+fn a_rule_or_producer_that_matches_everything_gets_a_warning() {
+    let warnings = |text: &str| Config::parse(text).unwrap().warnings();
+    assert!(warnings("[[gc.rules]]\naction = 'collect'\nname = '*'")[0].starts_with("rule 1 matches everything"));
+    assert!(warnings("[[producers]]\nname = 'all'\npattern = '.*'")[0].contains("matches everything"));
+    assert_eq!(warnings("[[gc.rules]]\naction = 'collect'\nname = 'torch_*'"), [""; 0]);
+}

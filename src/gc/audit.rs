@@ -1,0 +1,206 @@
+//! The audit log: a JSON line before each removal, and one after. `docs/safety.md` has the format.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::Outcome;
+use super::target::Target;
+use crate::analysis::Analysis;
+use crate::analysis::verdicts::{Candidate, Shape};
+use crate::{paths, probe};
+
+const VERSION: u32 = 1;
+/// Another collector holds the lock for one batch, unless it has been stopped.
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct AuditLog {
+    folder: PathBuf,
+    max_size: u64,
+    /// `agent` or `gc`.
+    by: &'static str,
+}
+
+/// The log, with every other collector that shares it held off.
+pub struct OpenLog<'a> {
+    log: &'a AuditLog,
+    _lock: File,
+}
+
+/// A removal that is on disk before it happens. Only the log can make one.
+pub struct Intent {
+    pub target: Target,
+    /// Repeated in the record of the outcome.
+    subject: Value,
+}
+
+impl AuditLog {
+    pub fn new(folder: PathBuf, max_size: u64, by: &'static str) -> Self {
+        Self { folder, max_size, by }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.join("audit.jsonl")
+    }
+
+    pub(super) fn open(&self) -> io::Result<OpenLog<'_>> {
+        paths::create(&self.folder, 0o700)?;
+        let lock = self.open_file(&self.folder.join("audit.lock"))?;
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(OpenLog { log: self, _lock: lock }),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(5))
+                }
+                Err(TryLockError::WouldBlock) => {
+                    return Err(io::Error::other("another collector has kept it locked for 30s"));
+                }
+                // Some network file systems have no locks. Appending is still whole, if not in turn.
+                Err(TryLockError::Error(_)) => return Ok(OpenLog { log: self, _lock: lock }),
+            }
+        }
+    }
+
+    fn open_file(&self, path: &Path) -> io::Result<File> {
+        // Root's gc writes in a folder that belongs to the agent's user, who must not be able to
+        // aim it elsewhere, and must still be able to write afterwards.
+        let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
+        let file = File::options().read(true).append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
+        let (status, folder) = (file.metadata()?, fs::metadata(&self.folder)?);
+        if !status.is_file() || status.nlink() > 1 {
+            return Err(io::Error::other("it is not a plain file"));
+        }
+        if status.uid() == 0 && folder.uid() != 0 {
+            let _ = std::os::unix::fs::fchown(&file, Some(folder.uid()), Some(folder.gid()));
+        }
+        Ok(file)
+    }
+}
+
+impl OpenLog<'_> {
+    /// Records that these orphans are about to be removed, and waits until that is on disk.
+    pub fn intend(&self, orphans: &[&Candidate], analysis: &Analysis) -> io::Result<Vec<Intent>> {
+        let intents = orphans.iter().map(|orphan| Intent {
+            target: Target::of(orphan, &analysis.snapshot),
+            subject: subject(orphan, analysis),
+        });
+        let intents: Vec<_> = intents.collect();
+        let records = orphans
+            .iter()
+            .zip(&intents)
+            .map(|(orphan, intent)| self.record("intent", &intent.subject, grounds(orphan, analysis)));
+        self.append(records)?.sync_data()?;
+        Ok(intents)
+    }
+
+    pub fn conclude<'a>(&self, outcomes: impl Iterator<Item = (&'a Value, &'a Outcome)>) -> io::Result<()> {
+        let records = outcomes.map(|(subject, outcome)| {
+            self.record(
+                outcome.as_str(),
+                subject,
+                outcome.reason().map_or(Value::Null, |reason| json!({ "reason": reason })),
+            )
+        });
+        self.append(records).map(drop)
+    }
+
+    pub fn restored(&self, mount: &str, name: &str) -> io::Result<()> {
+        self.append([self.record("restored", &json!({ "mount": mount, "name": name }), Value::Null)].into_iter())
+            .map(drop)
+    }
+
+    fn record(&self, event: &str, subject: &Value, details: Value) -> Value {
+        let mut record =
+            json!({ "version": VERSION, "time": probe::now().wall.rfc3339(), "event": event, "by": self.log.by });
+        if let Some(fields) = record.as_object_mut() {
+            fields.extend(
+                [subject.clone(), details]
+                    .into_iter()
+                    .filter_map(|part| serde_json::from_value::<serde_json::Map<_, _>>(part).ok())
+                    .flatten(),
+            );
+        }
+        record
+    }
+
+    fn append(&self, records: impl Iterator<Item = Value>) -> io::Result<File> {
+        let lines: String = records.map(|record| format!("{record}\n")).collect();
+        let path = self.log.path();
+        let mut file = self.log.open_file(&path)?;
+        let length = file.metadata()?.len();
+        let mut last = [b'\n'];
+        if length > 0 && length + lines.len() as u64 >= self.log.max_size / 2 {
+            fs::rename(&path, path.with_extension("jsonl.1"))?;
+            file = self.log.open_file(&path)?;
+        } else if length > 0 {
+            file.read_exact_at(&mut last, length - 1)?;
+        }
+        // A line that a crash or a full disk cut short must not swallow the next one.
+        let fresh_line = if last == [b'\n'] { "" } else { "\n" };
+        file.write_all(format!("{fresh_line}{lines}").as_bytes())?;
+        Ok(file)
+    }
+}
+
+impl Intent {
+    pub(super) fn subject(&self) -> &Value {
+        &self.subject
+    }
+
+    #[cfg(test)]
+    pub(super) fn unrecorded(target: Target) -> Self {
+        Self { target, subject: Value::Null }
+    }
+}
+
+/// What it is and whose.
+fn subject(orphan: &Candidate, analysis: &Analysis) -> Value {
+    let (object, snapshot) = (&orphan.object, &analysis.snapshot);
+    json!({
+        "mount": snapshot.mount(object.id.device).map(|mount| &mount.id),
+        "name": object.name.text(),
+        "inode": object.id.inode,
+        "producer": analysis.ledger.catalogue.get(object.producer).name,
+        "allocated_bytes": object.facts.allocated_bytes,
+        "uid": object.facts.uid,
+        "user": snapshot.user(object.facts.uid),
+        "workload": orphan.workload.as_ref().map(|workload| &workload.name),
+        "rule": analysis.ledger.policy.rule_name(orphan.rule),
+    })
+}
+
+/// Why it may go.
+fn grounds(orphan: &Candidate, analysis: &Analysis) -> Value {
+    let (object, snapshot) = (&orphan.object, &analysis.snapshot);
+    let view = match &snapshot.view {
+        view if view.processes_hidden => "assumed",
+        view if view.whole_node => "whole_node",
+        view if view.private_shm == Some(object.id.device) => "own_mount",
+        _ => "assumed",
+    };
+    let shape = match object.shape {
+        Shape::File(_) => "file",
+        Shape::Folder(_) => "folder",
+        Shape::Sysv(_) => "sysv",
+    };
+    json!({
+        "shape": shape,
+        "files": object.members().len(),
+        "size_bytes": object.facts.size_bytes,
+        "evidence": {
+            "view": view,
+            "processes_read": snapshot.processes.len(),
+            "dead_creator_pid": object.creator,
+            "custodians_of_other_workloads": orphan.custodians_cleared,
+            "born": object.facts.born.rfc3339(),
+            "age_seconds": snapshot.time.wall.since(object.facts.touched).as_secs(),
+            "min_age_seconds": orphan.min_age.as_secs(),
+            "kernel": if shape == "sysv" { "no_attachments" } else { "lease_granted" },
+        },
+    })
+}

@@ -1,0 +1,49 @@
+//! Write leases. The kernel grants one only while no other open file description exists, which
+//! covers mappings, descriptors in flight on a socket, and processes that /proc does not show.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::libc;
+use rustix::io::Errno;
+
+/// Missing from the libc crate for glibc.
+const F_SETSIG: libc::c_int = 10;
+
+static ONE_WAS_GRANTED: AtomicBool = AtomicBool::new(false);
+
+/// Whoever opens the file waits until this is dropped, so it is held for microseconds.
+pub struct Lease(OwnedFd);
+
+impl Lease {
+    /// Fails with `AGAIN` if somebody else has the file open.
+    pub fn take(file: OwnedFd) -> Result<Self, Errno> {
+        // An opener makes the kernel signal the lease's holder. SIGIO would kill it; SIGURG is ignored.
+        fcntl(&file, F_SETSIG, libc::SIGURG)?;
+        fcntl(&file, libc::F_SETLEASE, libc::F_WRLCK)?;
+        ONE_WAS_GRANTED.store(true, Ordering::Relaxed);
+        Ok(Self(file))
+    }
+
+    /// Whether nobody has tried to open the file since the lease was taken.
+    pub fn is_unbroken(&self) -> bool {
+        fcntl(&self.0, libc::F_GETLEASE, 0) == Ok(libc::F_WRLCK)
+    }
+}
+
+/// Before Linux 5.3 tmpfs refuses every write lease, so there a refusal says nothing. A trial on a
+/// scratch file would need a name in a job's mount, so the version decides, unless a lease has
+/// been granted and shows that the fix was backported.
+pub fn refusal_means_held() -> bool {
+    let is_recent =
+        || procfs::KernelVersion::current().is_ok_and(|version| version >= procfs::KernelVersion::new(5, 3, 0));
+    ONE_WAS_GRANTED.load(Ordering::Relaxed) || is_recent()
+}
+
+fn fcntl(file: &OwnedFd, command: libc::c_int, argument: libc::c_int) -> Result<libc::c_int, Errno> {
+    // SAFETY: the descriptor is open, and each command used here takes an integer, not a pointer.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, argument) } {
+        -1 => Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw())),
+        result => Ok(result),
+    }
+}

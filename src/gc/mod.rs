@@ -1,0 +1,21 @@
+//! Proves and removes orphans. This is the only code that changes another program's files.
+//!
+//! The types carry the order of things. Only the verdicts make a [`Candidate`](crate::analysis::verdicts::Candidate),
+//! only the audit log turns one into an `Intent`, only the kernel's lease makes a `Proven`, and
+//! removal takes both.
+
+mod audit;
+mod examiner;
+mod lease;
+mod pass;
+mod proof;
+mod removal;
+mod sysv;
+mod target;
+#[cfg(test)]
+mod tests;
+
+pub use audit::AuditLog;
+pub use examiner::Examiner;
+pub use pass::{Collector, GcError, Outcome, Pass};
+pub use removal::is_set_aside;

@@ -1,0 +1,256 @@
+//! One pass: repair what a killed collector left, look afresh, and remove what is proved.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use super::audit::{AuditLog, Intent};
+use super::examiner::open_root;
+use super::removal::{self, NotRemoved};
+use super::target::Contents;
+use super::{proof, sysv};
+use crate::analysis::Analysis;
+use crate::analysis::verdicts::{Candidate, KernelAnswer};
+use crate::config::Gc;
+use crate::model::{Device, HashSet};
+use crate::probe::ProbeError;
+use crate::probe::guard::Guard;
+use crate::text;
+
+/// Intents reach the disk this many at a time; one sync each would take minutes for a large leak.
+const BATCH: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum GcError {
+    #[error(transparent)]
+    Probe(#[from] ProbeError),
+    #[error("cannot write the audit log {}, so nothing more is removed: {source}", path.display())]
+    Audit { path: PathBuf, source: io::Error },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    WouldRemove,
+    Removed,
+    /// Left for the next pass by a limit on this one, or by an error that ended it.
+    Deferred,
+    /// The kernel's answer changed at the last moment.
+    Kept(KernelAnswer),
+    Failed(String),
+}
+
+impl Outcome {
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::WouldRemove => "would_remove",
+            Self::Removed => "removed",
+            Self::Deferred => "deferred",
+            Self::Kept(_) => "kept",
+            Self::Failed(_) => "failed",
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Kept(answer) => Some(answer.in_words()),
+            Self::Failed(reason) => Some(reason),
+            _ => None,
+        }
+    }
+}
+
+pub struct Pass {
+    pub analysis: Analysis,
+    /// For each of the analysis's orphans, unless the filter left it out.
+    outcomes: Vec<Option<Outcome>>,
+    /// What ended the pass early.
+    pub error: Option<GcError>,
+    /// Objects that a killed collector left under a reserved name, and that could not get theirs back.
+    pub unrestored: Vec<String>,
+}
+
+impl Pass {
+    /// What a pass would do with this analysis.
+    pub fn planned(analysis: Analysis, wanted: impl Fn(&Candidate, &Analysis) -> bool) -> Self {
+        let mut ration = Ration::new(&analysis.ledger.policy.settings);
+        let orphans = &analysis.ledger.verdicts.orphans;
+        let unwanted_groups: HashSet<_> = orphans
+            .iter()
+            .filter(|orphan| !wanted(orphan, &analysis))
+            .filter_map(|orphan| orphan.object.group_key())
+            .collect();
+        let mut begun_groups = HashSet::default();
+        let plan = |orphan: &Candidate| {
+            let group = orphan.object.group_key();
+            if !wanted(orphan, &analysis) || group.as_ref().is_some_and(|group| unwanted_groups.contains(group)) {
+                return None;
+            }
+            // A group that is begun is finished, whatever the limits.
+            if ration.take(orphan.object.facts.allocated_bytes)
+                || group.as_ref().is_some_and(|group| begun_groups.contains(group))
+            {
+                begun_groups.extend(group);
+                return Some(Outcome::WouldRemove);
+            }
+            Some(Outcome::Deferred)
+        };
+        let outcomes = orphans.iter().map(plan).collect();
+        Self { analysis, outcomes, error: None, unrestored: Vec::new() }
+    }
+
+    pub fn outcomes(&self) -> impl Iterator<Item = (&Candidate, &Outcome)> {
+        let orphans = self.analysis.ledger.verdicts.orphans.iter();
+        orphans.zip(&self.outcomes).filter_map(|(orphan, outcome)| Some((orphan, outcome.as_ref()?)))
+    }
+
+    /// The number of objects with this outcome, and their bytes.
+    pub fn total(&self, wanted: &Outcome) -> (u64, u64) {
+        let objects = self.outcomes().filter(|(_, outcome)| *outcome == wanted);
+        objects.fold((0, 0), |(count, bytes), (orphan, _)| (count + 1, bytes + orphan.object.facts.allocated_bytes))
+    }
+}
+
+/// What one pass may still remove.
+struct Ration {
+    objects: usize,
+    bytes: u64,
+    untouched: bool,
+}
+
+impl Ration {
+    fn new(settings: &Gc) -> Self {
+        let objects = Some(settings.max_objects_per_pass).filter(|&most| most > 0).unwrap_or(usize::MAX);
+        Self {
+            objects,
+            bytes: Some(settings.max_bytes_per_pass.0).filter(|&most| most > 0).unwrap_or(u64::MAX),
+            untouched: true,
+        }
+    }
+
+    /// The first object always goes, or one larger than the limit never would.
+    fn take(&mut self, bytes: u64) -> bool {
+        let fits = std::mem::take(&mut self.untouched) || (self.objects > 0 && bytes <= self.bytes);
+        if fits {
+            (self.objects, self.bytes) = (self.objects - 1, self.bytes.saturating_sub(bytes));
+        }
+        fits
+    }
+}
+
+#[derive(Default)]
+pub struct Collector {
+    guard: Guard<Device>,
+}
+
+impl Collector {
+    /// Removes the orphans that `wanted` accepts. `scan` must read the node afresh each time.
+    pub fn collect(
+        &mut self,
+        mut scan: impl FnMut() -> Result<Analysis, ProbeError>,
+        log: &AuditLog,
+        wanted: impl Fn(&Candidate, &Analysis) -> bool,
+    ) -> Result<Pass, GcError> {
+        let audit_error = |source| GcError::Audit { path: log.path(), source };
+        let mut analysis = scan()?;
+        let mut unrestored = Vec::new();
+        if self.repair(&analysis, log, &mut unrestored).map_err(audit_error)? {
+            analysis = scan()?;
+        }
+        let mut pass = Pass { unrestored, ..Pass::planned(analysis, wanted) };
+        let orphans = &pass.analysis.ledger.verdicts.orphans;
+        let mut due: Vec<usize> =
+            (0..orphans.len()).filter(|&index| pass.outcomes[index] == Some(Outcome::WouldRemove)).collect();
+        due.iter().for_each(|&index| pass.outcomes[index] = Some(Outcome::Deferred));
+        let device = |&index: &usize| orphans[index].object.id.device;
+        due.sort_by_key(device);
+
+        for batch in due.chunk_by(|a, b| device(a) == device(b)).flat_map(|on_one_mount| on_one_mount.chunks(BATCH)) {
+            let batch_orphans: Vec<_> = batch.iter().map(|&index| &orphans[index]).collect();
+            let (outcomes, recorded) = self.remove_batch(&batch_orphans, &pass.analysis, log);
+            batch.iter().zip(outcomes).for_each(|(&index, outcome)| pass.outcomes[index] = Some(outcome));
+            if let Err(error) = recorded {
+                pass.error = Some(audit_error(error));
+                break;
+            }
+        }
+        Ok(pass)
+    }
+
+    fn remove_batch(
+        &mut self,
+        orphans: &[&Candidate],
+        analysis: &Analysis,
+        log: &AuditLog,
+    ) -> (Vec<Outcome>, io::Result<()>) {
+        let (log, intents) =
+            match log.open().and_then(|log| log.intend(orphans, analysis).map(|intents| (log, intents))) {
+                Ok(recorded) => recorded,
+                Err(error) => return (Vec::new(), Err(error)),
+            };
+        let subjects: Vec<_> = intents.iter().map(|intent| intent.subject().clone()).collect();
+        let device = orphans[0].object.id.device;
+        let outcomes = match self.open(device, analysis) {
+            // Leases and renames on tmpfs cannot hang. The thread is for entering IPC namespaces.
+            Some(root) => std::thread::scope(|scope| {
+                let remove_all = || intents.iter().map(|intent| remove(&root, intent)).collect();
+                std::thread::Builder::new().spawn_scoped(scope, remove_all).ok()?.join().ok()
+            }),
+            None => None,
+        };
+        let outcomes: Vec<_> =
+            outcomes.unwrap_or_else(|| vec![Outcome::Failed("its mount did not answer".into()); orphans.len()]);
+        let recorded = log.conclude(subjects.iter().zip(&outcomes));
+        (outcomes, recorded)
+    }
+
+    /// `None` if the way to the mount hangs.
+    fn open(&mut self, device: Device, analysis: &Analysis) -> Option<Result<OwnedFd, KernelAnswer>> {
+        let mount = analysis.snapshot.mount(device).cloned();
+        self.guard.run_one(device, move || open_root(mount.as_ref()))
+    }
+
+    /// Gives set-aside objects their names back. Returns whether there were any.
+    fn repair(&mut self, analysis: &Analysis, log: &AuditLog, unrestored: &mut Vec<String>) -> io::Result<bool> {
+        let mut restored_any = false;
+        for mount in analysis.snapshot.mounts.iter().filter(|mount| !mount.behind_link) {
+            let Some(Ok(root)) = self.open(mount.device, analysis) else { continue };
+            let set_aside = removal::find_set_aside(&root).unwrap_or_default();
+            if set_aside.is_empty() {
+                continue;
+            }
+            // Under the lock, what another collector of this log has in hand is finished first.
+            let log = log.open()?;
+            for name in &set_aside {
+                match removal::restore(&root, name) {
+                    Ok(original) => {
+                        restored_any = true;
+                        log.restored(&mount.id, &text::from_bytes(original))?;
+                    }
+                    Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
+                    }
+                    Err(error) => unrestored.push(format!("{} in {}: {error}", text::from_bytes(name), mount.id)),
+                }
+            }
+        }
+        Ok(restored_any)
+    }
+}
+
+fn remove(root: &Result<OwnedFd, KernelAnswer>, intent: &Intent) -> Outcome {
+    let target = &intent.target;
+    let removed = match (&target.contents, root) {
+        (&Contents::Sysv(member), _) => sysv::remove(&target.entry, member, intent),
+        (_, Ok(root)) => {
+            proof::prove(root, target).map_err(NotRemoved::Kept).and_then(|proven| removal::remove(proven, intent))
+        }
+        (_, Err(answer)) => Err(NotRemoved::Kept(*answer)),
+    };
+    match removed {
+        Ok(()) => Outcome::Removed,
+        Err(NotRemoved::Kept(answer)) => Outcome::Kept(answer),
+        Err(NotRemoved::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => Outcome::Failed(
+            "removing another user's objects takes CAP_FOWNER and CAP_DAC_OVERRIDE; under systemd, add the enforce.conf drop-in".into(),
+        ),
+        Err(NotRemoved::Failed(error)) => Outcome::Failed(error.to_string()),
+    }
+}

@@ -1,0 +1,104 @@
+//! Test 7: the kernel confirms that the very file that was judged is open nowhere.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::lease::{self, Lease};
+use super::target::{Contents, Entry, Target};
+use crate::analysis::verdicts::KernelAnswer;
+use crate::model::FileFacts;
+use crate::probe::sys::{self, FileStatus};
+
+/// An object that nobody has open. Dropping it releases the leases.
+pub struct Proven<'a> {
+    pub root: &'a OwnedFd,
+    pub target: &'a Target,
+    /// The object itself, if it is a folder.
+    pub folder: Option<OwnedFd>,
+    leases: Vec<Lease>,
+}
+
+pub fn prove<'a>(root: &'a OwnedFd, target: &'a Target) -> Result<Proven<'a>, KernelAnswer> {
+    let (folder, leases) = match &target.contents {
+        Contents::Folder(files) => {
+            let folder = sys::open_folder(root, target.entry.name.bytes()).map_err(|error| answer_for(&error))?;
+            let status = FileStatus::of_open(&folder).map_err(|error| answer_for(&error))?;
+            let same = status.id() == target.entry.id && status.facts().touched <= target.entry.facts.touched;
+            if !same || status.is_mount_point() {
+                return Err(KernelAnswer::Changed);
+            }
+            let leases = files.iter().map(|file| lease_file(&folder, file)).collect::<Result<_, _>>()?;
+            (Some(folder), leases)
+        }
+        _ => (None, vec![lease_file(root, &target.entry)?]),
+    };
+    let proven = Proven { root, target, folder, leases };
+    proven.check(target.entry.name.bytes())?;
+    Ok(proven)
+}
+
+impl Proven<'_> {
+    /// Confirms that `name` is the object, with nothing added, and that nobody has come for it.
+    pub fn check(&self, name: &[u8]) -> Result<(), KernelAnswer> {
+        let is = |folder: &OwnedFd, name: &[u8], entry: &Entry| {
+            FileStatus::of_entry(folder, name).is_ok_and(|status| status.id() == entry.id)
+        };
+        let mut same = is(self.root, name, &self.target.entry);
+        if let (Some(folder), Contents::Folder(files)) = (&self.folder, &self.target.contents) {
+            let mut count = 0;
+            let listed = sys::open_folder(folder, c".").and_then(|listing| sys::each_entry(listing, |_| count += 1));
+            same &=
+                listed.is_ok() && count == files.len() && files.iter().all(|file| is(folder, file.name.bytes(), file));
+        }
+        match (same, self.leases.iter().all(Lease::is_unbroken)) {
+            (false, _) => Err(KernelAnswer::Changed),
+            (true, false) => Err(KernelAnswer::Held),
+            (true, true) => Ok(()),
+        }
+    }
+}
+
+fn lease_file(folder: impl AsFd, entry: &Entry) -> Result<Lease, KernelAnswer> {
+    // The name may be a FIFO or a device by now, so it is checked through a handle that opens nothing.
+    let open = || {
+        let handle = rustix::fs::openat(
+            folder,
+            entry.name.bytes(),
+            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        if !is_as_judged(&FileStatus::of_open(&handle)?, entry) {
+            return Err(Errno::NOENT.into());
+        }
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Ok((rustix::fs::openat(CWD, sys::path_of(&handle), flags, Mode::empty())?, handle))
+    };
+    let (file, handle) = open().map_err(|error: io::Error| answer_for(&error))?;
+    let lease = Lease::take(file).map_err(|error| match error {
+        Errno::AGAIN if !lease::refusal_means_held() => KernelAnswer::LeasesUnusable,
+        Errno::INVAL => KernelAnswer::LeasesUnusable,
+        error => answer_for(&error.into()),
+    })?;
+    // Somebody may have written it and let go between the check and the lease.
+    FileStatus::of_open(&handle)
+        .is_ok_and(|status| is_as_judged(&status, entry))
+        .then_some(lease)
+        .ok_or(KernelAnswer::Changed)
+}
+
+fn is_as_judged(status: &FileStatus, entry: &Entry) -> bool {
+    let same_facts = FileFacts { allocated_bytes: entry.facts.allocated_bytes, ..status.facts() } == entry.facts;
+    status.file_type() == FileType::RegularFile && status.id() == entry.id && !status.is_mount_point() && same_facts
+}
+
+pub fn answer_for(error: &io::Error) -> KernelAnswer {
+    match Errno::from_io_error(error) {
+        Some(Errno::AGAIN) => KernelAnswer::Held,
+        Some(Errno::NOENT | Errno::SRCH | Errno::NOTDIR | Errno::LOOP) => KernelAnswer::Changed,
+        Some(Errno::ACCESS | Errno::PERM) => KernelAnswer::Denied,
+        _ => KernelAnswer::Failed,
+    }
+}

@@ -1,0 +1,47 @@
+//! An object as it was judged: all that proving and removing it need to know.
+
+use crate::analysis::verdicts::{Candidate, Shape};
+use crate::model::{FileFacts, Name, Pid, SegmentId, Snapshot};
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub entry: Entry,
+    pub contents: Contents,
+}
+
+#[derive(Clone, Debug)]
+pub enum Contents {
+    File,
+    Folder(Vec<Entry>),
+    /// With a process through which its IPC namespace can be entered.
+    Sysv(Option<Pid>),
+}
+
+/// One name in one folder, and the file that it must still be.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub name: Name,
+    pub id: SegmentId,
+    pub facts: FileFacts,
+}
+
+impl Target {
+    pub fn of(candidate: &Candidate, snapshot: &Snapshot) -> Self {
+        let object = &candidate.object;
+        let member = |&index: &u32| {
+            let segment = &snapshot.inventory.segments[index as usize];
+            let name = Name::new(&segment.name.bytes()[object.name.bytes().len() + 1..]);
+            Entry { name, id: segment.id, facts: segment.facts.unwrap_or_default() }
+        };
+        let contents = match &object.shape {
+            Shape::File(_) => Contents::File,
+            Shape::Folder(members) => Contents::Folder(members.iter().map(member).collect()),
+            Shape::Sysv(_) => {
+                let inside =
+                    snapshot.processes.iter().find(|process| process.ipc_namespace == Some(object.id.ipc_namespace));
+                Contents::Sysv(inside.map(|process| process.id.pid))
+            }
+        };
+        Self { entry: Entry { name: object.name.clone(), id: object.id, facts: object.facts }, contents }
+    }
+}

@@ -1,0 +1,131 @@
+//! The answer to one request.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
+
+use super::Server;
+use super::crowd::Client;
+use crate::export::web_config::Settings;
+
+type Response = hyper::Response<Full<Bytes>>;
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const HTML: &str = "text/html; charset=utf-8";
+const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Its links are relative, so that they work behind a proxy.
+const LANDING_PAGE: &str = concat!(
+    "<!DOCTYPE html>\n<html lang=\"en\">\n<title>shmwarden</title>\n<h1>shmwarden ",
+    env!("CARGO_PKG_VERSION"),
+    "</h1>\n<p>",
+    env!("CARGO_PKG_DESCRIPTION"),
+    ".</p>\n<ul>\n",
+    "<li><a href=\"metrics\">Metrics</a></li>\n",
+    "<li><a href=\"-/healthy\">Health</a></li>\n",
+    "<li><a href=\"-/ready\">Readiness</a></li>\n",
+    "</ul>\n</html>\n",
+);
+
+pub(super) async fn answer(request: &Parts, client: &Client, server: &Server) -> Response {
+    let settings = server.web_config.current();
+    let mut response = match refusal(request, client, server, &settings).await {
+        Some(refusal) => refusal,
+        None => page(request, client, server).await,
+    };
+    response.headers_mut().extend(settings.headers.clone());
+    response
+}
+
+async fn refusal(request: &Parts, client: &Client, server: &Server, settings: &Settings) -> Option<Response> {
+    let login = request.headers.get(header::AUTHORIZATION);
+    if !server.web_config.passwords().admit(&settings.users, login, &client.login_turn).await {
+        if login.is_some() {
+            server.warn(&format!("{} gave a wrong user or password", client.address));
+        }
+        let response = text(StatusCode::UNAUTHORIZED, "This page needs a user and password.\n");
+        return Some(with(response, header::WWW_AUTHENTICATE, "Basic realm=\"shmwarden\", charset=\"UTF-8\""));
+    }
+    if settings.rate_limit.as_ref().is_some_and(|limit| !limit.allows(Instant::now())) {
+        return Some(text(StatusCode::TOO_MANY_REQUESTS, "The web config's rate_limit is used up.\n"));
+    }
+    if ![Method::GET, Method::HEAD].contains(&request.method) {
+        return Some(with(text(StatusCode::METHOD_NOT_ALLOWED, "Use GET or HEAD.\n"), header::ALLOW, "GET, HEAD"));
+    }
+    None
+}
+
+/// For HEAD, hyper leaves the body out.
+async fn page(request: &Parts, client: &Client, server: &Server) -> Response {
+    match request.uri.path() {
+        "/metrics" => metrics(accepts_gzip(&request.headers), client, server).await,
+        "/" => content(HTML, LANDING_PAGE.into()),
+        "/-/healthy" if server.site.is_healthy() => text(StatusCode::OK, "Healthy.\n"),
+        "/-/healthy" => text(StatusCode::SERVICE_UNAVAILABLE, "Not healthy: the scans have stopped.\n"),
+        "/-/ready" if server.site.is_ready() => text(StatusCode::OK, "Ready.\n"),
+        "/-/ready" => text(StatusCode::SERVICE_UNAVAILABLE, "Not ready: the first scan has not finished.\n"),
+        _ => text(StatusCode::NOT_FOUND, "There is no such page. The metrics are at /metrics.\n"),
+    }
+}
+
+async fn metrics(compress: bool, client: &Client, server: &Server) -> Response {
+    // One encoding for each round of the runtime, so that a flood of scrapes holds up nothing else.
+    let _encoder = server.encoder.lock().await;
+    tokio::task::yield_now().await;
+    let plain = server.site.metrics();
+    let page = |bytes| with(content(METRICS, server.crowd.hold(client, bytes)), header::VARY, "Accept-Encoding");
+    match compress.then(|| gzip(&plain)) {
+        Some(Ok(compressed)) => with(page(compressed), header::CONTENT_ENCODING, "gzip"),
+        _ => page(plain),
+    }
+}
+
+fn gzip(plain: &[u8]) -> io::Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(plain)?;
+    encoder.finish()
+}
+
+fn accepts_gzip(headers: &HeaderMap) -> bool {
+    let lines = headers.get_all(header::ACCEPT_ENCODING).iter().filter_map(|line| line.to_str().ok());
+    lines.flat_map(|line| line.split(',')).any(|offer| {
+        let (coding, weight) = offer.split_once(';').unwrap_or((offer, ""));
+        let refused = weight.split_once('=').is_some_and(|(_, weight)| weight.trim().parse() == Ok(0.0));
+        coding.trim().eq_ignore_ascii_case("gzip") && !refused
+    })
+}
+
+fn content(kind: &'static str, body: Bytes) -> Response {
+    with(Response::new(Full::new(body)), header::CONTENT_TYPE, kind)
+}
+
+fn text(status: StatusCode, body: &'static str) -> Response {
+    let mut response = content(TEXT, body.into());
+    *response.status_mut() = status;
+    response
+}
+
+fn with(mut response: Response, name: HeaderName, value: &'static str) -> Response {
+    response.headers_mut().insert(name, HeaderValue::from_static(value));
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gzip_is_used_only_when_offered() {
+        let accepts =
+            |line| accepts_gzip(&HeaderMap::from_iter([(header::ACCEPT_ENCODING, HeaderValue::from_static(line))]));
+        assert_eq!(["gzip", "br, GZip", "zstd;q=1, gzip ; q=0.5"].map(accepts), [true; 3]);
+        assert_eq!(["", "identity", "gzip;q=0", "br, gzip; Q=0.000", "gzipped"].map(accepts), [false; 5]);
+    }
+}

@@ -1,0 +1,191 @@
+//! Which clients may finish a handshake: Go's five `ClientAuthType`s, and a list of allowed names.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::ext::pkix::{ExtendedKeyUsage, SubjectAltName};
+use x509_cert::spki::ObjectIdentifier;
+
+use super::file::{self, choose};
+
+const CLIENT_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2");
+
+#[derive(Clone, Copy)]
+struct Policy {
+    required: bool,
+    verified: bool,
+}
+
+const POLICIES: [(&str, Option<Policy>); 6] = [
+    ("RequireAndVerifyClientCert", Some(Policy { required: true, verified: true })),
+    ("VerifyClientCertIfGiven", Some(Policy { required: false, verified: true })),
+    ("RequireAnyClientCert", Some(Policy { required: true, verified: false })),
+    ("RequireClientCert", Some(Policy { required: true, verified: false })),
+    ("RequestClientCert", Some(Policy { required: false, verified: false })),
+    ("NoClientCert", None),
+];
+
+#[derive(Debug)]
+pub struct ClientCertificates {
+    required: bool,
+    /// Without them any certificate will do.
+    authorities: Option<Authorities>,
+    /// If there are none, any name will do.
+    allowed_names: Vec<String>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ClientCertificates {
+    /// `None` if clients are not asked for a certificate.
+    pub fn new(
+        file: &file::Tls,
+        authorities: Option<Vec<CertificateDer<'static>>>,
+        provider: &Arc<CryptoProvider>,
+    ) -> Result<Option<Self>, String> {
+        let policy = match file.client_auth_type.as_str() {
+            "" => None,
+            word => choose("client_auth_type", word, &POLICIES)?,
+        };
+        // The toolkit accepts some of these, and then admits anybody while the file looks strict.
+        let unverified = |key| Err(format!("{key} has no effect without client_auth_type: RequireAndVerifyClientCert"));
+        let authorities = match (policy.is_some_and(|policy| policy.verified), authorities) {
+            (true, Some(certificates)) => Some(Authorities::new(certificates, provider)?),
+            (true, None) => return Err(format!("{} needs client_ca_file or client_ca", file.client_auth_type)),
+            (false, Some(_)) => {
+                return unverified(if file.client_ca.is_empty() { "client_ca_file" } else { "client_ca" });
+            }
+            (false, None) if file.client_allowed_sans.is_some() => return unverified("client_allowed_sans"),
+            (false, None) => None,
+        };
+        if file.client_allowed_sans.as_ref().is_some_and(Vec::is_empty) {
+            return Err("client_allowed_sans is empty, which would admit nobody".into());
+        }
+        Ok(policy.map(|policy| Self {
+            required: policy.required || file.client_allowed_sans.is_some(),
+            authorities,
+            allowed_names: file.client_allowed_sans.clone().unwrap_or_default(),
+            algorithms: provider.signature_verification_algorithms,
+        }))
+    }
+
+    pub fn protections(&self) -> impl Iterator<Item = &'static str> {
+        let verified = self.required && self.authorities.is_some();
+        let named = !self.allowed_names.is_empty();
+        verified.then_some("RequireAndVerifyClientCert").into_iter().chain(named.then_some("client_allowed_sans"))
+    }
+}
+
+impl ClientCertVerifier for ClientCertificates {
+    fn client_auth_mandatory(&self) -> bool {
+        self.required
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.authorities.as_ref().map_or(&[], |authorities| authorities.chains.root_hint_subjects())
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer,
+        intermediates: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        if let Some(authorities) = &self.authorities {
+            authorities.verify(leaf, intermediates, now)?;
+        }
+        if !self.allowed_names.is_empty() && !names(leaf)?.iter().any(|name| self.allowed_names.contains(name)) {
+            return Err(CertificateError::NotValidForName.into());
+        }
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, leaf, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, leaf, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+#[derive(Debug)]
+struct Authorities {
+    certificates: Vec<CertificateDer<'static>>,
+    chains: Arc<dyn ClientCertVerifier>,
+}
+
+impl Authorities {
+    fn new(certificates: Vec<CertificateDer<'static>>, provider: &Arc<CryptoProvider>) -> Result<Self, String> {
+        let mut roots = RootCertStore::empty();
+        for (number, certificate) in (1..).zip(&certificates) {
+            roots.add(certificate.clone()).map_err(|error| format!("client authority {number}: {error}"))?;
+        }
+        let chains = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build();
+        Ok(Self { certificates, chains: chains.map_err(|error| format!("client authorities: {error}"))? })
+    }
+
+    fn verify(&self, leaf: &CertificateDer, intermediates: &[CertificateDer], now: UnixTime) -> Result<(), Error> {
+        if !self.certificates.iter().any(|certificate| certificate == leaf) {
+            return self.chains.verify_client_cert(leaf, intermediates, now).map(drop);
+        }
+        // Go admits a client whose own certificate is listed. webpki would not when it says CA:TRUE,
+        // as one made by `openssl req -x509` does.
+        let leaf = parse(leaf)?;
+        let leaf = leaf.tbs_certificate();
+        let purposes = leaf.get_extension::<ExtendedKeyUsage>().map_err(|_| CertificateError::BadEncoding)?;
+        if purposes.is_some_and(|(_, purposes)| !purposes.0.contains(&CLIENT_AUTH)) {
+            return Err(CertificateError::InvalidPurpose.into());
+        }
+        let [start, end] = [leaf.validity().not_before, leaf.validity().not_after].map(|time| time.to_unix_duration());
+        match now.as_secs() {
+            now if now < start.as_secs() => Err(CertificateError::NotValidYet.into()),
+            now if now > end.as_secs() => Err(CertificateError::Expired.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn parse(certificate: &CertificateDer) -> Result<Certificate, CertificateError> {
+    Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)
+}
+
+/// Its subject alternative names, as Go prints them.
+fn names(certificate: &CertificateDer) -> Result<Vec<String>, CertificateError> {
+    let extension = parse(certificate)?.tbs_certificate().get_extension::<SubjectAltName>();
+    let names = extension.map_err(|_| CertificateError::BadEncoding)?.into_iter().flat_map(|(_, names)| names.0);
+    let text = |name| match name {
+        GeneralName::DnsName(text) | GeneralName::Rfc822Name(text) | GeneralName::UniformResourceIdentifier(text) => {
+            Some(text.to_string())
+        }
+        GeneralName::IpAddress(octets) => {
+            let v4 = <[u8; 4]>::try_from(octets.as_bytes()).map(IpAddr::from);
+            let address = v4.or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from));
+            address.ok().map(|address| address.to_canonical().to_string())
+        }
+        _ => None,
+    };
+    Ok(names.filter_map(text).collect())
+}

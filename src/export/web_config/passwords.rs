@@ -1,0 +1,133 @@
+//! Basic authentication against bcrypt hashes.
+//!
+//! A hash costs tens of milliseconds by design, and anyone who reaches the port can ask for one. So
+//! a right password is hashed once and remembered, wrong ones get a tenth of one core between them,
+//! and addresses take turns, so that one that guesses delays another's first login by one hash.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hyper::header::HeaderValue;
+use nix::time::{ClockId, clock_gettime};
+use ring::hmac;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+/// After a wrong password, no hash is computed for this many times its CPU time.
+const REST_FACTOR: u32 = 9;
+
+/// Wrong credentials are answered no sooner than this, whether or not the user exists.
+const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+
+/// Each user's bcrypt hash.
+#[derive(Default)]
+pub struct Users(BTreeMap<String, String>);
+
+impl Users {
+    pub(super) fn new(mut hashes: BTreeMap<String, String>) -> Result<Self, String> {
+        for (user, hash) in &mut hashes {
+            if user.contains(':') {
+                return Err("a user's name cannot have a colon; write each as `NAME: HASH`".into());
+            }
+            *hash = hash.trim().to_owned();
+            if !hash.parse::<bcrypt::HashParts>().is_ok_and(|parts| (4..=31).contains(&parts.get_cost())) {
+                return Err(format!("{user} needs a bcrypt hash, such as `htpasswd -nBC 10 \"\" | tr -d :` prints"));
+            }
+        }
+        Ok(Self(hashes))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// Checks passwords. It outlives reloads, so that a new certificate logs nobody out.
+pub struct Passwords {
+    /// Random, so that what is remembered is of no use outside this process.
+    key: hmac::Key,
+    accepted: Mutex<BTreeMap<String, hmac::Tag>>,
+    /// Held while hashing and resting. Waiters are served in order.
+    hasher: Arc<Semaphore>,
+}
+
+struct Login {
+    user: String,
+    hash: String,
+    password: Vec<u8>,
+}
+
+impl Login {
+    fn parse(header: &HeaderValue, users: &Users) -> Option<Self> {
+        let (scheme, encoded) = header.to_str().ok()?.split_once(' ')?;
+        let decoded = STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+        let colon = memchr::memchr(b':', &decoded)?;
+        let (user, hash) = users.0.get_key_value(str::from_utf8(&decoded[..colon]).ok()?)?;
+        Some(Self { user: user.clone(), hash: hash.clone(), password: decoded[colon + 1..].to_vec() })
+    }
+
+    /// With the hash in it, so that a changed password is no longer remembered.
+    fn fingerprint(&self) -> Vec<u8> {
+        [self.hash.as_bytes(), &self.password].concat()
+    }
+}
+
+impl Passwords {
+    pub fn new() -> Result<Arc<Self>, String> {
+        let key = hmac::Key::generate(hmac::HMAC_SHA256, &ring::rand::SystemRandom::new());
+        let key = key.map_err(|_| "cannot get random bytes from the kernel")?;
+        Ok(Arc::new(Self { key, accepted: Mutex::default(), hasher: Arc::new(Semaphore::new(1)) }))
+    }
+
+    /// Whether a request with this `Authorization` header may pass. `turn` is a semaphore of one
+    /// permit that the connections from the client's address share.
+    pub async fn admit(self: &Arc<Self>, users: &Users, header: Option<&HeaderValue>, turn: &Semaphore) -> bool {
+        let Some(header) = header.filter(|_| !users.is_empty()) else {
+            return users.is_empty();
+        };
+        let start = Instant::now();
+        let admitted = match Login::parse(header, users) {
+            Some(login) => self.remembers(&login) || self.check_in_turn(login, turn).await,
+            None => false,
+        };
+        if !admitted {
+            tokio::time::sleep_until(start + REFUSAL_DELAY).await;
+        }
+        admitted
+    }
+
+    async fn check_in_turn(self: &Arc<Self>, login: Login, turn: &Semaphore) -> bool {
+        let _turn = turn.acquire().await;
+        let hasher = self.hasher.clone().acquire_owned().await;
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        let passwords = self.clone();
+        // The thread owns the permit, so a client cannot cut the rest short by hanging up.
+        let check = move || {
+            let _hasher = hasher;
+            let right = passwords.remembers(&login) || passwords.verify(&login);
+            let _ = answer.send(right);
+            if !right {
+                let spent = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(REFUSAL_DELAY, Duration::from);
+                std::thread::sleep(spent * REST_FACTOR);
+            }
+        };
+        std::thread::Builder::new().name("bcrypt".into()).spawn(check).is_ok() && answered.await.unwrap_or(false)
+    }
+
+    fn remembers(&self, login: &Login) -> bool {
+        let accepted = self.accepted.lock().unwrap_or_else(PoisonError::into_inner);
+        accepted.get(&login.user).is_some_and(|tag| hmac::verify(&self.key, &login.fingerprint(), tag.as_ref()).is_ok())
+    }
+
+    fn verify(&self, login: &Login) -> bool {
+        let right = bcrypt::verify(&login.password, &login.hash).unwrap_or(false);
+        if right {
+            let tag = hmac::sign(&self.key, &login.fingerprint());
+            self.accepted.lock().unwrap_or_else(PoisonError::into_inner).insert(login.user.clone(), tag);
+        }
+        right
+    }
+}

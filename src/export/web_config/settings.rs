@@ -1,0 +1,83 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use hyper::HeaderMap;
+use hyper::header::{HeaderName, HeaderValue};
+
+use super::file::{File, Switch, choose};
+use super::passwords::Users;
+use super::rate_limit::RateLimit;
+use super::sources::Sources;
+use super::tls::Tls;
+
+/// The headers that the toolkit allows, with their values where it allows only some.
+const HEADERS: [(&str, &[&str]); 5] = [
+    ("Content-Security-Policy", &[]),
+    ("Strict-Transport-Security", &[]),
+    ("X-Content-Type-Options", &["nosniff"]),
+    ("X-Frame-Options", &["deny", "sameorigin"]),
+    ("X-XSS-Protection", &[]),
+];
+
+/// A web config, checked and ready to use.
+#[derive(Default)]
+pub struct Settings {
+    pub tls: Option<Tls>,
+    pub users: Users,
+    /// Added to every response.
+    pub headers: HeaderMap,
+    pub rate_limit: Option<RateLimit>,
+}
+
+impl Settings {
+    pub(super) fn read(path: &Path, sources: &mut Sources) -> Result<Self, String> {
+        let text = sources.read(path)?;
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let settings =
+            File::parse(&text).and_then(|file| Self::new(file, &mut |name| sources.read(&folder.join(name))));
+        settings.map_err(|error| format!("{}: {error}", path.display()))
+    }
+
+    fn new(file: File, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
+        let within = |section: &'static str| move |error| format!("{section}: {error}");
+        if file.http_server_config.http2 == Some(Switch(true)) {
+            return Err("http_server_config: http2 is not supported; leave it out or set it to false".into());
+        }
+        Ok(Self {
+            tls: Tls::new(&file.tls_server_config, read).map_err(within("tls_server_config"))?,
+            users: Users::new(file.basic_auth_users).map_err(within("basic_auth_users"))?,
+            headers: headers(&file.http_server_config.headers).map_err(within("http_server_config"))?,
+            rate_limit: RateLimit::configured(&file.rate_limit).map_err(within("rate_limit"))?,
+        })
+    }
+
+    pub(super) fn protection_missing_from(&self, newer: &Self) -> Option<&'static str> {
+        let kept = newer.protections();
+        self.protections().into_iter().find(|protection| !kept.contains(protection))
+    }
+
+    /// What keeps strangers out, by the keys that turn it on.
+    pub fn protections(&self) -> Vec<&'static str> {
+        let mut protections = self.tls.as_ref().map_or_else(Vec::new, |tls| tls.protections.clone());
+        protections.extend((!self.users.is_empty()).then_some("basic_auth_users"));
+        protections
+    }
+}
+
+fn headers(written: &BTreeMap<String, String>) -> Result<HeaderMap, String> {
+    let mut headers = HeaderMap::new();
+    for (name, value) in written {
+        let allowed: Vec<_> = choose("headers", name, &HEADERS)?.iter().map(|value| (value, ())).collect();
+        if value.is_empty() {
+            continue;
+        }
+        if !allowed.is_empty() {
+            choose(name, value, &allowed)?;
+        }
+        match (HeaderName::try_from(name), HeaderValue::try_from(value.trim())) {
+            (Ok(name), Ok(value)) => headers.insert(name, value),
+            _ => return Err(format!("{name}: the value must be one line of text")),
+        };
+    }
+    Ok(headers)
+}

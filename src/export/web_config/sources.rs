@@ -1,0 +1,45 @@
+use std::fs::OpenOptions;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::OFlag;
+
+use crate::text;
+
+/// A distribution's whole bundle of authorities is a quarter of this.
+const MAX_BYTES: u64 = 1 << 20;
+
+/// The files that one reading of the config opened, or tried to, and what they held.
+#[derive(Default)]
+pub struct Sources(Vec<(PathBuf, Result<Vec<u8>, String>)>);
+
+impl Sources {
+    pub fn read(&mut self, path: &Path) -> Result<String, String> {
+        let content = read(path);
+        let text = content.as_deref().map(text::decode).map_err(String::clone);
+        self.0.push((path.to_owned(), content));
+        text
+    }
+
+    pub fn have_changed(&self) -> bool {
+        self.0.iter().any(|(path, content)| read(path) != *content)
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, String> {
+    read_regular_file(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+}
+
+fn read_regular_file(path: &Path) -> io::Result<Vec<u8>> {
+    // Opening a FIFO would otherwise wait for a writer.
+    let file = OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut content = Vec::new();
+    if file.take(MAX_BYTES + 1).read_to_end(&mut content)? as u64 > MAX_BYTES {
+        return Err(io::Error::other("it is larger than 1 MiB"));
+    }
+    Ok(content)
+}

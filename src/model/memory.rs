@@ -13,8 +13,10 @@ pub struct CgroupMemory {
     pub shared_bytes: u64,
     pub swap_used_bytes: u64,
     pub swap_limit_bytes: Option<u64>,
-    /// Processes killed here by any OOM killer. On cgroup v1 this leaves out the cgroups beneath.
+    /// Processes killed here by any OOM killer.
     pub oom_kills: Option<u64>,
+    /// That count leaves out the cgroups beneath: on v1, and on v2 with `memory_localevents`.
+    pub oom_kills_are_local: bool,
 }
 
 impl CgroupMemory {

@@ -22,6 +22,7 @@ const V1_UNLIMITED: u64 = 1 << 62;
 pub struct Hierarchy {
     folder: PathBuf,
     v1: bool,
+    local_events: bool,
     /// The cgroup that `folder` shows, as /proc names it here.
     shown: String,
     /// Where this cgroup namespace's root is beneath `folder`, if `folder` shows more than that.
@@ -53,7 +54,8 @@ impl Hierarchy {
             .or_else(|| unified().rfind(|mount| mount.mount_point.starts_with("/sys")))
             .or_else(|| unified().next())?;
         let folder = root.join(mount.mount_point.strip_prefix("/").ok()?);
-        Some(Self { folder, v1: v1.is_some(), shown: mount.root.clone(), namespace_root: String::new() })
+        let local_events = v1.is_some() || mount.super_options.contains_key("memory_localevents");
+        Some(Self { folder, v1: v1.is_some(), local_events, shown: mount.root.clone(), namespace_root: String::new() })
     }
 
     /// A path from /proc as the host would write it, as far as that can be known.
@@ -77,20 +79,25 @@ impl Hierarchy {
         let oom_kills = |file: &str| number_after(sys::read_once(&folder, file, &mut [0; 256]).ok()?, "oom_kill ");
         let mut buffer = [0; 8192];
         let stat = sys::read_once(&folder, "memory.stat", &mut buffer).ok()?;
-        let sum = |keys: &[&str]| keys.iter().filter_map(|key| number_after(stat, key)).sum();
+        let sum = |keys: &[&str]| keys.iter().filter_map(|key| number_after(stat, key)).sum::<u64>();
         // tmpfs pages count as `file`, but sit on the anonymous lists, as nothing but swap frees them.
-        Some(if self.v1 {
+        let mut memory = if self.v1 {
             let limit_bytes = limit("memory.limit_in_bytes");
+            let swap_limit_bytes =
+                limit("memory.memsw.limit_in_bytes").zip(limit_bytes).map(|(both, memory)| both.saturating_sub(memory));
+            // One limit covers both here, so swap beyond the allowance comes out of the memory.
+            let swap = sum(&["total_swap "]);
+            let excess = swap_limit_bytes.map_or(0, |allowed| swap.saturating_sub(allowed));
             CgroupMemory {
                 path: path.clone(),
                 limit_bytes,
-                unreclaimable_bytes: sum(&["total_active_anon ", "total_inactive_anon ", "total_unevictable "]),
+                unreclaimable_bytes: sum(&["total_active_anon ", "total_inactive_anon ", "total_unevictable "])
+                    + excess,
                 shared_bytes: sum(&["total_shmem "]),
-                swap_used_bytes: sum(&["total_swap "]),
-                swap_limit_bytes: limit("memory.memsw.limit_in_bytes")
-                    .zip(limit_bytes)
-                    .map(|(both, memory)| both.saturating_sub(memory)),
+                swap_used_bytes: swap - excess,
+                swap_limit_bytes,
                 oom_kills: oom_kills("memory.oom_control"),
+                oom_kills_are_local: self.local_events,
             }
         } else {
             let kernel = ["slab_unreclaimable ", "kernel_stack ", "pagetables ", "percpu ", "sock "];
@@ -102,8 +109,15 @@ impl Hierarchy {
                 swap_used_bytes: limit("memory.swap.current").unwrap_or(0),
                 swap_limit_bytes: limit("memory.swap.max"),
                 oom_kills: oom_kills("memory.events"),
+                oom_kills_are_local: self.local_events,
             }
-        })
+        };
+        // With a swappiness of 0, a cgroup at its limit is killed however much swap is free.
+        let swappiness = if self.v1 { "memory.swappiness" } else { "/proc/sys/vm/swappiness" };
+        if memory.limit_bytes.is_some() && limit(swappiness) == Some(0) {
+            memory.swap_limit_bytes = Some(memory.swap_used_bytes);
+        }
+        Some(memory)
     }
 }
 
@@ -178,6 +192,7 @@ impl Cgroups {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::{Node, Usage};
 
     /// A fixture: the files of real cgroups, cut down to the lines that matter.
     fn cgroups(table: &str, files: &[(&str, &str)]) -> (tempfile::TempDir, Cgroups) {
@@ -214,6 +229,7 @@ mod tests {
             swap_used_bytes: 0,
             swap_limit_bytes: Some(0),
             oom_kills: Some(2),
+            oom_kills_are_local: false,
         };
         assert_eq!(cgroups.limited_above("/a/b/c"), [Arc::new(expected)]);
         assert_eq!(cgroups.memory("/../cgroup/a"), None);
@@ -242,9 +258,31 @@ mod tests {
     }
 
     #[test]
+    fn on_v1_swap_is_no_headroom_beyond_the_joint_limit_or_without_swappiness() {
+        let node = Node { swap: Some(Usage { used: 300, limit: 9000 }), ..Node::default() };
+        for (both, swappiness, limit) in [("1500", "60", 1500), ("1100", "60", 1100), ("1500", "0", 1300)] {
+            let (_root, mut cgroups) = cgroups(
+                "31 20 0:27 / /sys/fs/cgroup rw - cgroup cgroup rw,memory",
+                &[
+                    ("a/memory.stat", "total_swap 300\ntotal_active_anon 400\n"),
+                    ("a/memory.limit_in_bytes", "1000"),
+                    ("a/memory.memsw.limit_in_bytes", both),
+                    ("a/memory.swappiness", swappiness),
+                ],
+            );
+            assert_eq!(cgroups.limited_above("/a")[0].usage(&node), Some(Usage { used: 700, limit }));
+        }
+    }
+
+    #[test]
     fn paths_from_inside_a_cgroup_namespace_become_the_hosts() {
-        let inside =
-            |root: &str| Hierarchy { folder: "/".into(), v1: false, shown: "/".into(), namespace_root: root.into() };
+        let inside = |root: &str| Hierarchy {
+            folder: "/".into(),
+            v1: false,
+            local_events: false,
+            shown: "/".into(),
+            namespace_root: root.into(),
+        };
         let paths = ["/", "/x", "/../y", "/../..", "/..z"];
         assert_eq!(paths.map(|path| inside("/a/b").absolute(path)), ["/a/b", "/a/b/x", "/a/y", "/", "/a/b/..z"]);
         assert_eq!(paths.map(|path| inside("").absolute(path)), paths);

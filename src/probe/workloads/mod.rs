@@ -31,6 +31,7 @@ pub struct Workloads {
     names: HashMap<Owner, Named>,
     files: NameFiles,
     cgroups: Cgroups,
+    oom_kills: Option<u64>,
     own_pid_namespace: Option<u32>,
     now: Duration,
     guard: Guard<u64>,
@@ -69,6 +70,7 @@ impl Workloads {
             names: HashMap::default(),
             files: NameFiles { root: root_path(host).into(), docker_roots },
             cgroups,
+            oom_kills: None,
             own_pid_namespace: view::own_pid_namespace(),
             now: Duration::ZERO,
             guard: Guard::default(),
@@ -104,7 +106,9 @@ impl Workloads {
             members.own_cgroups.extend(seat.own_cgroups);
             members.cgroups.extend(seat.cgroups);
         }
-        self.cgroups.begin_pass(self.now, depth == Depth::Thorough);
+        // A kill that a cgroup counted seconds after the node did would look like a second kill.
+        let killed = std::mem::replace(&mut self.oom_kills, node.oom_kills) != node.oom_kills;
+        self.cgroups.begin_pass(self.now, killed || depth == Depth::Thorough);
         self.list = workloads.into_iter().map(|(id, members)| self.with_memory(id, members, node)).collect();
         let needs_cgroup = |workload: &&Workload| workload.id.kind != WorkloadKind::User;
         self.without_memory =

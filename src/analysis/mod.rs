@@ -1,7 +1,7 @@
 //! What a snapshot means. Everything here is a function of snapshots and the config; the time is
 //! the snapshot's own.
 
-mod limits;
+pub mod limits;
 pub mod policy;
 pub mod producers;
 pub mod spotlight;

@@ -56,10 +56,7 @@ impl<'a> Search<'a> {
     }
 
     pub fn in_mount(&self, mount: &Mount) -> Option<Party> {
-        let measure = match self.limit.resource {
-            Resource::ShmInodes => Measure::MountFiles(mount.device),
-            _ => Measure::MountBytes(mount.device),
-        };
+        let measure = Measure::of_mount(mount.device, self.limit.resource);
         let best = self.best(self.shares.of(measure).filter(|share| share.subject.as_process().is_none()));
         match best.map(|share| (share, &share.subject)) {
             Some((_, &Subject::Owner(uid))) => Some(self.writer(mount, uid)),

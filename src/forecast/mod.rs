@@ -95,7 +95,11 @@ impl Forecaster {
     /// Who filled a mount too fast for a forecast. The mount and the process may have ended since.
     pub fn filler(&self, mount: &Mount, limit: &Limit, snapshot: &Snapshot) -> Option<Party> {
         let ask = |question| Search { shares: &self.shares, snapshot, limit, question, previous: None }.in_mount(mount);
-        ask(Question::WhoSurged).or_else(|| ask(Question::WhoHasMost))
+        let shares = self.shares.of(Measure::of_mount(mount.device, limit.resource));
+        let in_sight: u64 = shares.filter(|share| share.subject.as_process().is_none()).map(|share| share.amount).sum();
+        // Where much came and went between two inventories, whoever has most is only a bystander.
+        let is_explained = in_sight >= limit.usage.used / 10 * 9;
+        ask(Question::WhoSurged).or_else(|| ask(Question::WhoHasMost).filter(|_| is_explained))
     }
 
     /// The most that each process, and each owner of unheld files, had in the last 10 to 20

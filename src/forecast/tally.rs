@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Device, HashMap, Process, ProcessId, Snapshot, Uid, WorkloadId};
+use crate::model::{Device, HashMap, Process, ProcessId, Resource, Snapshot, Uid, WorkloadId};
 
 /// Most of a node's processes are too small to matter, and following them would cost memory.
 const LEAST_RESIDENT_BYTES: u64 = 4 << 20;
@@ -17,6 +17,12 @@ pub enum Measure {
     /// Held by a process, charged to a workload.
     SharedMemory,
     Fds,
+}
+
+impl Measure {
+    pub fn of_mount(device: Device, resource: Resource) -> Self {
+        if resource.is_bytes() { Self::MountBytes(device) } else { Self::MountFiles(device) }
+    }
 }
 
 #[derive(Clone, Debug)]

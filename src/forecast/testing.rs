@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Forecaster, Outlook};
+use crate::analysis::limits;
 use crate::model::{
-    CgroupMemory, Device, FileFacts, Holder, Inventory, Limit, Moment, Mount, Node, Pid, Process, ProcessId, Resource,
+    CgroupMemory, Device, Exit, FileFacts, Holder, Inventory, Moment, Mount, Node, Pid, Process, ProcessId, Resource,
     Route, Scope, Segment, SegmentId, ShmMount, Snapshot, Usage, View, WallTime, Workload, WorkloadId, WorkloadKind,
 };
 
@@ -23,6 +24,8 @@ pub struct FakeNode {
     pub outlooks: Vec<Outlook>,
     /// The bytes of each segment in /dev/shm, by its holder's pid. With pid 0, user 1000's and unheld.
     pub segments: Vec<(Pid, u64)>,
+    /// Seconds from one inventory to the next.
+    pub inventory_every: u64,
 }
 
 impl FakeNode {
@@ -47,7 +50,13 @@ impl FakeNode {
             view: View { whole_node: true, ..View::default() },
             ..Snapshot::default()
         };
-        Self { snapshot, forecaster: Forecaster::default(), outlooks: Vec::new(), segments: Vec::new() }
+        Self {
+            snapshot,
+            forecaster: Forecaster::default(),
+            outlooks: Vec::new(),
+            segments: Vec::new(),
+            inventory_every: 1,
+        }
     }
 
     /// Starts a process of user 1000 in a container, which is made if it is new.
@@ -75,8 +84,9 @@ impl FakeNode {
 
     /// Its segments end with it, and so does a container that it leaves empty.
     pub fn end(&mut self, pid: Pid) {
-        let Snapshot { processes, workloads, .. } = &mut self.snapshot;
-        processes.retain(|process| process.id.pid != pid);
+        let Snapshot { processes, exited, workloads, time, .. } = &mut self.snapshot;
+        let ended = processes.extract_if(.., |process| process.id.pid == pid);
+        exited.extend(ended.map(|process| Exit { process, noticed: time.uptime + Duration::from_secs(1) }));
         workloads.retain(|workload| processes.iter().any(|process| process.workload == workload.id));
         self.segments.retain(|&(holder, _)| holder != pid);
     }
@@ -116,10 +126,14 @@ impl FakeNode {
             ..Segment::default()
         });
         let segments = segments.collect();
-        snapshot.inventory = Arc::new(Inventory { listed: snapshot.time, segments, holders, ..Inventory::default() });
-        snapshot.mounts[0].bytes =
-            Some(Usage { used: self.segments.iter().map(|(_, bytes)| bytes).sum(), limit: SHM_SIZE });
-        self.outlooks = self.forecaster.observe(snapshot, &limits(snapshot));
+        if snapshot.time.since(snapshot.inventory.listed).as_secs() >= self.inventory_every {
+            snapshot.inventory =
+                Arc::new(Inventory { listed: snapshot.time, segments, holders, ..Inventory::default() });
+        }
+        for mount in &mut snapshot.mounts {
+            mount.bytes = Some(Usage { used: self.segments.iter().map(|(_, bytes)| bytes).sum(), limit: SHM_SIZE });
+        }
+        self.outlooks = self.forecaster.observe(snapshot, &limits::of(snapshot));
     }
 
     /// The outlook of the mount, or of a container.
@@ -138,26 +152,4 @@ pub fn cgroup(path: &str, private_mib: u64, shared_mib: u64, oom_kills: u64) -> 
         oom_kills: Some(oom_kills),
         ..CgroupMemory::default()
     })
-}
-
-fn limits(snapshot: &Snapshot) -> Vec<Limit> {
-    let mut limits = Vec::new();
-    let mut add = |resource, scope, usage: Option<Usage>, process| {
-        limits.extend(usage.map(|usage| Limit { resource, scope, usage, process }))
-    };
-    add(Resource::ShmBytes, Scope::Mount("/dev/shm".into()), snapshot.mounts[0].bytes, None);
-    add(Resource::NodeMemory, Scope::Node, snapshot.node.memory_usage(), None);
-    for workload in &snapshot.workloads {
-        let scope = Scope::Workload(workload.id.clone());
-        add(
-            Resource::CgroupMemory,
-            scope.clone(),
-            workload.tightest.as_ref().and_then(|memory| memory.usage(&snapshot.node)),
-            None,
-        );
-        let members = snapshot.processes.iter().filter(|process| process.workload == workload.id);
-        let worst = members.max_by_key(|process| process.open_fds).unwrap();
-        add(Resource::OpenFds, scope, worst.fd_usage(), Some(worst.id));
-    }
-    limits
 }

@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::culprit::{Question, Search};
@@ -25,6 +26,8 @@ pub struct Track {
     shared_memory: bool,
     /// The process behind the latest forecast.
     grower: Option<ProcessId>,
+    /// For a workload's memory: the cgroup whose limit it was, and that limit.
+    limited_by: Option<(Arc<str>, u64)>,
 }
 
 impl Track {
@@ -39,6 +42,7 @@ impl Track {
             searched: None,
             shared_memory: false,
             grower: None,
+            limited_by: None,
         }
     }
 
@@ -72,6 +76,7 @@ impl Track {
         if self.grower.take_if(|grower| snapshot.process(*grower).is_none()).is_some() {
             self.trend.grower_ended();
         }
+        self.follow_tightest(snapshot, limit);
         let growth = self.trend.observe(self.seen, limit.usage);
         self.search(snapshot, limit, growth, shares);
         let growth = growth?;
@@ -82,6 +87,19 @@ impl Track {
             self.grower = Some(parent.unwrap_or(process).id);
         }
         Some(forecast(growth, limit.usage, self.shared_memory))
+    }
+
+    /// Which of a workload's limits has the least headroom can change in the middle of a leak.
+    fn follow_tightest(&mut self, snapshot: &Snapshot, limit: &Limit) {
+        let Scope::Workload(workload) = &limit.scope else { return };
+        let Some(tightest) = snapshot.workload(workload).and_then(|workload| workload.tightest.as_ref()) else {
+            return;
+        };
+        if let Some((path, before)) = self.limited_by.replace((tightest.path.clone(), limit.usage.limit))
+            && path != tightest.path
+        {
+            self.trend.change_limit(limit.usage.limit as f64 - before as f64);
+        }
     }
 
     fn search(&mut self, snapshot: &Snapshot, limit: &Limit, growth: Option<Growth>, shares: &Shares) {

@@ -31,24 +31,32 @@ pub struct Growth {
 
 /// Costs nothing until the value first changes, and most never do.
 pub struct Trend {
-    latest: (Duration, u64),
+    latest: (Duration, f64),
     moving: Option<Box<Moving>>,
 }
 
 impl Trend {
     pub fn new(now: Duration, used: u64) -> Self {
-        Self { latest: (now, used), moving: None }
+        Self { latest: (now, used as f64), moving: None }
     }
 
     pub fn observe(&mut self, now: Duration, usage: Usage) -> Option<Growth> {
         let (then, before) = self.latest;
-        let now = now.max(then);
-        self.latest = (now, usage.used);
-        if self.moving.is_none() && usage.used == before {
+        let (now, used) = (now.max(then), usage.used as f64);
+        self.latest = (now, used);
+        if self.moving.is_none() && used == before {
             return None;
         }
         let moving = self.moving.get_or_insert_with(|| Box::new(Moving::new(then, before)));
-        moving.observe(now, usage, usage.used.abs_diff(before) as f32)
+        moving.observe(now, usage, (used - before).abs() as f32)
+    }
+
+    /// Readings will be of another limit, which is larger `by` so much. The headroom carries on.
+    pub fn change_limit(&mut self, by: f64) {
+        self.latest.1 += by;
+        if let Some(moving) = &mut self.moving {
+            moving.first += by;
+        }
     }
 
     /// The process that was growing has ended. Its habit ends with it, and so does its floor if
@@ -62,20 +70,20 @@ impl Trend {
 
 struct Moving {
     began: Duration,
-    first: u64,
+    first: f64,
     scales: [Scale; WIDTHS.len()],
     habit: Habit,
     clearing_until: Duration,
 }
 
 impl Moving {
-    fn new(began: Duration, first: u64) -> Self {
+    fn new(began: Duration, first: f64) -> Self {
         let scales = WIDTHS.map(|width| Scale::new(width, Point::default()));
         Self { began, first, scales, habit: Habit::default(), clearing_until: Duration::ZERO }
     }
 
     fn observe(&mut self, now: Duration, usage: Usage, change: f32) -> Option<Growth> {
-        let (value, limit) = (usage.used as f64 - self.first as f64, usage.limit as f64 - self.first as f64);
+        let (value, limit) = (usage.used as f64 - self.first, usage.limit as f64 - self.first);
         let point = Point { at: ((now - self.began).as_secs_f64() * 10.0).round() as u32, value: value as f32 };
         for index in 0..WIDTHS.len() {
             if self.scales[index].add(point, change) {

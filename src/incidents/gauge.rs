@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::forecast::Party;
-use crate::model::{Moment, ProcessId, Usage};
+use crate::model::{Moment, Mount, ProcessId, Usage};
 
 /// A limit that stays above this is still in the same episode, however often it is touched.
 const NEAR: f64 = 0.9;
@@ -20,6 +20,8 @@ pub struct Brink {
     pub time: Moment,
     pub usage: Usage,
     pub party: Party,
+    /// Kept here, since a container's mount ends with it.
+    pub mount: Option<Mount>,
 }
 
 struct Episode {

@@ -59,13 +59,35 @@ struct Kill {
     kills: u64,
 }
 
+#[derive(Clone, Copy)]
+struct Victim<'a> {
+    process: &'a Process,
+    bytes: u64,
+}
+
+type Victims<'a> = HashMap<&'a Arc<WorkloadId>, Victim<'a>>;
+
+/// Of each workload's processes that ended around the burst, the largest.
+fn largest_ended<'a>(burst: &Burst, snapshot: &'a Snapshot, forecaster: &Forecaster) -> Victims<'a> {
+    // A victim's last reading may be of when its memory was already being taken away.
+    let holders = forecaster.holders(Measure::Memory, snapshot).into_iter();
+    let lately: HashMap<_, _> = holders.filter_map(|(party, bytes)| Some((party.process?, bytes))).collect();
+    let mut victims = Victims::default();
+    for exit in snapshot.exited.iter().filter(|exit| exit.noticed + COUNT_LAG >= burst.began.uptime) {
+        let process = &*exit.process;
+        let bytes = process.resident_bytes.max(lately.get(&process.id).copied().unwrap_or(0));
+        if victims.get(&process.workload).is_none_or(|largest| bytes > largest.bytes) {
+            victims.insert(&process.workload, Victim { process, bytes });
+        }
+    }
+    victims
+}
+
 #[derive(Default)]
 pub struct OomKills {
     counters: OomCounters,
     node: Option<Fullest>,
     workloads: HashMap<Arc<WorkloadId>, Seen>,
-    alive: Vec<Arc<Process>>,
-    ended: Vec<(Duration, Arc<Process>)>,
     reported: Vec<Kill>,
     reported_at: Option<Duration>,
 }
@@ -100,11 +122,6 @@ impl OomKills {
             }
         }
         self.workloads.retain(|_, seen| now < seen.at + REMEMBERED);
-        self.ended.retain(|(at, _)| now < *at + REMEMBERED);
-        let before = std::mem::replace(&mut self.alive, snapshot.processes.clone());
-        self.ended.extend(
-            before.into_iter().filter(|process| snapshot.process(process.id).is_none()).map(|process| (now, process)),
-        );
     }
 
     /// The incidents that are ready, or with `all` every one.
@@ -117,7 +134,7 @@ impl OomKills {
             if overdue || now >= burst.latest + SETTLE {
                 // A hook that reports one kill reports them all, and better.
                 let hook_saw_it = self.reported_at.is_some_and(|at| at + COUNT_LAG >= burst.began.uptime);
-                let counted = if hook_saw_it { Vec::new() } else { self.attribute(burst, snapshot) };
+                let counted = if hook_saw_it { Vec::new() } else { self.attribute(burst, snapshot, forecaster) };
                 if overdue || counted.iter().all(|kill| kill.party.process.is_some() || kill.party.workload.is_none()) {
                     kills.extend(counted.into_iter().map(|kill| (kill, Source::Counter)));
                     self.counters.burst = None;
@@ -127,14 +144,8 @@ impl OomKills {
         kills.into_iter().map(|(kill, source)| self.describe(kill, source, snapshot, forecaster)).collect()
     }
 
-    fn attribute(&self, burst: &Burst, snapshot: &Snapshot) -> Vec<Kill> {
-        let ended =
-            self.ended.iter().filter(|(at, _)| *at + COUNT_LAG >= burst.began.uptime).map(|(_, process)| process);
-        let mut victims: HashMap<&Arc<WorkloadId>, &Process> = HashMap::default();
-        for process in ended {
-            let victim = victims.entry(&process.workload).or_insert(process);
-            *victim = std::cmp::max_by_key(&**process, *victim, |process| process.resident_bytes);
-        }
+    fn attribute(&self, burst: &Burst, snapshot: &Snapshot, forecaster: &Forecaster) -> Vec<Kill> {
+        let victims = largest_ended(burst, snapshot, forecaster);
         let mut all = Vec::new();
         // From inside a container, the node's count is mostly of others' kills.
         for (cgroup, count) in
@@ -145,7 +156,7 @@ impl OomKills {
             suspects.truncate(count as usize);
             let mut parties: Vec<Party> = (suspects.into_iter())
                 .map(|id| match victims.get(id) {
-                    Some(victim) => Party::of_process(victim, snapshot),
+                    Some(victim) => Party::of_process(victim.process, snapshot),
                     None => Party::of_workload(id, self.workloads[id].uid, snapshot),
                 })
                 .collect();
@@ -171,29 +182,34 @@ impl OomKills {
     }
 
     /// The workloads that a kill counted by `cgroup`, or only by the node, may have been in, likeliest first.
-    fn suspects(&self, cgroup: Option<&str>, victims: &HashMap<&Arc<WorkloadId>, &Process>) -> Vec<&Arc<WorkloadId>> {
+    fn suspects(&self, cgroup: Option<&str>, victims: &Victims) -> Vec<&Arc<WorkloadId>> {
         let exactly = self.workloads.iter().filter(|(_, seen)| cgroup.is_some() && seen.cgroup.as_deref() == cgroup);
         if let Some((id, _)) = exactly.max_by_key(|(id, seen)| (victims.contains_key(id), seen.at)) {
             return vec![id];
         }
         // One whose own count can still be read, and did not go up, is cleared.
-        let may_be = |seen: &Seen| match (&seen.cgroup, cgroup) {
-            (Some(own), _) => !self.counters.covers(own) && cgroup.is_none_or(|cgroup| is_within(own, cgroup)),
+        let may_be = |seen: &Seen, victim: &Victim| match (&seen.cgroup, cgroup) {
+            (Some(own), _) => {
+                !self.counters.covers(own, victim.process) && cgroup.is_none_or(|cgroup| is_within(own, cgroup))
+            }
             (None, cgroup) => cgroup.is_none(),
         };
-        let mut suspects: Vec<_> =
-            self.workloads.iter().filter(|(id, seen)| victims.contains_key(id) && may_be(seen)).collect();
+        let mut suspects: Vec<_> = self
+            .workloads
+            .iter()
+            .filter(|(id, seen)| victims.get(id).is_some_and(|victim| may_be(seen, victim)))
+            .collect();
         let near_limit = |seen: &Seen| ratio(seen.fullest) >= 0.5;
         if suspects.iter().any(|(_, seen)| near_limit(seen)) {
             suspects.retain(|(_, seen)| near_limit(seen));
             suspects.sort_by(|a, b| ratio(b.1.fullest).total_cmp(&ratio(a.1.fullest)));
         } else if ratio(self.node) >= NODE_FULL {
-            suspects.sort_by_key(|(id, _)| std::cmp::Reverse(victims[id].resident_bytes));
+            suspects.sort_by_key(|(id, _)| std::cmp::Reverse(victims[id].bytes));
             suspects.truncate(1);
         } else {
             // The memory went between two readings. With two candidates, naming one would be a guess.
             let large = self.node.map_or(u64::MAX, |node| node.usage.limit / 4);
-            suspects.retain(|(id, seen)| seen.fullest.is_some() || victims[id].resident_bytes >= large);
+            suspects.retain(|(id, seen)| seen.fullest.is_some() || victims[id].bytes >= large);
             if suspects.len() > 1 {
                 suspects.clear();
             }

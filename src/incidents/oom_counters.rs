@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::forecast::is_within;
-use crate::model::{HashMap, Moment, Snapshot};
+use crate::model::{CgroupMemory, HashMap, Moment, Process, Snapshot};
 
 /// Kills that were counted close together.
 pub struct Burst {
@@ -37,7 +37,7 @@ impl Burst {
 #[derive(Default)]
 pub struct OomCounters {
     node: Option<u64>,
-    cgroups: HashMap<Arc<str>, u64>,
+    cgroups: HashMap<Arc<str>, Arc<CgroupMemory>>,
     pub burst: Option<Burst>,
 }
 
@@ -52,11 +52,11 @@ impl OomCounters {
         let before = std::mem::take(&mut self.cgroups);
         for memory in snapshot.workloads.iter().flat_map(|workload| [&workload.memory, &workload.tightest]).flatten() {
             let Some(count) = memory.oom_kills else { continue };
-            if self.cgroups.insert(memory.path.clone(), count).is_some() {
+            if self.cgroups.insert(memory.path.clone(), memory.clone()).is_some() {
                 continue;
             }
-            let kills = match before.get(&memory.path) {
-                Some(&before) if before <= count => count - before,
+            let kills = match before.get(&memory.path).and_then(|before| before.oom_kills) {
+                Some(before) if before <= count => count - before,
                 // A cgroup seen for the first time may have counted its kills long ago.
                 _ => count.min(on_node),
             };
@@ -66,9 +66,12 @@ impl OomCounters {
         }
     }
 
-    /// Whether this cgroup's count was read in the latest snapshot.
-    pub fn covers(&self, path: &str) -> bool {
-        self.cgroups.contains_key(path)
+    /// Whether the latest snapshot has a count of the cgroup `path` that the kill of `process`, which
+    /// was in it or beneath it, would be in.
+    pub fn covers(&self, path: &str, process: &Process) -> bool {
+        // From inside a cgroup namespace, a process's path has only its end in common with the host's.
+        let directly_in = path.rsplit('/').next() == process.cgroup.rsplit('/').next();
+        self.cgroups.get(path).is_some_and(|memory| directly_in || !memory.oom_kills_are_local)
     }
 
     fn burst_at(&mut self, time: Moment) -> &mut Burst {

@@ -9,7 +9,7 @@ use crate::forecast::{Forecaster, Measure, Outlook, Party, resource_of};
 use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot, Usage};
 
 /// A mount that filled in a second is put on record once the inventory shows by whom, or after this.
-const WAIT_FOR_INVENTORY: Duration = Duration::from_secs(5);
+const WAIT_FOR_INVENTORY: Duration = Duration::from_secs(7);
 const KEPT_AFTER_END: Duration = Duration::from_secs(15);
 /// A process's limit is followed from this ratio up.
 const WATCHED_RATIO: f64 = 0.1;
@@ -78,19 +78,17 @@ impl Reached {
                 _ => continue,
             };
             let (usage, culprit) = (outlook.usage, outlook.culprit.as_ref());
+            let brink = |party| {
+                let mount = snapshot.mounts.iter().find(|mount| matches!(&site, Site::Mount(id) if *id == mount.id));
+                Brink { time: snapshot.time, usage, party, mount: mount.cloned() }
+            };
             let gauge = self.gauges.entry((cause, site.clone())).or_default();
             if gauge.read(now, usage, culprit.and_then(|culprit| culprit.process)) {
                 // Whoever merely has most need not be who filled it, which is found out later.
                 let party = culprit.filter(|_| outlook.forecast.is_some() || site == Site::Node).cloned();
-                self.draft(
-                    cause,
-                    site,
-                    Brink { time: snapshot.time, usage, party: party.unwrap_or_default() },
-                    Source::Reading,
-                    snapshot,
-                );
+                self.draft(cause, site.clone(), brink(party.unwrap_or_default()), Source::Reading);
             } else if let Some(party) = culprit.filter(|_| imminent(outlook) || gauge.is_one_step_short(usage, 0)) {
-                gauge.stand_at(Brink { time: snapshot.time, usage, party: party.clone() });
+                gauge.stand_at(brink(party.clone()));
             }
         }
         self.read_processes(snapshot);
@@ -99,7 +97,7 @@ impl Reached {
         let fallen =
             self.gauges.iter_mut().filter_map(|(key, gauge)| Some((key.clone(), gauge.fallen(now, has_ended)?)));
         for ((cause, site), brink) in fallen.collect::<Vec<_>>() {
-            self.draft(cause, site, brink, Source::Inferred, snapshot);
+            self.draft(cause, site, brink, Source::Inferred);
         }
         self.gauges.retain(|_, gauge| now < gauge.seen + KEPT_AFTER_END);
     }
@@ -114,10 +112,11 @@ impl Reached {
                 // Sandboxes, such as OpenSSH's, lower the limit beneath what they have open on purpose.
                 let matters = |usage: &Usage| usage.ratio() >= WATCHED_RATIO && usage.limit >= 2 * PROCESS_SLACK;
                 let Some(usage) = usage.filter(matters) else { continue };
-                let brink = || Brink { time: snapshot.time, usage, party: Party::of_process(process, snapshot) };
+                let brink =
+                    || Brink { time: snapshot.time, usage, party: Party::of_process(process, snapshot), mount: None };
                 let gauge = self.gauges.entry((cause, Site::Process(process.id))).or_default();
                 if gauge.read(snapshot.time.uptime, usage, Some(process.id)) {
-                    self.draft(cause, Site::Process(process.id), brink(), Source::Reading, snapshot);
+                    self.draft(cause, Site::Process(process.id), brink(), Source::Reading);
                 } else if gauge.is_one_step_short(usage, PROCESS_SLACK.min(usage.limit / 32)) {
                     gauge.stand_at(brink());
                 }
@@ -125,11 +124,10 @@ impl Reached {
         }
     }
 
-    fn draft(&mut self, cause: Cause, site: Site, event: Brink, source: Source, snapshot: &Snapshot) {
+    fn draft(&mut self, cause: Cause, site: Site, event: Brink, source: Source) {
         let incident =
             Incident { usage: Some(event.usage), ..Incident::new(event.time.wall, cause, event.party, source) };
-        let mount = snapshot.mounts.iter().find(|mount| matches!(&site, Site::Mount(id) if *id == mount.id));
-        self.drafts.push(Draft { incident, site, mount: mount.cloned(), at: event.time.uptime });
+        self.drafts.push(Draft { incident, site, mount: event.mount, at: event.time.uptime });
     }
 
     /// The incidents that are ready, or with `all` every one.
@@ -159,8 +157,7 @@ impl Draft {
             Site::Node => (Scope::Node, Some(Measure::Fds)),
             Site::Mount(id) => {
                 incident.mount = Some(id.clone());
-                let measure = if resource.is_bytes() { Measure::MountBytes } else { Measure::MountFiles };
-                (Scope::Mount(id), self.mount.as_ref().map(|mount| measure(mount.device)))
+                (Scope::Mount(id), self.mount.as_ref().map(|mount| Measure::of_mount(mount.device, resource)))
             }
             Site::Process(_) => match &incident.party.workload {
                 Some(workload) => (Scope::Workload(workload.clone()), None),

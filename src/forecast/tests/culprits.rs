@@ -1,6 +1,8 @@
+use std::sync::Arc;
+
 use crate::forecast::testing::{FakeNode, MIB, cgroup};
 use crate::forecast::{Outlook, Party};
-use crate::model::Resource;
+use crate::model::{CgroupMemory, Resource};
 
 fn named(outlook: &Outlook) -> String {
     outlook.culprit.as_ref().map_or("nobody".into(), Party::to_string)
@@ -110,4 +112,42 @@ fn a_habit_is_excused_only_while_the_process_that_has_it_lives() {
     node.end(1);
     node.start(2, "job");
     assert!(climb(&mut node, 2));
+}
+
+#[test]
+fn the_grower_is_found_and_stays_named_between_rare_inventories() {
+    for (every, start) in [5, 20, 60].into_iter().flat_map(|every| [30, 47, 64, 81].map(|start| (every, start))) {
+        let mut node = FakeNode { inventory_every: every, ..FakeNode::new() };
+        for (pid, container) in [(1, "large"), (2, "busy"), (3, "leaky")] {
+            node.start(pid, container);
+        }
+        let mut random = fastrand::Rng::with_seed(start);
+        for second in 0..start + 300_u64 {
+            let leaked = second.saturating_sub(start);
+            node.segments = vec![(1, 600 * MIB), (2, random.u64(20..=24) * MIB), (3, leaked * MIB)];
+            node.tick();
+            if leaked >= 60.max(every + 30) {
+                let culprit = named(node.outlook(Resource::ShmBytes, ""));
+                assert_eq!(culprit, "python (pid 3, container leaky)", "every {every} s, {leaked} s in");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_forecast_carries_on_while_two_limits_take_turns_at_being_tightest() {
+    let mut node = FakeNode::new();
+    node.start(1, "job");
+    for second in 0..200 {
+        node.charge("job", 4 * second, 0, 0);
+        if second % 40 >= 25 {
+            let pod = cgroup("/pod", 7001 + 4 * second, 0, 0);
+            node.container("job").tightest =
+                Some(Arc::new(CgroupMemory { limit_bytes: Some(8000 * MIB), ..Arc::unwrap_or_clone(pod) }));
+        }
+        node.tick();
+        let left = node.outlook(Resource::CgroupMemory, "job").forecast.map(|forecast| forecast.exhaustion_seconds);
+        let is_right = left.is_some_and(|left| (left + second as f64 - 250.0).abs() < 5.0);
+        assert!(second < 60 || is_right, "{left:?} at {second} s");
+    }
 }

@@ -1,4 +1,5 @@
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use crate::forecast::testing::{FakeNode, MIB, SHM, SHM_SIZE, cgroup, workload};
 use crate::incidents::{Detector, Incident, OomReason, Source};
@@ -264,4 +265,63 @@ fn kills_from_before_the_first_look_are_no_incidents() {
     let mut node = Watched::new();
     node.charge("job", 10, 0, 7);
     assert_eq!(node.outcome(), []);
+}
+
+#[test]
+fn a_bystander_is_not_blamed_for_a_filler_that_no_inventory_saw() {
+    let mut node = Watched::new();
+    node.inventory_every = 5;
+    node.segments = vec![(1, 400 * MIB)];
+    node.wait(41);
+    node.segments.push((2, 600 * MIB));
+    node.wait(1);
+    node.end(2);
+    assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Reading, None)]);
+}
+
+#[test]
+fn the_holders_of_a_mount_that_ended_with_its_container_are_recorded() {
+    let mut node = Watched::new();
+    for _ in 0..99 {
+        node.segments.push((2, 10 * MIB));
+        node.wait(1);
+    }
+    node.end(2);
+    node.snapshot.mounts.clear();
+    assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Inferred, Some(2))]);
+    assert_eq!((node.found[0].holders[0].party.pid(), node.found[0].holders[0].amount), (Some(2), 990 * MIB));
+}
+
+#[test]
+fn a_kill_beneath_a_job_is_the_jobs_only_where_its_count_leaves_that_out() {
+    for (local, expected) in [(true, Some(2)), (false, None)] {
+        let mut node = Watched::new();
+        node.start(3, "job");
+        node.process(2).cgroup = "/pod/job/step_0".into();
+        node.charge("job", 990, 0, 0);
+        let job = node.container("job");
+        Arc::make_mut(job.memory.as_mut().unwrap()).oom_kills_are_local = local;
+        job.tightest = job.memory.clone();
+        node.wait(2);
+        node.end(2);
+        node.count_kills(1);
+        assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, expected)]);
+    }
+}
+
+#[test]
+fn a_victim_last_seen_without_its_memory_is_still_the_victim() {
+    let mut node = Watched::new();
+    node.start(3, "job");
+    node.start(4, "job");
+    node.process(3).resident_bytes = 900 * MIB;
+    node.charge("job", 990, 0, 0);
+    node.wait(4);
+    node.process(3).resident_bytes = 0;
+    node.charge("job", 90, 0, 1);
+    node.count_kills(1);
+    node.wait(1);
+    node.end(3);
+    node.end(4);
+    assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, Some(3))]);
 }

@@ -1,20 +1,26 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use rustix::fs::FileType;
+
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
-use super::options::{ConfigFlag, JsonFlag};
+use super::options::{JsonFlag, ScanFlags};
 use super::output;
-use crate::diagnosis::{self, Log, Measured, machine};
+use crate::config::Config;
+use crate::diagnosis::{self, Log, LogOrigin, Measured, machine};
+use crate::model::WallTime;
+use crate::probe;
 
 const RECOGNISED_NOTHING: u8 = 3;
 
 /// Say why a job failed, from its error or its whole log, and what fixes it
 ///
-/// Run it where the job ran, and it checks each possible cause against the machine. It ends with
-/// status 3 when it recognises no cause.
+/// Run it where the job ran, and it checks each possible cause against the machine, the
+/// processes that still run and the agent's incidents. It ends with status 3 when it recognises no cause.
 #[derive(clap::Args)]
 pub struct Args {
     /// The log, which may be gzipped [default: standard input]
@@ -27,12 +33,13 @@ pub struct Args {
     #[command(flatten)]
     json: JsonFlag,
     #[command(flatten)]
-    config: ConfigFlag,
+    scan: ScanFlags,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let (log, cut_short) = read(&args)?;
-    let mut measured = if args.offline { Measured::default() } else { machine::measure(&log) };
+    let config = args.scan.config.load_if_given()?;
+    let Input { log, origin, cut_short } = read(&args)?;
+    let mut measured = if args.offline { Measured::default() } else { measure(&log, origin, &args.scan, &config)? };
     args.place.apply(&mut measured);
     let mut diagnosis = diagnosis::diagnose(&log, &measured);
     diagnosis.notes.extend(cut_short);
@@ -54,26 +61,58 @@ pub fn run(args: Args) -> Outcome {
     Ok(if diagnosis.findings.is_empty() { RECOGNISED_NOTHING.into() } else { ExitCode::SUCCESS })
 }
 
-/// The log, and a note if only part of it could be read, as with a gzip file that a kill cut short.
-fn read(args: &Args) -> Result<(Log, Option<String>), Failure> {
-    let file = args.file.as_ref().filter(|path| path.as_os_str() != "-");
-    let name = file.map_or("standard input".into(), |path| path.display().to_string());
-    let (log, outcome) = match file {
-        Some(path) => diagnosis::read(File::open(path).map_err(|error| {
-            let is_pasted = name.contains(' ') && !path.exists();
-            let hint = if is_pasted { "\nTo explain a text, paste it into: shmwarden explain" } else { "" };
-            Failure::failed(format!("cannot open {name}: {error}{hint}"))
-        })?),
+fn measure(log: &Log, origin: LogOrigin, flags: &ScanFlags, config: &Config) -> Result<Measured, Failure> {
+    let mut measured = machine::measure(log);
+    if log.sightings.is_empty() {
+        return Ok(measured);
+    }
+    measured.files.iter_mut().for_each(|file| file.too_young = file.born > origin.last_written);
+    // Without /proc, the text and the rest of the machine still say much.
+    let snapshot = flags.monitor_with(config)?.scanner.scan().unwrap_or_default();
+    measured.add_live_processes(log, &snapshot);
+    let shm = measured.shm_device.and_then(|device| snapshot.mount(device));
+    measured.add_incidents(&[], log, origin, shm.map(|mount| &*mount.id));
+    Ok(measured)
+}
+
+struct Input {
+    log: Log,
+    origin: LogOrigin,
+    /// A note if only part could be read, as with a gzip file that a kill cut short.
+    cut_short: Option<String>,
+}
+
+fn read(args: &Args) -> Result<Input, Failure> {
+    let path = args.file.as_ref().filter(|path| path.as_os_str() != "-");
+    let name = path.map_or("standard input".into(), |path| path.display().to_string());
+    let ((log, outcome), origin) = match path {
+        Some(path) => {
+            let file = File::open(path).map_err(|error| {
+                let is_pasted = name.contains(' ') && !path.exists();
+                let hint = if is_pasted { "\nTo explain a text, paste it into: shmwarden explain" } else { "" };
+                Failure::failed(format!("cannot open {name}: {error}{hint}"))
+            })?;
+            (diagnosis::read(&file), origin_of(file.as_fd()))
+        }
         None => {
             if io::stdin().is_terminal() {
                 let _ = writeln!(io::stderr(), "Paste the error, then press Enter and Ctrl-D.");
             }
-            diagnosis::read(io::stdin().lock())
+            (diagnosis::read(io::stdin().lock()), origin_of(io::stdin().as_fd()))
         }
     };
-    match outcome {
-        Ok(()) => Ok((log, None)),
-        Err(error) if log.has_text => Ok((log, Some(format!("Only part of {name} could be read: {error}.")))),
-        Err(error) => Err(Failure::failed(format!("cannot read {name}: {error}"))),
+    let cut_short = match outcome {
+        Ok(()) => None,
+        Err(error) if log.has_text => Some(format!("Only part of {name} could be read: {error}.")),
+        Err(error) => return Err(Failure::failed(format!("cannot read {name}: {error}"))),
+    };
+    Ok(Input { log, origin, cut_short })
+}
+
+fn origin_of(input: BorrowedFd) -> LogOrigin {
+    match rustix::fs::fstat(input).ok().filter(|status| FileType::from_raw_mode(status.st_mode).is_file()) {
+        // A second later, since some file systems round down.
+        Some(file) => LogOrigin { owner: file.st_uid, last_written: WallTime::new(file.st_mtime.saturating_add(1), 0) },
+        None => LogOrigin { owner: rustix::process::geteuid().as_raw(), last_written: probe::now().wall },
     }
 }

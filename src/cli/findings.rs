@@ -69,12 +69,15 @@ pub fn write_brief(out: &mut impl Write, finding: &Finding, width: Option<usize>
     write_risk(out, finding, 2, width)
 }
 
-/// A finding about what may yet happen, with at most `fixes` of its fixes.
+/// A finding about what may yet happen, with the first `fixes` of its fixes, and one more if
+/// they all take privileges.
 pub fn write_risk(out: &mut impl Write, finding: &Finding, fixes: usize, width: Option<usize>) -> io::Result<()> {
     let mut page = Page { out, width };
     page.heading(finding, finding.severity.as_str())?;
     page.evidence(&finding.evidence)?;
-    finding.fixes.iter().take(fixes).try_for_each(|fix| page.fix("  > ", fix))
+    let (shown, rest) = finding.fixes.split_at(fixes.min(finding.fixes.len()));
+    let for_anyone = rest.iter().find(|fix| !fix.needs_admin).filter(|_| shown.iter().all(|fix| fix.needs_admin));
+    shown.iter().chain(for_anyone).try_for_each(|fix| page.fix("  > ", fix))
 }
 
 /// Fixes under a title of the caller's.

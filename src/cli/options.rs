@@ -31,6 +31,11 @@ impl ConfigFlag {
     pub fn load(&self) -> Result<Config, Failure> {
         self.source().load().map_err(Failure::usage)
     }
+
+    /// For commands that hardly need it, which a fault in the system's config should not stop.
+    pub fn load_if_given(&self) -> Result<Config, Failure> {
+        self.load().or_else(|failure| if self.config.is_some() { Err(failure) } else { Ok(Config::default()) })
+    }
 }
 
 /// For the commands that read the node.

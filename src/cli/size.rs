@@ -75,13 +75,14 @@ struct BoundEntry {
 }
 
 pub fn run(args: Args) -> Outcome {
+    args.config.load_if_given()?;
     let mut measured = machine::measure(&Log::default());
     args.place.apply(&mut measured);
     let room = Room {
         shm_bytes: args.shm_size.or(measured.shm_bytes.map(Usage::free)).or(measured.shm_is_missing.then_some(0)),
         memory_bytes: [measured.memory, measured.node_memory].into_iter().flatten().map(Usage::free).min(),
         fds: measured.limits.fds,
-        cpus: machine::cpus(),
+        cpus: std::thread::available_parallelism().ok().map(|cpus| cpus.get() as u64),
     };
     let loaders = Loaders { batch_bytes: args.batch_bytes, prefetch: args.prefetch, count: args.ranks * args.loaders };
     let answer = answer(&args, loaders, room, &measured)?;

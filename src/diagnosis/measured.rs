@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::model::{Cause, Pid, Usage, WallTime};
+use crate::model::{Cause, Device, FileFacts, Pid, Usage, WallTime};
 use crate::text;
 
 /// With `job` set, the usages are the job's peaks. Without, they are the machine as it is now.
@@ -17,6 +17,7 @@ pub struct Measured {
     pub is_root: bool,
     pub job: Option<WatchedJob>,
     /// The /dev/shm that the job has.
+    pub shm_device: Option<Device>,
     pub shm_bytes: Option<Usage>,
     pub shm_inodes: Option<Usage>,
     pub shm_is_missing: bool,
@@ -115,6 +116,13 @@ pub struct ShmFile {
     pub too_young: bool,
     /// Its owner and mode, if they shut this user out.
     pub closed_by: Option<String>,
+}
+
+impl ShmFile {
+    pub fn new(name: &str, facts: FileFacts, now: WallTime) -> Self {
+        let FileFacts { size_bytes, allocated_bytes, born, .. } = facts;
+        Self { name: name.into(), size_bytes, allocated_bytes, born, age: now.since(born), ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug)]

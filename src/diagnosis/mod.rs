@@ -1,25 +1,33 @@
 //! Why a job failed or will fail, and what fixes it.
 //!
 //! ```text
-//! text    -> log::Log -.
-//!                       +-> rank (which weighs each cause) -> Finding, with its fixes
-//! machine -> Measured -'
+//! text ------------------------------> Log -.
+//!                                            +-> rank, which weighs each cause -> Finding
+//! machine, live, recorded -----> Measured --+
+//!                                            +-> checkup -----------------------> Finding
+//! a scan of the node ----------> Analysis -'
 //! ```
 //!
 //! Only `machine` and `log::read` touch the outside. The rest decides from plain data.
 
 mod advice;
+mod checkup;
 mod finding;
 mod fixes;
+mod live;
 mod log;
 pub mod machine;
 mod measured;
 mod rank;
+mod recorded;
 pub mod sizing;
+mod torch_name;
 mod weigh;
 
+pub use checkup::{Checkup, Piles};
 pub use finding::{Certainty, Check, Diagnosis, Finding, Fix, Language, RuledOut, Severity};
 pub use fixes::Case;
 pub use log::{Log, LogScanner, read};
 pub use measured::{Ending, Hit, Limits, Measured, Place, ProcessUsage, ShmFile, WatchedJob};
 pub use rank::{diagnose, nearing};
+pub use recorded::LogOrigin;

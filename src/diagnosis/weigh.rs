@@ -14,7 +14,7 @@ use crate::text;
 /// A usage ratio that counts as the limit reached.
 pub const FULL: f64 = 0.95;
 /// Enough beside an error that points the same way, since samples miss the last moments.
-const NEARLY_FULL: f64 = 0.8;
+pub const NEARLY_FULL: f64 = 0.8;
 /// More descriptors, mappings or files than a job gains between two samples.
 const OUT_OF_REACH: u64 = 20_000;
 

@@ -17,5 +17,6 @@ mod tests;
 
 pub use audit::AuditLog;
 pub use examiner::Examiner;
+pub use lease::refusal_means_held;
 pub use pass::{Collector, GcError, Outcome, Pass};
 pub use removal::is_set_aside;

@@ -9,7 +9,7 @@ mod inventory;
 mod mapping_counts;
 mod mount_table;
 mod mounts;
-mod node;
+pub mod node;
 mod pacing;
 pub mod proc;
 mod processes;
@@ -26,6 +26,7 @@ use std::time::Duration;
 pub use inventory::sysv::in_ipc_namespace;
 pub use scanner::{ScanCost, Scanner};
 pub use sys::now;
+pub use workloads::cgroups::{Cgroups, Hierarchy};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum ProbeChoice {

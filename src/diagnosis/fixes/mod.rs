@@ -61,7 +61,7 @@ impl<'a> Case<'a> {
             Cause::MemoryLimit => [code::less_memory(), self.gc()].into_iter().chain(self.more_memory()).collect(),
             Cause::NodeMemory => vec![code::less_memory(), self.gc()],
             Cause::StaleName if self.is_pytorch() => {
-                vec![code::upgrade_from_1_10(), self.gc(), code::skip_stale_names()]
+                for_stale_torch_names(self.names_a_young_file())
             }
             Cause::StaleName => vec![code::unique_name(), self.gc()],
             Cause::RemovedExternally => self.for_removal(),
@@ -139,6 +139,21 @@ impl<'a> Case<'a> {
         fixes
     }
 
+    pub fn for_low_descriptor_limit(&self) -> Vec<Fix> {
+        self.more_descriptors().into_iter().chain([code::file_system_strategy()]).collect()
+    }
+
+    /// For a /dev/shm that can hold more than the `memory` bytes that the job may use.
+    pub fn fit_shm_to_memory(&self, memory: u64) -> Vec<Fix> {
+        let half = (memory >> 21 << 20).max(1 << 20);
+        let summary = "Keep what the loaders hold well under the limit; with the size of your batch, this says how many workers fit";
+        let command = format!("shmwarden size --batch-bytes 147MiB --shm-size {}", sizing::flag_size(half));
+        let more = self.measured.memory.map(|_| self.more_memory()).unwrap_or_default();
+        let shrink = format!("Or give /dev/shm a size of {}, so that a job gets an error and not a kill", sizing::flag_size(half));
+        let fixes = [Fix::advice("size", summary).shell(command)].into_iter().chain(more);
+        fixes.chain([Fix::advice("smaller_shm", shrink).by_admin()]).collect()
+    }
+
     fn for_full_shm(&self) -> Vec<Fix> {
         let mount = self.measured.shm_bytes.filter(|_| self.is_here);
         let others =
@@ -209,11 +224,12 @@ impl<'a> Case<'a> {
     }
 
     fn gc(&self) -> Fix {
+        gc_of(self.names_a_young_file())
+    }
+
+    fn names_a_young_file(&self) -> bool {
         let names = self.sightings.iter().flat_map(|sighting| &sighting.names);
-        let young =
-            names.filter_map(|name| self.measured.file(name)).any(|file| file.age.as_secs() < GC_MIN_AGE_SECONDS);
-        let command = format!("shmwarden gc --apply{}", if young { " --min-age 0s" } else { "" });
-        Fix::advice("gc", "Remove what ended jobs left in /dev/shm; whatever is in use stays").shell(command)
+        names.filter_map(|name| self.measured.file(name)).any(|file| file.age.as_secs() < GC_MIN_AGE_SECONDS)
     }
 
     fn as_root(&self, command: &str) -> String {
@@ -221,7 +237,24 @@ impl<'a> Case<'a> {
     }
 }
 
-fn find_segments() -> Fix {
+pub fn gc() -> Fix {
+    gc_of(false)
+}
+
+fn gc_of(young_files: bool) -> Fix {
+    let command = format!("shmwarden gc --apply{}", if young_files { " --min-age 0s" } else { "" });
+    Fix::advice("gc", "Remove what ended jobs left in /dev/shm; whatever is in use stays").shell(command)
+}
+
+pub fn why_kept() -> Fix {
+    Fix::advice("why_kept", "See what is missing from the proof of each").shell("shmwarden gc")
+}
+
+pub fn for_stale_torch_names(young: bool) -> Vec<Fix> {
+    vec![code::upgrade_from_1_10(), gc_of(young), code::skip_stale_names()]
+}
+
+pub fn find_segments() -> Fix {
     Fix::advice("find_segments", "See what else fills /dev/shm, with the files that ls cannot show")
         .paste(Language::Shell, "shmwarden ls")
 }

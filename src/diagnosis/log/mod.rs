@@ -76,6 +76,15 @@ impl Log {
         self.has_text |= other.has_text;
     }
 
+    /// Whether some line allows this cause.
+    pub fn points_at(&self, cause: Cause) -> bool {
+        self.sightings.iter().any(|sighting| sighting.message.causes().any(|(allowed, _)| allowed == cause))
+    }
+
+    pub fn is_of_pytorch(&self) -> bool {
+        self.hints.contains("pytorch") || self.sightings.iter().any(|sighting| sighting.message.program == "PyTorch")
+    }
+
     pub fn names(&self) -> BTreeSet<&str> {
         self.sightings.iter().flat_map(|sighting| &sighting.names).map(String::as_str).collect()
     }

@@ -9,6 +9,7 @@ use super::errno::Errno;
 use super::messages::{INDEX, Message, PathKind, Role, Trigger, compile};
 use super::window::Window;
 use super::{Log, Sighting};
+use crate::diagnosis::torch_name::TorchName;
 use crate::model::Cause;
 
 // How far things may lie from a message's first words, not counting spaces.
@@ -25,7 +26,6 @@ struct Shapes {
     shm_path: Regex,
     shm_call: Regex,
     source_file: Regex,
-    torch_name: Regex,
     source_code: Regex,
     carried_on: Regex,
 }
@@ -36,7 +36,6 @@ static SHAPES: LazyLock<Shapes> = LazyLock::new(|| Shapes {
     ),
     shm_call: compile(r"shm_?(?:open|unlink)|sem_open|shared_?mem|boost::interprocess"),
     source_file: compile(r"^[\w./+-]*?\.(?:py|pyx|c|cc|cpp|cu|h|hpp|rs|go|sh|so)(?:[,:(.]|$)"),
-    torch_name: compile(r"^torch_(\d+)_(\d+)(?:_(\d+))?$"),
     // What stands before an error's words where a traceback shows the code that would print them.
     source_code: compile(
         r##"(?:^|\s)raise [\w.]+\(|errno\.$|^(?:-+>|\xe2\x9d\xb1) *\d+ |^\d+ (?:\W*#|[^:]*["'][^:]*$)"##,
@@ -117,7 +116,8 @@ impl Text<'_> {
         }
         let number = |name| self.number(start, captures.as_ref()?.name(name)?.range());
         let name = path.and_then(|path| path.name);
-        let (maker, counter) = name.as_deref().map_or((None, None), torch_name_parts);
+        let torch_name = name.as_ref().and_then(|name| TorchName::parse(name.as_bytes()));
+        let (maker, counter) = torch_name.map_or((None, None), |name| (Some(name.maker.into()), name.counter));
         let within = |range: Option<(u64, u64)>, value: Option<u64>| {
             range.is_none_or(|(least, most)| value.is_some_and(|value| (least..=most).contains(&value)))
         };
@@ -264,12 +264,4 @@ fn role_of(message: &Message, quote: &str) -> Role {
         return Role::Warning;
     }
     message.role
-}
-
-/// The pid and the counter in a name of PyTorch's. Up to 1.9 the second number is random instead,
-/// and then almost never as small as a counter.
-fn torch_name_parts(name: &str) -> (Option<u64>, Option<u64>) {
-    let Some(parts) = SHAPES.torch_name.captures(name.as_bytes()) else { return (None, None) };
-    let part = |index| str::from_utf8(parts.get(index)?.as_bytes()).ok()?.parse::<u64>().ok();
-    (part(1), part(3).or(part(2).filter(|&counter| counter < 5_000_000)))
 }

@@ -10,21 +10,13 @@ const FOLDERS: [&str; 5] = ["etc/systemd", "run/systemd", "usr/local/lib/systemd
 /// logind spares system users.
 const FIRST_ORDINARY_UID: Uid = 1000;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RemoveIpc {
-    /// The file that decides.
-    pub source: String,
-    /// A file sets it, rather than leaving the default.
-    pub is_explicit: bool,
-}
-
 impl Machine {
-    /// `RemoveIPC`, if it is on.
-    pub fn remove_ipc(&self) -> Option<RemoveIpc> {
+    /// What turns `RemoveIPC` on, if it is on.
+    pub fn remove_ipc(&self) -> Option<String> {
         let main = FOLDERS.iter().map(|folder| format!("{folder}/logind.conf")).find(|file| self.path(file).exists());
         let set_in = |file: String| Some((setting(&self.read(&file)?, "")?, file));
         if let Some((on, file)) = main.clone().into_iter().chain(self.drop_ins()).filter_map(set_in).next_back() {
-            return on.then(|| RemoveIpc { source: format!("/{file}"), is_explicit: true });
+            return on.then(|| format!("/{file}"));
         }
         // A default only matters where logind runs, and many container images merely have its files.
         if !self.path("run/systemd/users").is_dir() {
@@ -32,7 +24,7 @@ impl Machine {
         }
         // Red Hat builds with another default, which the shipped file shows in a comment.
         let default = main.and_then(|file| setting(&self.read(file)?, "#")).unwrap_or(true);
-        default.then(|| RemoveIpc { source: "logind's default".into(), is_explicit: false })
+        default.then(|| "logind's default".into())
     }
 
     pub fn logind_cleans_up_after(&self, uid: Uid) -> bool {
@@ -91,7 +83,7 @@ mod tests {
     const OFF: &str = "[Login]\r\n RemoveIPC = No\r\n";
 
     fn source(files: &[(&str, &str)]) -> Option<String> {
-        fixture(files).1.remove_ipc().map(|on| on.source)
+        fixture(files).1.remove_ipc()
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Groups processes into workloads, each with its name and its memory.
 
-mod cgroups;
+pub mod cgroups;
 mod names;
 mod owner;
 

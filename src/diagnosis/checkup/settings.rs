@@ -1,0 +1,84 @@
+//! The limits and settings that a job gets from the node.
+
+use super::{CRITICAL_RATIO, Checkup, WARNING_RATIO, critical_if, usual_warning, warning};
+use crate::diagnosis::measured::{bytes_of, number_of};
+use crate::diagnosis::{Case, Finding, Fix};
+use crate::model::{Cause, Limit, Resource, Scope};
+use crate::text;
+
+const LOW_FDS: u64 = 4096;
+/// The kernel's default. Only a job that keeps its tensors outgrows it.
+const USUAL_MAPPINGS: u64 = 65_530;
+
+impl Checkup<'_> {
+    pub(super) fn settings(&self) -> Vec<Finding> {
+        let checks = [Self::system_fds, Self::low_fds, Self::low_mappings, Self::address_space, Self::remove_ipc, Self::agent];
+        checks.into_iter().filter_map(|check| check(self)).collect()
+    }
+
+    /// The node's, and each workload's.
+    pub(super) fn memory(&self) -> Vec<Finding> {
+        self.analysis.limits.iter().filter_map(|limit| self.nearly_out_of_memory(limit)).collect()
+    }
+
+    fn nearly_out_of_memory(&self, limit: &Limit) -> Option<Finding> {
+        let (cause, who, workload) = match (limit.resource, &limit.scope) {
+            (Resource::NodeMemory, _) => (Cause::NodeMemory, "the node".into(), None),
+            (Resource::CgroupMemory, Scope::Workload(id)) => (Cause::MemoryLimit, id.to_string(), Some(&**id)),
+            _ => return None,
+        };
+        if limit.usage.ratio() < CRITICAL_RATIO {
+            return None;
+        }
+        let seen = self.as_seen_by(workload);
+        let shared = if workload.is_some() { seen.memory_shared_bytes } else { self.analysis.snapshot.node.shared_bytes };
+        let shared = shared.map(|shared| format!("{} of that is shared memory.", text::bytes(shared)));
+        let evidence = shared.into_iter().chain(self.forecast(limit.resource, &limit.scope)).collect();
+        let summary = format!("The memory of {who} is at {}, not counting caches.", bytes_of(limit.usage));
+        Some(usual_warning(cause, summary, evidence, &seen))
+    }
+
+    fn system_fds(&self) -> Option<Finding> {
+        let usage = self.here.system_fds.filter(|usage| usage.ratio() >= WARNING_RATIO)?;
+        let summary = format!("The node has {} files open (fs.file-max).", number_of(usage));
+        let evidence = vec!["At the limit, no process but root's can open a file.".into()];
+        Some(critical_if(usage.ratio() >= CRITICAL_RATIO, usual_warning(Cause::SystemFdLimit, summary, evidence, self.here)))
+    }
+
+    fn low_fds(&self) -> Option<Finding> {
+        let limit = self.here.limits.fds.filter(|&limit| limit < LOW_FDS)?;
+        let summary = format!("A process started here may have only {} open files (ulimit -n).", text::number(limit));
+        let why = "PyTorch keeps one open for each shared tensor, such as a model's after share_memory().";
+        Some(warning(Cause::FdLimit, summary, vec![why.into()], Case::new(self.here).for_low_descriptor_limit()))
+    }
+
+    fn low_mappings(&self) -> Option<Finding> {
+        let limit = self.here.limits.mappings.filter(|&limit| limit < USUAL_MAPPINGS)?;
+        let summary = format!("A process may have only {} memory mappings (vm.max_map_count).", text::number(limit));
+        let why = format!("Each shared tensor is one. The kernel's default is {}.", text::number(USUAL_MAPPINGS));
+        Some(warning(Cause::MapCount, summary, vec![why], Case::new(self.here).more_mappings().into_iter().collect()))
+    }
+
+    fn address_space(&self) -> Option<Finding> {
+        let limit = self.here.limits.address_space?;
+        let summary = format!("A process started here has only {} of address space (ulimit -v).", text::bytes(limit));
+        let why = "Shared tensors and CUDA take far more addresses than memory.";
+        self.here.node_memory.is_none_or(|memory| limit < memory.limit).then(|| {
+            usual_warning(Cause::AddressSpace, summary, vec![why.into()], self.here)
+        })
+    }
+
+    fn remove_ipc(&self) -> Option<Finding> {
+        let source = self.here.remove_ipc.as_ref()?;
+        let summary = "logind deletes a user's files in /dev/shm at their last logout, even under a running job.";
+        let evidence = vec![format!("RemoveIPC is on ({source}), and a batch job often does not count as a login.")];
+        Some(warning(Cause::RemovedExternally, summary, evidence, Case::new(self.here).keep_ipc()))
+    }
+
+    fn agent(&self) -> Option<Finding> {
+        let fix = Fix::advice("agent_log", "See the agent's own account").shell("journalctl -u shmwarden -p warning");
+        let summary = "The agent cannot do all that its config asks.";
+        (!self.agent_troubles.is_empty())
+            .then(|| warning(Cause::AgentLimited, summary, self.agent_troubles.to_vec(), vec![fix.by_admin()]))
+    }
+}

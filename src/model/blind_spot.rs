@@ -14,6 +14,7 @@ pub enum BlindSpot {
     UnsizedSegments,
     IpcNamespaces,
     Cgroups,
+    DroppedHits,
 }
 
 /// How many things are out of sight in each way. Ways with none are left out.
@@ -41,7 +42,7 @@ impl BlindSpots {
 }
 
 impl BlindSpot {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::PidNamespace,
         Self::HiddenProcesses,
         Self::DeniedProcesses,
@@ -53,6 +54,7 @@ impl BlindSpot {
         Self::UnsizedSegments,
         Self::IpcNamespaces,
         Self::Cgroups,
+        Self::DroppedHits,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -68,6 +70,7 @@ impl BlindSpot {
             Self::UnsizedSegments => "unsized_segments",
             Self::IpcNamespaces => "ipc_namespaces",
             Self::Cgroups => "cgroups",
+            Self::DroppedHits => "dropped_hits",
         }
     }
 
@@ -101,6 +104,7 @@ impl BlindSpot {
                 format!("unattached System V segments in {}, which takes CAP_SYS_ADMIN", some("other IPC namespace"))
             }
             Self::Cgroups => format!("the memory of {} without a readable memory cgroup", some("workload")),
+            Self::DroppedHits => format!("{} that came too fast to be recorded", some("limit hit")),
         }
     }
 }

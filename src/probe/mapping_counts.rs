@@ -45,6 +45,9 @@ impl Tracked {
 
     /// Lower is sooner; `None` needs no count.
     fn recount_rank(&self, max_map_count: u64, now: Duration) -> Option<(u8, Duration)> {
+        if self.marks.is_some() {
+            return None;
+        }
         let (history, size) = (&self.counts, self.process.virtual_bytes);
         let Some(counted_at) = history.counted_at else { return Some((2, self.process.id.started())) };
         let count = self.process.mappings?;

@@ -6,6 +6,7 @@
 mod bpf;
 pub mod guard;
 mod inventory;
+mod limit_hits;
 mod mapping_counts;
 mod mount_table;
 mod mounts;
@@ -16,6 +17,7 @@ mod processes;
 pub mod route;
 mod scanner;
 pub mod sys;
+mod tasks;
 mod users;
 mod view;
 mod workloads;
@@ -59,6 +61,8 @@ pub struct Options {
 pub enum ProbeError {
     #[error("cannot list /proc, which must be a mounted proc file system: {0}")]
     Proc(std::io::Error),
+    #[error("cannot use --probe bpf: {0}. Without that flag, /proc is read instead")]
+    Bpf(#[from] bpf::Unavailable),
 }
 
 /// How far a read trusts what it already knows.

@@ -5,13 +5,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::bpf::{Iterators, Task};
 use super::guard::Guard;
 use super::mapping_counts::CountHistory;
 use super::proc::{self, ProcessFolder};
 use super::route::OpenTmpfs;
 use super::sys::{self, FileStatus};
+use super::tasks::{Details, Marks};
 use super::{Depth, ProbeError};
 use crate::model::{Exit, Pid, Process, ProcessId, ShmMount, Uid};
+use crate::text;
 
 /// Others can change a process's cgroup and limits while it sleeps, so even then it is read this often.
 const LONGEST_DETAILS_AGE: Duration = Duration::from_secs(60);
@@ -26,7 +29,11 @@ pub struct Tracked {
     /// Its CPU time just before it was last read.
     pub cpu: Option<Duration>,
     pub counts: CountHistory,
+    /// Present if BPF supplies its figures, the count of mappings among them.
+    pub marks: Option<Marks>,
     details_due: Duration,
+    /// It has run since its details were read, so it may have another title or another /dev/shm.
+    stale_details: bool,
 }
 
 pub struct Processes {
@@ -38,6 +45,7 @@ pub struct Processes {
     pub watched_since: Duration,
     /// CPU clocks go by this process's own pids, which /proc may not share.
     clocks_usable: bool,
+    pub iterators: Option<Arc<Iterators>>,
     guard: Guard<Pid>,
 }
 
@@ -46,15 +54,23 @@ struct Job {
     cpu: Option<Duration>,
     known: Option<Arc<Process>>,
     with_details: bool,
+    task: Option<Box<Task>>,
 }
 
 enum Reading {
-    Process { process: Process, thread: Pid, with_details: bool },
+    Process(Read),
     KernelThread,
 }
 
+struct Read {
+    process: Arc<Process>,
+    thread: Pid,
+    with_details: bool,
+    marks: Option<Marks>,
+}
+
 impl Processes {
-    pub fn new(clocks_usable: bool) -> Self {
+    pub fn new(clocks_usable: bool, iterators: Option<Iterators>) -> Self {
         Self {
             tracked: BTreeMap::new(),
             kernel_threads: BTreeMap::new(),
@@ -62,6 +78,7 @@ impl Processes {
             exited: VecDeque::new(),
             watched_since: sys::now().uptime,
             clocks_usable,
+            iterators: iterators.map(Arc::new),
             guard: Guard::default(),
         }
     }
@@ -76,7 +93,11 @@ impl Processes {
 
     pub fn refresh(&mut self, depth: Depth) -> Result<(), ProbeError> {
         let now = sys::now().uptime;
-        let pids = proc::pids().map_err(ProbeError::Proc)?;
+        let tasks = self.iterators.as_ref().and_then(|iterators| iterators.tasks().ok());
+        let pids = match &tasks {
+            Some(tasks) => tasks.iter().map(|task| task.pid).collect(),
+            None => proc::pids().map_err(ProbeError::Proc)?,
+        };
         if pids.is_empty() {
             return Err(ProbeError::Proc(io::Error::other("it shows no process")));
         }
@@ -84,13 +105,15 @@ impl Processes {
         ended.into_iter().for_each(|pid| self.note_exit(pid, now));
         self.kernel_threads.retain(|pid, _| pids.binary_search(pid).is_ok());
 
-        let jobs: Vec<_> = pids.into_iter().filter_map(|pid| Some((pid, self.job(pid, depth, now)?))).collect();
+        let jobs: Vec<_> = match tasks {
+            Some(tasks) => tasks.into_iter().filter_map(|task| self.take_task(task, depth, now)).collect(),
+            None => pids.into_iter().filter_map(|pid| self.job(pid, depth, now)).collect(),
+        };
+        let (jobs, details) = (jobs.into_iter().map(|job| (job.pid, job)), self.iterators.clone().map(Details::new));
         self.unread.clear();
-        for (pid, result) in self.guard.run(jobs, |job| (job.cpu, read(job))) {
+        for (pid, result) in self.guard.run(jobs, move |job| (job.cpu, read(job, details.as_ref()))) {
             match result {
-                Some((cpu, Ok(Reading::Process { process, thread, with_details }))) => {
-                    self.store(process, thread, cpu, with_details, now);
-                }
+                Some((cpu, Ok(Reading::Process(read)))) => self.store(read, cpu, now),
                 Some((cpu, Ok(Reading::KernelThread))) => {
                     self.note_exit(pid, now);
                     self.kernel_threads.extend(cpu.map(|cpu| (pid, cpu)));
@@ -107,21 +130,57 @@ impl Processes {
         let cpu = self.clocks_usable.then(|| sys::process_cpu(pid)).flatten();
         let Some(tracked) = self.tracked.get(&pid) else {
             let same_kernel_thread = self.kernel_threads.get(&pid).is_some_and(|&earlier| cpu >= Some(earlier));
-            return (!same_kernel_thread).then_some(Job { pid, cpu, known: None, with_details: true });
+            return (!same_kernel_thread).then_some(Job { pid, cpu, known: None, with_details: true, task: None });
         };
         let has_run = cpu.is_none() || cpu != tracked.cpu;
-        let with_details = now >= tracked.details_due || (has_run && depth == Depth::Thorough);
-        (has_run || with_details).then(|| Job { pid, cpu, known: Some(tracked.process.clone()), with_details })
+        let with_details =
+            now >= tracked.details_due || ((has_run || tracked.stale_details) && depth == Depth::Thorough);
+        (has_run || with_details).then(|| Job {
+            pid,
+            cpu,
+            known: Some(tracked.process.clone()),
+            with_details,
+            task: None,
+        })
     }
 
-    fn store(&mut self, process: Process, thread: Pid, cpu: Option<Duration>, with_details: bool, now: Duration) {
+    /// Takes a process's figures from BPF, and gives a job if /proc has to add to them.
+    fn take_task(&mut self, task: Task, depth: Depth, now: Duration) -> Option<Job> {
+        if task.is_kernel_thread() {
+            self.note_exit(task.pid, now);
+            return None;
+        }
+        if !task.is_complete() {
+            return self.job(task.pid, depth, now);
+        }
+        let (cpu, mut known) = (Some(Duration::from_nanos(task.cpu_ns)), None);
+        if let Some(tracked) = self.get_mut(task.id()) {
+            let has_run = cpu != tracked.cpu;
+            if has_run {
+                // Here and not in the job, which may hang on the process's lock.
+                task.update(Arc::make_mut(&mut tracked.process));
+                tracked.cpu = cpu;
+            }
+            let renamed = has_run && *tracked.process.command != text::from_bytes(task.command());
+            tracked.stale_details |= has_run;
+            let due = now >= tracked.details_due || (tracked.stale_details && depth == Depth::Thorough);
+            if !due && !renamed && tracked.marks == Some(task.marks()) {
+                return None;
+            }
+            known = Some(tracked.process.clone());
+        }
+        Some(Job { pid: task.pid, cpu, known, with_details: true, task: Some(task.into()) })
+    }
+
+    fn store(&mut self, read: Read, cpu: Option<Duration>, now: Duration) {
+        let Read { process, thread, with_details, marks } = read;
         // A process sets itself up when it is young, so it is read again each time its age doubles.
         // The pid spreads the later reads over the seconds.
         let spread = Duration::from_secs((process.id.pid % 16).into());
         let details_due = now + now.saturating_sub(process.id.started()).min(LONGEST_DETAILS_AGE - spread);
         if let Some(tracked) = self.get_mut(process.id) {
-            (tracked.thread, tracked.cpu) = (thread, cpu);
-            *Arc::make_mut(&mut tracked.process) = process;
+            (tracked.process, tracked.thread, tracked.cpu, tracked.marks) = (process, thread, cpu, marks);
+            tracked.stale_details = !with_details;
             if with_details {
                 tracked.details_due = details_due;
             }
@@ -131,7 +190,7 @@ impl Processes {
         self.note_exit(pid, now);
         self.kernel_threads.remove(&pid);
         let counts = CountHistory::default();
-        self.tracked.insert(pid, Tracked { process: Arc::new(process), thread, cpu, counts, details_due });
+        self.tracked.insert(pid, Tracked { process, thread, cpu, counts, marks, details_due, stale_details: false });
     }
 
     fn note_exit(&mut self, pid: Pid, now: Duration) {
@@ -156,7 +215,7 @@ impl Processes {
     }
 }
 
-fn read(job: Job) -> io::Result<Reading> {
+fn read(job: Job, details: Option<&Details>) -> io::Result<Reading> {
     let folder = ProcessFolder::open(job.pid)?;
     if folder.stat.kernel_thread {
         return Ok(Reading::KernelThread);
@@ -165,6 +224,13 @@ fn read(job: Job) -> io::Result<Reading> {
         Some(known) if known.id == folder.id => Arc::unwrap_or_clone(known),
         _ => Process { id: folder.id, ..Process::default() },
     };
+    if let Some((task, details)) =
+        job.task.zip(details).filter(|(task, _)| task.id() == folder.id && folder.thread == task.pid)
+    {
+        details.read(&task, &folder, &mut process)?;
+        let marks = Some(task.marks());
+        return Ok(Reading::Process(Read { process: process.into(), thread: task.pid, with_details: true, marks }));
+    }
     let renamed = *process.command != folder.stat.command;
     let with_details = job.with_details || renamed || process.cgroup.is_empty();
     if renamed {
@@ -185,7 +251,7 @@ fn read(job: Job) -> io::Result<Reading> {
     if with_details {
         read_details(&folder, &mut process)?;
     }
-    Ok(Reading::Process { process, thread: folder.thread, with_details })
+    Ok(Reading::Process(Read { process: process.into(), thread: folder.thread, with_details, marks: None }))
 }
 
 fn read_details(folder: &ProcessFolder, process: &mut Process) -> io::Result<()> {
@@ -195,11 +261,7 @@ fn read_details(folder: &ProcessFolder, process: &mut Process) -> io::Result<()>
     process.command_line = folder.command_line()?.into();
     process.pid_namespace = folder.namespace(c"ns/pid");
     process.ipc_namespace = folder.namespace(c"ns/ipc");
-    process.shm = match OpenTmpfs::shm_of(folder) {
-        Ok(Some(tmpfs)) => ShmMount::On(tmpfs.device),
-        Ok(None) => ShmMount::Absent,
-        Err(_) => ShmMount::Unknown,
-    };
+    process.shm = OpenTmpfs::shm_of(folder).unwrap_or(ShmMount::Unknown);
     Ok(())
 }
 

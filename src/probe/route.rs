@@ -9,7 +9,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::sys::{self, FileStatus};
-use crate::model::{Device, Mount, Pid, Route, Usage, WallTime};
+use crate::model::{Device, Mount, Pid, Route, ShmMount, Usage, WallTime};
 
 const MOST_LINKS: usize = 40;
 
@@ -30,8 +30,9 @@ impl OpenTmpfs {
     }
 
     /// The /dev/shm of the process whose folder this is.
-    pub fn shm_of(process: impl AsFd) -> io::Result<Option<Self>> {
-        Self::open_in(open_root(process, "root")?, Path::new("/dev/shm"))
+    pub fn shm_of(process: impl AsFd) -> io::Result<ShmMount> {
+        let tmpfs = Self::open_in(open_root(process, "root")?, Path::new("/dev/shm"))?;
+        Ok(tmpfs.map_or(ShmMount::Absent, |tmpfs| ShmMount::On(tmpfs.device)))
     }
 
     fn open_in(root: OwnedFd, path: &Path) -> io::Result<Option<Self>> {

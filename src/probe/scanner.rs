@@ -1,11 +1,13 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::inventory::{Choice, Inventories};
+use super::limit_hits::LimitHits;
 use super::mounts::Mounts;
 use super::pacing::Pacing;
 use super::processes::Processes;
 use super::workloads::Workloads;
-use super::{Depth, Options, ProbeError, guard, mapping_counts, node, sys, view};
+use super::{Depth, Options, ProbeChoice, ProbeError, bpf, guard, mapping_counts, node, sys, view};
 use crate::model::{BlindSpot, Device, Node, ProbeInUse, ProbeKind, Segment, Snapshot, View};
 
 /// Reads a node again and again, remembering enough to skip what cannot have changed.
@@ -16,6 +18,9 @@ pub struct Scanner {
     workloads: Workloads,
     mounts: Mounts,
     inventories: Inventories,
+    /// Why this probe and not the other.
+    reason: Arc<str>,
+    limit_hits: Option<LimitHits>,
     view: View,
     pacing: Pacing,
     woken: bool,
@@ -32,9 +37,19 @@ pub struct ScanCost {
 
 impl Scanner {
     pub fn new(options: Options) -> Result<Self, ProbeError> {
+        let (iterators, reason) = match options.probe {
+            ProbeChoice::Procfs => (None, "chosen with --probe".into()),
+            ProbeChoice::Bpf => (Some(bpf::load()?), "chosen with --probe".into()),
+            ProbeChoice::Auto => match bpf::load() {
+                Ok(iterators) => (Some(iterators), "the kernel and privileges allow it".into()),
+                Err(why) => (None, why.to_string().into()),
+            },
+        };
         Ok(Self {
+            reason,
+            limit_hits: None,
             node: Node::default(),
-            processes: Processes::new(view::proc_is_own()),
+            processes: Processes::new(view::proc_is_own(), iterators),
             workloads: Workloads::new(options.docker_roots.clone()),
             mounts: Mounts::default(),
             inventories: Inventories::new(),
@@ -61,7 +76,11 @@ impl Scanner {
     }
 
     /// Asks the kernel to report limit hits as they happen, where the probe can.
-    pub fn watch_limit_hits(&mut self) {}
+    pub fn watch_limit_hits(&mut self) {
+        if self.processes.iterators.is_some() {
+            self.limit_hits.get_or_insert_with(LimitHits::watch);
+        }
+    }
 
     /// Says that a mount has changed, so that the next tick lists it if the budget allows.
     pub fn wake(&mut self, device: Device) {
@@ -132,7 +151,9 @@ impl Scanner {
         Ok(on_processes)
     }
 
-    fn snapshot(&self) -> Snapshot {
+    fn snapshot(&mut self) -> Snapshot {
+        let take = |hits: &mut LimitHits| hits.take(&self.node, &self.mounts, &self.processes, &mut self.workloads);
+        let limit_hits = self.limit_hits.as_mut().map(take).unwrap_or_default();
         let view = View { unread_processes: self.processes.unread.clone(), ..self.view.clone() };
         let known = &self.inventories.holders.known;
         let pending = self.processes.tracked.values().filter(|tracked| !known.contains_key(&tracked.process.id));
@@ -145,6 +166,7 @@ impl Scanner {
         blind_spots.add(unread, view.unread_processes.len() as u64);
         blind_spots.add(BlindSpot::UnreadableMounts, self.mounts.unreadable);
         blind_spots.add(BlindSpot::Cgroups, self.workloads.without_memory);
+        blind_spots.add(BlindSpot::DroppedHits, self.limit_hits.as_ref().map_or(0, LimitHits::dropped_lately));
 
         let mut mounts: Vec<_> = self.mounts.iter().cloned().collect();
         mounts.sort_by(|a, b| a.id.cmp(&b.id));
@@ -157,11 +179,15 @@ impl Scanner {
             watched_since: self.processes.watched_since,
             workloads: self.workloads.list.clone(),
             inventory: self.inventories.latest.clone(),
-            limit_hits: Vec::new(),
+            limit_hits,
             users: self.workloads.users.names.clone(),
             view,
             blind_spots,
-            probe: ProbeInUse { kind: ProbeKind::Procfs, reason: "chosen".into(), hooks: Vec::new() },
+            probe: ProbeInUse {
+                kind: if self.processes.iterators.is_some() { ProbeKind::Bpf } else { ProbeKind::Procfs },
+                reason: self.reason.clone(),
+                hooks: self.limit_hits.as_ref().map(|hits| hits.hooks.states()).unwrap_or_default(),
+            },
         }
     }
 }

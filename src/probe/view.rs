@@ -27,13 +27,17 @@ pub fn own_pid_namespace() -> Option<u32> {
     proc::namespace(CWD, c"/proc/self/ns/pid")
 }
 
+pub fn is_whole_node() -> bool {
+    proc_is_own() && own_pid_namespace() == Some(INITIAL_PID_NAMESPACE)
+}
+
 pub fn read() -> View {
     let table = mount_table::read(None, &["proc", "tmpfs"]);
     let topmost = |path: &str| table.iter().rposition(|mount| mount.mount_point == Path::new(path));
     let (proc, shm) = (topmost("/proc"), topmost("/dev/shm"));
     let own_proc = proc_is_own();
     View {
-        whole_node: own_proc && own_pid_namespace() == Some(INITIAL_PID_NAMESPACE),
+        whole_node: is_whole_node(),
         private_shm: shm.filter(|_| own_proc).and_then(|at| private_shm(&table[at], shm > proc)),
         // Without the table, nothing shows that /proc hides nothing.
         processes_hidden: proc.is_none_or(|at| hides_processes(&table[at])),

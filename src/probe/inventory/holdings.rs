@@ -3,12 +3,13 @@
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use memchr::memmem;
 use rustix::fs::FileType;
 
 use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, ProcessId, Segment, SegmentId};
+use crate::probe::bpf::Iterators;
 use crate::probe::proc::ProcessFolder;
 use crate::probe::proc::maps::{self, Mapping};
 use crate::probe::sys::{self, FileStatus};
@@ -21,6 +22,7 @@ pub struct Round {
     pub mounts: HashMap<Device, Vec<u8>>,
     /// The kernel's own tmpfs, which has memfd, System V and shared anonymous memory.
     pub internal: Option<Device>,
+    pub iterators: Option<Arc<Iterators>>,
     pub libraries: Vec<String>,
     pub most_segments: usize,
     /// Segments that a listing or an earlier process has described. Forked workers share thousands.
@@ -42,6 +44,15 @@ pub struct Holdings {
 
 impl Round {
     pub fn read(&self, id: ProcessId, ipc_namespace: Option<u32>) -> io::Result<Holdings> {
+        let through_bpf = self.iterators.as_ref().and_then(|iterators| self.read_through_bpf(iterators, id));
+        let mut holdings = through_bpf.map_or_else(|| self.read_through_proc(id, ipc_namespace), Ok)?;
+        holdings.segments.sort_unstable();
+        holdings.segments.dedup();
+        holdings.segments.shrink_to_fit();
+        Ok(holdings)
+    }
+
+    fn read_through_proc(&self, id: ProcessId, ipc_namespace: Option<u32>) -> io::Result<Holdings> {
         let process = ProcessFolder::open_exactly(id)?;
         let mut holdings = Holdings::default();
         // Descriptors first: a file that is mapped and then closed meanwhile is still seen.
@@ -55,16 +66,16 @@ impl Round {
                 }
             })
         });
-        // The descriptions go with a failed read, so the next holder has to make them again.
-        holdings.mappings =
-            read.inspect_err(|_| holdings.described.iter().for_each(|segment| self.release(segment.id)))?;
-        holdings.segments.sort_unstable();
-        holdings.segments.dedup();
-        holdings.segments.shrink_to_fit();
+        holdings.mappings = read.inspect_err(|_| self.abandon(&holdings))?;
         Ok(holdings)
     }
 
-    fn is_watched(&self, device: Device) -> bool {
+    /// The descriptions go with a failed read, so the next holder has to make them again.
+    pub(super) fn abandon(&self, holdings: &Holdings) {
+        holdings.described.iter().for_each(|segment| self.release(segment.id));
+    }
+
+    pub(super) fn is_watched(&self, device: Device) -> bool {
         Some(device) == self.internal || self.mounts.contains_key(&device)
     }
 
@@ -122,7 +133,7 @@ impl Round {
     }
 
     /// Returns whether there was room for it.
-    fn hold(&self, id: SegmentId, holdings: &mut Holdings) -> bool {
+    pub(super) fn hold(&self, id: SegmentId, holdings: &mut Holdings) -> bool {
         // A segment that is both open and mapped is pushed twice.
         let room = holdings.segments.len() < self.most_segments.saturating_mul(2);
         if room {
@@ -133,7 +144,11 @@ impl Round {
         room
     }
 
-    fn claim(&self, id: SegmentId) -> bool {
+    pub(super) fn is_claimed(&self, id: SegmentId) -> bool {
+        self.described.lock().is_ok_and(|described| described.contains(&id))
+    }
+
+    pub(super) fn claim(&self, id: SegmentId) -> bool {
         self.described.lock().is_ok_and(|mut described| described.insert(id))
     }
 
@@ -144,7 +159,7 @@ impl Round {
     }
 
     /// A segment that has no name in a mount, from the path that /proc shows for it.
-    fn describe(&self, id: SegmentId, path: &[u8], facts: Option<FileFacts>) -> Segment {
+    pub(super) fn describe(&self, id: SegmentId, path: &[u8], facts: Option<FileFacts>) -> Segment {
         let path = path.strip_suffix(DELETED).unwrap_or(path);
         let (kind, name) = match self.mounts.get(&id.device) {
             Some(mount_path) => (Kind::Unlinked, within_mount(path, mount_path)),
@@ -154,7 +169,7 @@ impl Round {
         Segment { id, kind, name: Name::new(name), facts, ..Segment::default() }
     }
 
-    fn libraries_in(&self, path: &[u8]) -> u32 {
+    pub(super) fn libraries_in(&self, path: &[u8]) -> u32 {
         let file = base_name(path);
         let matches = self.libraries.iter().enumerate().filter(|(_, library)| file.starts_with(library.as_bytes()));
         matches.fold(0, |bits, (bit, _)| bits | 1 << bit)

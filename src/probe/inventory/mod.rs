@@ -7,6 +7,7 @@ mod holders;
 mod holdings;
 mod listing;
 pub mod sysv;
+mod through_bpf;
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -94,6 +95,7 @@ impl Inventories {
                 .map(|mount| (mount.device, mount.route.path.as_os_str().as_bytes().to_vec()))
                 .collect(),
             internal: self.internal,
+            iterators: processes.iterators.clone(),
             libraries: options.libraries.clone(),
             most_segments: options.max_files_per_user,
             described: Mutex::new(segments.iter().map(|segment| segment.id).collect()),

@@ -50,7 +50,7 @@ struct Named {
 struct Seat(Arc<str>, Uid, Option<u32>);
 
 #[derive(Default)]
-struct Members {
+pub struct Members {
     processes: u32,
     /// Root's sort last.
     oldest: Option<(bool, u64, Uid)>,
@@ -119,20 +119,25 @@ impl Workloads {
         let hierarchy = self.cgroups.hierarchy.as_ref();
         let path =
             hierarchy.map_or_else(|| process.cgroup.to_string(), |hierarchy| hierarchy.absolute(&process.cgroup));
-        let placement = owner::place(&path);
-        let nested = process.pid_namespace.filter(|&namespace| Some(namespace) != self.own_pid_namespace);
+        self.at(&path, process.uid, process.pid_namespace)
+    }
+
+    /// The workload of a process in the cgroup `path`, as the host would write that.
+    pub fn at(&mut self, path: &str, uid: Uid, pid_namespace: Option<u32>) -> (Arc<WorkloadId>, Members) {
+        let placement = owner::place(path);
+        let nested = pid_namespace.filter(|&namespace| Some(namespace) != self.own_pid_namespace);
         let (owner, own_cgroup) = match (placement.owner, nested) {
             (Some(owner), _) => (owner, placement.root),
-            (None, Some(namespace)) => (Owner::Named(WorkloadKind::Container, format!("pidns-{namespace}")), &*path),
-            (None, None) if path != "/" => (Owner::Named(WorkloadKind::Cgroup, path.clone()), &*path),
-            (None, None) => (Owner::User(process.uid), "/"),
+            (None, Some(namespace)) => (Owner::Named(WorkloadKind::Container, format!("pidns-{namespace}")), path),
+            (None, None) if path != "/" => (Owner::Named(WorkloadKind::Cgroup, path.into()), path),
+            (None, None) => (Owner::User(uid), "/"),
         };
         let mut id = self.name(&owner);
         if let Some(job) = placement.job.filter(|_| id.hpc_job.is_empty()) {
             Arc::make_mut(&mut id).hpc_job = job;
         }
         let own_cgroups = Vec::from_iter((own_cgroup != "/").then(|| own_cgroup.to_owned()));
-        (id, Members { own_cgroups, cgroups: vec![path.clone()], ..Members::default() })
+        (id, Members { own_cgroups, cgroups: vec![path.into()], ..Members::default() })
     }
 
     fn with_memory(&mut self, id: Arc<WorkloadId>, members: Members, node: &Node) -> Workload {

@@ -1,0 +1,274 @@
+// Hooks: programs on the few kernel functions that refuse a resource. Each returns at once unless
+// its function failed. src/probe/bpf/hooks.rs names the functions, and hits.rs parses the reports.
+
+#include "kernel.h"
+
+#define ENOMEM 12
+#define ENFILE 23
+#define EMFILE 24
+#define ENOSPC 28
+#define SIGNAL_GROUP_EXIT 4
+#define BPF_MAP_TYPE_LRU_HASH 9
+#define BPF_MAP_TYPE_RINGBUF 27
+#define BPF_RB_NO_WAKEUP 1
+
+#define SECOND 1000000000ULL
+// A process that retries in a loop is reported this often.
+#define REPEAT_AFTER (5 * SECOND)
+// Of each kind, so that a storm of one cannot hide another.
+#define HITS_PER_SECOND 256
+#define CGROUP_BYTES 512
+#define CGROUP_NAME_BYTES 256
+#define CGROUP_DEPTH 16
+
+enum kind { FD_LIMIT, SYSTEM_FDS, MAPPING, TMPFS_FULL, TMPFS_INODES, CGROUP_OOM, NODE_OOM, KINDS };
+
+struct hit {
+    u64 time_ns, start_ns;
+    // In the resource's own unit: descriptors, mappings, pages or inodes.
+    u64 amount;
+    // What mmap or fallocate asked for.
+    u64 wanted_bytes;
+    u64 virtual_pages, address_space_limit;
+    u32 kind, pid, uid, device;
+    char command[16];
+    u32 pid_namespace;
+    u16 mounted_as_shm, cgroup_length;
+    // The names in its cgroup's path, innermost first, each ended by a zero.
+    char cgroup[CGROUP_BYTES + CGROUP_NAME_BYTES];
+};
+
+struct repeat {
+    u64 start_ns;
+    u32 pid, kind;
+    u64 detail;
+};
+
+struct quota {
+    u64 second, used, dropped;
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+    __uint(max_entries, 512 * 1024);
+} hits SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_LRU_HASH);
+    __uint(max_entries, 4096);
+    __type(key, struct repeat);
+    __type(value, u64);
+} last_reported SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(max_entries, KINDS);
+    __type(key, u32);
+    __type(value, struct quota);
+} quotas SEC(".maps");
+
+// The cgroup in the hierarchy that has the memory controller.
+static __always_inline struct cgroup *cgroup_of(struct task_struct *task)
+{
+    struct css_set *set = task->cgroups;
+    if (bpf_core_enum_value_exists(enum cgroup_subsys_id, memory_cgrp_id)) {
+        struct cgroup_subsys_state *memory = 0;
+        u64 index = bpf_core_enum_value(enum cgroup_subsys_id, memory_cgrp_id);
+        void *states = address_of(set) + bpf_core_field_offset(set->subsys);
+        bpf_probe_read_kernel(&memory, sizeof(memory), states + index * sizeof(memory));
+        struct cgroup *v1 = BPF_CORE_READ(memory, cgroup);
+        if (BPF_CORE_READ(v1, root, hierarchy_id))
+            return v1;
+    }
+    return BPF_CORE_READ(set, dfl_cgrp);
+}
+
+static __always_inline struct kernfs_node *parent_of(struct kernfs_node *node)
+{
+    if (bpf_core_field_exists(node->__parent))
+        return BPF_CORE_READ(node, __parent);
+    return BPF_CORE_READ((struct kernfs_node___before_6_15 *)node, parent);
+}
+
+// The process may be gone before the report is read, and its cgroup with it. Too long a path is left out.
+static __always_inline void read_cgroup(struct hit *hit, struct task_struct *task)
+{
+    struct cgroup *cgroup = cgroup_of(task);
+    struct kernfs_node *node = BPF_CORE_READ(cgroup, kn);
+    u64 length = 0;
+    for (int depth = 0; depth < CGROUP_DEPTH && length < CGROUP_BYTES; depth++) {
+        struct kernfs_node *parent = parent_of(node);
+        if (!parent) {
+            hit->cgroup_length = length;
+            return;
+        }
+        char *name = hit->cgroup + (length & (CGROUP_BYTES - 1));
+        long copied = bpf_probe_read_kernel_str(name, CGROUP_NAME_BYTES, BPF_CORE_READ(node, name));
+        if (copied <= 0)
+            return;
+        length += copied;
+        node = parent;
+    }
+}
+
+// A report for the caller to complete and send, unless it repeats a recent one or is over the quota.
+static __always_inline struct hit *begin(struct task_struct *task, u32 kind, u64 detail)
+{
+    struct task_struct *leader = task->group_leader;
+    struct repeat repeat = { leader->start_boottime, task->tgid, kind, detail };
+    u64 now = bpf_ktime_get_boot_ns();
+    u64 *last = bpf_map_lookup_elem(&last_reported, &repeat);
+    struct quota *quota = bpf_map_lookup_elem(&quotas, &kind);
+    if (!quota || (last && now - *last < REPEAT_AFTER))
+        return 0;
+    bpf_map_update_elem(&last_reported, &repeat, &now, 0);
+
+    // CPUs that race here let a few more through, which does no harm.
+    if (quota->second != now / SECOND) {
+        quota->second = now / SECOND;
+        quota->used = 0;
+    }
+    struct hit *hit = quota->used++ < HITS_PER_SECOND ? bpf_ringbuf_reserve(&hits, sizeof(*hit), 0) : 0;
+    if (!hit) {
+        __sync_fetch_and_add(&quota->dropped, 1);
+        return 0;
+    }
+    __builtin_memset(hit, 0, __builtin_offsetof(struct hit, cgroup));
+    hit->time_ns = now;
+    hit->start_ns = repeat.start_ns;
+    hit->kind = repeat.kind;
+    hit->pid = repeat.pid;
+    hit->uid = task->real_cred->fsuid.val;
+    __builtin_memcpy(hit->command, leader->comm, sizeof(hit->command));
+    hit->pid_namespace = pid_namespace_of(task);
+    read_cgroup(hit, task);
+    return hit;
+}
+
+// The agent reads each second anyway, so the failing process is spared the cost of waking it.
+static __always_inline int send(struct hit *hit)
+{
+    if (hit)
+        bpf_ringbuf_submit(hit, BPF_RB_NO_WAKEUP);
+    return 0;
+}
+
+// Found this way because the number of arguments before it differs between kernels.
+static __always_inline long result_of(void *context)
+{
+    u64 result = 0;
+    bpf_get_func_ret(context, &result);
+    return result;
+}
+
+static __always_inline int report_mapping(u64 wanted_bytes)
+{
+    struct task_struct *task = bpf_get_current_task_btf();
+    u32 mappings = task->mm->map_count;
+    // The reader decides which limit it was, if any. A refusal far from the limit must not
+    // silence a later one at it.
+    struct hit *hit = begin(task, MAPPING, mappings / 1024);
+    if (hit) {
+        hit->amount = mappings;
+        hit->virtual_pages = task->mm->total_vm;
+        hit->wanted_bytes = wanted_bytes;
+        hit->address_space_limit = task->signal->rlim[RLIMIT_AS].rlim_cur;
+    }
+    return send(hit);
+}
+
+// Runtimes mount a container's shared memory on a folder of this name, on the host and inside.
+static __always_inline int is_mounted_as_shm(struct super_block *tmpfs)
+{
+    struct super_block___before_6_18 *old = (void *)tmpfs;
+    struct mount *mount;
+    if (bpf_core_field_exists(old->s_mounts.next))
+        mount = (void *)BPF_CORE_READ(old, s_mounts.next) - bpf_core_field_offset(struct mount, mnt_instance);
+    else
+        mount = BPF_CORE_READ(tmpfs, s_mounts);
+    char name[4] = {};
+    bpf_probe_read_kernel(name, sizeof(name), BPF_CORE_READ(mount, mnt_mountpoint, d_name.name));
+    return name[0] == 's' && name[1] == 'h' && name[2] == 'm' && !name[3];
+}
+
+static __always_inline int report_tmpfs(u32 kind, struct inode *inode, u64 wanted_bytes)
+{
+    struct super_block *mount = BPF_CORE_READ(inode, i_sb);
+    struct shmem_sb_info *limits = BPF_CORE_READ(mount, s_fs_info);
+    u64 limit = kind == TMPFS_INODES ? BPF_CORE_READ(limits, max_inodes) : BPF_CORE_READ(limits, max_blocks);
+    // A mount without a limit says ENOSPC when strict overcommit refuses.
+    if (!limit)
+        return 0;
+    u32 device = BPF_CORE_READ(mount, s_dev);
+    struct hit *hit = begin(bpf_get_current_task_btf(), kind, device);
+    if (hit) {
+        hit->device = device;
+        hit->mounted_as_shm = is_mounted_as_shm(mount);
+        hit->amount = limit;
+        hit->wanted_bytes = wanted_bytes;
+    }
+    return send(hit);
+}
+
+SEC("fexit")
+int descriptor(u64 *arguments)
+{
+    if ((int)result_of(arguments) != -EMFILE)
+        return 0;
+    struct task_struct *task = bpf_get_current_task_btf();
+    struct hit *hit = begin(task, FD_LIMIT, 0);
+    if (hit)
+        hit->amount = task->signal->rlim[RLIMIT_NOFILE].rlim_cur;
+    return send(hit);
+}
+
+SEC("fexit")
+int open_file(u64 *arguments)
+{
+    return result_of(arguments) == -ENFILE ? send(begin(bpf_get_current_task_btf(), SYSTEM_FDS, 0)) : 0;
+}
+
+SEC("fexit")
+int mapping(u64 *arguments)
+{
+    return result_of(arguments) == -ENOMEM ? report_mapping(arguments[2]) : 0;
+}
+
+// Starting a thread splits a mapping, and at the limit that is refused before any mmap is.
+SEC("fexit")
+int mapping_split(u64 *arguments)
+{
+    return (int)result_of(arguments) == -ENOMEM ? report_mapping(0) : 0;
+}
+
+// Every page of a tmpfs comes from here, whether write, fallocate or a fault asks for it.
+SEC("fexit")
+int tmpfs_page(u64 *arguments)
+{
+    return (int)result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, (void *)arguments[0], 0) : 0;
+}
+
+// A request larger than the whole mount is refused before any page is asked for.
+SEC("fexit")
+int tmpfs_fallocate(u64 *arguments)
+{
+    struct file *file = (void *)arguments[0];
+    return result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, file->f_inode, arguments[3]) : 0;
+}
+
+SEC("fexit")
+int tmpfs_inode(u64 *arguments)
+{
+    return (int)result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_INODES, (void *)arguments[1], 0) : 0;
+}
+
+SEC("fentry")
+int oom_kill(u64 *arguments)
+{
+    struct oom_control *oom = (void *)arguments[0];
+    struct task_struct *victim = oom->chosen;
+    // One that is ending anyway is only helped along.
+    if (victim->signal->flags & SIGNAL_GROUP_EXIT)
+        return 0;
+    return send(begin(victim, oom->memcg ? CGROUP_OOM : NODE_OOM, 0));
+}

@@ -1,0 +1,192 @@
+//! Runs the iterators and makes plain data of their output.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
+
+use aya::maps::{Array, Map, MapData};
+
+use super::Unavailable;
+use super::object::Object;
+use super::records::{Fields, GlanceEnd, Hold, Record, Task, process_id};
+use super::sys::{self, Attachment};
+use crate::model::{FileFacts, HashMap, Pid, ProcessId, SegmentId};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/iterators.o");
+
+/// The kernel fills at most eight pages for each read.
+const PAGES_A_READ: usize = 8;
+
+pub struct Iterators {
+    processes: OwnedFd,
+    descriptors: OwnedFd,
+    mappings: OwnedFd,
+    glance: OwnedFd,
+    /// The lock also guards the program's own state. A glance never blocks, so neither does this.
+    glance_from: Mutex<Array<MapData, [u64; 2]>>,
+}
+
+/// A segment as one descriptor or mapping shows it.
+pub struct Described<'a> {
+    pub id: SegmentId,
+    pub facts: FileFacts,
+    /// Its path from the root of its file system, without the first slash.
+    pub path: &'a [u8],
+}
+
+impl Iterators {
+    pub(super) fn load() -> Result<Self, Unavailable> {
+        let mut object = Object::new(OBJECT)?;
+        let load = |name, function| {
+            object.load(name, Attachment::Iterator, function).map_err(|error| Unavailable::refused(&error))
+        };
+        Ok(Self {
+            processes: load("processes", "bpf_iter_task")?,
+            descriptors: load("descriptors", "bpf_iter_task_file")?,
+            mappings: load("mappings", "bpf_iter_task_vma")?,
+            glance: load("glance", "bpf_iter_task")?,
+            glance_from: Mutex::new(
+                Map::Array(object.take_map("resume")).try_into().map_err(|error| Unavailable::refused(&error))?,
+            ),
+        })
+    }
+
+    /// Every process of this PID namespace, in order of pid.
+    pub fn tasks(&self) -> io::Result<Vec<Task>> {
+        let (mut tasks, mut threads_cpu) = (Vec::<Task>::new(), HashMap::<Pid, u64>::default());
+        let whole = each_record(sys::iterate(self.processes.as_fd(), None)?, |record| {
+            match record {
+                Record::Process(task) => tasks.push(task),
+                Record::Thread { pid, cpu_ns } => *threads_cpu.entry(pid).or_default() += cpu_ns,
+                _ => return false,
+            }
+            true
+        })?;
+        if !whole {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        tasks.iter_mut().for_each(|task| task.cpu_ns += threads_cpu.remove(&task.pid).unwrap_or(0));
+        // When a thread starts a program it swaps ids with the main one, which can then be missed.
+        tasks.extend(threads_cpu.into_keys().map(Task::unseen));
+        // One that ended as it was read has lost its pid.
+        tasks.retain(|task| task.pid != 0);
+        tasks.sort_by_key(|task| task.pid);
+        tasks.dedup_by_key(|task| task.pid);
+        Ok(tasks)
+    }
+
+    /// One process, with the CPU time of its main thread only.
+    pub fn task(&self, pid: Pid) -> io::Result<Option<Task>> {
+        let mut found = None;
+        each_record(sys::iterate(self.processes.as_fd(), Some(pid))?, |record| match record {
+            Record::Process(task) => found.replace(task).is_none(),
+            _ => false,
+        })?;
+        Ok(found)
+    }
+
+    /// Visits a segment for each descriptor and each mapping, with whether it has no name left, and
+    /// counts the mappings. Takes no lock of the process's. `None` voids the visits: its mappings
+    /// changed meanwhile, it has gone or lost its main thread, or Linux is older than 6.4.
+    pub fn glance(
+        &self,
+        id: ProcessId,
+        mut held: impl FnMut(Hold, SegmentId, bool),
+        mut other_file: impl FnMut(&[u8]),
+    ) -> io::Result<Option<u64>> {
+        let mut from = self.glance_from.lock().map_err(|_| ErrorKind::Other)?;
+        let (mut mappings, mut first_state, mut next) = (0, None, [0; 2]);
+        loop {
+            from.set(0, next, 0).map_err(io::Error::other)?;
+            let mut end = None;
+            each_record(sys::iterate(self.glance.as_fd(), Some(id.pid))?, |record| {
+                match record {
+                    Record::Held { how, id, unlinked } => held(how, id, unlinked),
+                    Record::OtherFile { name, .. } => other_file(name),
+                    Record::GlanceEnd(ended) => end = Some(ended),
+                    _ => {}
+                }
+                true
+            })?;
+            let undisturbed = |end: &GlanceEnd| {
+                process_id(id.pid, end.state.start_ns) == id && *first_state.get_or_insert(end.state) == end.state
+            };
+            let Some(end) = end.filter(undisturbed) else { return Ok(None) };
+            mappings += u64::from(end.mappings_seen);
+            match end.outcome {
+                GlanceEnd::MORE if end.next > next => next = end.next,
+                GlanceEnd::DONE if mappings == u64::from(end.state.mappings) => return Ok(Some(mappings)),
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    /// Visits a segment for each of the main thread's descriptors, or for each of its mappings.
+    /// The latter waits for the process's lock, and yields it to any writer.
+    pub fn describe(
+        &self,
+        pid: Pid,
+        how: Hold,
+        mut segment: impl FnMut(Described),
+        mut other_file: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
+        let program = if how == Hold::Descriptor { &self.descriptors } else { &self.mappings };
+        // A segment is whole only once the record after its folders has come.
+        let (mut pending, mut path) = (None, Vec::new());
+        let mut last_position = None;
+        each_record(sys::iterate(program.as_fd(), Some(pid))?, |record| {
+            if let Record::Folder(name) = record {
+                path.splice(..0, name.iter().chain(b"/").copied());
+                return false;
+            }
+            if let Some((id, facts)) = pending.take() {
+                segment(Described { id, facts, path: &path });
+            }
+            let mut is_new =
+                |position| (last_position < Some(position)).then(|| last_position = Some(position)).is_some();
+            match record {
+                Record::Segment { position, id, facts, name } if is_new(position) => {
+                    pending = Some((id, facts));
+                    name.clone_into(&mut path);
+                }
+                Record::OtherFile { position, name } if is_new(position) => other_file(name),
+                _ => return false,
+            }
+            true
+        })?;
+        if let Some((id, facts)) = pending {
+            segment(Described { id, facts, path: &path });
+        }
+        Ok(())
+    }
+}
+
+/// `visit` says whether the record was new to it. An iterator over one task starts again partway if
+/// it is read past its end, or if its end mark did not fit, so a read with nothing new ends it too.
+/// Returns whether the end mark was seen.
+fn each_record(mut output: File, mut visit: impl FnMut(Record) -> bool) -> io::Result<bool> {
+    thread_local! {
+        static BUFFER: std::cell::RefCell<Vec<u8>> = vec![0; PAGES_A_READ * rustix::param::page_size()].into();
+    }
+    BUFFER.with_borrow_mut(|buffer| {
+        loop {
+            let mut fields = match output.read(buffer) {
+                Ok(length) => Fields(&buffer[..length]),
+                // The kernel pauses after a million objects without output.
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
+                Err(error) => return Err(error),
+            };
+            let mut anything_new = false;
+            while !fields.0.is_empty() {
+                match Record::read(&mut fields).ok_or(ErrorKind::InvalidData)? {
+                    Record::End => return Ok(true),
+                    record => anything_new |= visit(record),
+                }
+            }
+            if !anything_new {
+                return Ok(false);
+            }
+        }
+    })
+}

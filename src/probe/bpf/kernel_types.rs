@@ -1,0 +1,181 @@
+//! The running kernel's BTF, cut down to the types that a program names.
+//!
+//! aya would parse all 170,000 types twice and search them for each of ours, which takes 100 ms
+//! and 40 MB at the start of every command. The few hundred that matter take 5 ms to pick out.
+
+use std::io;
+
+use aya::{Btf, Endianness};
+
+use super::records::{Fields, until_zero};
+use crate::model::{HashMap, HashSet};
+
+const MAGIC: u16 = 0xeb9f;
+const HEADER_BYTES: u32 = 24;
+
+const INT: u32 = 1;
+const POINTER: u32 = 2;
+const ARRAY: u32 = 3;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+const ENUM: u32 = 6;
+const FORWARD: u32 = 7;
+const TYPEDEF: u32 = 8;
+const RESTRICT: u32 = 11;
+const FUNCTION: u32 = 12;
+const PROTOTYPE: u32 = 13;
+const VARIABLE: u32 = 14;
+const SECTION: u32 = 15;
+const FLOAT: u32 = 16;
+const DECLARATION_TAG: u32 = 17;
+const TYPE_TAG: u32 = 18;
+const ENUM64: u32 = 19;
+
+pub struct KernelTypes {
+    bytes: Vec<u8>,
+    strings: usize,
+    /// Where each type starts, and then where the last ends. The first has the id 1.
+    starts: Vec<u32>,
+}
+
+impl KernelTypes {
+    pub fn read() -> io::Result<Self> {
+        Self::index(std::fs::read("/sys/kernel/btf/vmlinux")?)
+            .ok_or_else(|| io::Error::other("its BTF is in an unknown form"))
+    }
+
+    fn index(bytes: Vec<u8>) -> Option<Self> {
+        let (types, strings) = sections(&bytes)?;
+        let (mut at, mut starts) = (types.start, Vec::new());
+        while at < types.end {
+            starts.push(at as u32);
+            let info = Fields(bytes.get(at + 4..)?).u32()?;
+            let members = (info & 0xffff) as usize;
+            at += 12
+                + match kind(info) {
+                    POINTER | FORWARD..=FUNCTION | FLOAT | TYPE_TAG => 0,
+                    INT | VARIABLE | DECLARATION_TAG => 4,
+                    ARRAY => 12,
+                    ENUM | PROTOTYPE => members * 8,
+                    STRUCT | UNION | SECTION | ENUM64 => members * 12,
+                    _ => return None,
+                };
+        }
+        starts.push(at as u32);
+        (at == types.end).then_some(Self { bytes, strings: strings.start, starts })
+    }
+
+    /// The id by which a program is attached to this function.
+    pub fn function(&self, name: &str) -> Option<u32> {
+        self.of_kind(FUNCTION).find(|&id| self.name(id) == name.as_bytes())
+    }
+
+    /// The structs and enums that `object` has a name for, with all that they contain.
+    pub fn named_in(&self, object: &Btf) -> Option<Btf> {
+        let object = object.to_bytes();
+        let names = object[sections(&object)?.1].split(|&byte| byte == 0).filter(|name| !name.is_empty());
+        let wanted: HashSet<_> =
+            names.map(|name| &name[..memchr::memmem::find(name, b"___").unwrap_or(name.len())]).collect();
+        let mut subset = Subset { strings: vec![0], ..Subset::default() };
+        for id in self.of_kind(STRUCT).chain(self.of_kind(ENUM)).filter(|&id| wanted.contains(self.name(id))) {
+            subset.include(id);
+        }
+        let (mut types, mut copied) = (Vec::new(), 0);
+        while let Some(&id) = subset.order.get(copied) {
+            types.extend(self.copy(id, &mut subset)?.into_iter().flat_map(u32::to_ne_bytes));
+            copied += 1;
+        }
+        let header = [HEADER_BYTES, 0, types.len() as u32, types.len() as u32, subset.strings.len() as u32]
+            .map(u32::to_ne_bytes);
+        let whole = [&MAGIC.to_ne_bytes()[..], &[1, 0], header.as_flattened(), &types, &subset.strings];
+        Btf::parse(&whole.concat(), Endianness::default()).ok()
+    }
+
+    /// A type's words, renumbered for the subset, to which the types that it contains are added.
+    fn copy(&self, id: u32, subset: &mut Subset) -> Option<Vec<u32>> {
+        let &[start, end] = self.starts.get(id as usize - 1..)?.first_chunk()?;
+        let words = self.bytes[start as usize..end as usize].as_chunks().0;
+        let mut words: Vec<u32> = words.iter().copied().map(u32::from_ne_bytes).collect();
+        let kind = kind(words[1]);
+        words[0] = subset.string(self.string(words[0]));
+        match kind {
+            // What a pointer leads to plays no part in an offset.
+            POINTER => words[2] = 0,
+            TYPEDEF..=RESTRICT | TYPE_TAG => words[2] = subset.include(words[2]),
+            ARRAY => (words[3], words[4]) = (subset.include(words[3]), subset.include(words[4])),
+            STRUCT | UNION | ENUM | ENUM64 => {
+                for member in words[3..].chunks_mut(if kind == ENUM { 2 } else { 3 }) {
+                    member[0] = subset.string(self.string(member[0]));
+                    if matches!(kind, STRUCT | UNION) {
+                        member[1] = subset.include(member[1]);
+                    }
+                }
+            }
+            _ => {}
+        }
+        Some(words)
+    }
+
+    fn of_kind(&self, wanted: u32) -> impl Iterator<Item = u32> {
+        (1..self.starts.len() as u32).filter(move |&id| kind(self.word(id, 1)) == wanted)
+    }
+
+    fn word(&self, id: u32, index: usize) -> u32 {
+        Fields(&self.bytes[self.starts[id as usize - 1] as usize + 4 * index..]).u32().unwrap_or(0)
+    }
+
+    fn name(&self, id: u32) -> &[u8] {
+        self.string(self.word(id, 0))
+    }
+
+    fn string(&self, offset: u32) -> &[u8] {
+        until_zero(self.bytes.get(self.strings + offset as usize..).unwrap_or_default())
+    }
+}
+
+#[derive(Default)]
+struct Subset {
+    /// The kernel's ids, in the order of the new ones.
+    order: Vec<u32>,
+    new_ids: HashMap<u32, u32>,
+    strings: Vec<u8>,
+}
+
+impl Subset {
+    fn include(&mut self, id: u32) -> u32 {
+        // Zero is `void` in both.
+        if id == 0 {
+            return 0;
+        }
+        *self.new_ids.entry(id).or_insert_with(|| {
+            self.order.push(id);
+            self.order.len() as u32
+        })
+    }
+
+    fn string(&mut self, text: &[u8]) -> u32 {
+        if text.is_empty() {
+            return 0;
+        }
+        let offset = self.strings.len() as u32;
+        self.strings.extend(text.iter().chain(&[0]));
+        offset
+    }
+}
+
+fn kind(info: u32) -> u32 {
+    info >> 24 & 0x7f
+}
+
+type Span = std::ops::Range<usize>;
+
+/// Where the types are, and where the strings.
+fn sections(bytes: &[u8]) -> Option<(Span, Span)> {
+    let mut header = Fields(bytes);
+    let (magic, _version, header_bytes) = (header.u16()?, header.u16()?, header.u32()? as usize);
+    let mut section = || {
+        let start = header_bytes + header.u32()? as usize;
+        Some(start..start + header.u32()? as usize).filter(|span| span.end <= bytes.len())
+    };
+    Some((section()?, section()?)).filter(|_| magic == MAGIC)
+}

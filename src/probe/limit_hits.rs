@@ -1,0 +1,80 @@
+//! Turns what the hooks report into the snapshot's limit hits.
+
+use std::time::Duration;
+
+use super::bpf::Hooks;
+use super::mounts::Mounts;
+use super::processes::Processes;
+use super::sys;
+use super::workloads::Workloads;
+use crate::model::{LimitHit, Moment, Node, WallTime};
+
+/// Long enough for a scrape to see it.
+const DROPS_SHOWN_FOR: Duration = Duration::from_secs(120);
+
+pub struct LimitHits {
+    pub hooks: Hooks,
+    dropped: u64,
+    /// The part of `dropped` that is no longer shown.
+    dropped_long_ago: u64,
+    last_drop: Duration,
+}
+
+impl LimitHits {
+    pub fn watch() -> Self {
+        Self { hooks: Hooks::attach(), dropped: 0, dropped_long_ago: 0, last_drop: Duration::ZERO }
+    }
+
+    /// Those since the last call.
+    pub fn take(
+        &mut self,
+        node: &Node,
+        mounts: &Mounts,
+        processes: &Processes,
+        workloads: &mut Workloads,
+    ) -> Vec<LimitHit> {
+        let reports = self.hooks.take();
+        let now = sys::now();
+        self.count_drops(now.uptime);
+        let hits = reports.into_iter().filter_map(|hit| {
+            let (cause, usage) = hit.limit(node.max_map_count)?;
+            // A full /run or /tmp is no shared memory. A container's may be gone before any scan saw it.
+            let is_watched = |device| mounts.iter().any(|mount| mount.device == device);
+            if hit.device.is_some_and(|device| !hit.mounted_as_shm && !is_watched(device)) {
+                return None;
+            }
+            let workload = match processes.get(hit.process) {
+                Some(tracked) => tracked.process.workload.clone(),
+                None => workloads.at(&hit.cgroup, hit.uid, Some(hit.pid_namespace)).0,
+            };
+            let ago = now.uptime.saturating_sub(hit.uptime);
+            Some(LimitHit {
+                time: Moment { wall: WallTime(now.wall.0 - ago.as_nanos() as i64), uptime: hit.uptime },
+                cause,
+                process: hit.process,
+                command: hit.command.into(),
+                uid: hit.uid,
+                workload,
+                device: hit.device,
+                usage,
+            })
+        });
+        let hits: Vec<_> = hits.collect();
+        workloads.users.learn(hits.iter().map(|hit| hit.uid));
+        hits
+    }
+
+    /// How many came too fast to be reported in the latest storm, if that is recent.
+    pub fn dropped_lately(&self) -> u64 {
+        self.dropped - self.dropped_long_ago
+    }
+
+    fn count_drops(&mut self, now: Duration) {
+        let dropped = self.hooks.dropped();
+        if dropped > self.dropped {
+            (self.dropped, self.last_drop) = (dropped, now);
+        } else if now > self.last_drop + DROPS_SHOWN_FOR {
+            self.dropped_long_ago = self.dropped;
+        }
+    }
+}

@@ -8,6 +8,7 @@
 //!                                 `-----> gc
 //! ```
 
+mod agent;
 mod analysis;
 mod cli;
 mod config;

@@ -49,6 +49,12 @@ impl Monitor {
         Ok(self.analyse(snapshot, LEASES_EACH_TICK))
     }
 
+    /// Judges a scan again, knowing what an agent has seen.
+    pub fn reconsider(&mut self, analysis: Analysis, sightings: Sightings) -> Analysis {
+        self.analyst.believe(sightings);
+        self.analyse(analysis.snapshot, usize::MAX)
+    }
+
     fn analyse(&mut self, snapshot: Snapshot, most_leases: usize) -> Analysis {
         self.analyst.analyse(snapshot, |snapshot, candidates| self.examiner.examine(snapshot, candidates, most_leases))
     }

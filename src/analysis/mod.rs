@@ -1,7 +1,8 @@
 //! What a snapshot means. Everything here is a function of snapshots and the config; the time is
 //! the snapshot's own.
 
-pub mod limits;
+pub mod breakdown;
+mod limits;
 pub mod policy;
 pub mod producers;
 pub mod spotlight;
@@ -10,6 +11,7 @@ pub mod verdicts;
 
 use std::sync::Arc;
 
+pub use breakdown::{Amount, Breakdown, Leak, Origin};
 use policy::Policy;
 use producers::{Catalogue, Producer};
 pub use totals::{Share, Totals};
@@ -18,6 +20,7 @@ use verdicts::{Candidate, Judgement, KernelAnswer, Sightings, Verdicts};
 use crate::model::{Inventory, Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
 
 /// A snapshot with all that follows from it.
+#[derive(Clone)]
 pub struct Analysis {
     pub snapshot: Snapshot,
     pub limits: Vec<Limit>,
@@ -27,6 +30,7 @@ pub struct Analysis {
 /// What follows from an inventory. It is worked out once for each.
 pub struct Ledger {
     pub totals: Totals,
+    pub breakdown: Breakdown,
     pub verdicts: Verdicts,
     pub sightings: Arc<Sightings>,
     pub catalogue: Arc<Catalogue>,
@@ -81,6 +85,11 @@ impl Analyst {
         Self { catalogue: catalogue.into(), policy: policy.into(), sightings, latest: None }
     }
 
+    /// Takes another's word for what has been seen, so the same inventory is judged afresh.
+    pub fn believe(&mut self, sightings: Sightings) {
+        (self.sightings, self.latest) = (sightings.into(), None);
+    }
+
     /// `ask_kernel` answers for each candidate that has passed every other test.
     pub fn analyse(
         &mut self,
@@ -95,6 +104,7 @@ impl Analyst {
                 self.sightings = sightings.into();
                 Arc::new(Ledger {
                     totals: Totals::of(&snapshot.inventory),
+                    breakdown: Breakdown::of(&snapshot.inventory, &verdicts),
                     verdicts,
                     sightings: self.sightings.clone(),
                     catalogue: self.catalogue.clone(),

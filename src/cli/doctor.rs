@@ -54,7 +54,9 @@ pub fn run(args: Args) -> Outcome {
     let mut troubles = Vec::new();
     if config.gc.mode == GcMode::Enforce {
         let stops = missing_features.iter().filter(|missing| missing.stops_collection());
-        troubles.extend(stops.map(|missing| format!("gc.mode is \"enforce\", but without {}, {}.", missing.needs, missing.cost)));
+        troubles.extend(
+            stops.map(|missing| format!("gc.mode is \"enforce\", but without {}, {}.", missing.needs, missing.cost)),
+        );
     }
     let checkup = Checkup { analysis: &analysis, here: &here, piles: &piles, outlooks: &[], agent_troubles: &troubles };
     let report = Report { findings: checkup.findings(), probe, missing_features };

@@ -1,15 +1,24 @@
 //! The command line. Each command has a file, which parses, calls the other modules and prints.
 
+mod check_config;
 mod doctor;
 mod explain;
 mod failure;
+mod filters;
 mod findings;
+mod gc;
 mod incidents;
+mod ls;
 mod manual;
 mod options;
 mod output;
+mod ps;
 mod run;
+mod segment_entry;
+mod serve;
+mod sight;
 mod size;
+mod status;
 mod table;
 mod top;
 
@@ -23,23 +32,37 @@ use clap::{Parser, Subcommand};
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
+    #[command(flatten, next_help_heading = "Options without a command, as for status")]
+    status: status::Args,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    Serve(serve::Args),
+    Status(status::Args),
+    Ls(ls::Args),
+    Ps(ps::Args),
     Top(top::Args),
+    Gc(gc::Args),
     Doctor(doctor::Args),
     Explain(explain::Args),
     Run(run::Args),
     Size(size::Args),
     Incidents(incidents::Args),
+    CheckConfig(check_config::Args),
     #[command(hide = true)]
     Manual(manual::Args),
 }
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let outcome = match cli.command.unwrap() {
+    let outcome = match cli.command.unwrap_or(Command::Status(cli.status)) {
+        Command::Serve(args) => serve::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Ls(args) => ls::run(args),
+        Command::Ps(args) => ps::run(args),
+        Command::Gc(args) => gc::run(args),
+        Command::CheckConfig(args) => check_config::run(args),
         Command::Top(args) => top::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Explain(args) => explain::run(args),

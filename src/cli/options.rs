@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::failure::Failure;
+use crate::agent::client;
 use crate::analysis::Analysis;
+use crate::analysis::verdicts::Verdict;
 use crate::config::{Config, ConfigSource};
 use crate::monitor::Monitor;
 use crate::probe::ProbeChoice;
@@ -21,6 +23,22 @@ pub struct JsonFlag {
     /// Print the complete result as one JSON object
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct RowFlags {
+    /// Show this many rows of the table
+    #[arg(long, short = 'n', value_name = "ROWS", default_value_t = 25)]
+    limit: usize,
+    /// Show every row
+    #[arg(long, short, conflicts_with = "limit")]
+    all: bool,
+}
+
+impl RowFlags {
+    pub fn most(&self) -> usize {
+        if self.all { usize::MAX } else { self.limit }
+    }
 }
 
 impl ConfigFlag {
@@ -57,8 +75,15 @@ impl ScanFlags {
         Monitor::new(config, self.probe, Arc::default()).map_err(Failure::failed)
     }
 
-    /// Everything, read now.
+    /// Everything, read now. Where that leaves a verdict open, a running agent may have seen more.
     pub fn scan(&self) -> Result<Analysis, Failure> {
-        self.monitor()?.scan().map_err(Failure::failed)
+        let mut monitor = self.monitor()?;
+        let analysis = monitor.scan().map_err(Failure::failed)?;
+        let has = |verdict| analysis.ledger.breakdown.with_verdict(verdict).count > 0;
+        let is_open = [Verdict::Waiting, Verdict::Orphan, Verdict::Unknown].into_iter().any(has);
+        Ok(match is_open.then(client::sightings).flatten() {
+            Some(sightings) => monitor.reconsider(analysis, sightings),
+            None => analysis,
+        })
     }
 }

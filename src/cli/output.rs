@@ -22,6 +22,20 @@ pub fn print_json(value: &impl Serialize) -> io::Result<()> {
     out.flush()
 }
 
+/// A JSON list whose entries are made as they are written, so that a long one takes no memory.
+pub struct Streamed<I>(pub I);
+
+impl<I: Iterator<Item: Serialize> + Clone> Serialize for Streamed<I> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
+}
+
+/// For sentences that may have names in them.
+pub fn write_lines(out: &mut impl Write, lines: impl IntoIterator<Item = String>) -> io::Result<()> {
+    lines.into_iter().try_for_each(|line| writeln!(out, "{}", crate::text::printable(&line)))
+}
+
 /// How alarming a usage ratio is.
 pub fn ratio_style(ratio: f64) -> Style {
     match ratio {

@@ -9,7 +9,7 @@ mod values;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use file::{ConfigError, ConfigSource};
+pub use file::ConfigSource;
 pub use rules::{Action, AddedProducer, Rule};
 use serde::{Deserialize, Serialize};
 pub use values::{Glob, ListenAddress, Ratio, Size, Span, User};

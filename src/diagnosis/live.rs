@@ -28,7 +28,9 @@ pub fn tensors_by_process(snapshot: &Snapshot) -> HashMap<ProcessId, Tensors> {
     }
     let holding = holders.iter().zip(counts).filter(|(_, tensors)| tensors.all > 0);
     holding
-        .map(|(holder, tensors)| (holder.id, Tensors { with_descriptor: tensors.all.min(holder.shm_fds.into()), ..tensors }))
+        .map(|(holder, tensors)| {
+            (holder.id, Tensors { with_descriptor: tensors.all.min(holder.shm_fds.into()), ..tensors })
+        })
         .collect()
 }
 
@@ -60,9 +62,11 @@ impl Measured {
         let is_named = |process: &Process| named.iter().any(|one| one.id == process.id || one.parent == process.id.pid);
         let fullest = |resource| {
             let usages = all().filter_map(|process| {
-                let usage = usage_of(process, resource, tensors.get(&process.id).copied().unwrap_or_default(), snapshot)?;
+                let usage =
+                    usage_of(process, resource, tensors.get(&process.id).copied().unwrap_or_default(), snapshot)?;
                 let ratio = usage.usage.ratio();
-                let full_of_tensors = ratio >= weigh::FULL && log.is_of_pytorch() && weigh::tensors_of(&usage).is_some();
+                let full_of_tensors =
+                    ratio >= weigh::FULL && log.is_of_pytorch() && weigh::tensors_of(&usage).is_some();
                 (full_of_tensors || is_named(process) && ratio >= weigh::NEARLY_FULL).then_some(usage)
             });
             usages.max_by(|a, b| a.usage.ratio().total_cmp(&b.usage.ratio()))
@@ -72,7 +76,8 @@ impl Measured {
         let is_neighbour = |process: &&&Process| self.shm_device.is_some_and(|device| process.shm.may_be(device));
         for maker in named.iter().filter(is_neighbour) {
             for file in &mut self.files {
-                let is_its_name = TorchName::parse(file.name.as_bytes()).is_some_and(|name| name.maker == maker.own_pid);
+                let is_its_name =
+                    TorchName::parse(file.name.as_bytes()).is_some_and(|name| name.maker == maker.own_pid);
                 file.too_young |= is_its_name && snapshot.time.uptime_at(file.born) > maker.id.started();
             }
         }

@@ -36,7 +36,8 @@ impl Measured {
             // A full mount refuses everybody, and a worker's name is in its receiver's error too.
             let may_be_its = in_this_shm || of_the_owner && (pids.is_empty() || !is_a_kill(incident.cause));
             let fits = may_be_its && earlier_by <= SAME_FAILURE && incident.source != Source::Inferred;
-            let description = format!("The agent recorded at {}: {}.", text_of(incident.time, earlier_by), incident.summary());
+            let description =
+                format!("The agent recorded at {}: {}.", text_of(incident.time, earlier_by), incident.summary());
             let hit = Hit { cause: incident.cause, description };
             if same_pid && incident.source != Source::Inferred || fits && log.points_at(incident.cause) {
                 self.hits.push(hit);

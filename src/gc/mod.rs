@@ -5,9 +5,11 @@
 //! removal takes both.
 
 mod audit;
+mod error;
 mod examiner;
 mod lease;
 mod pass;
+mod privileges;
 mod proof;
 mod removal;
 mod sysv;
@@ -16,7 +18,9 @@ mod target;
 mod tests;
 
 pub use audit::AuditLog;
+pub use error::{GcError, Stage};
 pub use examiner::Examiner;
 pub use lease::refusal_means_held;
-pub use pass::{Collector, GcError, Outcome, Pass};
+pub use pass::{Collector, Outcome, Pass};
+pub use privileges::{Rights, allow_many_leases};
 pub use removal::is_set_aside;

@@ -2,15 +2,17 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::audit::{AuditLog, Intent};
+use super::error::{GcError, Stage};
 use super::examiner::open_root;
 use super::removal::{self, NotRemoved};
 use super::target::Contents;
 use super::{proof, sysv};
-use crate::analysis::Analysis;
 use crate::analysis::verdicts::{Candidate, KernelAnswer};
+use crate::analysis::{Amount, Analysis};
 use crate::config::Gc;
 use crate::model::{Device, HashSet};
 use crate::probe::ProbeError;
@@ -19,14 +21,6 @@ use crate::text;
 
 /// Intents reach the disk this many at a time; one sync each would take minutes for a large leak.
 const BATCH: usize = 256;
-
-#[derive(Debug, thiserror::Error)]
-pub enum GcError {
-    #[error(transparent)]
-    Probe(#[from] ProbeError),
-    #[error("cannot write the audit log {}, so nothing more is removed: {source}", path.display())]
-    Audit { path: PathBuf, source: io::Error },
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -64,9 +58,9 @@ pub struct Pass {
     /// For each of the analysis's orphans, unless the filter left it out.
     outcomes: Vec<Option<Outcome>>,
     /// What ended the pass early.
-    pub error: Option<GcError>,
+    error: Option<GcError>,
     /// Objects that a killed collector left under a reserved name, and that could not get theirs back.
-    pub unrestored: Vec<String>,
+    unrestored: Vec<String>,
 }
 
 impl Pass {
@@ -103,10 +97,27 @@ impl Pass {
         orphans.zip(&self.outcomes).filter_map(|(orphan, outcome)| Some((orphan, outcome.as_ref()?)))
     }
 
-    /// The number of objects with this outcome, and their bytes.
-    pub fn total(&self, wanted: &Outcome) -> (u64, u64) {
-        let objects = self.outcomes().filter(|(_, outcome)| *outcome == wanted);
-        objects.fold((0, 0), |(count, bytes), (orphan, _)| (count + 1, bytes + orphan.object.facts.allocated_bytes))
+    /// The objects with this outcome.
+    pub fn total(&self, wanted: &Outcome) -> Amount {
+        let mut total = Amount::default();
+        let orphans = self.outcomes().filter(|(_, outcome)| *outcome == wanted);
+        orphans.for_each(|(orphan, _)| total.add(orphan.object.facts.allocated_bytes));
+        total
+    }
+
+    /// The worst that went wrong.
+    pub fn failure(&self) -> Option<(Stage, String)> {
+        let not_removed = || {
+            self.outcomes().find_map(|(orphan, outcome)| match outcome {
+                Outcome::Failed(why) => {
+                    Some((Stage::Remove, format!("cannot remove {}: {why}", orphan.object.name.text())))
+                }
+                _ => None,
+            })
+        };
+        let not_restored =
+            || Some((Stage::Repair, format!("cannot give its name back to {}", self.unrestored.first()?)));
+        self.error.as_ref().map(|error| (error.stage(), error.to_string())).or_else(not_removed).or_else(not_restored)
     }
 }
 
@@ -140,9 +151,15 @@ impl Ration {
 #[derive(Default)]
 pub struct Collector {
     guard: Guard<Device>,
+    stop: Arc<AtomicBool>,
 }
 
 impl Collector {
+    /// Once `stop` is set, a pass ends after the batch in hand.
+    pub fn until(stop: Arc<AtomicBool>) -> Self {
+        Self { stop, ..Self::default() }
+    }
+
     /// Removes the orphans that `wanted` accepts. `scan` must read the node afresh each time.
     pub fn collect(
         &mut self,
@@ -165,6 +182,9 @@ impl Collector {
         due.sort_by_key(device);
 
         for batch in due.chunk_by(|a, b| device(a) == device(b)).flat_map(|on_one_mount| on_one_mount.chunks(BATCH)) {
+            if self.stop.load(Ordering::Relaxed) {
+                break;
+            }
             let batch_orphans: Vec<_> = batch.iter().map(|&index| &orphans[index]).collect();
             let (outcomes, recorded) = self.remove_batch(&batch_orphans, &pass.analysis, log);
             batch.iter().zip(outcomes).for_each(|(&index, outcome)| pass.outcomes[index] = Some(outcome));

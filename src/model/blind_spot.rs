@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 /// A way in which part of the node can be out of sight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum BlindSpot {
     PidNamespace,
     HiddenProcesses,

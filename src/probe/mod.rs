@@ -28,6 +28,7 @@ use std::time::Duration;
 pub use inventory::sysv::in_ipc_namespace;
 pub use scanner::{ScanCost, Scanner};
 pub use sys::now;
+pub use view::own_pid_namespace;
 pub use workloads::cgroups::{Cgroups, Hierarchy};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

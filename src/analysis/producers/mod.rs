@@ -9,7 +9,7 @@ use regex::bytes::{Regex, RegexBuilder};
 use crate::model::{Pid, Process};
 use crate::text;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProducerId(u16);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -20,6 +20,7 @@ pub use reason::{KernelAnswer, Reason, Verdict};
 pub use sightings::{Sighting, Sightings};
 use witnesses::Witnesses;
 
+use super::Origin;
 use super::policy::{Decision, Policy, RuleId, Subject};
 use super::producers::{Catalogue, ProducerId};
 use crate::model::{Device, HashMap, Kind, Mount, MountOrigin, Segment, Snapshot, Usage, WorkloadId};
@@ -49,6 +50,13 @@ pub struct Candidate {
     /// The custodians that live but were set aside, because its creator is known to be elsewhere.
     pub custodians_cleared: usize,
     _judged: (),
+}
+
+impl Candidate {
+    pub fn origin(&self) -> Origin {
+        let Object { id, producer, facts, .. } = self.object;
+        Origin { device: id.device, producer, uid: facts.uid, workload: self.workload.clone() }
+    }
 }
 
 #[derive(Default)]

@@ -47,7 +47,8 @@ impl Checkup<'_> {
             (!list.is_empty()).then(|| format!("{title}: {list}."))
         });
         let best = tallies.iter().filter(|((other, _), _)| *other == certainty).map(|(_, tally)| tally);
-        let total = best.fold(Tally::default(), |sum, one| Tally { files: sum.files + one.files, bytes: sum.bytes + one.bytes });
+        let total = best
+            .fold(Tally::default(), |sum, one| Tally { files: sum.files + one.files, bytes: sum.bytes + one.bytes });
         let left = if certainty == Certainty::Confirmed { "have left" } else { "seem to have left" };
         let summary = format!("Ended jobs {left} {} in shared memory.", total.in_words());
         let fix = if certainty == Certainty::Confirmed { fixes::gc() } else { fixes::why_kept() };
@@ -64,10 +65,12 @@ impl Checkup<'_> {
         if stale.is_empty() {
             return None;
         }
-        let summary = format!("PyTorch 1.10 left {} that it will choose again.", text::counted(stale.len() as u64, "name"));
+        let summary =
+            format!("PyTorch 1.10 left {} that it will choose again.", text::counted(stale.len() as u64, "name"));
         let evidence = vec![
             format!("Nobody holds {}.", some_of(stale.iter().map(|(segment, _)| segment.name.text().into()))),
-            "A process that gets such a pid fails, seemingly at random, with \"unable to open shared memory object\".".into(),
+            "A process that gets such a pid fails, seemingly at random, with \"unable to open shared memory object\"."
+                .into(),
         ];
         let young = stale.iter().any(|(_, judgement)| matches!(judgement.reason, Reason::Young { .. }));
         Some(warning(Cause::StaleName, summary, evidence, fixes::for_stale_torch_names(young)))

@@ -83,8 +83,9 @@ impl Checkup<'_> {
     fn hidden_bytes(&self, mount: &Mount, resource: Resource) -> Option<String> {
         let split = self.analysis.split(mount);
         let hidden = split.used - split.named;
-        (resource.is_bytes() && hidden > split.used / 10)
-            .then(|| format!("{} is in files that ls cannot show, which go only when their holders do.", text::bytes(hidden)))
+        (resource.is_bytes() && hidden > split.used / 10).then(|| {
+            format!("{} is in files that ls cannot show, which go only when their holders do.", text::bytes(hidden))
+        })
     }
 
     fn is_used_for_training(&self, mount: &Mount) -> bool {

@@ -47,7 +47,8 @@ impl Piles {
 
     /// Tensors gained in a second. One step up is a model being shared, or a large batch.
     fn growth(&self, id: ProcessId) -> Option<f64> {
-        let counts = self.counts.get(&id).filter(|counts| counts.windows(2).filter(|pair| pair[0] < pair[1]).count() > 1)?;
+        let counts =
+            self.counts.get(&id).filter(|counts| counts.windows(2).filter(|pair| pair[0] < pair[1]).count() > 1)?;
         Some((counts.last()? - counts[0]) as f64 / (*self.times.last()? - self.times[0]).as_secs_f64())
     }
 }
@@ -62,7 +63,8 @@ struct Pile<'a> {
 impl Checkup<'_> {
     /// The worst process of each workload, since forked workers all hold what their parent did.
     pub(super) fn piling_processes(&self) -> Vec<Finding> {
-        let mut piles = Vec::from_iter(self.analysis.snapshot.processes.iter().filter_map(|process| self.pile(process)));
+        let mut piles =
+            Vec::from_iter(self.analysis.snapshot.processes.iter().filter_map(|process| self.pile(process)));
         piles.sort_by(|a, b| b.held.usage.ratio().total_cmp(&a.held.usage.ratio()));
         let mut told = HashSet::default();
         piles.retain(|pile| told.insert((&pile.process.workload, pile.resource, pile.growth.is_some())));
@@ -75,7 +77,12 @@ impl Checkup<'_> {
             let held = live::usage_of(process, resource, tensors, &self.analysis.snapshot)?;
             let growth = self.forecast_of(process, resource).or_else(|| self.seen_growth(process, resource, &held));
             let kept = held.received_tensors.is_some_and(|kept| kept >= LEAST_TENSORS.max(held.usage.limit / 4));
-            (held.usage.ratio() >= WARNING_RATIO || kept || growth.is_some()).then_some(Pile { process, resource, held, growth })
+            (held.usage.ratio() >= WARNING_RATIO || kept || growth.is_some()).then_some(Pile {
+                process,
+                resource,
+                held,
+                growth,
+            })
         });
         piles.min_by_key(|pile| pile.held.usage.free())
     }

@@ -12,7 +12,8 @@ const USUAL_MAPPINGS: u64 = 65_530;
 
 impl Checkup<'_> {
     pub(super) fn settings(&self) -> Vec<Finding> {
-        let checks = [Self::system_fds, Self::low_fds, Self::low_mappings, Self::address_space, Self::remove_ipc, Self::agent];
+        let checks =
+            [Self::system_fds, Self::low_fds, Self::low_mappings, Self::address_space, Self::remove_ipc, Self::agent];
         checks.into_iter().filter_map(|check| check(self)).collect()
     }
 
@@ -31,7 +32,8 @@ impl Checkup<'_> {
             return None;
         }
         let seen = self.as_seen_by(workload);
-        let shared = if workload.is_some() { seen.memory_shared_bytes } else { self.analysis.snapshot.node.shared_bytes };
+        let shared =
+            if workload.is_some() { seen.memory_shared_bytes } else { self.analysis.snapshot.node.shared_bytes };
         let shared = shared.map(|shared| format!("{} of that is shared memory.", text::bytes(shared)));
         let evidence = shared.into_iter().chain(self.forecast(limit.resource, &limit.scope)).collect();
         let summary = format!("The memory of {who} is at {}, not counting caches.", bytes_of(limit.usage));
@@ -42,7 +44,10 @@ impl Checkup<'_> {
         let usage = self.here.system_fds.filter(|usage| usage.ratio() >= WARNING_RATIO)?;
         let summary = format!("The node has {} files open (fs.file-max).", number_of(usage));
         let evidence = vec!["At the limit, no process but root's can open a file.".into()];
-        Some(critical_if(usage.ratio() >= CRITICAL_RATIO, usual_warning(Cause::SystemFdLimit, summary, evidence, self.here)))
+        Some(critical_if(
+            usage.ratio() >= CRITICAL_RATIO,
+            usual_warning(Cause::SystemFdLimit, summary, evidence, self.here),
+        ))
     }
 
     fn low_fds(&self) -> Option<Finding> {
@@ -63,9 +68,10 @@ impl Checkup<'_> {
         let limit = self.here.limits.address_space?;
         let summary = format!("A process started here has only {} of address space (ulimit -v).", text::bytes(limit));
         let why = "Shared tensors and CUDA take far more addresses than memory.";
-        self.here.node_memory.is_none_or(|memory| limit < memory.limit).then(|| {
-            usual_warning(Cause::AddressSpace, summary, vec![why.into()], self.here)
-        })
+        self.here
+            .node_memory
+            .is_none_or(|memory| limit < memory.limit)
+            .then(|| usual_warning(Cause::AddressSpace, summary, vec![why.into()], self.here))
     }
 
     fn remove_ipc(&self) -> Option<Finding> {

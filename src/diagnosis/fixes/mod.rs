@@ -60,9 +60,7 @@ impl<'a> Case<'a> {
             Cause::AddressSpace => self.more_address_space().into_iter().chain([code::smaller_batches()]).collect(),
             Cause::MemoryLimit => [code::less_memory(), self.gc()].into_iter().chain(self.more_memory()).collect(),
             Cause::NodeMemory => vec![code::less_memory(), self.gc()],
-            Cause::StaleName if self.is_pytorch() => {
-                for_stale_torch_names(self.names_a_young_file())
-            }
+            Cause::StaleName if self.is_pytorch() => for_stale_torch_names(self.names_a_young_file()),
             Cause::StaleName => vec![code::unique_name(), self.gc()],
             Cause::RemovedExternally => self.for_removal(),
             Cause::Permission => self.open_shm().into_iter().chain([self.do_without_shm()]).collect(),
@@ -149,7 +147,10 @@ impl<'a> Case<'a> {
         let summary = "Keep what the loaders hold well under the limit; with the size of your batch, this says how many workers fit";
         let command = format!("shmwarden size --batch-bytes 147MiB --shm-size {}", sizing::flag_size(half));
         let more = self.measured.memory.map(|_| self.more_memory()).unwrap_or_default();
-        let shrink = format!("Or give /dev/shm a size of {}, so that a job gets an error and not a kill", sizing::flag_size(half));
+        let shrink = format!(
+            "Or give /dev/shm a size of {}, so that a job gets an error and not a kill",
+            sizing::flag_size(half)
+        );
         let fixes = [Fix::advice("size", summary).shell(command)].into_iter().chain(more);
         fixes.chain([Fix::advice("smaller_shm", shrink).by_admin()]).collect()
     }

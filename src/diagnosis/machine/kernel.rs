@@ -84,5 +84,8 @@ pub fn missing_features(probe: &ProbeInUse) -> Vec<MissingFeature> {
         needs: "a kernel function that BPF can attach to",
         cost: "these limit hits are found only by readings, which can miss a short-lived process",
     });
-    missing.map(|(_, feature, needs, cost)| MissingFeature { feature: feature.into(), needs, cost }).chain(hooks).collect()
+    missing
+        .map(|(_, feature, needs, cost)| MissingFeature { feature: feature.into(), needs, cost })
+        .chain(hooks)
+        .collect()
 }

@@ -21,7 +21,8 @@ pub fn open() -> Option<OpenTmpfs> {
 pub fn measure(log: &Log, measured: &mut Measured) {
     let folder = Path::new(FOLDER);
     if let Some(mount) = open() {
-        (measured.shm_device, measured.shm_bytes, measured.shm_inodes) = (Some(mount.device), mount.bytes, mount.inodes);
+        (measured.shm_device, measured.shm_bytes, measured.shm_inodes) =
+            (Some(mount.device), mount.bytes, mount.inodes);
     }
     measured.shm_is_missing = !folder.is_dir();
     measured.shm_closed_by = closed_by(folder, Access::WRITE_OK | Access::EXEC_OK);

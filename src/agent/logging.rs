@@ -1,0 +1,68 @@
+//! One line for each event, on standard error, and no line twice in a row.
+
+use std::fmt;
+use std::hash::Hash;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+use crate::model::HashMap;
+use crate::{probe, text};
+
+/// A condition that comes and goes is told again only after it has been gone this long.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+
+pub fn start() {
+    let format = Line { for_journal: stderr_is_journal() };
+    tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false).event_format(format).init();
+}
+
+/// The variable is inherited by processes whose output goes elsewhere, so systemd names the stream in it.
+fn stderr_is_journal() -> bool {
+    let stream = std::fs::metadata("/proc/self/fd/2").map(|stream| format!("{}:{}", stream.dev(), stream.ino()));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+}
+
+struct Line {
+    for_journal: bool,
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Line {
+    fn format_event(&self, _: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        let (priority, word) = match *event.metadata().level() {
+            Level::ERROR => (3, "error"),
+            Level::WARN => (4, "warning"),
+            _ => (6, "info"),
+        };
+        let mut message = String::new();
+        event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
+        // Names in a message are chosen by users, who must not be able to forge a line.
+        let message = text::printable(&message);
+        match self.for_journal {
+            true => writeln!(writer, "<{priority}>{message}"),
+            false => writeln!(writer, "{} {word}: {message}", probe::now().wall.rfc3339()),
+        }
+    }
+}
+
+/// The conditions that have been logged.
+pub struct Told<K>(HashMap<K, Instant>);
+
+impl<K> Default for Told<K> {
+    fn default() -> Self {
+        Self(HashMap::default())
+    }
+}
+
+impl<K: Eq + Hash> Told<K> {
+    /// Call it whenever the condition holds.
+    pub fn is_news(&mut self, condition: K) -> bool {
+        self.0.retain(|_, held| held.elapsed() < FORGOTTEN_AFTER);
+        self.0.insert(condition, Instant::now()).is_none()
+    }
+}

@@ -1,0 +1,50 @@
+//! What commands and the agent say to each other over the local socket.
+//!
+//! A request is one line of JSON. The answer is a line of JSON for each item, and then an empty
+//! line, by which a whole answer is told from one that was cut off.
+
+use std::io;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::probe::sys;
+
+pub const SOCKET_NAME: &str = "agent.sock";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(tag = "ask", rename_all = "snake_case")]
+pub enum Request {
+    Condition,
+    Outlooks,
+    Histories,
+    Incidents,
+    /// Sightings name processes by pid, so they mean something only in the agent's own namespace.
+    Sightings {
+        pid_namespace: u32,
+    },
+}
+
+/// How the agent is doing. It is for every user, so it names no file and no process.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Condition {
+    pub version: String,
+    pub gc_mode: String,
+    pub probe: String,
+    pub probe_reason: String,
+    /// Hooks for limit hits that could not be attached.
+    pub missing_hooks: Vec<String>,
+    pub data_age_seconds: u64,
+    /// What is out of its sight, each as a phrase.
+    pub blind_spots: Vec<String>,
+    /// What an operator should mend, each as a sentence.
+    pub troubles: Vec<String>,
+}
+
+/// Binds or connects to the socket in `folder`, whose path may be too long for a socket's address.
+pub fn at_socket<T>(folder: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    open(&Path::new(&sys::path_of(&folder)).join(SOCKET_NAME))
+}

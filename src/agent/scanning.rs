@@ -1,0 +1,147 @@
+//! Makes a report each second.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use sd_notify::NotifyState;
+
+use super::logging::Told;
+use super::shared::Shared;
+use crate::analysis::Analysis;
+use crate::analysis::spotlight::Spotlight;
+use crate::analysis::verdicts::Sightings;
+use crate::config::Config;
+use crate::export::report::{Footprint, Report};
+use crate::incidents::{Detector, Incident, Recorder, Store};
+use crate::model::{BlindSpot, Snapshot};
+use crate::monitor::Monitor;
+use crate::probe::ProbeChoice;
+use crate::{paths, text};
+
+const TICK: Duration = Duration::from_secs(1);
+/// After a tick that overran, the jobs still get the CPU for this long.
+const SHORTEST_REST: Duration = Duration::from_millis(250);
+const SAVING_RETRIED_EVERY: Duration = Duration::from_secs(10);
+
+pub fn run(shared: &Shared, probe: ProbeChoice) -> Result<(), String> {
+    let mut config = shared.config();
+    let mut monitor = Monitor::new(&config, probe, Sightings::for_agent().into()).map_err(|error| error.to_string())?;
+    monitor.scanner.watch_limit_hits();
+    let mut reporter = Reporter::new(shared);
+    let mut errors = Told::default();
+    let mut due = Instant::now();
+    while shared.sleep_until(due) {
+        if !Arc::ptr_eq(&config, &shared.config()) {
+            config = shared.config();
+            monitor.reconfigure(&config);
+        }
+        let changed = std::mem::take(&mut *shared.changed_mounts());
+        changed.into_iter().for_each(|device| monitor.scanner.wake(device));
+        match monitor.tick() {
+            Ok(analysis) => reporter.report(analysis, &monitor, &config),
+            Err(error) if shared.report().is_none() => return Err(error.to_string()),
+            Err(error) => {
+                shared.health().errors.scan += 1;
+                if errors.is_news(error.to_string()) {
+                    tracing::error!("{error}; serving the last result until that works");
+                }
+            }
+        }
+        due = (due + TICK).max(Instant::now() + SHORTEST_REST);
+    }
+    reporter.finish();
+    Ok(())
+}
+
+/// Adds to an analysis what follows from the ones before it.
+struct Reporter<'a> {
+    shared: &'a Shared,
+    spotlight: Spotlight,
+    detector: Detector,
+    recorder: Recorder,
+    store: Store,
+    incidents: Arc<[Arc<Incident>]>,
+    blind_spots: Told<BlindSpot>,
+}
+
+impl<'a> Reporter<'a> {
+    fn new(shared: &'a Shared) -> Self {
+        let store = Store::open(paths::state_folder(), SAVING_RETRIED_EVERY);
+        Self {
+            shared,
+            spotlight: Spotlight::default(),
+            detector: Detector::default(),
+            recorder: Recorder::new(store.clone()),
+            incidents: store.all().into(),
+            store,
+            blind_spots: Told::default(),
+        }
+    }
+
+    fn report(&mut self, analysis: Analysis, monitor: &Monitor, config: &Config) {
+        let snapshot = &analysis.snapshot;
+        let (outlooks, incidents) = {
+            let mut forecaster = self.shared.forecaster();
+            let outlooks = forecaster.observe(snapshot, &analysis.limits);
+            let incidents = self.detector.observe(snapshot, &outlooks, &forecaster);
+            (outlooks, incidents)
+        };
+        // A slow disk may deliver the earlier records late.
+        if self.recorder.record(incidents, snapshot) || self.incidents.is_empty() {
+            self.incidents = self.store.all().into();
+        }
+        self.shared.health().errors.incidents = self.store.errors();
+        let is_first = self.shared.report().is_none();
+        if is_first {
+            tracing::info!("{}", first_inventory(snapshot, config));
+        }
+        for (spot, count) in snapshot.blind_spots.iter() {
+            if spot != BlindSpot::PendingProcesses && self.blind_spots.is_news(spot) {
+                tracing::warn!("out of sight: {}", spot.describe(count));
+            }
+        }
+        self.shared.publish(Report {
+            spotlight: self.spotlight.update(&analysis, config.metrics.max_processes),
+            analysis,
+            outlooks,
+            bounds: config.metrics,
+            incident_counts: self.recorder.counts().clone(),
+            incidents: self.incidents.clone(),
+            scan_cost: monitor.scanner.cost(),
+            footprint: own_footprint(),
+        });
+        if is_first {
+            let _ = sd_notify::notify(&[NotifyState::Ready]);
+        }
+    }
+
+    fn finish(mut self) {
+        if let Some(report) = self.shared.report() {
+            let incidents = self.detector.finish(&report.analysis.snapshot, &self.shared.forecaster());
+            self.recorder.record(incidents, &report.analysis.snapshot);
+        }
+        self.store.settle();
+    }
+}
+
+fn first_inventory(snapshot: &Snapshot, config: &Config) -> String {
+    format!(
+        "ready: {}, {} and {}, read through {} ({}); gc.mode is {}",
+        text::counted(snapshot.mounts.len() as u64, "mount"),
+        text::counted(snapshot.inventory.segments.len() as u64, "segment"),
+        text::counted(snapshot.processes.len() as u64, "process"),
+        snapshot.probe.kind.as_str(),
+        snapshot.probe.reason,
+        config.gc.mode.as_str(),
+    )
+}
+
+fn own_footprint() -> Footprint {
+    let own = procfs::process::Process::myself().ok();
+    Footprint {
+        cpu: clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default(),
+        resident_bytes: own.as_ref().and_then(|own| Some(own.statm().ok()?.resident * procfs::page_size())),
+        open_fds: own.and_then(|own| Some(own.fd_count().ok()? as u64)),
+    }
+}

@@ -1,0 +1,111 @@
+//! What the agent's threads share. A scrape takes no lock that is held for longer than a copy.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::config::Config;
+use crate::export::report::{Health, Report};
+use crate::export::web_config::WebConfig;
+use crate::export::{http, metrics};
+use crate::forecast::Forecaster;
+use crate::model::{Device, HashSet};
+use crate::probe;
+
+const UNHEALTHY_AFTER: Duration = Duration::from_secs(60);
+
+pub struct Shared {
+    web_config: WebConfig,
+    config: Mutex<Arc<Config>>,
+    report: Mutex<Option<Arc<Report>>>,
+    health: Mutex<Health>,
+    forecaster: Mutex<Forecaster>,
+    changed_mounts: Mutex<HashSet<Device>>,
+    pub stopping: Arc<AtomicBool>,
+}
+
+impl Shared {
+    pub fn new(config: Config, web_config: WebConfig) -> Self {
+        let shared = Self {
+            web_config,
+            config: Mutex::default(),
+            report: Mutex::default(),
+            health: Mutex::default(),
+            forecaster: Mutex::default(),
+            changed_mounts: Mutex::default(),
+            stopping: Arc::default(),
+        };
+        shared.set_config(config);
+        shared
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        lock(&self.config).clone()
+    }
+
+    pub fn set_config(&self, config: Config) {
+        self.health().collection.mode = config.gc.mode;
+        *lock(&self.config) = config.into();
+    }
+
+    /// `None` until the first inventory is done.
+    pub fn report(&self) -> Option<Arc<Report>> {
+        lock(&self.report).clone()
+    }
+
+    pub fn publish(&self, report: Report) {
+        let earlier = lock(&self.report).replace(report.into());
+        // Freeing a large inventory takes a while, so that happens after the lock is released.
+        drop(earlier);
+    }
+
+    pub fn health(&self) -> MutexGuard<'_, Health> {
+        lock(&self.health)
+    }
+
+    /// A copy, with the web config's part filled in.
+    pub fn whole_health(&self) -> Health {
+        Health {
+            web_config_rejected: !self.web_config.last_reload_successful(),
+            certificate_expiry: self.web_config.certificate_expiry(),
+            ..self.health().clone()
+        }
+    }
+
+    pub fn forecaster(&self) -> MutexGuard<'_, Forecaster> {
+        lock(&self.forecaster)
+    }
+
+    pub fn changed_mounts(&self) -> MutexGuard<'_, HashSet<Device>> {
+        lock(&self.changed_mounts)
+    }
+
+    /// Returns false as soon as the agent is stopping.
+    pub fn sleep_until(&self, deadline: Instant) -> bool {
+        while !self.stopping.load(Ordering::Relaxed) {
+            match deadline.checked_duration_since(Instant::now()) {
+                Some(left) => std::thread::park_timeout(left),
+                None => return true,
+            }
+        }
+        false
+    }
+}
+
+impl http::Site for Shared {
+    fn metrics(&self) -> Vec<u8> {
+        metrics::encode(self.report().as_deref(), &self.whole_health(), probe::now())
+    }
+
+    fn is_ready(&self) -> bool {
+        self.report().is_some()
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.report().is_none_or(|report| probe::now().since(report.analysis.snapshot.time) < UNHEALTHY_AFTER)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

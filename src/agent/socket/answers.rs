@@ -1,0 +1,78 @@
+//! What each user may be told: root everything, and others what is their own, plus the totals.
+
+use serde::Serialize;
+
+use crate::agent::protocol::{Condition, Request};
+use crate::agent::shared::Shared;
+use crate::export::report::Report;
+use crate::forecast::{LimitHistory, Outlook};
+use crate::model::{BlindSpot, Scope, Uid};
+use crate::probe;
+
+type Items<'a> = Box<dyn Iterator<Item = Vec<u8>> + Send + 'a>;
+
+/// Each item is made as it is sent, so a slow reader holds little memory.
+pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a Shared) -> Items<'a> {
+    match request {
+        Request::Condition => encoded(std::iter::once(condition(viewer, report, shared))),
+        Request::Outlooks => encoded(outlooks(viewer, report)),
+        Request::Histories => encoded(outlooks(viewer, report).filter_map(|Outlook { resource, scope, .. }| {
+            Some(LimitHistory { history: shared.forecaster().history(resource, &scope)?, resource, scope })
+        })),
+        Request::Incidents => encoded(report.incidents.iter().filter_map(move |incident| incident.seen_by(viewer))),
+        Request::Sightings { pid_namespace } => {
+            let same_pids = probe::own_pid_namespace() == Some(pid_namespace);
+            let sightings = report.analysis.ledger.sightings.iter();
+            encoded(sightings.filter(move |(_, sighting)| same_pids && (viewer == 0 || viewer == sighting.uid)))
+        }
+    }
+}
+
+fn encoded<'a>(items: impl Iterator<Item = impl Serialize> + Send + 'a) -> Items<'a> {
+    Box::new(items.filter_map(|item| serde_json::to_vec(&item).ok()))
+}
+
+fn outlooks(viewer: Uid, report: &Report) -> impl Iterator<Item = Outlook> + Send {
+    let snapshot = &report.analysis.snapshot;
+    let is_visible = move |outlook: &&Outlook| match &outlook.scope {
+        Scope::Workload(id) => viewer == 0 || snapshot.workload(id).is_some_and(|workload| workload.uid == viewer),
+        Scope::Node | Scope::Mount(_) => true,
+    };
+    report.outlooks.iter().filter(is_visible).map(move |outlook| Outlook {
+        culprit: outlook.culprit.clone().filter(|culprit| culprit.is_visible_to(viewer)),
+        ..outlook.clone()
+    })
+}
+
+fn condition(viewer: Uid, report: &Report, shared: &Shared) -> Condition {
+    let (snapshot, health) = (&report.analysis.snapshot, shared.whole_health());
+    // A failure may name another user's file, and a config error may quote the config.
+    let for_viewer = |detail: Option<String>, gist: &str| {
+        detail.map(|detail| if viewer == 0 { detail } else { format!("{gist}; its log says why") })
+    };
+    let config_error = health.config_error.map(|error| format!("the agent keeps its previous config: {error}"));
+    let troubles = [
+        for_viewer(config_error, "the agent refuses its config file and keeps the previous one"),
+        health
+            .web_config_rejected
+            .then(|| "the agent refuses its web config and keeps the previous one; its log says why".into()),
+        for_viewer(health.collection.failure, "the agent's collector is failing"),
+    ];
+    let lasting = snapshot.blind_spots.iter().filter(|&(spot, _)| spot != BlindSpot::PendingProcesses);
+    Condition {
+        version: env!("CARGO_PKG_VERSION").into(),
+        gc_mode: health.collection.mode.as_str().into(),
+        probe: snapshot.probe.kind.as_str().into(),
+        probe_reason: snapshot.probe.reason.to_string(),
+        missing_hooks: snapshot
+            .probe
+            .hooks
+            .iter()
+            .filter(|(_, attached)| !attached)
+            .map(|&(hook, _)| hook.into())
+            .collect(),
+        data_age_seconds: probe::now().since(snapshot.time).as_secs(),
+        blind_spots: lasting.map(|(spot, count)| spot.describe(count)).collect(),
+        troubles: troubles.into_iter().flatten().collect(),
+    }
+}

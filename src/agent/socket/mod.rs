@@ -1,0 +1,129 @@
+//! The local socket. It has a thread of its own, so no user's requests can delay a scrape.
+
+mod answers;
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use super::protocol::{self, SOCKET_NAME};
+use super::shared::Shared;
+use crate::model::Uid;
+use crate::paths;
+
+const LONGEST_REQUEST: u64 = 1024;
+const TIME_FOR_REQUEST: Duration = Duration::from_secs(2);
+const TIME_FOR_ANSWER: Duration = Duration::from_secs(10);
+const MOST_CONNECTIONS: usize = 64;
+
+/// The agent's claim to its runtime folder. Dropping it removes the socket.
+pub struct Socket {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Socket {
+    /// Fails only if another agent has the folder. Metrics are worth serving without a socket.
+    pub fn claim(folder: &Path, shared: &Arc<Shared>) -> Result<Option<Self>, String> {
+        match Self::open(folder, shared.clone()) {
+            Ok(socket) => Ok(Some(socket)),
+            Err(TryLockError::WouldBlock) => Err(format!(
+                "another agent is already running, with its socket in {}; to run a second one, give it a \
+                 RUNTIME_DIRECTORY and a STATE_DIRECTORY of its own",
+                folder.display()
+            )),
+            Err(TryLockError::Error(error)) => {
+                shared.health().errors.socket += 1;
+                tracing::warn!(
+                    "commands cannot reach the agent: cannot make a socket in {}: {error}",
+                    folder.display()
+                );
+                Ok(None)
+            }
+        }
+    }
+
+    fn open(folder: &Path, shared: Arc<Shared>) -> Result<Self, TryLockError> {
+        let open_lock = || File::options().append(true).create(true).mode(0o600).open(folder.join("agent.lock"));
+        let lock = paths::create(folder, 0o755).and_then(|()| open_lock()).map_err(TryLockError::Error)?;
+        lock.try_lock()?;
+        let socket = Self { path: folder.join(SOCKET_NAME), _lock: lock };
+        let _ = fs::remove_file(&socket.path);
+        socket.listen(folder, shared).map_err(TryLockError::Error)?;
+        Ok(socket)
+    }
+
+    fn listen(&self, folder: &Path, shared: Arc<Shared>) -> io::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let listener = {
+            let _inside = runtime.enter();
+            protocol::at_socket(folder, |path| UnixListener::bind(path))
+        };
+        // Anyone may ask. The peer's uid decides what they are told.
+        match listener
+            .and_then(|listener| fs::set_permissions(&self.path, Permissions::from_mode(0o666)).map(|()| listener))
+        {
+            Ok(listener) => std::thread::Builder::new()
+                .name("socket".into())
+                .spawn(move || runtime.block_on(accept(listener, shared)))
+                .map(drop),
+            Err(error) => {
+                runtime.shutdown_background();
+                Err(error)
+            }
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+async fn accept(listener: UnixListener, shared: Arc<Shared>) {
+    let mut connections: Vec<(Uid, JoinHandle<_>)> = Vec::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Short of descriptors, most likely.
+            shared.health().errors.socket += 1;
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            continue;
+        };
+        let Ok(uid) = stream.peer_cred().map(|peer| peer.uid()) else { continue };
+        connections.retain(|(_, task)| !task.is_finished());
+        if connections.len() >= MOST_CONNECTIONS {
+            // The oldest connection of the user with the most, so that a flood costs only its sender.
+            let count = |index: &usize| connections.iter().filter(|(uid, _)| *uid == connections[*index].0).count();
+            let oldest = (0..connections.len()).rev().max_by_key(count).unwrap_or(0);
+            connections.remove(oldest).1.abort();
+        }
+        connections.push((uid, tokio::spawn(converse(stream, uid, shared.clone()))));
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn converse(mut stream: UnixStream, viewer: Uid, shared: Arc<Shared>) -> io::Result<()> {
+    let mut line = Vec::new();
+    timeout(TIME_FOR_REQUEST, BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_until(b'\n', &mut line))
+        .await??;
+    let (request, Some(report)) = (serde_json::from_slice(&line)?, shared.report()) else { return Ok(()) };
+    let write = async {
+        let mut out = BufWriter::with_capacity(1 << 16, stream);
+        for item in answers::items(request, viewer, &report, &shared) {
+            out.write_all(&item).await?;
+            out.write_all(b"\n").await?;
+        }
+        out.write_all(b"\n").await?;
+        out.flush().await
+    };
+    timeout(TIME_FOR_ANSWER, write).await?
+}

@@ -1,0 +1,82 @@
+//! An inventory summed by what its segments are, and its orphans by whose they were.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::producers::ProducerId;
+use super::verdicts::{Verdict, Verdicts};
+use crate::model::{Device, HashMap, Inventory, Kind, Uid, WallTime, WorkloadId};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl Amount {
+    pub fn add(&mut self, bytes: u64) {
+        self.count += 1;
+        self.bytes += bytes;
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Class {
+    pub device: Device,
+    pub kind: Kind,
+    pub producer: ProducerId,
+    pub verdict: Verdict,
+}
+
+/// Where orphans are, and who left them.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Origin {
+    pub device: Device,
+    pub producer: ProducerId,
+    pub uid: Uid,
+    pub workload: Option<Arc<WorkloadId>>,
+}
+
+pub struct Leak {
+    pub origin: Origin,
+    /// A folder counts as one.
+    pub amount: Amount,
+    pub oldest: WallTime,
+}
+
+/// Each list has the largest first.
+pub struct Breakdown {
+    pub classes: Vec<(Class, Amount)>,
+    pub leaks: Vec<Leak>,
+}
+
+impl Breakdown {
+    pub fn of(inventory: &Inventory, verdicts: &Verdicts) -> Self {
+        let mut classes: HashMap<Class, Amount> = HashMap::default();
+        for (segment, judgement) in inventory.segments.iter().zip(&verdicts.by_segment) {
+            let (producer, verdict) = (judgement.producer, judgement.verdict());
+            let class = Class { device: segment.id.device, kind: segment.kind, producer, verdict };
+            classes.entry(class).or_default().add(segment.known_bytes());
+        }
+        let mut classes: Vec<_> = classes.into_iter().collect();
+        classes.sort_by_key(|&(class, amount)| (Reverse(amount.bytes), class));
+
+        let mut leaks: HashMap<Origin, (Amount, WallTime)> = HashMap::default();
+        for orphan in &verdicts.orphans {
+            let facts = orphan.object.facts;
+            let (amount, oldest) = leaks.entry(orphan.origin()).or_insert((Amount::default(), facts.born));
+            amount.add(facts.allocated_bytes);
+            *oldest = facts.born.min(*oldest);
+        }
+        let mut leaks: Vec<_> =
+            leaks.into_iter().map(|(origin, (amount, oldest))| Leak { origin, amount, oldest }).collect();
+        leaks.sort_by_key(|leak| (Reverse(leak.amount.bytes), leak.origin.clone()));
+        Self { classes, leaks }
+    }
+
+    pub fn with_verdict(&self, verdict: Verdict) -> Amount {
+        let amounts = self.classes.iter().filter(|(class, _)| class.verdict == verdict).map(|&(_, amount)| amount);
+        amounts
+            .fold(Amount::default(), |sum, one| Amount { count: sum.count + one.count, bytes: sum.bytes + one.bytes })
+    }
+}

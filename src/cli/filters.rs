@@ -1,0 +1,71 @@
+//! Flags that choose rows. They mean what the conditions of a policy's rules mean.
+
+use super::failure::Failure;
+use crate::analysis::Analysis;
+use crate::analysis::producers::{Catalogue, ProducerId};
+use crate::config::{Glob, User};
+use crate::model::{Device, Snapshot, Uid, WorkloadId};
+
+#[derive(clap::Args)]
+pub struct OwnerFilter {
+    /// Only this user's, by name or number
+    #[arg(long, short, value_parser = known_user)]
+    user: Vec<User>,
+    /// Only this workload's: its name, pod, container or job number, or a pattern such as 'vision/*'
+    #[arg(long, short, value_name = "NAME")]
+    workload: Vec<Glob>,
+}
+
+#[derive(clap::Args)]
+pub struct SegmentFilter {
+    #[command(flatten)]
+    owner: OwnerFilter,
+    /// Only in this mount: its id, as `status` shows it, or a pattern
+    #[arg(long, short, value_name = "ID")]
+    mount: Vec<Glob>,
+    /// Only this producer's, such as torch
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    producer: Vec<String>,
+}
+
+fn known_user(name: &str) -> Result<User, String> {
+    let user: User = name.parse()?;
+    user.uid.map(|_| user).ok_or_else(|| "this machine knows no such user; a number works too".into())
+}
+
+/// A flag that is not given allows everything, and one that is given several times any of them.
+pub fn allows<T>(given: &[T], matches: impl FnMut(&T) -> bool) -> bool {
+    given.is_empty() || given.iter().any(matches)
+}
+
+impl OwnerFilter {
+    pub fn allows(&self, uid: Option<Uid>, workload: Option<&WorkloadId>) -> bool {
+        allows(&self.user, |user| user.uid == uid)
+            && allows(&self.workload, |name| workload.is_some_and(|workload| name.matches_workload(workload)))
+    }
+}
+
+impl SegmentFilter {
+    pub fn check(&self, catalogue: &Catalogue) -> Result<(), Failure> {
+        self.producer.iter().try_for_each(|name| catalogue.named(name).map(drop)).map_err(Failure::usage)
+    }
+
+    pub fn allows(
+        &self,
+        device: Device,
+        producer: ProducerId,
+        uid: Option<Uid>,
+        workload: Option<&WorkloadId>,
+        analysis: &Analysis,
+    ) -> bool {
+        self.owner.allows(uid, workload)
+            && allows(&self.mount, |id| analysis.snapshot.mount(device).is_some_and(|mount| id.matches(&mount.id)))
+            && allows(&self.producer, |name| name.eq_ignore_ascii_case(&analysis.ledger.catalogue.get(producer).name))
+    }
+
+    /// Why a filter may have matched nothing.
+    pub fn hints(&self, snapshot: &Snapshot) -> Vec<String> {
+        let unknown = self.mount.iter().filter(|id| !snapshot.mounts.iter().any(|mount| id.matches(&mount.id)));
+        unknown.map(|id| format!("No mount matches \"{id}\"; `shmwarden status` lists their ids.")).collect()
+    }
+}

@@ -1,0 +1,77 @@
+//! The segments that a pass is about: its orphans, and what only just escaped being one.
+
+use std::borrow::Cow;
+use std::cmp::Reverse;
+
+use serde::Serialize;
+
+use crate::analysis::Analysis;
+use crate::analysis::verdicts::{Candidate, Judgement, Reason, Verdict};
+use crate::cli::filters::SegmentFilter;
+use crate::cli::segment_entry::SegmentEntry;
+use crate::gc::{Outcome, Pass};
+use crate::model::Segment;
+
+pub struct Row<'a> {
+    pub segment: Cow<'a, Segment>,
+    pub judgement: Cow<'a, Judgement>,
+    /// `None` for what is no orphan.
+    pub outcome: Option<&'a Outcome>,
+}
+
+#[derive(Serialize)]
+pub struct Entry<'a> {
+    #[serde(flatten)]
+    pub segment: SegmentEntry<'a>,
+    pub outcome: &'static str,
+}
+
+/// Orphans first, and then the largest.
+pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
+    let analysis = &pass.analysis;
+    let mut rows = Vec::new();
+    for (orphan, outcome) in pass.outcomes() {
+        let member = |&index: &u32| Row {
+            segment: Cow::Borrowed(&analysis.snapshot.inventory.segments[index as usize]),
+            judgement: Cow::Borrowed(&analysis.ledger.verdicts.by_segment[index as usize]),
+            outcome: Some(outcome),
+        };
+        match orphan.object.members() {
+            [] => rows.push(empty_folder(orphan, outcome)),
+            members => rows.extend(members.iter().map(member)),
+        }
+    }
+    let kept = analysis.segments().filter(|(segment, judgement)| {
+        let workload = judgement.workload.as_deref();
+        segment.holders.is_empty()
+            && !matches!(judgement.verdict(), Verdict::Orphan | Verdict::Unmanaged)
+            && filter.allows(segment.id.device, judgement.producer, segment.uid(), workload, analysis)
+    });
+    rows.extend(kept.map(|(segment, judgement)| Row {
+        segment: Cow::Borrowed(segment),
+        judgement: Cow::Borrowed(judgement),
+        outcome: None,
+    }));
+    rows.sort_by_cached_key(|row| {
+        (row.outcome.is_none(), Reverse(row.segment.known_bytes()), row.segment.name.clone())
+    });
+    rows
+}
+
+/// It has no segment, but its removal is still told.
+fn empty_folder<'a>(orphan: &Candidate, outcome: &'a Outcome) -> Row<'a> {
+    let (object, workload) = (&orphan.object, orphan.workload.clone());
+    let segment = Segment { id: object.id, name: object.name.clone(), facts: Some(object.facts), ..Segment::default() };
+    let judgement = Judgement { producer: object.producer, reason: Reason::Orphan(orphan.rule), workload };
+    Row { segment: Cow::Owned(segment), judgement: Cow::Owned(judgement), outcome: Some(outcome) }
+}
+
+impl Row<'_> {
+    pub fn entry<'a>(&'a self, analysis: &'a Analysis) -> Entry<'a> {
+        let mut segment = SegmentEntry::new(&self.segment, &self.judgement, analysis);
+        if let Some(why) = self.outcome.and_then(Outcome::reason) {
+            segment.reason = format!("kept: {why}");
+        }
+        Entry { segment, outcome: self.outcome.map_or("kept", Outcome::as_str) }
+    }
+}

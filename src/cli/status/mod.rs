@@ -1,0 +1,36 @@
+mod overview;
+mod screen;
+
+use std::process::ExitCode;
+
+use super::failure::Outcome;
+use super::options::{JsonFlag, ScanFlags};
+use super::output;
+use crate::agent::client;
+use overview::Overview;
+
+/// Show mounts, nearest limits, largest workloads and garbage on one screen (the default)
+///
+/// It reads the node afresh. With an agent running, it adds the agent's forecasts and incidents.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show every row, not only the top ones
+    #[arg(long, short)]
+    all: bool,
+    #[command(flatten)]
+    json: JsonFlag,
+    #[command(flatten)]
+    scan: ScanFlags,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let analysis = args.scan.scan()?;
+    let (outlooks, incidents) = (client::outlooks().unwrap_or_default(), client::incidents().unwrap_or_default());
+    let overview = Overview::new(&analysis, client::condition(), &outlooks, incidents);
+    if args.json.json {
+        output::print_json(&overview)?;
+    } else {
+        screen::print(&overview, &analysis.snapshot, args.all)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,178 @@
+//! The overview, for people.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use super::overview::{ForecastEntry, LimitEntry, MountEntry, OrphansEntry, Overview, VerdictEntry, WorkloadEntry};
+use crate::cli::output::{self, DANGER, QUIET, WARNING};
+use crate::cli::sight;
+use crate::cli::table::Column::{Left, Right};
+use crate::cli::table::{Cell, Column, Table};
+use crate::forecast::amount_text;
+use crate::model::{Snapshot, Usage, WorkloadKind};
+use crate::text;
+
+const ROWS: usize = 4;
+
+pub fn print(overview: &Overview, snapshot: &Snapshot, all: bool) -> io::Result<()> {
+    let mut screen = Screen { out: output::styled_stdout(), most: if all { usize::MAX } else { ROWS } };
+    if overview.mounts.is_empty() {
+        writeln!(screen.out, "No /dev/shm is in sight.\n")?;
+    }
+    let columns = [
+        Left("MOUNT"),
+        Right("SIZE"),
+        Right("USED"),
+        Right("USE"),
+        Right("NAMED"),
+        Right("UNLINKED"),
+        Right("UNATTRIBUTED"),
+    ];
+    screen.section(columns, overview.mounts.iter(), mount)?;
+    let columns = [Left("RUNNING OUT"), Left("OF"), Right("FULL IN"), Right("GROWTH"), Left("CULPRIT")];
+    screen.section(columns, overview.forecasts.iter(), forecast)?;
+    let columns = [Left("NEAREST LIMIT"), Left("OF"), Right("USED"), Right("LIMIT"), Right("USE"), Left("PROCESS")];
+    screen.section(columns, overview.limits.iter(), limit)?;
+    let columns = [
+        Left("WORKLOAD"),
+        Left("KIND"),
+        Left("USER"),
+        Right("SHM"),
+        Right("SEGMENTS"),
+        Right("MEMORY"),
+        Right("LIMIT"),
+    ];
+    screen.section(columns, overview.workloads.iter().filter(|one| all || one.shm_segments > Some(0)), workload)?;
+    let columns = [
+        Left("ORPHANS IN"),
+        Left("PRODUCER"),
+        Left("USER"),
+        Right("COUNT"),
+        Right("BYTES"),
+        Right("OLDEST"),
+        Left("WORKLOAD"),
+    ];
+    screen.section(columns, overview.orphans.iter(), orphans)?;
+    screen.most = usize::MAX;
+    let columns = [Left("VERDICT"), Right("SEGMENTS"), Right("BYTES"), Left("THE LARGEST")];
+    screen.section(columns, overview.verdicts.iter().filter(|entry| entry.segments > 0), verdict)?;
+    write_notes(&mut screen.out, overview, snapshot)?;
+    screen.out.flush()
+}
+
+struct Screen<W> {
+    out: W,
+    most: usize,
+}
+
+impl<W: Write> Screen<W> {
+    /// A section without rows is left out.
+    fn section<T, const N: usize>(
+        &mut self,
+        columns: [Column; N],
+        entries: impl Iterator<Item = T> + Clone,
+        row: fn(T) -> [Cell; N],
+    ) -> io::Result<()> {
+        let (mut table, total) = (Table::new(columns), entries.clone().count());
+        entries.take(self.most).for_each(|entry| table.push(row(entry)));
+        if total > 0 {
+            table.write_top(&mut self.out, total, "--all")?;
+            writeln!(self.out)?;
+        }
+        Ok(())
+    }
+}
+
+fn mount(mount: &MountEntry) -> [Cell; 7] {
+    [
+        mount.id.into(),
+        mount.size_bytes.map_or("no limit".into(), text::bytes).into(),
+        text::bytes(mount.used_bytes).into(),
+        Cell::ratio(mount.size_bytes.map(|limit| Usage { used: mount.used_bytes, limit })),
+        text::bytes(mount.named_bytes).into(),
+        text::bytes(mount.unlinked_bytes).into(),
+        Cell::known(mount.unattributed_bytes, text::bytes),
+    ]
+}
+
+fn forecast(entry: &ForecastEntry) -> [Cell; 5] {
+    let left = entry.forecast.time_left();
+    [
+        entry.subject.resource.as_str().into(),
+        entry.subject.whose().into(),
+        Cell::from(text::duration(left)).styled(if left < Duration::from_secs(600) { DANGER } else { WARNING }),
+        entry.forecast.growth_text(entry.subject.resource).into(),
+        Cell::optional(entry.culprit.map(ToString::to_string)),
+    ]
+}
+
+fn limit(entry: &LimitEntry) -> [Cell; 6] {
+    let resource = entry.subject.resource;
+    // fs.file-max is commonly the largest number there is.
+    let has_limit = entry.usage.limit < 1 << 62;
+    [
+        resource.as_str().into(),
+        entry.subject.whose().into(),
+        amount_text(resource, entry.usage.used).into(),
+        Cell::optional(has_limit.then(|| amount_text(resource, entry.usage.limit))),
+        Cell::ratio(Some(entry.usage)),
+        Cell::optional(entry.command.zip(entry.pid).map(|(command, pid)| format!("{command} {pid}"))),
+    ]
+}
+
+fn workload(workload: &WorkloadEntry) -> [Cell; 7] {
+    let container = workload.container.filter(|_| workload.kind == WorkloadKind::Pod);
+    [
+        container.map_or(workload.name.into(), |container| format!("{} ({container})", workload.name)).into(),
+        workload.kind.as_str().into(),
+        (&workload.user).into(),
+        Cell::known(workload.shm_bytes, text::bytes),
+        Cell::known(workload.shm_segments, text::number),
+        Cell::known(workload.memory_unreclaimable_bytes, text::bytes),
+        Cell::optional(workload.memory_limit_bytes.map(text::bytes)),
+    ]
+}
+
+fn orphans(entry: &OrphansEntry) -> [Cell; 7] {
+    [
+        Cell::optional(entry.mount),
+        entry.producer.into(),
+        (&entry.user).into(),
+        text::number(entry.count).into(),
+        Cell::from(text::bytes(entry.bytes)).styled(WARNING),
+        text::duration(Duration::from_secs(entry.oldest_age_seconds)).into(),
+        Cell::optional(entry.workload),
+    ]
+}
+
+fn verdict(entry: &VerdictEntry) -> [Cell; 4] {
+    [
+        entry.verdict.as_str().into(),
+        text::number(entry.segments).into(),
+        text::bytes(entry.bytes).into(),
+        Cell::optional(entry.reason.as_ref()),
+    ]
+}
+
+fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -> io::Result<()> {
+    let mut notes = Vec::new();
+    if let Some(latest) = overview.incidents.first() {
+        let (count, ago) = (overview.incidents.len() as u64, text::duration(snapshot.time.wall.since(latest.time)));
+        notes.push(format!(
+            "{} in the last day (shmwarden incidents). The latest, {ago} ago:",
+            text::counted(count, "incident")
+        ));
+        notes.push(format!("  {}", latest.summary()));
+    }
+    if !overview.orphans.is_empty() {
+        notes.push("To remove the orphans: shmwarden gc --apply".into());
+    }
+    notes.extend(overview.agent.iter().flat_map(|agent| &agent.troubles).map(|trouble| format!("Warning: {trouble}")));
+    output::write_lines(out, notes)?;
+    let agent = overview.agent.as_ref().map_or("No agent is running, so there are no forecasts.".into(), |agent| {
+        format!("The agent reads through {} ({}); gc.mode is {}.", agent.probe, agent.probe_reason, agent.gc_mode)
+    });
+    let (probe, reason) = (overview.probe.kind.as_str(), &overview.probe.reason);
+    writeln!(out, "{QUIET}Read through {probe} ({reason}).\n{}{QUIET:#}", text::printable(&agent))?;
+    sight::write(out, snapshot)
+}

@@ -1,0 +1,68 @@
+//! The agent's own work, cost and blind spots.
+
+use super::labels::Labels;
+use super::sheet::Sheet;
+use super::table::*;
+use crate::analysis::producers::Collected;
+use crate::config::GcMode;
+use crate::export::report::{Health, Report};
+use crate::gc::Stage;
+use crate::model::{BlindSpot, Moment};
+
+pub fn write_health(sheet: &mut Sheet, health: &Health) {
+    sheet.count(&BUILD_INFO, &Labels::of("version", env!("CARGO_PKG_VERSION")), 1);
+    sheet.count(&CONFIG_SUCCESSFUL, Labels::NONE, u64::from(health.config_error.is_none()));
+    sheet.count(&WEB_CONFIG_SUCCESSFUL, Labels::NONE, u64::from(!health.web_config_rejected));
+    sheet.count(&CERTIFICATE_EXPIRY, Labels::NONE, health.certificate_expiry.map(|expiry| expiry.as_secs()));
+    let errors = health.errors;
+    for (source, count) in [("scan", errors.scan), ("incidents", errors.incidents), ("socket", errors.socket)] {
+        sheet.count(&ERRORS, &Labels::of("source", source), count);
+    }
+
+    let collection = &health.collection;
+    for mode in [GcMode::Off, GcMode::DryRun, GcMode::Enforce] {
+        sheet.count(&GC_MODE, &Labels::of("mode", mode.as_str()), u64::from(mode == collection.mode));
+    }
+    sheet.count(&GC_PASSES, Labels::NONE, collection.passes);
+    sheet.count(&GC_SUCCESSFUL, Labels::NONE, u64::from(collection.failure.is_none()));
+    for stage in Stage::ALL {
+        sheet.count(&GC_ERRORS, &Labels::of("stage", stage.as_str()), *collection.errors.get(&stage).unwrap_or(&0));
+    }
+    for (producer, amount) in &collection.removed {
+        sheet.count(&GC_REMOVED, &Labels::of("producer", producer), amount.count);
+        sheet.count(&GC_FREED, &Labels::of("producer", producer), amount.bytes);
+    }
+}
+
+pub fn write_report(sheet: &mut Sheet, report: &Report, now: Moment) {
+    let snapshot = &report.analysis.snapshot;
+    // A counter that starts at its first increase hides that increase from rate().
+    for producer in report.analysis.ledger.catalogue.iter().filter(|producer| producer.collected != Collected::Never) {
+        sheet.count(&GC_REMOVED, &Labels::of("producer", &producer.name), 0);
+        sheet.count(&GC_FREED, &Labels::of("producer", &producer.name), 0);
+    }
+    sheet.count(
+        &PROBE_INFO,
+        &Labels::of("probe", snapshot.probe.kind.as_str()).and("reason", &snapshot.probe.reason),
+        1,
+    );
+    for &(hook, attached) in &snapshot.probe.hooks {
+        sheet.count(&PROBE_HOOK, &Labels::of("hook", hook), u64::from(attached));
+    }
+    for (data, read_at) in [
+        ("limits", snapshot.time.uptime),
+        ("listing", snapshot.inventory.listed.uptime),
+        ("holders", snapshot.inventory.oldest_holders()),
+    ] {
+        sheet.put(&DATA_AGE, &Labels::of("data", data), now.uptime.saturating_sub(read_at).as_millis() as f64 / 1000.0);
+    }
+    for spot in BlindSpot::ALL {
+        sheet.count(&BLIND_SPOTS, &Labels::of("reason", spot.as_str()), snapshot.blind_spots.count(spot));
+    }
+    for (scan, cost) in [("limits", report.scan_cost.limits), ("inventory", report.scan_cost.inventory)] {
+        sheet.put(&SCAN_CPU, &Labels::of("scan", scan), cost.as_secs_f64());
+    }
+    sheet.put(&AGENT_CPU, Labels::NONE, report.footprint.cpu.as_secs_f64());
+    sheet.count(&AGENT_RESIDENT, Labels::NONE, report.footprint.resident_bytes);
+    sheet.count(&AGENT_FDS, Labels::NONE, report.footprint.open_fds);
+}

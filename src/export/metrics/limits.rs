@@ -1,0 +1,60 @@
+//! Limits that are near, and limits that were hit.
+
+use std::time::Duration;
+
+use super::labels::Labels;
+use super::selection::Selection;
+use super::sheet::Sheet;
+use super::table::*;
+use crate::export::report::Report;
+use crate::forecast::Party;
+use crate::model::{HashSet, Moment};
+
+const INCIDENT_SHOWN_FOR: Duration = Duration::from_secs(3600);
+const MOST_INCIDENTS: usize = 32;
+
+pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Moment) {
+    for outlook in &report.outlooks {
+        let labels = selection.labels(&outlook.scope);
+        let labels = labels.and("resource", outlook.resource.as_str()).and("scope", outlook.scope.as_str());
+        sheet.put(&LIMIT_RATIO, &labels, outlook.usage.ratio());
+        sheet.put(&LIMIT_PEAK, &labels, outlook.peak_ratio);
+        if let Some(forecast) = outlook.forecast {
+            sheet.put(&LIMIT_EXHAUSTION, &labels, forecast.exhaustion_seconds);
+        }
+        if let Some(culprit) = outlook.culprit.as_ref().filter(|_| selection.has(&outlook.scope)) {
+            sheet.count(&LIMIT_CULPRIT, &and_culprit(labels, culprit), 1);
+        }
+    }
+
+    for (cause, &count) in &report.incident_counts {
+        sheet.count(&INCIDENTS, &Labels::of("cause", cause.as_str()), count);
+    }
+    let mut shown = HashSet::default();
+    let recent = report.incidents.iter().rev().filter(|incident| now.wall.since(incident.time) < INCIDENT_SHOWN_FOR);
+    let latest = recent.filter(|incident| shown.insert((incident.cause, &incident.mount, &incident.party.workload)));
+    for incident in latest.take(MOST_INCIDENTS) {
+        let labels = Labels::of("cause", incident.cause.as_str()).and("mount", incident.mount.as_deref().unwrap_or(""));
+        let (labels, user) = (and_process(labels, &incident.party), incident.party.user.as_deref().unwrap_or(""));
+        let labels = match &incident.party.workload {
+            Some(workload) => labels.and_workload(workload, user),
+            None => labels.and("user", user),
+        };
+        sheet.put(&INCIDENT_TIME, &labels, incident.time.unix_seconds());
+    }
+}
+
+fn and_culprit(labels: Labels, culprit: &Party) -> Labels {
+    let workload = culprit.workload.clone().unwrap_or_default();
+    and_process(labels, culprit)
+        .and("culprit_workload", &workload.name)
+        .and("culprit_user", culprit.user.as_deref().unwrap_or(""))
+        .and("culprit_namespace", &workload.namespace)
+        .and("culprit_pod", &workload.pod)
+        .and("culprit_hpc_job", &workload.hpc_job)
+}
+
+fn and_process(labels: Labels, party: &Party) -> Labels {
+    let pid = party.pid().map(|pid| pid.to_string()).unwrap_or_default();
+    labels.and("pid", &pid).and("command", party.command.as_deref().unwrap_or(""))
+}

@@ -1,0 +1,73 @@
+//! Chooses the mounts and workloads that get series of their own.
+
+use std::cmp::Reverse;
+
+use super::labels::{Labels, OTHER};
+use crate::export::report::Report;
+use crate::model::{Device, HashMap, Scope};
+
+pub struct Selection {
+    /// Each chosen mount and workload, with the labels that its limits have.
+    chosen: HashMap<Scope, Labels>,
+    mount_names: HashMap<Device, Labels>,
+    pub folded_mounts: usize,
+    pub folded_workloads: usize,
+}
+
+impl Selection {
+    pub fn of(report: &Report) -> Self {
+        let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
+        let mut risks: HashMap<&Scope, u32> = HashMap::default();
+        for outlook in &report.outlooks {
+            let of_forecast =
+                outlook.forecast.map_or(0, |forecast| if forecast.exhaustion_seconds < 3600.0 { 20 } else { 6 });
+            let of_ratio = if outlook.peak_ratio > 0.5 { (outlook.peak_ratio * 10.0) as u32 } else { 0 };
+            let risk = risks.entry(&outlook.scope).or_default();
+            *risk = of_forecast.max(of_ratio).max(*risk);
+        }
+        // Ranks are coarse and ties keep their order, so that the choice seldom changes.
+        let rank = |scope: &Scope, bytes: u64| Reverse((risks.get(scope).copied().unwrap_or(0), bytes.checked_ilog(4)));
+        let mut mounts: Vec<_> = snapshot.mounts.iter().map(|mount| (Scope::Mount(mount.id.clone()), mount)).collect();
+        mounts.sort_by_cached_key(|(scope, mount)| (mount.workload.is_some(), rank(scope, analysis.split(mount).used)));
+        let folded_mounts = mounts.split_off(mounts.len().min(report.bounds.max_mounts));
+        let mut workloads: Vec<_> =
+            snapshot.workloads.iter().map(|one| (Scope::Workload(one.id.clone()), one)).collect();
+        workloads.sort_by_cached_key(|(scope, workload)| rank(scope, analysis.share_of_workload(&workload.id).bytes));
+        workloads.truncate(report.bounds.max_workloads);
+
+        let names = mounts.iter().map(|(_, mount)| (mount.device, Labels::of("mount", &mount.id)));
+        let other_names = folded_mounts.iter().map(|(_, mount)| (mount.device, Labels::of("mount", OTHER)));
+        let mut selection = Self {
+            chosen: HashMap::default(),
+            mount_names: names.chain(other_names).collect(),
+            folded_mounts: folded_mounts.len(),
+            folded_workloads: snapshot.workloads.len() - workloads.len(),
+        };
+        for (scope, mount) in mounts {
+            let labels = Labels::of("mount", &mount.id);
+            let with_owner = |labels: Labels, owner| labels.and_workload_in(owner, snapshot);
+            selection.chosen.insert(scope, mount.workload.as_deref().into_iter().fold(labels, with_owner));
+        }
+        for (scope, workload) in workloads {
+            selection.chosen.insert(scope, Labels::default().and_workload(&workload.id, &snapshot.user(workload.uid)));
+        }
+        selection
+    }
+
+    pub fn has(&self, scope: &Scope) -> bool {
+        *scope == Scope::Node || self.chosen.contains_key(scope)
+    }
+
+    pub fn labels(&self, scope: &Scope) -> Labels {
+        self.chosen.get(scope).cloned().unwrap_or_else(|| match scope {
+            Scope::Node => Labels::default(),
+            Scope::Mount(_) => Labels::of("mount", OTHER).and("workload", OTHER),
+            Scope::Workload(_) => Labels::of("workload", OTHER),
+        })
+    }
+
+    /// The label `mount` alone, or none for a segment that is on no mount.
+    pub fn mount(&self, device: Device) -> Labels {
+        self.mount_names.get(&device).cloned().unwrap_or_default()
+    }
+}

@@ -1,0 +1,40 @@
+//! What this process may do to other users' objects. It goes by capability, not by user id.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::CapabilitySet;
+
+use crate::model::Uid;
+
+#[derive(Clone, Copy)]
+pub struct Rights {
+    uid: Uid,
+    capabilities: CapabilitySet,
+}
+
+impl Rights {
+    pub fn own() -> Self {
+        let capabilities = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+        Self { uid: rustix::process::geteuid().as_raw(), capabilities }
+    }
+
+    pub fn may_remove_objects_of(self, owner: Uid) -> bool {
+        owner == self.uid || self.capabilities.contains(CapabilitySet::FOWNER)
+    }
+
+    /// What is missing, if it can prove other users' orphans and not remove them. An ordinary user
+    /// can do neither, and lacks nothing to collect their own.
+    pub fn shortfall(self) -> Option<&'static str> {
+        (self.capabilities.contains(CapabilitySet::LEASE) && !self.capabilities.contains(CapabilitySet::FOWNER)).then_some(
+            "gc.mode is \"enforce\", but without CAP_FOWNER the agent cannot remove other users' objects; under systemd, \
+             run: mkdir -p /etc/systemd/system/shmwarden.service.d && \
+             ln -s /usr/share/shmwarden/systemd/enforce.conf /etc/systemd/system/shmwarden.service.d/ && \
+             systemctl daemon-reload && systemctl restart shmwarden",
+        )
+    }
+}
+
+/// Every file of a folder is leased at once, and each lease takes a descriptor.
+pub fn allow_many_leases() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

@@ -256,3 +256,25 @@ groups:
             The agent on {{ $labels.instance }} still runs with its previous config, and would not start again.
             `shmwarden check-config` on the node names the mistake.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenconfigrejected
+
+      - alert: ShmwardenWebConfigRejected
+        expr: shmwarden_web_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning, audience: operator}
+        annotations:
+          summary: An agent refused its new certificate or web config.
+          description: The agent on {{ $labels.instance }} still uses its previous certificate and passwords. Its log says why.
+          runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenwebconfigrejected
+
+      # A certificate that lives for hours is always near its end, so one renewed lately is left alone.
+      - alert: ShmwardenCertificateExpiring
+        expr: |
+          shmwarden_web_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+          and
+          shmwarden_web_certificate_expiry_timestamp_seconds == shmwarden_web_certificate_expiry_timestamp_seconds offset 1d
+        for: 15m
+        labels: {severity: warning, audience: operator}
+        annotations:
+          summary: An agent's TLS certificate ends within a week.
+          description: The certificate of the agent on {{ $labels.instance }} ends in {{ humanizeDuration $value }}. Scrapes fail from then on.
+          runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardencertificateexpiring

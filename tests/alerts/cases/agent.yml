@@ -127,3 +127,41 @@ tests:
                 The agent on gpu-1 still runs with its previous config, and would not start again. `shmwarden check-config` on the node names the mistake.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenconfigrejected
       - {eval_time: 12m, alertname: ShmwardenConfigRejected, exp_alerts: []}
+
+  - name: half a rotation, but not one that is finished a minute later
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_web_config_last_reload_successful{job="shmwarden",instance="gpu-1"}'
+        values: 1 0+0x9
+      - series: 'shmwarden_web_config_last_reload_successful{job="shmwarden",instance="gpu-2"}'
+        values: 1 0 1+0x8
+    alert_rule_test:
+      - {eval_time: 4m, alertname: ShmwardenWebConfigRejected, exp_alerts: []}
+      - eval_time: 8m
+        alertname: ShmwardenWebConfigRejected
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
+            exp_annotations:
+              summary: An agent refused its new certificate or web config.
+              description: The agent on gpu-1 still uses its previous certificate and passwords. Its log says why.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenwebconfigrejected
+
+  - name: a forgotten certificate, but not a long one or a short one that is renewed
+    interval: 5m
+    input_series:
+      - series: 'shmwarden_web_certificate_expiry_timestamp_seconds{job="shmwarden",instance="gpu-1"}'
+        values: 432000+0x310
+      - series: 'shmwarden_web_certificate_expiry_timestamp_seconds{job="shmwarden",instance="gpu-2"}'
+        values: 7776000+0x310
+      - series: 'shmwarden_web_certificate_expiry_timestamp_seconds{job="shmwarden",instance="gpu-3"}'
+        values: 86400+0x190 144000+0x120
+    alert_rule_test:
+      - {eval_time: 1h, alertname: ShmwardenCertificateExpiring, exp_alerts: []}
+      - eval_time: 25h
+        alertname: ShmwardenCertificateExpiring
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
+            exp_annotations:
+              summary: An agent's TLS certificate ends within a week.
+              description: The certificate of the agent on gpu-1 ends in 3d 23h 0m 0s. Scrapes fail from then on.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardencertificateexpiring

@@ -216,6 +216,16 @@ groups:
           description: No scrape job with "shmwarden" in its name has a target, so an agent that is down goes unnoticed.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentsmissing
 
+      # systemd restarts it too quickly for a scrape to fail.
+      - alert: ShmwardenAgentRestarting
+        expr: resets(shmwarden_agent_cpu_seconds_total[30m]) > 3
+        for: 5m
+        labels: {severity: warning, audience: operator}
+        annotations:
+          summary: An agent keeps restarting.
+          description: The agent on {{ $labels.instance }} restarted {{ $value }} times in half an hour. Its forecasts begin anew each time.
+          runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentrestarting
+
       - alert: ShmwardenAgentStale
         expr: shmwarden_data_age_seconds{data="limits"} > 60 or shmwarden_data_age_seconds > 900
         for: 3m

@@ -34,6 +34,7 @@ fn threats_to_the_node_page_and_threats_to_a_job_reach_its_owner() {
         assert_eq!(receiver(name, ""), expected, "{name}");
     }
     assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload_kind=unit user=root"), "operator-inbox");
+    assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload=(other)"), "operator-inbox");
     assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload_kind=pod user=root"), "workload-owner");
 }
 

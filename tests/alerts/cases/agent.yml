@@ -165,3 +165,21 @@ tests:
               summary: An agent's TLS certificate ends within a week.
               description: The certificate of the agent on gpu-1 ends in 3d 23h 0m 0s. Scrapes fail from then on.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardencertificateexpiring
+
+  - name: a crash loop, but not an upgrade
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_agent_cpu_seconds_total{job="shmwarden",instance="gpu-1"}'
+        values: 1 2 1 2 1 2 1 2 1+1x12
+      - series: 'shmwarden_agent_cpu_seconds_total{job="shmwarden",instance="gpu-2"}'
+        values: 500 501 1+1x18
+    alert_rule_test:
+      - {eval_time: 7m, alertname: ShmwardenAgentRestarting, exp_alerts: []}
+      - eval_time: 15m
+        alertname: ShmwardenAgentRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
+            exp_annotations:
+              summary: An agent keeps restarting.
+              description: The agent on gpu-1 restarted 4 times in half an hour. Its forecasts begin anew each time.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentrestarting

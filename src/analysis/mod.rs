@@ -1,8 +1,8 @@
 //! What a snapshot means. Everything here is a function of snapshots and the config; the time is
 //! the snapshot's own.
 
-pub mod breakdown;
-mod limits;
+mod breakdown;
+pub mod limits;
 pub mod policy;
 pub mod producers;
 pub mod spotlight;

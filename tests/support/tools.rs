@@ -25,18 +25,18 @@ pub fn python_with(module: &str) -> Option<PathBuf> {
     found(module, has_it.then(|| PYTHON.into()))
 }
 
-/// A Python with a current PyTorch.
+/// A Python with a current PyTorch or, failing that, with Debian's.
 pub fn torch() -> Option<PathBuf> {
-    environment("torch-current")
+    environment("torch-current").or_else(|| python_with("torch"))
 }
 
 /// A Python with PyTorch 1.10, whose names have no random part.
 pub fn torch_1_10() -> Option<PathBuf> {
-    environment("torch-1.10")
+    found("PyTorch 1.10", environment("torch-1.10"))
 }
 
 fn environment(name: &str) -> Option<PathBuf> {
-    found(name, Some(cache().join(name).join("bin/python")).filter(|path| path.is_file()))
+    Some(cache().join(name).join("bin/python")).filter(|path| path.is_file())
 }
 
 fn found(name: &str, path: Option<PathBuf>) -> Option<PathBuf> {

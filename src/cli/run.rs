@@ -1,8 +1,116 @@
+mod report_file;
+mod summary;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use report_file::ReportFile;
+
 use super::failure::{Failure, Outcome};
+use super::findings::{self, PlaceFlag};
+use super::options::ConfigFlag;
+use crate::diagnosis::{Ending, Measured};
+use crate::text;
+use crate::watch::launch::{self, Plan};
+use crate::watch::observe::{self, Client, News};
+use crate::watch::{Report, State};
 
+/// Run a job, warn as it nears a limit, and explain its failure
+///
+/// The job keeps its input, output, terminal and signals, and shmwarden ends as the job did. All
+/// that shmwarden says goes to standard error.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Example:\n  shmwarden run -- python train.py --epochs 10")]
+pub struct Args {
+    /// Also write the findings, peaks and leftovers to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Print that report on standard output, as a last line after the job's own
+    #[arg(long)]
+    json: bool,
+    /// Print no summary for a job that ends without a finding
+    #[arg(long, short)]
+    quiet: bool,
+    /// Leave the job's output unread, and judge by measurements and the exit status alone
+    #[arg(long)]
+    direct_output: bool,
+    #[command(flatten)]
+    place: PlaceFlag,
+    #[command(flatten)]
+    config: ConfigFlag,
+    /// The job and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
 
-pub fn run(_: Args) -> Outcome {
-    Err(Failure::failed("run is not built yet"))
+pub fn run(args: Args) -> Outcome {
+    let config = args.config.load()?;
+    let mut files = Vec::new();
+    if let Some(path) = &args.report {
+        let cannot = |error| Failure::usage(format!("cannot write the report to {}: {error}", path.display()));
+        files.push(ReportFile::create(path).map_err(cannot)?);
+    }
+    if args.json {
+        files.push(ReportFile::on_stdout()?);
+    }
+    let user = User { args: &args, files };
+    let plan = Plan {
+        read_output: !args.direct_output,
+        watch: &|post| observe::watch(post, config.catalogue(), &user),
+        watchers_files: user.files.iter().map(AsRawFd::as_raw_fd).collect(),
+    };
+    let finished = match launch::run(&args.command, &plan) {
+        Ok(finished) => finished,
+        Err(error) => return Ok(user.cannot_start(&error)),
+    };
+    if !finished.reported {
+        let trouble = user.store(&Report::bare(finished.exit.into()));
+        let _ = writeln!(io::stderr(), "{trouble}shmwarden: the watcher failed, so nothing is known of this job.");
+    }
+    Ok(finished.exit.imitate())
+}
+
+struct User<'a> {
+    args: &'a Args,
+    files: Vec<ReportFile>,
+}
+
+impl User<'_> {
+    /// With the statuses that a shell gives.
+    fn cannot_start(&self, error: &io::Error) -> ExitCode {
+        let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+        let trouble = self.store(&Report::bare(Ending::Exited(status.into())));
+        let program = text::from_bytes(self.args.command[0].as_bytes());
+        let _ = writeln!(io::stderr(), "{trouble}shmwarden: cannot run {}: {error}", text::printable(&program));
+        status.into()
+    }
+
+    /// Returns a line for each file that could not be written.
+    fn store(&self, report: &Report) -> String {
+        let errors = self.files.iter().filter_map(|file| file.write(report).err());
+        errors.map(|error| format!("shmwarden: cannot write the report: {error}\n")).collect()
+    }
+}
+
+impl Client for User<'_> {
+    fn adjust(&self, measured: &mut Measured) {
+        self.args.place.apply(measured);
+    }
+
+    fn tell(&self, news: News) -> Vec<u8> {
+        let mut out = anstream::AutoStream::new(Vec::new(), anstream::AutoStream::choice(&io::stderr()));
+        let mut is_wanted = true;
+        if let News::Error(report) | News::Ended { report, .. } = news {
+            let _ = write!(out, "{}", self.store(report));
+            is_wanted = !self.args.quiet || report.state == State::Running || !report.diagnosis.findings.is_empty();
+        }
+        if is_wanted {
+            let _ = summary::write(&mut out, news, findings::width_of(&io::stderr()));
+        }
+        out.into_inner()
+    }
 }

@@ -23,8 +23,10 @@ pub struct Measured {
     pub shm_is_missing: bool,
     /// Why this user cannot create files there.
     pub shm_closed_by: Option<String>,
-    /// What was in /dev/shm before the job started.
+    /// The part of `shm_bytes` that was not the job's.
     pub shm_bytes_of_others: Option<u64>,
+    /// The inodes that were in use when the job started.
+    pub shm_inodes_at_start: Option<u64>,
     /// The apparent size of the job's largest segment, which stands in for the size of a batch.
     pub largest_segment_bytes: Option<u64>,
     /// The most DataLoader or pool workers that ran at once.

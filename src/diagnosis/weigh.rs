@@ -123,7 +123,7 @@ impl<'a> Scales<'a> {
             self.add(lean, format!("/dev/shm here now holds {}.", bytes_of(usage)));
         }
         if let Some(others) = self.measured.shm_bytes_of_others.filter(|&others| others > usage.limit / 4) {
-            self.add(Lean::Neutral, format!("{} of that was in use before the job started.", text::bytes(others)));
+            self.add(Lean::Neutral, format!("{} of that was not this job's.", text::bytes(others)));
         }
         let started = self.measured.job.map(|job| job.started);
         let left_by_job = self.measured.files.iter().filter(|file| started.is_some_and(|started| file.born >= started));
@@ -146,7 +146,9 @@ impl<'a> Scales<'a> {
 
     fn shm_inodes(&mut self) {
         let Some(usage) = self.measured.shm_inodes else { return };
-        let counter = self.counter_just_under(usage.free(), 8).filter(|_| usage.free() > 0);
+        // A job's peak may be from halfway up, and holds segments that the counter counts too.
+        let room = self.measured.shm_inodes_at_start.map_or(usage.free(), |used| usage.limit.saturating_sub(used));
+        let counter = self.counter_just_under(room, 8).filter(|_| usage.free() > 0);
         let made = self.sightings.iter().find_map(|sighting| sighting.counter).unwrap_or(0);
         let lean = match self.lean_of_count(usage) {
             Lean::Neutral | Lean::Supports if counter.is_some() => Lean::Confirms,

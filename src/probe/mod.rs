@@ -25,6 +25,7 @@ mod workloads;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use inventory::listing::list as list_mount;
 pub use inventory::sysv::in_ipc_namespace;
 pub use scanner::{ScanCost, Scanner};
 pub use sys::now;

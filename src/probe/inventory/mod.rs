@@ -5,7 +5,7 @@
 
 mod holders;
 mod holdings;
-mod listing;
+pub mod listing;
 pub mod sysv;
 mod through_bpf;
 

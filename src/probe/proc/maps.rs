@@ -35,6 +35,10 @@ impl<'a> Mapping<'a> {
         })
     }
 
+    pub fn length(&self) -> u64 {
+        hex_pair(self.range, b'-').map_or(0, |(start, end)| end.saturating_sub(start))
+    }
+
     /// Its link beneath the process's folder.
     pub fn link(&self) -> String {
         let (start, end) = hex_pair(self.range, b'-').unwrap_or_default();

@@ -25,6 +25,13 @@ pub fn pids() -> io::Result<Vec<Pid>> {
     numbered_entries(sys::open_folder(CWD, c"/proc")?)
 }
 
+/// The pid last given out in this namespace, which tells in one read whether anything has started.
+pub fn latest_pid() -> Option<Pid> {
+    let buffer = &mut [0; 128];
+    let last_word = sys::words(sys::read_once(CWD, c"/proc/loadavg", buffer).ok()?).last()?;
+    Some(sys::leading_number(last_word)? as Pid)
+}
+
 fn numbered_entries(folder: OwnedFd) -> io::Result<Vec<Pid>> {
     let mut numbers = Vec::new();
     sys::each_entry(folder, |name| numbers.extend(sys::leading_number(name.to_bytes()).map(|number| number as Pid)))?;
@@ -100,6 +107,19 @@ impl ProcessFolder {
             sys::each_entry(sys::open_folder(self, c"fd")?, |_| count += 1)?;
         }
         Ok(count)
+    }
+
+    /// Visits each descriptor of a file in its /dev/shm, with the start of the path that /proc shows.
+    pub fn each_shm_descriptor(&self, mut visit: impl FnMut(&[u8], &FileStatus)) -> io::Result<()> {
+        let (folder, mut buffer) = (sys::open_folder(self, c"fd")?, [0; 64]);
+        sys::each_entry(&folder, |fd| {
+            let length = rustix::fs::readlinkat_raw(&folder, fd, &mut buffer[..]).unwrap_or(0);
+            if buffer[..length].starts_with(b"/dev/shm/")
+                && let Ok(status) = FileStatus::behind_link(&folder, fd)
+            {
+                visit(&buffer[..length], &status);
+            }
+        })
     }
 
     pub fn count_mappings(&self) -> io::Result<u64> {

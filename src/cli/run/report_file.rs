@@ -1,0 +1,54 @@
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use crate::watch::{Report, State};
+
+/// Opened before the job starts, so that a bad path is not found out a week later.
+pub struct ReportFile {
+    file: File,
+    /// A file of its own can take a first report while the job hangs, and the last one later.
+    rewritable: bool,
+}
+
+impl ReportFile {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        // A path such as /dev/stderr may be the job's log, which must not be emptied.
+        let identity = |facts: std::fs::Metadata| (facts.dev(), facts.ino());
+        for stream in [io::stdout().as_fd(), io::stderr().as_fd()] {
+            let file = File::from(stream.try_clone_to_owned()?);
+            if path.metadata().map(identity).ok() == Some(identity(file.metadata()?)) {
+                return Ok(Self { file, rewritable: false });
+            }
+        }
+        let file = File::create(path)?;
+        Ok(Self { rewritable: file.metadata()?.is_file(), file })
+    }
+
+    pub fn on_stdout() -> io::Result<Self> {
+        Ok(Self { file: io::stdout().as_fd().try_clone_to_owned()?.into(), rewritable: false })
+    }
+
+    pub fn write(&self, report: &Report) -> io::Result<()> {
+        if self.rewritable {
+            let json = serde_json::to_string_pretty(report)? + "\n";
+            self.file.write_all_at(json.as_bytes(), 0)?;
+            self.file.set_len(json.len() as u64)
+        } else if report.state == State::Running {
+            Ok(())
+        } else {
+            match (&self.file).write_all((serde_json::to_string(report)? + "\n").as_bytes()) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+                result => result,
+            }
+        }
+    }
+}
+
+impl AsRawFd for ReportFile {
+    fn as_raw_fd(&self) -> RawFd {
+        self.file.as_raw_fd()
+    }
+}

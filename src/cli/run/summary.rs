@@ -1,0 +1,117 @@
+//! What `run` says, between the job's own lines and after them.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::cli::findings;
+use crate::cli::output::{HEADING, ratio_style};
+use crate::diagnosis::sizing;
+use crate::forecast::amount_text;
+use crate::model::{Resource, Usage};
+use crate::text;
+use crate::watch::observe::News;
+use crate::watch::{LeftBehind, Peaks, ProcessPeak, Report, State};
+
+/// How many files or processes are named.
+const EXAMPLES: usize = 3;
+
+pub fn write(out: &mut impl Write, news: News, width: Option<usize>) -> io::Result<()> {
+    match news {
+        News::Warning(finding) => {
+            headline(out, "the job is near a limit.")?;
+            findings::write_brief(out, finding, width)
+        }
+        News::Error(report) => {
+            headline(out, "the job printed an error and is still running. It may hang now.")?;
+            findings::write_diagnosis(out, &report.diagnosis, width)
+        }
+        News::Ended { report, just_told } => write_end(out, report, just_told, width),
+    }
+}
+
+fn headline(out: &mut impl Write, words: &str) -> io::Result<()> {
+    writeln!(out, "{HEADING}shmwarden:{HEADING:#} {words}")
+}
+
+fn write_end(out: &mut impl Write, report: &Report, just_told: bool, width: Option<usize>) -> io::Result<()> {
+    let seconds = report.duration_seconds.unwrap_or(0.0);
+    let time = if seconds < 10.0 { format!("{seconds:.1}s") } else { text::duration(Duration::from_secs_f64(seconds)) };
+    let signal =
+        report.signal.map(|signal| Signal::try_from(signal).map_or(format!("signal {signal}"), |s| s.to_string()));
+    let ending = match (report.state, signal) {
+        (State::Succeeded, _) => format!("the job succeeded in {time}"),
+        (_, Some(signal)) => format!("the job was ended by {signal} after {time}"),
+        (_, None) => format!("the job failed with status {} after {time}", report.exit_code.unwrap_or(0)),
+    };
+    match report.diagnosis.findings.first() {
+        Some(first) if just_told => headline(out, &format!("{ending}. See {} above.", first.cause.as_str()))?,
+        Some(_) => {
+            let but = if report.state == State::Succeeded { ", but it printed an error" } else { "" };
+            headline(out, &format!("{ending}{but}."))?;
+            findings::write_diagnosis(out, &report.diagnosis, width)?;
+            writeln!(out, "\n{HEADING}Peaks{HEADING:#}")?;
+        }
+        None => {
+            let no_cause = if report.state == State::Failed { " Nothing points to shared memory." } else { "" };
+            headline(out, &format!("{ending}.{no_cause}"))?;
+            findings::write_diagnosis(out, &report.diagnosis, width)?;
+        }
+    }
+    write_peaks(out, &report.peaks)?;
+    let mut row = |title: &str, words: &str| findings::write_prose(out, &format!("  {title:<13}"), words, width);
+    if let Some(bytes) = report.shm_size_needed_bytes.filter(|_| report.peaks.job_shm_bytes > Some(0)) {
+        row("needs", &format!("a /dev/shm of {} (--shm-size={})", text::bytes(bytes), sizing::flag_size(bytes)))?;
+    }
+    if let Some(left) = &report.left_behind {
+        row("left behind", &files_text(left))?;
+        processes_text(left).map_or(Ok(()), |words| row("still runs", &words))?;
+    }
+    if !report.watched_throughout {
+        row("note", "The watcher was restarted, and knows nothing of the time before.")?;
+    }
+    Ok(())
+}
+
+fn write_peaks(out: &mut impl Write, peaks: &Peaks) -> io::Result<()> {
+    let mut row = |title: &str, resource, usage: Option<Usage>, remark: String| {
+        let Some(usage) = usage else { return Ok(()) };
+        let (used, limit) = (amount_text(resource, usage.used), amount_text(resource, usage.limit));
+        let (style, percent) = (ratio_style(usage.ratio()), text::percent(usage.ratio()));
+        writeln!(out, "  {title:<13}{used} of {limit} ({style}{percent}{style:#}){}", text::printable(&remark))
+    };
+    let is_shared = |&own: &u64| peaks.shm_bytes.is_some_and(|all| text::bytes(all.used) != text::bytes(own));
+    let own = peaks.job_shm_bytes.filter(is_shared).map(|own| format!(", {} of it this job's", text::bytes(own)));
+    row("/dev/shm", Resource::ShmBytes, peaks.shm_bytes, own.unwrap_or_default())?;
+    row("its inodes", Resource::ShmInodes, peaks.shm_inodes.filter(|usage| usage.ratio() >= 0.5), String::new())?;
+    let per_process =
+        [("open files", Resource::OpenFds, &peaks.open_fds), ("mappings", Resource::Mappings, &peaks.mappings)];
+    for (title, resource, peak) in per_process {
+        if let Some(ProcessPeak { usage, pid, command }) = peak {
+            row(title, resource, Some(*usage), format!(" in {command} (pid {pid})"))?;
+        }
+    }
+    row("memory", Resource::CgroupMemory, peaks.cgroup_memory, " in its cgroup".into())
+}
+
+fn files_text(left: &LeftBehind) -> String {
+    if left.files.is_empty() {
+        return "nothing in /dev/shm".into();
+    }
+    let bytes = text::bytes(left.files.iter().map(|file| file.allocated_bytes).sum());
+    let names = examples(left.files.iter().map(|file| file.name.clone()));
+    let count = text::counted(left.files.len() as u64, "new file");
+    format!("{count} in /dev/shm, {bytes}: {names}. `shmwarden gc` says what may go.")
+}
+
+fn processes_text(left: &LeftBehind) -> Option<String> {
+    let names = examples(left.processes.iter().map(|process| format!("{} (pid {})", process.command, process.pid)));
+    (!left.processes.is_empty()).then_some(names)
+}
+
+fn examples(all: impl ExactSizeIterator<Item = String>) -> String {
+    let more = all.len().saturating_sub(EXAMPLES) as u64;
+    let named = all.take(EXAMPLES).collect::<Vec<_>>().join(", ");
+    if more == 0 { named } else { format!("{named} and {} more", text::number(more)) }
+}

@@ -1,0 +1,114 @@
+//! Reads the node on a thread of its own, so that keys are answered during a slow scan.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use super::Event;
+use crate::analysis::Analysis;
+use crate::analysis::verdicts::Verdict;
+use crate::forecast::{Forecast, Forecaster, Outlook, Recent};
+use crate::model::{Device, HashMap, Process, ProcessId, Resource, Scope, Snapshot, Usage};
+use crate::monitor::Monitor;
+use crate::text;
+
+/// A trend line has no more characters than this.
+pub const TREND_LENGTH: usize = 12;
+
+/// All that one frame shows.
+pub struct Board {
+    pub analysis: Analysis,
+    /// For each scope, the most urgent first.
+    pub standings: HashMap<Scope, Vec<Standing>>,
+    /// For each process, its descriptors or its mappings, whichever is more urgent.
+    pub by_process: HashMap<ProcessId, Standing>,
+    pub orphan_bytes: HashMap<Device, u64>,
+}
+
+/// A limit and its recent past.
+pub struct Standing {
+    pub outlook: Outlook,
+    /// Oldest first.
+    pub trend: Vec<u64>,
+}
+
+impl Board {
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.analysis.snapshot
+    }
+
+    pub fn standings_of(&self, scope: &Scope) -> &[Standing] {
+        self.standings.get(scope).map_or(&[], Vec::as_slice)
+    }
+
+    /// A limit of the whole node that is running out.
+    pub fn node_warning(&self) -> Option<String> {
+        let outlook = &self.standings_of(&Scope::Node).first()?.outlook;
+        let left = text::duration(outlook.forecast?.time_left());
+        Some(format!("{} full in {left}", super::pages::resource_name(outlook.resource)))
+    }
+}
+
+pub struct Feed {
+    monitor: Monitor,
+    forecaster: Forecaster,
+    processes: HashMap<(ProcessId, Resource), Recent>,
+}
+
+impl Feed {
+    pub fn new(monitor: Monitor) -> Self {
+        Self { monitor, forecaster: Forecaster::default(), processes: HashMap::default() }
+    }
+
+    pub fn run(mut self, interval: Duration, events: &Sender<Event>) {
+        loop {
+            let next = Instant::now() + interval;
+            let board = self.monitor.tick().map(|analysis| Box::new(self.board(analysis)));
+            if events.send(Event::Read(board.map_err(|error| error.to_string()))).is_err() {
+                return;
+            }
+            std::thread::sleep((next - Instant::now()).max(interval / 2));
+        }
+    }
+
+    fn board(&mut self, analysis: Analysis) -> Board {
+        let mut standings: HashMap<Scope, Vec<Standing>> = HashMap::default();
+        for outlook in self.forecaster.observe(&analysis.snapshot, &analysis.limits) {
+            let history = self.forecaster.history(outlook.resource, &outlook.scope).unwrap_or_default();
+            let standing = Standing { trend: latest(&history.used), outlook };
+            standings.entry(standing.outlook.scope.clone()).or_default().push(standing);
+        }
+        standings.values_mut().for_each(|all| all.sort_by(|a, b| a.outlook.by_urgency(&b.outlook)));
+        let mut orphan_bytes = HashMap::default();
+        for (segment, _) in analysis.segments().filter(|(_, judgement)| judgement.verdict() == Verdict::Orphan) {
+            *orphan_bytes.entry(segment.id.device).or_default() += segment.known_bytes();
+        }
+        Board { by_process: self.follow_processes(&analysis.snapshot), standings, orphan_bytes, analysis }
+    }
+
+    fn follow_processes(&mut self, snapshot: &Snapshot) -> HashMap<ProcessId, Standing> {
+        let forecasts: HashMap<_, Forecast> =
+            self.forecaster.process_forecasts().map(|(id, resource, forecast)| ((id, resource), forecast)).collect();
+        self.processes.retain(|(id, _), _| snapshot.process(*id).is_some());
+        let standing = |process: &Arc<Process>| {
+            let usages: [(Resource, Option<Usage>); 2] = [
+                (Resource::OpenFds, process.fd_usage()),
+                (Resource::Mappings, process.mapping_usage(snapshot.node.max_map_count)),
+            ];
+            let outlooks = usages.into_iter().filter_map(|(resource, usage)| {
+                let (key, usage) = ((process.id, resource), usage?);
+                self.processes.entry(key).or_default().add(snapshot.time.uptime, usage);
+                let (scope, forecast) = (Scope::Workload(process.workload.clone()), forecasts.get(&key).copied());
+                Some(Outlook { resource, scope, usage, peak_ratio: usage.ratio(), forecast, culprit: None })
+            });
+            let outlook = outlooks.min_by(Outlook::by_urgency)?;
+            let trend = latest(&self.processes[&(process.id, outlook.resource)].history().used);
+            Some((process.id, Standing { outlook, trend }))
+        };
+        snapshot.processes.iter().filter_map(standing).collect()
+    }
+}
+
+fn latest(values: &[u64]) -> Vec<u64> {
+    values[values.len().saturating_sub(TREND_LENGTH)..].to_vec()
+}

@@ -1,0 +1,90 @@
+//! The few system calls that have no safe wrapper.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+
+use nix::libc::{self, c_int};
+use nix::pty::Winsize;
+use nix::unistd::{ForkResult, Pid};
+
+static SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
+static CLOSED_STREAMS: AtomicU8 = AtomicU8::new(0);
+
+/// Before `main`, Rust ignores SIGPIPE and opens /dev/null on any closed standard stream. The job
+/// must inherit neither, so this looks earlier still.
+#[used]
+// SAFETY: the section holds pointers to functions that the C library calls before `main`. This one
+// needs nothing from Rust's runtime and cannot unwind.
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn record() {
+        SIGPIPE_IGNORED.store(is_ignored(libc::SIGPIPE), Relaxed);
+        for fd in 0..3 {
+            // SAFETY: F_GETFD takes any number and touches no memory.
+            if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
+                CLOSED_STREAMS.fetch_or(1 << fd, Relaxed);
+            }
+        }
+    }
+    record
+};
+
+pub fn sigpipe_was_ignored() -> bool {
+    SIGPIPE_IGNORED.load(Relaxed)
+}
+
+/// Whether the standard stream `fd` was closed when the program started.
+pub fn was_closed(fd: c_int) -> bool {
+    CLOSED_STREAMS.load(Relaxed) & 1 << fd != 0
+}
+
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeroes are a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Ignores the signal, or gives it its default action.
+pub fn set_ignored(signal: c_int, ignored: bool) {
+    // SAFETY: neither disposition runs any code.
+    unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
+}
+
+/// By number, since nix has no names for the real-time signals. A target that is gone is no error.
+pub fn send(target: Pid, signal: c_int) {
+    // SAFETY: `kill` touches no memory.
+    unsafe { libc::kill(target.as_raw(), signal) };
+}
+
+/// Takes the signal's default action now, though it is blocked. Returns if that is not death.
+pub fn suffer(signal: c_int) {
+    set_ignored(signal, false);
+    send(Pid::this(), signal);
+    // SAFETY: the set is initialised by `sigemptyset` and outlives the calls that read it.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, signal);
+        libc::sigprocmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
+        libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+    }
+}
+
+/// Only for the supervisor, which never starts a thread.
+pub fn fork() -> nix::Result<ForkResult> {
+    // SAFETY: with one thread no lock is held across the fork, so the child may run any code.
+    unsafe { nix::unistd::fork() }
+}
+
+pub fn window_size(terminal: impl AsFd) -> Option<Winsize> {
+    let mut size = Winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: TIOCGWINSZ writes one `winsize`.
+    (unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCGWINSZ, &mut size) } == 0).then_some(size)
+}
+
+pub fn set_window_size(terminal: impl AsFd, size: &Winsize) {
+    // SAFETY: TIOCSWINSZ reads one `winsize`.
+    unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCSWINSZ, size) };
+}

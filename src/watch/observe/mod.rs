@@ -1,0 +1,236 @@
+//! The watcher: follows a job's processes and output, and speaks when there is something to say.
+
+mod budget;
+mod climb;
+mod evidence;
+mod holdings;
+mod leftovers;
+mod member;
+mod memory;
+mod output;
+mod sampler;
+mod shm;
+mod tree;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use budget::{Budget, timed};
+use evidence::NamedFiles;
+use output::Output;
+use sampler::{NEAR, Sampler};
+
+use super::launch::{Event, Post, Progress, wait_for};
+use super::{Peaks, Report, State};
+use crate::analysis::producers::Catalogue;
+use crate::diagnosis::{self, Ending, Finding, Log, Measured, machine, sizing};
+use crate::forecast::Forecast;
+use crate::model::{Cause, Resource, Segment};
+use crate::{probe, text};
+
+/// A job that prints an error and is still there after this long has hung, or carries on.
+const DYING_TIME: Duration = Duration::from_secs(2);
+/// With less output than this after a diagnosis, it is still on the screen when the job ends.
+const SCREENFUL: usize = 1000;
+/// The usage ratio at which each limit is warned of. Memory is routinely run fuller than the rest.
+const WARNINGS: [(Resource, f64); 7] = [
+    (Resource::OpenFds, NEAR),
+    (Resource::Mappings, NEAR),
+    (Resource::ShmBytes, NEAR),
+    (Resource::ShmInodes, NEAR),
+    (Resource::CgroupMemory, 0.9),
+    (Resource::NodeMemory, 0.95),
+    (Resource::SystemFds, 0.9),
+];
+
+pub enum News<'a> {
+    Warning(&'a Finding),
+    /// The job has printed an error and still runs.
+    Error(&'a Report),
+    /// With `just_told`, its diagnosis is the one that was printed last.
+    Ended {
+        report: &'a Report,
+        just_told: bool,
+    },
+}
+
+/// Whoever started the watcher.
+pub trait Client {
+    /// Corrects what was measured by what the user has said.
+    fn adjust(&self, measured: &mut Measured);
+    /// Returns what to write to standard error.
+    fn tell(&self, news: News) -> Vec<u8>;
+}
+
+struct Watcher<'a> {
+    client: &'a dyn Client,
+    sampler: Sampler,
+    output: Output<'a>,
+    from_the_start: bool,
+    /// For scanning output, so that a flood of it costs no more than this.
+    reading: Budget,
+    /// For looking at the job at once when it prints, since it may be printing its last words.
+    reacting: Budget,
+    has_unseen_output: bool,
+    /// The kinds of error and symptom that the job has printed.
+    sightings: usize,
+    named_files: NamedFiles,
+    diagnosis_due: Option<Instant>,
+    told: Vec<Cause>,
+    warnings: Vec<(Resource, Finding)>,
+}
+
+/// Watches until the job ends or the supervisor is gone.
+pub fn watch(post: Post, catalogue: Catalogue, client: &dyn Client) {
+    let mut watcher = Watcher {
+        client,
+        sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, post.is_replacement, catalogue),
+        output: Output::new(post.taps),
+        from_the_start: !post.is_replacement,
+        reading: Budget::new(0.05, Duration::from_millis(200)),
+        reacting: Budget::new(0.005, Duration::from_millis(50)),
+        has_unseen_output: false,
+        sightings: 0,
+        named_files: NamedFiles::default(),
+        diagnosis_due: None,
+        told: Vec::new(),
+        warnings: Vec::new(),
+    };
+    watcher.sampler.let_file_times_catch_up();
+    post.link.send(Progress::Ready);
+    let mut job_runs = true;
+    loop {
+        let mut sources = vec![post.link.as_fd()];
+        if watcher.reading.has_credit() || !job_runs {
+            sources.extend(watcher.output.sources());
+        }
+        wait_for(&sources, job_runs.then(|| watcher.patience()));
+        match post.link.receive(Duration::ZERO) {
+            Ok(Some(Event::Ending)) => {
+                job_runs = false;
+                watcher.sampler.gather_evidence();
+            }
+            Ok(Some(Event::Ended(exit))) => {
+                watcher.conclude(exit.into());
+                return post.link.send(Progress::Reported);
+            }
+            Ok(Some(Event::Started) | None) if job_runs => watcher.step(),
+            // There is no job left to take CPU time from.
+            Ok(_) => watcher.output.catch_up(),
+            Err(_) => return,
+        }
+    }
+}
+
+impl Watcher<'_> {
+    fn patience(&self) -> Duration {
+        let until_look = self.sampler.next_look - Instant::now();
+        if self.output.is_behind() { until_look.min(self.reading.wait()) } else { until_look }
+    }
+
+    fn step(&mut self) {
+        if self.reading.has_credit() && self.reading.spend(|| self.output.fetch()) {
+            if self.reacting.has_credit() {
+                self.reacting.spend(|| self.sampler.look(true));
+            }
+            self.reading.spend(|| self.output.scan());
+            self.has_unseen_output = true;
+        }
+        if self.has_unseen_output && self.reacting.has_credit() {
+            let (log, cost) = timed(|| self.output.log());
+            self.reacting.charge(cost);
+            self.react_to(&log);
+        }
+        self.sampler.work();
+        self.warn();
+        if self.diagnosis_due.take_if(|due| *due <= Instant::now()).is_some() {
+            self.speak_up();
+        }
+    }
+
+    /// There are only so many kinds of error, so what this costs is bounded.
+    fn react_to(&mut self, log: &Log) {
+        self.has_unseen_output = false;
+        if std::mem::replace(&mut self.sightings, log.sightings.len()) == log.sightings.len() {
+            return;
+        }
+        self.named_files.note(&machine::measure(log));
+        self.sampler.gather_evidence();
+        if log.has_error() {
+            self.diagnosis_due.get_or_insert(Instant::now() + DYING_TIME);
+        }
+    }
+
+    fn warn(&mut self) {
+        for (resource, threshold) in WARNINGS {
+            let is_near = self.sampler.climbs(resource).into_iter().find(|climb| climb.ratio() >= threshold).copied();
+            let Some(climb) = is_near.filter(|_| self.warnings.iter().all(|(warned, _)| *warned != resource)) else {
+                continue;
+            };
+            self.sampler.gather_evidence();
+            let mut finding = diagnosis::nearing(resource, &self.measure(&Log::default(), &[], Ending::Running));
+            if let Some((rate, usage)) = climb.steady_rate().zip(climb.peak) {
+                let exhaustion_seconds = usage.free() as f64 / rate;
+                let forecast = Forecast { exhaustion_seconds, growth_per_second: rate, usage, shared_memory: false };
+                let (growth, left) = (forecast.growth_text(resource), text::duration(forecast.time_left()));
+                finding.evidence.push(format!("It has been gaining {growth}, and at that rate is full in {left}."));
+            }
+            // It is too late to warn a job that has already failed.
+            self.output.catch_up();
+            let log = self.output.log();
+            self.react_to(&log);
+            if self.diagnosis_due.is_none() && !self.told.contains(&finding.cause) {
+                self.output.say(self.client.tell(News::Warning(&finding)));
+            }
+            self.warnings.push((resource, finding));
+        }
+    }
+
+    fn speak_up(&mut self) {
+        self.sampler.gather_evidence();
+        let report = self.report(Ending::Running);
+        if let Some(first) = report.diagnosis.findings.first().filter(|first| !self.told.contains(&first.cause)) {
+            self.told.push(first.cause);
+            self.output.say(self.client.tell(News::Error(&report)));
+        }
+    }
+
+    fn conclude(&mut self, ending: Ending) {
+        self.sampler.take_last_look();
+        let report = self.report(ending);
+        let just_told = self.output.bytes_since_speaking < SCREENFUL
+            && report.diagnosis.findings.first().is_some_and(|first| self.told.last() == Some(&first.cause));
+        self.output.say(self.client.tell(News::Ended { report: &report, just_told }));
+    }
+
+    fn measure(&mut self, log: &Log, new_files: &[Segment], ending: Ending) -> Measured {
+        let mut measured = evidence::measure(&self.sampler, log, &mut self.named_files, new_files, ending);
+        self.client.adjust(&mut measured);
+        measured
+    }
+
+    fn report(&mut self, ending: Ending) -> Report {
+        let duration = probe::now().wall.since(self.sampler.started);
+        self.output.catch_up();
+        let log = self.output.log();
+        let new_files =
+            self.sampler.main_mount().map(|shm| leftovers::new_files(&self.sampler, shm)).unwrap_or_default();
+        let measured = self.measure(&log, &new_files, ending);
+        let job_shm_bytes = self.sampler.main_mount().and_then(|shm| shm.bytes.peak.map(|_| shm.share.peak()));
+
+        let mut report = Report::bare(ending);
+        report.duration_seconds = Some(duration.as_secs_f64());
+        report.watched_throughout = self.from_the_start;
+        // A job that succeeds may print any number of symptoms and warnings, such as a test suite's.
+        if report.state == State::Failed || log.has_error() {
+            report.diagnosis = diagnosis::diagnose(&log, &measured);
+        }
+        report.warnings = self.warnings.iter().map(|(_, finding)| finding.clone()).collect();
+        report.peaks = Peaks::new(&measured, job_shm_bytes, self.sampler.tree.most_processes);
+        if report.state == State::Succeeded && !log.has_error() {
+            report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
+        }
+        report.left_behind = (ending != Ending::Running).then(|| leftovers::list(&self.sampler, new_files));
+        report
+    }
+}

@@ -1,0 +1,141 @@
+//! Reads what the job prints, and puts the watcher's own words between its lines.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::inotify;
+
+use crate::diagnosis::{Log, LogScanner};
+use crate::probe::sys;
+use crate::watch::launch::Tap;
+
+const CHUNK: usize = 64 << 10;
+/// How far behind a log file the watcher may fall before it skips ahead.
+const MOST_BEHIND: u64 = 4 << 20;
+
+pub struct Output<'a> {
+    /// Standard error first.
+    streams: Vec<Stream<'a>>,
+    /// Tells when a log file grows.
+    changes: Option<File>,
+    /// What the job has printed since the watcher last spoke.
+    pub bytes_since_speaking: usize,
+    mid_line: bool,
+    /// The watcher's own words, which it will meet again in a log file.
+    echoes: Vec<Vec<u8>>,
+}
+
+struct Stream<'a> {
+    tap: &'a Tap,
+    scanner: LogScanner,
+    chunk: Vec<u8>,
+    length: usize,
+    ended: bool,
+}
+
+impl<'a> Output<'a> {
+    pub fn new(taps: &'a [Tap]) -> Self {
+        let follow_files = || {
+            let changes = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC).ok()?;
+            for tap in taps.iter().filter(|tap| tap.is_log_file) {
+                inotify::add_watch(&changes, sys::path_of(&tap.file), inotify::WatchFlags::MODIFY).ok()?;
+            }
+            Some(File::from(changes))
+        };
+        Self {
+            streams: taps
+                .iter()
+                .map(|tap| Stream { tap, scanner: LogScanner::new(), chunk: vec![0; CHUNK], length: 0, ended: false })
+                .collect(),
+            changes: taps.iter().any(|tap| tap.is_log_file).then(follow_files).flatten(),
+            bytes_since_speaking: 0,
+            mid_line: false,
+            echoes: Vec::new(),
+        }
+    }
+
+    /// What becomes readable when the job prints.
+    pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let pipes = self.streams.iter().filter(|stream| !stream.tap.is_log_file && !stream.ended);
+        pipes.map(|stream| &stream.tap.file).chain(&self.changes).map(AsFd::as_fd)
+    }
+
+    /// Takes a chunk of each stream, to be scanned next. Returns whether there was any.
+    pub fn fetch(&mut self) -> bool {
+        if let Some(changes) = &mut self.changes {
+            let _ = changes.read(&mut [0; 4096]);
+        }
+        for stream in &mut self.streams {
+            let mut file = &stream.tap.file;
+            let read = file.read(&mut stream.chunk);
+            (stream.ended, stream.length) = (matches!(read, Ok(0)), read.unwrap_or(0));
+            if stream.tap.is_log_file && stream.length == CHUNK {
+                let _ = skip_ahead(file);
+            }
+        }
+        self.streams.iter().any(|stream| stream.length > 0)
+    }
+
+    pub fn scan(&mut self) {
+        for stream in &mut self.streams {
+            let mut bytes = &stream.chunk[..stream.length];
+            if stream.tap.is_stderr {
+                self.mid_line = bytes.last().map_or(self.mid_line, |&last| last != b'\n');
+                self.echoes.retain(|echo| {
+                    let Some(start) = memchr::memmem::find(bytes, echo) else { return true };
+                    stream.scanner.feed(&bytes[..start]);
+                    bytes = &bytes[start + echo.len()..];
+                    false
+                });
+            }
+            stream.scanner.feed(bytes);
+            self.bytes_since_speaking += bytes.len();
+        }
+    }
+
+    /// Whether more was waiting after the last chunk.
+    pub fn is_behind(&self) -> bool {
+        self.streams.iter().any(|stream| stream.length == CHUNK)
+    }
+
+    /// Reads all that is waiting, but does not chase a daemon that keeps on writing.
+    pub fn catch_up(&mut self) {
+        for _ in 0..=MOST_BEHIND as usize / CHUNK + 1 {
+            if !self.fetch() {
+                return;
+            }
+            self.scan();
+        }
+    }
+
+    pub fn log(&self) -> Log {
+        let mut log = Log::default();
+        self.streams.iter().for_each(|stream| log.merge(stream.scanner.log()));
+        log
+    }
+
+    /// Writes to standard error in one piece, on a line of its own.
+    pub fn say(&mut self, mut words: Vec<u8>) {
+        if words.is_empty() {
+            return;
+        }
+        self.catch_up();
+        if std::mem::take(&mut self.mid_line) {
+            words.insert(0, b'\n');
+        }
+        let _ = io::stderr().write_all(&words);
+        self.bytes_since_speaking = 0;
+        if self.streams.iter().any(|stream| stream.tap.is_log_file && stream.tap.is_stderr) {
+            self.echoes.push(words);
+        }
+    }
+}
+
+fn skip_ahead(mut file: &File) -> io::Result<()> {
+    let newest = file.metadata()?.len().saturating_sub(MOST_BEHIND);
+    if file.stream_position()? < newest {
+        file.seek(SeekFrom::Start(newest))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! `run` and `top`.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod faults;
+mod launchers;
+mod pytorch;
+mod signals;
+mod streams;
+mod terminal;
+mod tmux;
+mod top;
+mod watching;
+
+use std::process::{Command, ExitStatus};
+
+use serde_json::Value;
+use support::product::BINARY;
+use support::tools::PYTHON;
+use support::{Job, eventually, scratch, shmwarden};
+
+/// `shmwarden run -- python -c SCRIPT`, with the prelude of the short scripts.
+fn watched_python(script: &str) -> Command {
+    shmwarden(&["run", "--", PYTHON, "-c", &format!("{}\n{script}", support::job::PRELUDE)])
+}
+
+/// What a bash script prints when `$RUN` is `shmwarden run --`, which must be what it prints without.
+#[track_caller]
+fn same_as_alone(script: &str) -> String {
+    let [alone, watched] = [String::new(), format!("{BINARY} run --")].map(|run| {
+        let mut bash = Command::new("timeout");
+        bash.args(["-s", "KILL", "120", "bash", "-c", script]).env("RUN", run).env("PYTHON", PYTHON);
+        let output = bash.current_dir(scratch("")).output().unwrap();
+        eprintln!("{}", String::from_utf8_lossy(&output.stderr));
+        assert!(output.status.success(), "{}", output.status);
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    });
+    assert_eq!(watched, alone, "watched, and alone");
+    watched
+}
+
+/// The pid of the child of `run` that has this name.
+fn part_of(run: &Job, name: &str) -> i32 {
+    eventually(&format!("{name} runs"), || {
+        support::sh(&format!("pgrep -r R,S,D,T -P {} -x {name} || true", run.pid())).parse().ok()
+    })
+}
+
+fn send(pid: i32, signal: nix::sys::signal::Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap();
+}
+
+/// The letter that `ps` shows; `None` once the process is gone.
+fn state_of(pid: i32) -> Option<char> {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
+}
+
+/// A finished `shmwarden run --report report.json`.
+struct Run {
+    status: ExitStatus,
+    printed: String,
+    /// Standard error.
+    said: String,
+    report: Value,
+}
+
+impl Run {
+    fn of(command: &mut Command) -> Self {
+        let output = command.current_dir(scratch("")).output().unwrap();
+        let [printed, said] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        eprintln!("{said}");
+        Self { status: output.status, printed, said, report: read_report() }
+    }
+
+    #[track_caller]
+    fn assert_confirms(&self, cause: &str) {
+        let first = &self.report["findings"][0];
+        assert_eq!([&first["cause"], &first["certainty"]], [cause, "confirmed"]);
+        assert!(!self.status.success() && self.said.contains(&format!("{cause} (confirmed)")));
+    }
+}
+
+fn read_report() -> Value {
+    serde_json::from_slice(&std::fs::read(scratch("report.json")).unwrap()).unwrap()
+}
+
+/// The file `said`, where tests send the standard error of a job that is still running.
+fn said() -> String {
+    String::from_utf8_lossy(&std::fs::read(scratch("said")).unwrap_or_default()).into_owned()
+}

@@ -61,8 +61,12 @@ fn write_end(out: &mut impl Write, report: &Report, just_told: bool, width: Opti
     }
     write_peaks(out, &report.peaks)?;
     let mut row = |title: &str, words: &str| findings::write_prose(out, &format!("  {title:<13}"), words, width);
-    if let Some(bytes) = report.shm_size_needed_bytes.filter(|_| report.peaks.job_shm_bytes > Some(0)) {
-        row("needs", &format!("a /dev/shm of {} (--shm-size={})", text::bytes(bytes), sizing::flag_size(bytes)))?;
+    match report.shm_size_needed_bytes {
+        Some(_) if report.peaks.job_shm_bytes == Some(0) => row("needs", "no room in /dev/shm, as far as was seen")?,
+        Some(bytes) => {
+            row("needs", &format!("a /dev/shm of {} (--shm-size={})", text::bytes(bytes), sizing::flag_size(bytes)))?
+        }
+        None => {}
     }
     if let Some(left) = &report.left_behind {
         row("left behind", &files_text(left))?;

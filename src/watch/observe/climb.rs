@@ -37,10 +37,9 @@ impl Climb {
         self.peak.map_or(0.0, Usage::ratio)
     }
 
-    /// Until the peak reaches `ratio` of the limit, if it goes on as between the last two readings.
-    pub fn time_to(&self, ratio: f64) -> Option<Duration> {
-        let peak = self.peak?;
-        Duration::try_from_secs_f64((peak.limit as f64 * ratio - peak.used as f64).max(0.0) / self.latest_rate).ok()
+    /// Until the peak reaches the limit, if it goes on as between the last two readings.
+    pub fn time_left(&self) -> Option<Duration> {
+        Duration::try_from_secs_f64(self.peak?.free() as f64 / self.latest_rate).ok()
     }
 
     /// The gain a second over the climb's last stretch, if that was no single jump.
@@ -66,9 +65,9 @@ mod tests {
     #[test]
     fn a_leak_has_a_rate_and_a_sawtooth_has_none() {
         let leak = climb(&[10, 30, 50, 70].map(|used| (used, 100)));
-        assert_eq!((leak.steady_rate(), leak.time_to(0.9)), (Some(20.0), Some(Duration::from_secs(1))));
+        assert_eq!((leak.steady_rate(), leak.time_left()), (Some(20.0), Some(Duration::from_millis(1500))));
         let sawtooth = climb(&[10, 80, 10, 80].map(|used| (used, 100)));
-        assert_eq!((sawtooth.steady_rate(), sawtooth.time_to(1.0), sawtooth.ratio()), (None, None, 0.8));
+        assert_eq!((sawtooth.steady_rate(), sawtooth.time_left(), sawtooth.ratio()), (None, None, 0.8));
     }
 
     #[test]

@@ -33,6 +33,8 @@ pub struct Member {
     virtual_bytes: u64,
     /// The virtual size at the latest count of mappings, and that count.
     counted: Option<(u64, u64)>,
+    /// What it gained for each new byte of virtual size before that count.
+    mappings_per_byte: f64,
     pub counted_at: Instant,
     pub count_cost: Duration,
     limits: Limits,
@@ -59,6 +61,7 @@ impl Member {
             open_fds: 0,
             virtual_bytes: 0,
             counted: None,
+            mappings_per_byte: 0.0,
             counted_at: now,
             count_cost: Duration::ZERO,
             limits: Limits { open_fds: None, open_fds_hard: None, address_space: None },
@@ -113,6 +116,13 @@ impl Member {
         (self.virtual_bytes != size_then).then_some(count + pages)
     }
 
+    /// The mappings that it has now, if the new ones are as large as the last.
+    pub fn mappings_expected(&self) -> Option<u64> {
+        let (size_then, count) = self.counted?;
+        let gain = self.virtual_bytes.saturating_sub(size_then) as f64 * self.mappings_per_byte;
+        Some(self.mappings_at_most()?.min(count.saturating_add(gain as u64)))
+    }
+
     pub fn last_mapping_count(&self) -> u64 {
         self.counted.map_or(0, |(_, count)| count)
     }
@@ -122,6 +132,9 @@ impl Member {
         let read = || holdings::read_mappings(&ProcessFolder::open_exactly(self.id)?, self.own_pid, held);
         let (result, cost) = super::budget::timed(read);
         let (count, tensors) = result.unwrap_or_default();
+        if let Some((size_then, count_then)) = self.counted.filter(|&(size, _)| size < self.virtual_bytes) {
+            self.mappings_per_byte = count.saturating_sub(count_then) as f64 / (self.virtual_bytes - size_then) as f64;
+        }
         (self.counted, self.counted_at, self.count_cost) = (Some((self.virtual_bytes, count)), Instant::now(), cost);
         if let Some(limit) = limit.filter(|_| count > 0)
             && self.mappings.note(Usage { used: count, limit }, self.counted_at)

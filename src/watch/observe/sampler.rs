@@ -19,6 +19,8 @@ use crate::probe::route::OpenTmpfs;
 
 /// The usage ratio at which a limit is near.
 pub const NEAR: f64 = 0.8;
+/// The ratio that shows, of a job that dies without a word, that it reached the limit.
+const AT_LIMIT: f64 = 0.96;
 /// Between two looks: the least time, and how many times the cost of the first.
 const ROUTINE_PACE: (Duration, u32) = (Duration::from_millis(20), 100);
 /// The same while something would reach its limit within [`IMMINENT`].
@@ -87,7 +89,7 @@ impl Sampler {
             return;
         }
         let ((), cost) = timed(|| self.look(false));
-        let is_imminent = |climb: &Climb| climb.ratio() < 1.0 && climb.time_to(1.0).is_some_and(|left| left < IMMINENT);
+        let is_imminent = |climb: &Climb| climb.ratio() < 1.0 && climb.time_left().is_some_and(|left| left < IMMINENT);
         let urgent = [Resource::OpenFds, Resource::ShmBytes, Resource::ShmInodes]
             .into_iter()
             .any(|resource| self.climbs(resource).into_iter().any(is_imminent));
@@ -174,13 +176,15 @@ impl Sampler {
     }
 
     /// Counting takes the lock that the job needs to map anything, so only what may have changed is
-    /// counted, and within a budget unless it is about to pass the next threshold.
+    /// counted, and within a budget unless it seems to have passed the next threshold.
     fn recount_one(&mut self) {
         let (now, limit, has_credit) = (Instant::now(), self.memory.node.max_map_count, self.recounts.has_credit());
         let is_due = |member: &&mut Member| {
             let rested = now - member.counted_at;
-            let threshold = if member.mappings.ratio() < NEAR { NEAR } else { 1.0 };
-            let urgent = member.mappings.time_to(threshold).is_some_and(|left| rested >= left);
+            let next = [NEAR, AT_LIMIT].into_iter().find(|&threshold| member.mappings.ratio() < threshold);
+            let urgent = next
+                .zip(limit)
+                .is_some_and(|(next, limit)| member.mappings_expected() >= Some((limit as f64 * next) as u64));
             let never_counted = member.count_cost.is_zero();
             member.mappings_at_most().is_some()
                 && (never_counted || rested >= RECOUNT_INTERVAL.max(member.count_cost * URGENT_PACE.1))

@@ -64,3 +64,58 @@ pub async fn serve(listener: TcpListener, web_config: WebConfig, site: Arc<dyn S
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpStream;
+
+    use super::*;
+
+    /// More than the kernel buffers for a socket, and more than half of what answers may take.
+    const PAGE_BYTES: usize = 12 << 20;
+
+    struct Ailing;
+
+    impl Site for Ailing {
+        fn metrics(&self) -> Vec<u8> {
+            vec![b'#'; PAGE_BYTES]
+        }
+        fn is_ready(&self) -> bool {
+            false
+        }
+        fn is_healthy(&self) -> bool {
+            false
+        }
+    }
+
+    /// For each path, a connection that has read the status of its answer and no more.
+    async fn begin_requests<const N: usize>(paths: [&str; N]) -> [(TcpStream, String); N] {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(serve(listener, WebConfig::follow(None).unwrap(), Arc::new(Ailing)));
+        let mut begun = Vec::new();
+        for path in paths {
+            let (mut stream, mut line) = (TcpStream::connect(address).await.unwrap(), [0; 12]);
+            stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+            stream.read_exact(&mut line).await.unwrap();
+            begun.push((stream, String::from_utf8_lossy(&line[9..]).into_owned()));
+        }
+        begun.try_into().unwrap()
+    }
+
+    #[tokio::test]
+    async fn an_ailing_agent_fails_its_probes_and_still_serves_metrics() {
+        let answers = begin_requests(["/-/healthy", "/-/ready", "/metrics"]).await;
+        assert_eq!(answers.map(|(_, status)| status), ["503", "503", "200"]);
+    }
+
+    #[tokio::test]
+    async fn an_unread_answer_gives_up_its_memory_to_a_newer_one() {
+        let mut whole = Vec::new();
+        for (mut stream, _) in begin_requests(["/metrics"; 2]).await {
+            whole.push(stream.read_to_end(&mut Vec::new()).await.is_ok_and(|length| length > PAGE_BYTES));
+        }
+        assert_eq!(whole, [false, true]);
+    }
+}

@@ -1,0 +1,13 @@
+//! The agent's HTTP server: TLS, authentication and misbehaving clients. The peers are OpenSSL,
+//! curl and Prometheus.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod certificates;
+mod config_file;
+mod encryption;
+mod overload;
+mod pages;
+mod passwords;
+mod server;

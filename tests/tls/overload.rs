@@ -1,0 +1,171 @@
+//! Clients that misbehave must not keep Prometheus out.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::server::*;
+use crate::support::agent::{ADDRESS, request};
+use crate::support::product::BINARY;
+use crate::support::{Agent, eventually, sandbox, sh, shmwarden};
+
+const REQUEST: &str = "GET /metrics HTTP/1.1\r\nHost: agent\r\n\r\n";
+const MAX_CONNECTIONS: usize = 128;
+
+fn connect_and_send(bytes: &[u8]) -> TcpStream {
+    let mut stream = TcpStream::connect(ADDRESS).unwrap();
+    stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    // The agent may hang up first.
+    let _ = stream.write_all(bytes);
+    stream
+}
+
+fn crowd(bytes: &[u8]) -> Vec<TcpStream> {
+    (0..300).map(|_| connect_and_send(bytes)).collect()
+}
+
+/// Everything up to the agent's hanging up, which it must.
+#[track_caller]
+fn rest_of(mut stream: TcpStream) -> String {
+    let mut answer = Vec::new();
+    if let Err(error) = stream.read_to_end(&mut answer) {
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+    }
+    String::from_utf8_lossy(&answer).into_owned()
+}
+
+fn sockets_of(pid: u32) -> usize {
+    sh(&format!("find /proc/{pid}/fd -lname 'socket:*' || true")).lines().count()
+}
+
+#[test]
+fn a_scrape_gets_through_hundreds_of_idle_and_slow_clients() {
+    sandbox::run(|| {
+        let agent = Agent::start("");
+        // Small buffers, so that a client that reads nothing soon blocks the agent's writes.
+        sh("echo 4096 4096 4096 | tee /proc/sys/net/ipv4/tcp_rmem /proc/sys/net/ipv4/tcp_wmem");
+        let idle = sockets_of(agent.job.pid());
+        for sent in
+            ["", &REQUEST[..30], &REQUEST.repeat(5), "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 999\r\n\r\nx"]
+        {
+            let _crowd = crowd(sent.as_bytes());
+            assert_eq!(agent.scrape().sum("shmwarden_build_info", &[]), 1.0, "{sent}");
+            assert!(sockets_of(agent.job.pid()) <= idle + MAX_CONNECTIONS, "{sent}");
+        }
+        eventually("closed connections are let go", || (sockets_of(agent.job.pid()) <= idle).then_some(()));
+    });
+}
+
+#[test]
+fn a_scrape_gets_through_hundreds_of_stalled_handshakes() {
+    with_certificates(|| {
+        let _server = Server::start(TLS);
+        let _crowd = crowd(b"\x16\x03\x01\x02\x00\x01");
+        assert!(curl("https", "/metrics", "").text.contains("shmwarden_build_info"));
+    });
+}
+
+#[test]
+fn a_crowd_from_one_address_pushes_out_only_its_own() {
+    sandbox::run(|| {
+        sh("PATH=$PATH:/usr/sbin ip address add 10.0.0.7/32 dev lo");
+        let _server = Server::start_with(&mut shmwarden(&["serve", "--web.listen-address", "0.0.0.0:10746"]));
+        let mut prometheus = TcpStream::connect("10.0.0.7:10746").unwrap();
+        prometheus.write_all(b"HEAD /-/healthy HTTP/1.1\r\nHost: agent\r\n\r\n").unwrap();
+        let mut crowd = crowd(b"");
+        assert!(request(ADDRESS, "GET /-/healthy", "").is_some());
+        assert_eq!(rest_of(crowd.remove(0)), "");
+        prometheus.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        assert!(rest_of(prometheus).contains("shmwarden_build_info"));
+    });
+}
+
+#[test]
+fn a_client_that_drips_its_request_is_cut_off() {
+    sandbox::run(|| {
+        let _agent = Agent::start("");
+        let stream = connect_and_send(b"GET /metrics HTTP/1.1\r\nSlow: ");
+        let (mut writer, done) = (stream.try_clone().unwrap(), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Ordering::Relaxed) && writer.write_all(b"x").is_ok() {
+                    std::thread::sleep(Duration::from_millis(200));
+                }
+            });
+            let answer = std::panic::catch_unwind(|| rest_of(stream));
+            done.store(true, Ordering::Relaxed);
+            assert_eq!(answer.unwrap(), "");
+        });
+    });
+}
+
+#[test]
+fn oversized_and_malformed_requests_are_refused() {
+    sandbox::run(|| {
+        let agent = Agent::start("");
+        let long = "x".repeat(32 << 10);
+        for (sent, status) in [
+            (format!("GET /{long} HTTP/1.1\r\n\r\n"), 431),
+            (format!("GET / HTTP/1.1\r\nCookie: {long}\r\n\r\n"), 431),
+            (format!("GET / HTTP/1.1\r\n{}\r\n", "A: b\r\n".repeat(1000)), 431),
+            (format!("POST /metrics HTTP/1.1\r\nContent-Length: {}\r\n\r\n{long}", 1u64 << 40), 405),
+            ("\0\x01\x02 nonsense\r\n\r\n".into(), 400),
+        ] {
+            let answer = rest_of(connect_and_send(sent.as_bytes()));
+            assert!(answer.starts_with(&format!("HTTP/1.1 {status}")), "{:?}: {answer}", &sent[..12]);
+        }
+        // A body without end is not read, so writing it fails long before a gigabyte.
+        let mut endless = connect_and_send(b"GET /metrics HTTP/1.1\r\nContent-Length: 999999999999\r\n\r\n");
+        assert!((0..32 << 10).any(|_| endless.write_all(long.as_bytes()).is_err()));
+        assert_eq!(agent.scrape().sum("shmwarden_build_info", &[]), 1.0);
+    });
+}
+
+#[test]
+fn clients_cannot_take_the_descriptors_that_the_scan_needs() {
+    sandbox::run(|| {
+        let agent = Agent::start_with(Command::new("prlimit").args(["--nofile=100:100", BINARY, "serve"]));
+        let _crowd = crowd(b"");
+        sh("head -c 8192 /dev/zero > /dev/shm/late");
+        agent.wait_for("shmwarden_mount_used_bytes", &[("mount", "/dev/shm")], 8192.0);
+        assert!(!agent.log().contains("Too many open files"), "{}", agent.log());
+    });
+}
+
+#[test]
+fn without_a_descriptor_the_server_waits_and_then_goes_on() {
+    sandbox::run(|| {
+        let server = Server::start("");
+        eventually("the agent is ready", || request(ADDRESS, "GET /-/ready", "").filter(|answer| answer.status == 200));
+        let limit_descriptors = |count| sh(&format!("prlimit --pid {} --nofile={count}:", server.0.pid()));
+        limit_descriptors(3);
+        let scrape = connect_and_send(b"GET /metrics HTTP/1.0\r\n\r\n");
+        server.wait_for_log("cannot accept an HTTP connection: Too many open files");
+        let (start, before) = (Instant::now(), server.cpu_time());
+        std::thread::sleep(Duration::from_secs(3));
+        assert!(server.cpu_time() - before < start.elapsed() / 10, "it spins");
+        assert!(log().matches("cannot accept an HTTP").count() < 10, "it floods the log");
+        limit_descriptors(1000);
+        assert!(rest_of(scrape).contains("shmwarden_build_info"));
+    });
+}
+
+#[test]
+fn a_port_that_is_taken_is_named() {
+    sandbox::run(|| {
+        let squatter = TcpListener::bind(ADDRESS).unwrap();
+        let output = shmwarden(&["serve"]).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(1), "{said}");
+        assert!(said.contains(ADDRESS) && said.contains("in use") && said.contains("--web.listen-address"), "{said}");
+
+        // The failed start left nothing in the way, and neither do the last agent's connections.
+        drop(squatter);
+        for _ in 0..2 {
+            let _server = Server::start("");
+            assert!(request(ADDRESS, "GET /-/healthy", "").is_some());
+        }
+    });
+}

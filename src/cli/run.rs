@@ -1,3 +1,4 @@
+mod remote;
 mod report_file;
 mod summary;
 
@@ -13,7 +14,7 @@ use report_file::ReportFile;
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::ConfigFlag;
-use crate::diagnosis::{Ending, Measured};
+use crate::diagnosis::{Ending, Measured, Place};
 use crate::text;
 use crate::watch::launch::{self, Plan};
 use crate::watch::observe::{self, Client, News};
@@ -48,7 +49,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args.config.load()?;
+    let config = args.config.load_if_given()?;
     let mut files = Vec::new();
     if let Some(path) = &args.report {
         let cannot = |error| Failure::usage(format!("cannot write the report to {}: {error}", path.display()));
@@ -57,7 +58,13 @@ pub fn run(args: Args) -> Outcome {
     if args.json {
         files.push(ReportFile::on_stdout()?);
     }
-    let user = User { args: &args, files };
+    let (client, elsewhere) = remote::client_in(&args.command).unzip();
+    if let Some(client) = client.filter(|_| !args.quiet) {
+        notify(&format!(
+            "{client} runs the job out of sight, so only its output is read. For measurements, have {client} start `shmwarden run`."
+        ));
+    }
+    let user = User { args: &args, files, elsewhere };
     let plan = Plan {
         read_output: !args.direct_output,
         watch: &|post| observe::watch(post, config.catalogue(), &user),
@@ -74,9 +81,15 @@ pub fn run(args: Args) -> Outcome {
     Ok(finished.exit.imitate())
 }
 
+fn notify(words: &str) {
+    let _ = findings::write_prose(&mut io::stderr(), "shmwarden: ", words, findings::width_of(&io::stderr()));
+}
+
 struct User<'a> {
     args: &'a Args,
     files: Vec<ReportFile>,
+    /// Where the job really runs, if not here.
+    elsewhere: Option<Place>,
 }
 
 impl User<'_> {
@@ -98,7 +111,14 @@ impl User<'_> {
 
 impl Client for User<'_> {
     fn adjust(&self, measured: &mut Measured) {
+        if let Some(place) = self.elsewhere.clone() {
+            *measured = Measured { place_is_given: place != Place::Unknown, place, ..Measured::default() };
+        }
         self.args.place.apply(measured);
+    }
+
+    fn job_is_here(&self) -> bool {
+        self.elsewhere.is_none()
     }
 
     fn tell(&self, news: News) -> Vec<u8> {

@@ -59,6 +59,13 @@ fn under_srun_each_task_is_watched_and_signalled_once() {
         job.expect("0: told again: False");
         assert_eq!(job.wait().code(), Some(1));
         assert!(said().contains("0: shmwarden: the job succeeded"), "{}", said());
+
+        // The wrong way round, this machine's figures must not be taken for the job's.
+        let outside = slurm(&format!("RANK=1 exec {BINARY} run --report report.json -- srun {PYTHON} ranks.py"));
+        let run = Run::of(Command::new("sh").args(["-c", &outside]));
+        assert!(run.said.contains("have srun start `shmwarden run`") && run.said.contains("in the batch script"));
+        assert_eq!(run.report["findings"][0]["cause"], "fd_limit");
+        assert!(run.report["peaks"]["open_fds"].is_null() && run.report["left_behind"].is_null());
     });
 }
 

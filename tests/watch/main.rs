@@ -1,10 +1,13 @@
 //! `run` and `top`.
 
+#[path = "../support/guest.rs"]
+mod guest;
 #[path = "../support/mod.rs"]
 mod support;
 
 mod faults;
 mod launchers;
+mod memory;
 mod pytorch;
 mod signals;
 mod streams;

@@ -1,6 +1,8 @@
 //! `top` in a real terminal.
 
-use crate::support::{Job, sandbox, sh, shmwarden, tools};
+use std::process::Command;
+
+use crate::support::{Agent, Job, eventually, sandbox, sh, shmwarden, tools};
 use crate::tmux::Terminal;
 
 /// Runs `test` beside two processes that hold segments, then checks that the shell has its terminal
@@ -91,6 +93,26 @@ fn a_leak_gets_a_rising_trend_and_a_time_to_exhaustion() {
         assert!(words[trend].chars().next() < words[trend].chars().last(), "{screen}");
         assert!(words[trend + 1].ends_with(['s', 'm']), "{screen}");
         terminal.press(&["C-c"]);
+    });
+}
+
+#[test]
+fn with_an_agent_the_first_frame_has_a_forecast() {
+    if tools::program("tmux").is_none() {
+        return;
+    }
+    sandbox::run(|| {
+        let agent = Agent::start("");
+        let _leak = Job::start(
+            Command::new("sh").args(["-c", "while sleep 0.25; do head -c 100k /dev/zero; done >/dev/shm/leak"]),
+        );
+        eventually("the agent has a forecast", || {
+            agent.scrape().matching("shmwarden_limit_exhaustion_seconds", &[("resource", "shm_bytes")]).pop().map(drop)
+        });
+        let terminal = Terminal::open();
+        terminal.enter("shmwarden top --interval 10s");
+        let screen = terminal.wait_for("q quit");
+        assert!(line_with(&screen, "/dev/shm").ends_with(['s', 'm']), "{screen}");
     });
 }
 

@@ -184,6 +184,15 @@ fn a_bad_report_path_or_config_is_refused_before_the_job_starts() {
 }
 
 #[test]
+fn a_broken_config_of_the_node_does_not_keep_a_job_from_starting() {
+    sandbox::run(|| {
+        let broken = "mount -t tmpfs none /etc; mkdir /etc/shmwarden; echo '[gc' >/etc/shmwarden/config.toml";
+        assert_eq!(sh(&format!("{broken}; {BINARY} run -- echo ran 2>said")), "ran");
+        assert!(said().contains("the job succeeded"), "{}", said());
+    });
+}
+
+#[test]
 fn a_report_on_standard_output_follows_the_jobs_own() {
     sandbox::run(|| {
         for flag in ["--json", "--report /dev/stdout"] {

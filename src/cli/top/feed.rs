@@ -5,6 +5,7 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use super::Event;
+use crate::agent::client;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::Verdict;
 use crate::forecast::{Forecast, Forecaster, Outlook, Recent};
@@ -14,6 +15,8 @@ use crate::text;
 
 /// A trend line has no more characters than this.
 pub const TREND_LENGTH: usize = 12;
+/// A history gains a value no more often.
+const AGENT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// All that one frame shows.
 pub struct Board {
@@ -30,6 +33,21 @@ pub struct Standing {
     pub outlook: Outlook,
     /// Oldest first.
     pub trend: Vec<u64>,
+}
+
+impl Standing {
+    fn complete_from(&mut self, agents: &Self) {
+        // Seen from a container, the same name may be another mount.
+        if agents.outlook.usage.limit != self.outlook.usage.limit {
+            return;
+        }
+        if agents.trend.len() > self.trend.len() {
+            self.trend.clone_from(&agents.trend);
+        }
+        if self.outlook.forecast.is_none() && agents.outlook.forecast.is_some() {
+            (self.outlook.forecast, self.outlook.culprit) = (agents.outlook.forecast, agents.outlook.culprit.clone());
+        }
+    }
 }
 
 impl Board {
@@ -53,16 +71,27 @@ pub struct Feed {
     monitor: Monitor,
     forecaster: Forecaster,
     processes: HashMap<(ProcessId, Resource), Recent>,
+    /// An agent has watched for longer, so it knows of slow leaks, and of the time before `top` started.
+    from_agent: HashMap<(Resource, Scope), Standing>,
 }
 
 impl Feed {
     pub fn new(monitor: Monitor) -> Self {
-        Self { monitor, forecaster: Forecaster::default(), processes: HashMap::default() }
+        Self {
+            monitor,
+            forecaster: Forecaster::default(),
+            processes: HashMap::default(),
+            from_agent: HashMap::default(),
+        }
     }
 
     pub fn run(mut self, interval: Duration, events: &Sender<Event>) {
+        let mut agent_due = Instant::now();
         loop {
             let next = Instant::now() + interval;
+            if Instant::now() >= agent_due {
+                (self.from_agent, agent_due) = (ask_agent().unwrap_or_default(), Instant::now() + AGENT_INTERVAL);
+            }
             let board = self.monitor.tick().map(|analysis| Box::new(self.board(analysis)));
             if events.send(Event::Read(board.map_err(|error| error.to_string()))).is_err() {
                 return;
@@ -75,7 +104,10 @@ impl Feed {
         let mut standings: HashMap<Scope, Vec<Standing>> = HashMap::default();
         for outlook in self.forecaster.observe(&analysis.snapshot, &analysis.limits) {
             let history = self.forecaster.history(outlook.resource, &outlook.scope).unwrap_or_default();
-            let standing = Standing { trend: latest(&history.used), outlook };
+            let mut standing = Standing { trend: latest(&history.used), outlook };
+            if let Some(agents) = self.from_agent.get(&(standing.outlook.resource, standing.outlook.scope.clone())) {
+                standing.complete_from(agents);
+            }
             standings.entry(standing.outlook.scope.clone()).or_default().push(standing);
         }
         standings.values_mut().for_each(|all| all.sort_by(|a, b| a.outlook.by_urgency(&b.outlook)));
@@ -107,6 +139,18 @@ impl Feed {
         };
         snapshot.processes.iter().filter_map(standing).collect()
     }
+}
+
+fn ask_agent() -> Option<HashMap<(Resource, Scope), Standing>> {
+    let histories = client::histories()?.into_iter();
+    let mut trends: HashMap<_, _> =
+        histories.map(|one| ((one.resource, one.scope), latest(&one.history.used))).collect();
+    let standing = |outlook: Outlook| {
+        let key = (outlook.resource, outlook.scope.clone());
+        let trend = trends.remove(&key).unwrap_or_default();
+        (key, Standing { outlook, trend })
+    };
+    Some(client::outlooks()?.into_iter().map(standing).collect())
 }
 
 fn latest(values: &[u64]) -> Vec<u64> {

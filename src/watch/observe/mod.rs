@@ -58,6 +58,8 @@ pub enum News<'a> {
 pub trait Client {
     /// Corrects what was measured by what the user has said.
     fn adjust(&self, measured: &mut Measured);
+    /// False if the command only asks for the job to be run, so that measurements say nothing of it.
+    fn job_is_here(&self) -> bool;
     /// Returns what to write to standard error.
     fn tell(&self, news: News) -> Vec<u8>;
 }
@@ -67,6 +69,7 @@ struct Watcher<'a> {
     sampler: Sampler,
     output: Output<'a>,
     from_the_start: bool,
+    job_is_here: bool,
     /// For scanning output, so that a flood of it costs no more than this.
     reading: Budget,
     /// For looking at the job at once when it prints, since it may be printing its last words.
@@ -87,6 +90,7 @@ pub fn watch(post: Post, catalogue: Catalogue, client: &dyn Client) {
         sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, post.is_replacement, catalogue),
         output: Output::new(post.taps),
         from_the_start: !post.is_replacement,
+        job_is_here: client.job_is_here(),
         reading: Budget::new(0.05, Duration::from_millis(200)),
         reacting: Budget::new(0.005, Duration::from_millis(50)),
         has_unseen_output: false,
@@ -142,7 +146,9 @@ impl Watcher<'_> {
             self.react_to(&log);
         }
         self.sampler.work();
-        self.warn();
+        if self.job_is_here {
+            self.warn();
+        }
         if self.diagnosis_due.take_if(|due| *due <= Instant::now()).is_some() {
             self.speak_up();
         }
@@ -168,7 +174,8 @@ impl Watcher<'_> {
                 continue;
             };
             self.sampler.gather_evidence();
-            let mut finding = diagnosis::nearing(resource, &self.measure(&Log::default(), &[], Ending::Running));
+            let measured = self.measure(&Log::default(), &[], Ending::Running);
+            let mut finding = diagnosis::nearing(resource, &measured);
             if let Some((rate, usage)) = climb.steady_rate().zip(climb.peak) {
                 let exhaustion_seconds = usage.free() as f64 / rate;
                 let forecast = Forecast { exhaustion_seconds, growth_per_second: rate, usage, shared_memory: false };
@@ -216,7 +223,7 @@ impl Watcher<'_> {
         let new_files =
             self.sampler.main_mount().map(|shm| leftovers::new_files(&self.sampler, shm)).unwrap_or_default();
         let measured = self.measure(&log, &new_files, ending);
-        let job_shm_bytes = self.sampler.main_mount().and_then(|shm| shm.bytes.peak.map(|_| shm.share.peak()));
+        let job_shm_bytes = measured.shm_bytes.and(self.sampler.main_mount()).map(|shm| shm.share.peak());
 
         let mut report = Report::bare(ending);
         report.duration_seconds = Some(duration.as_secs_f64());
@@ -230,7 +237,8 @@ impl Watcher<'_> {
         if report.state == State::Succeeded && !log.has_error() {
             report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
         }
-        report.left_behind = (ending != Ending::Running).then(|| leftovers::list(&self.sampler, new_files));
+        report.left_behind =
+            (ending != Ending::Running && self.job_is_here).then(|| leftovers::list(&self.sampler, new_files));
         report
     }
 }

@@ -110,8 +110,8 @@ impl Sampler {
     pub fn look(&mut self, even_if_idle: bool) {
         let mounts = &mut self.mounts;
         self.tree.look(even_if_idle, |process| {
-            let Ok(Some(open)) = OpenTmpfs::shm_of(process) else { return };
             let route = Route { through: Some(process.thread), path: "/dev/shm".into() };
+            let Ok(Some(open)) = OpenTmpfs::open(&route) else { return };
             match mounts.iter().position(|shm| shm.mount.device == open.device) {
                 Some(known) if OpenTmpfs::reopen(&mounts[known].mount).is_err() => mounts[known].mount.route = route,
                 None if mounts.len() < MOST_MOUNTS => mounts.push(Shm::new(&open, route)),

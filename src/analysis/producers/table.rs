@@ -8,17 +8,25 @@ pub fn built_in() -> Vec<Producer> {
         on_request("sysv", "", "System V segments persist by design").mode(0o777),
         // To 1.9 PID_RANDOM, in 1.10 PID_COUNTER, since then PID_RANDOM_COUNTER.
         collected("torch", r"torch_(?<pid>\d+)_\d+(_\d+)?").custodian("torch_shm_manager").library("libc10"),
-        collected("nccl", r"nccl-([[:alnum:]]{6}|shm-(send|recv)-[0-9a-f]+-\d+-\d+-\d+)"),
+        collected("nccl", r"nccl-([[:alnum:]]{6}|shm-(send|recv)-[0-9a-f]+(-\d+){2,3})"),
         // Older runtimes ask for 0666.
         collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666),
         collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").tracked(),
         collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").tracked(),
-        collected("joblib", r"joblib_memmapping_folder_(?<pid>\d+)_[0-9a-f]+(_[0-9a-f]+)?").folder(),
+        // A child that the creator forked goes on using the folder, and keeps loky's tracker alive.
+        collected("joblib", r"joblib_memmapping_folder_(?<pid>\d+)_[0-9a-f]+(_[0-9a-f]+)?")
+            .folder()
+            .tracked_by(&["loky.backend.resource_tracker", "loky.backend.semaphore_tracker"]),
+        // To 0.11, with this spelling.
+        collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder(),
         collected("openmpi", r"vader_segment\..+\.[0-9a-f]+\.\d+"),
         collected("openmpi", r"sm_segment\..+\.\d+\.[0-9a-f]+\.\d+"),
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
         never("psm-affinity", r"psm[23]_.*affinity_shm.*", "every job on the node shares it"),
-        collected("psm", r"psm(_shm\.[0-9a-f-]+|2_shm\.[0-9a-f]+|3_shm\.\d+\.[0-9a-f.-]+)").mode(0o700),
+        collected("psm", r"psm_shm\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o700),
+        // The uid, the endpoint and a counter: run together, or in later PSM3 set apart.
+        collected("psm", r"psm[23]_shm\.[0-9a-f]+"),
+        collected("psm", r"psm3_shm\.\d+\.[0-9a-fx:.]+"),
         collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap"),
         collected("triton", r"triton_python_backend_shm_region_[0-9a-f-]+").mode(0o644),
         on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").tracked(),
@@ -98,10 +106,11 @@ impl Producer {
 
     /// Looked after by Python's tracker, which had another name before 3.8.
     fn tracked(self) -> Self {
-        Self {
-            custodians: ["resource_tracker", "semaphore_tracker"].map(|part| Custodian::Argument(part.into())).into(),
-            ..self
-        }
+        self.tracked_by(&["resource_tracker", "semaphore_tracker"])
+    }
+
+    fn tracked_by(self, modules: &[&str]) -> Self {
+        Self { custodians: modules.iter().map(|&module| Custodian::Argument(module.into())).collect(), ..self }
     }
 }
 
@@ -116,16 +125,20 @@ mod tests {
         ("torch_3_2736277857_17", "torch", Some(3)),
         ("nccl-aB3xZ9", "nccl", None),
         ("nccl-shm-recv-6a1f0c2d-0-1-2", "nccl", None),
+        ("nccl-shm-send-6a1f0c2d-0-1", "nccl", None),
         ("__KMP_REGISTERED_LIB_10_0", "openmp", Some(10)),
         ("__KMP_REGISTERED_LIB_10", "openmp", Some(10)),
         ("sem.mp-a_9xk2lq", "python-semaphore", None),
         ("sem.loky-10-u_z97d1v", "python-semaphore", Some(10)),
         ("joblib_memmapping_folder_10_00f2c6b9_26650717", "joblib", Some(10)),
+        ("joblib_memmaping_pool_10_189405392", "joblib", Some(10)),
         ("vader_segment.gpu3.example.0.6ce80001.1", "openmpi", None),
         ("sm_segment.gpu3.1000.6ce80001.0", "openmpi", None),
         ("mpich_shar_tmpAb12Cd", "mpich", None),
         ("psm2_shm.1000a3f", "psm", None),
-        ("psm3_shm.1000.5f2c.0", "psm", None),
+        ("psm_shm.0a1b2c3d-0000-4e5f-8a9b-0c1d2e3f4a5b", "psm", None),
+        ("psm3_shm.1000000000000005f2c0", "psm", None),
+        ("psm3_shm.1000.0x5f2c03:0:a0001.0", "psm", None),
         ("psm2_hfi_affinity_shm.1", "psm-affinity", None),
         ("vllm_offload_4c1e-77.mmap", "vllm-offload", None),
         ("triton_python_backend_shm_region_3", "triton", None),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::support::{mount_tmpfs, sandbox, sh, tools};
+use super::support::{Job, mount_tmpfs, sandbox, sh, tools};
 use super::{Program, assert_first, causes, fix_ids, json_from, shell, snippet};
 
 const SHARE_MODELS: &str = "
@@ -162,5 +162,28 @@ fn files_removed_under_a_live_loader_are_blamed() {
             load(64, 80, remove)
         );
         assert_first(&Program { python: &python, setup: "" }.explained(&code), "removed_externally", "likely");
+    });
+}
+
+#[test]
+fn a_job_that_hangs_on_is_examined_alive() {
+    let Some(python) = tools::torch_1_10() else { return };
+    sandbox::run(|| {
+        let code = format!(
+            "import traceback\ntry:{}\nexcept RuntimeError:\n    print(traceback.format_exc().splitlines()[-1], flush=True)\n    input()",
+            load(64, 900, "results.append(batch)").replace('\n', "\n    ")
+        );
+        let mut command = std::process::Command::new("prlimit");
+        let job = Job::start(command.arg("--nofile=200").arg(python).args(["-c", &code]));
+        std::fs::write(super::scratch("job.log"), job.line()).unwrap();
+        let explain = || json_from(&shell("shmwarden explain --json job.log"));
+        let result = explain();
+        assert_first(&result, "fd_limit", "confirmed");
+        assert!(
+            result["findings"][0]["evidence"].to_string().contains(&format!("(pid {}) has", job.pid())),
+            "{result:#}"
+        );
+        job.kill();
+        assert_first(&explain(), "fd_limit", "likely");
     });
 }

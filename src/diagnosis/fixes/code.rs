@@ -8,7 +8,8 @@ pub fn copy_tensors() -> Fix {
     let summary =
         "Keep copies of the tensors that come from workers, not the tensors; .numpy() and views still hold them";
     Fix::advice("copy_tensors", summary).python(
-        "from copy import deepcopy as private\n# results.append(private(batch)), or batch.clone() for one tensor",
+        "from copy import deepcopy as private  # for one tensor, tensor.clone() does the same\n\
+         # In the loop: results.append(private(batch))",
     )
 }
 

@@ -15,6 +15,8 @@ mod config;
 mod diagnosis;
 mod export;
 mod forecast;
+#[cfg(test)]
+mod fuzz;
 mod gc;
 mod incidents;
 mod model;

@@ -3,6 +3,8 @@
 
 mod detector;
 mod files;
+#[cfg(test)]
+mod fuzzed;
 mod gauge;
 mod oom;
 mod oom_counters;

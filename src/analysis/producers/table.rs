@@ -19,8 +19,8 @@ pub fn built_in() -> Vec<Producer> {
             .tracked_by(&["loky.backend.resource_tracker", "loky.backend.semaphore_tracker"]),
         // To 0.11, with this spelling.
         collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder(),
-        collected("openmpi", r"vader_segment\..+\.[0-9a-f]+\.\d+"),
-        collected("openmpi", r"sm_segment\..+\.\d+\.[0-9a-f]+\.\d+"),
+        collected("openmpi", r"vader_segment\.[\w.-]+\.[0-9a-f]+\.\d+"),
+        collected("openmpi", r"sm_segment\.[\w.-]+\.\d+\.[0-9a-f]+\.\d+"),
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
         never("psm-affinity", r"psm[23]_.*affinity_shm.*", "every job on the node shares it"),
         collected("psm", r"psm_shm\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o700),

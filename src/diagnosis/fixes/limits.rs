@@ -224,7 +224,7 @@ impl Case<'_> {
     }
 
     pub fn keep_ipc(&self) -> Vec<Fix> {
-        let write = self.as_root("tee /etc/systemd/logind.conf.d/zz-keep-ipc.conf");
+        let write = self.as_root("tee /etc/systemd/logind.conf.d/zz-keep-ipc.conf >/dev/null");
         let commands = [
             self.as_root("mkdir -p /etc/systemd/logind.conf.d"),
             format!("printf '[Login]\\nRemoveIPC=no\\n' | {write}"),

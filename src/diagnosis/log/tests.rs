@@ -173,19 +173,21 @@ fn healthy_lines_are_not_errors() {
 }
 
 #[test]
-fn any_bytes_are_survived() {
-    let mut random = fastrand::Rng::with_seed(11);
-    let examples: Vec<&str> = table().iter().map(|message| message.example.as_str()).chain(PREFIXES).collect();
-    let marks: [&[u8]; 9] =
-        [b"\n", b"\r", b"\x1b[", b"\\u00", b"\\", b"\xe2\x94", b"\0", b"/", b"99999999999999999999999"];
-    for _ in 0..300 {
-        let mut scanner = LogScanner::new();
-        for _ in 0..random.usize(1..12) {
-            let example = random.choice(&examples).unwrap().as_bytes();
-            let start = if random.bool() { 0 } else { random.usize(..example.len()) };
-            scanner.feed(&example[start..random.usize(start..=example.len())]);
-            scanner.feed(random.choice(marks).unwrap());
+fn fuzz_logs() {
+    let samples = Vec::from_iter(table().iter().map(|message| message.example.as_str()).chain(PREFIXES));
+    let found = |log: &Log| Vec::from_iter(log.sightings.iter().map(|one| (&one.message.id, one.line, one.quote.clone())));
+    crate::fuzz::check(&samples, |input| {
+        let (mut whole, mut in_pieces) = (LogScanner::new(), LogScanner::new());
+        whole.feed(input);
+        input.chunks(7).for_each(|piece| in_pieces.feed(piece));
+        assert_eq!(found(&whole.log()), found(&in_pieces.log()));
+
+        let log = read(input).0;
+        // Names go into commands that people paste.
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte);
+        assert!(log.names().iter().all(|name| name.bytes().all(is_plain)));
+        for finding in crate::diagnosis::diagnose(&log, &Default::default()).findings {
+            assert!(!finding.summary.is_empty() && !finding.evidence.is_empty());
         }
-        assert!(scanner.log().sightings.iter().all(|sighting| !sighting.quote.is_empty()));
-    }
+    });
 }

@@ -5,6 +5,8 @@
 //! seconds, and the third holds secrets.
 
 mod fields;
+#[cfg(test)]
+mod fuzzed;
 pub mod maps;
 
 use std::ffi::CStr;

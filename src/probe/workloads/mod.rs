@@ -1,6 +1,8 @@
 //! Groups processes into workloads, each with its name and its memory.
 
 pub mod cgroups;
+#[cfg(test)]
+mod fuzzed;
 mod names;
 mod owner;
 

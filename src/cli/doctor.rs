@@ -7,11 +7,13 @@ use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::{JsonFlag, ScanFlags};
 use super::output::{self, HEADING};
+use super::sight::{self, OutOfSight};
+use crate::agent::{Condition, client};
 use crate::analysis::Analysis;
-use crate::config::GcMode;
 use crate::diagnosis::machine::{self, MissingFeature};
-use crate::diagnosis::{Checkup, Finding, Log, Measured, Piles, Severity};
-use crate::model::ProbeInUse;
+use crate::diagnosis::{self, Checkup, Finding, Log, Measured, Piles, Severity};
+use crate::gc::Rights;
+use crate::model::{ProbeInUse, ProbeKind};
 use crate::monitor::Monitor;
 use crate::text;
 
@@ -35,9 +37,11 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report {
     findings: Vec<Finding>,
-    /// This command's own.
+    /// This command's own, like the blind spots.
     probe: ProbeInUse,
+    blind_spots: Vec<OutOfSight>,
     missing_features: Vec<MissingFeature>,
+    agent: Option<Condition>,
 }
 
 pub fn run(args: Args) -> Outcome {
@@ -49,17 +53,14 @@ pub fn run(args: Args) -> Outcome {
         // logind spares root, who asks on behalf of the node's users.
         here.remove_ipc = machine::remove_ipc();
     }
-    let probe = analysis.snapshot.probe.clone();
-    let missing_features = machine::missing_features(&probe);
-    let mut troubles = Vec::new();
-    if config.gc.mode == GcMode::Enforce {
-        let stops = missing_features.iter().filter(|missing| missing.stops_collection());
-        troubles.extend(
-            stops.map(|missing| format!("gc.mode is \"enforce\", but without {}, {}.", missing.needs, missing.cost)),
-        );
-    }
-    let checkup = Checkup { analysis: &analysis, here: &here, piles: &piles, outlooks: &[], agent_troubles: &troubles };
-    let report = Report { findings: checkup.findings(), probe, missing_features };
+    let agent = client::condition();
+    let has_bpf = agent.as_ref().map_or(analysis.snapshot.probe.kind == ProbeKind::Bpf, |agent| agent.probe == ProbeKind::Bpf.as_str());
+    let missing_features = machine::missing_features(has_bpf);
+    let outlooks = client::outlooks().unwrap_or_default();
+    let mut findings = Checkup { analysis: &analysis, here: &here, piles: &piles, outlooks: &outlooks }.findings();
+    findings.extend(diagnosis::agent_trouble(agent.as_ref(), config.gc.mode, Rights::own(), &missing_features));
+    let (probe, blind_spots) = (analysis.snapshot.probe.clone(), sight::blind_spots(&analysis.snapshot));
+    let report = Report { findings, probe, blind_spots, missing_features, agent };
     if args.json.json {
         output::print_json(&report)?;
     } else {
@@ -78,7 +79,7 @@ fn watch(mut monitor: Monitor) -> Result<(Analysis, Piles), Failure> {
         let analysis = monitor.scan().map_err(Failure::failed)?;
         piles.observe(&analysis.snapshot);
         if !piles.needs_another_reading() {
-            return Ok((analysis, piles));
+            return Ok((ScanFlags::with_the_agents_help(&mut monitor, analysis), piles));
         }
         std::thread::sleep(Piles::READ_EVERY);
     }
@@ -101,7 +102,13 @@ fn write(out: &mut impl Write, report: &Report, here: &Measured, analysis: &Anal
     for missing in &report.missing_features {
         row("Kernel lacks", &format!("{} ({}): {}", missing.feature, missing.needs, missing.cost))?;
     }
-    Ok(())
+    let Some(agent) = &report.agent else { return row("Agent", "not running, so there are no forecasts or incidents") };
+    row("Agent", &format!("{}, gc.mode {}, through {}: {}", agent.version, agent.gc_mode, agent.probe, agent.probe_reason))?;
+    if !agent.missing_hooks.is_empty() {
+        let hooks = agent.missing_hooks.join(", ");
+        row("", &format!("it has no hooks for {hooks}, so such a limit hit between two readings can be missed"))?;
+    }
+    agent.blind_spots.iter().try_for_each(|spot| row("", &format!("out of its sight: {spot}")))
 }
 
 fn verdict(findings: &[Finding]) -> String {

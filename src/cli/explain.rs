@@ -10,6 +10,7 @@ use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::{JsonFlag, ScanFlags};
 use super::output;
+use crate::agent::client;
 use crate::config::Config;
 use crate::diagnosis::{self, Log, LogOrigin, Measured, machine};
 use crate::model::WallTime;
@@ -71,7 +72,7 @@ fn measure(log: &Log, origin: LogOrigin, flags: &ScanFlags, config: &Config) -> 
     let snapshot = flags.monitor_with(config)?.scanner.scan().unwrap_or_default();
     measured.add_live_processes(log, &snapshot);
     let shm = measured.shm_device.and_then(|device| snapshot.mount(device));
-    measured.add_incidents(&[], log, origin, shm.map(|mount| &*mount.id));
+    measured.add_incidents(&client::incidents().unwrap_or_default(), log, origin, shm.map(|mount| &*mount.id));
     Ok(measured)
 }
 

@@ -79,11 +79,15 @@ impl ScanFlags {
     pub fn scan(&self) -> Result<Analysis, Failure> {
         let mut monitor = self.monitor()?;
         let analysis = monitor.scan().map_err(Failure::failed)?;
+        Ok(Self::with_the_agents_help(&mut monitor, analysis))
+    }
+
+    pub fn with_the_agents_help(monitor: &mut Monitor, analysis: Analysis) -> Analysis {
         let has = |verdict| analysis.ledger.breakdown.with_verdict(verdict).count > 0;
         let is_open = [Verdict::Waiting, Verdict::Orphan, Verdict::Unknown].into_iter().any(has);
-        Ok(match is_open.then(client::sightings).flatten() {
+        match is_open.then(client::sightings).flatten() {
             Some(sightings) => monitor.reconsider(analysis, sightings),
             None => analysis,
-        })
+        }
     }
 }

@@ -24,7 +24,7 @@ pub mod sizing;
 mod torch_name;
 mod weigh;
 
-pub use checkup::{Checkup, Piles};
+pub use checkup::{Checkup, Piles, agent_trouble};
 pub use finding::{Certainty, Check, Diagnosis, Finding, Fix, Language, RuledOut, Severity};
 pub use fixes::Case;
 pub use log::{Log, LogScanner, read};

@@ -7,9 +7,14 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     if text.contains(',') {
         return Err(format!("the comma in \"{text}\" could mark decimals or thousands; write it as 1.5GiB or 1500MiB"));
     }
+    let unreadable = || format!("expected a size such as 64MiB, 1.5G or 4096, not \"{text}\"");
+    // The crate overflows when it rounds a 21st digit into the largest number.
+    if text.bytes().filter(u8::is_ascii_digit).count() > 20 {
+        return Err(unreadable());
+    }
     let si = text.ends_with('B') && !text.ends_with("iB");
     let units = if si { parse_size::Config::new() } else { parse_size::Config::new().with_binary() };
-    units.parse_size(text).map_err(|_| format!("expected a size such as 64MiB, 1.5G or 4096, not \"{text}\""))
+    units.parse_size(text).map_err(|_| unreadable())
 }
 
 /// A duration such as `30s`, `10m`, `1.5h` or `1h 30m`.
@@ -51,7 +56,7 @@ mod tests {
         assert_eq!(parse_bytes("1.5 GiB"), Ok(3 << 29));
         assert_eq!(parse_bytes("64MB"), Ok(64_000_000));
         assert!(parse_bytes("1,5G").unwrap_err().contains("comma"));
-        for text in ["", "-1", "lots", "99999999EiB"] {
+        for text in ["", "-1", "lots", "99999999EiB", "18446744073709551615.5"] {
             assert!(parse_bytes(text).is_err(), "{text}");
         }
     }

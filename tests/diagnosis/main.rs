@@ -3,7 +3,9 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod agent;
 mod doctor;
+mod guest;
 mod logs;
 mod programs;
 mod pytorch;

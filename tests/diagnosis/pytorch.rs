@@ -1,7 +1,5 @@
 //! Real PyTorch fails, `explain` reads its log on the same machine, and the fixes are applied.
 
-use std::path::PathBuf;
-
 use super::support::{Job, mount_tmpfs, sandbox, sh, tools};
 use super::{Program, assert_first, causes, fix_ids, json_from, shell, snippet};
 
@@ -24,10 +22,6 @@ for batch in DataLoader(samples, batch_size=4, num_workers=2, multiprocessing_co
 
 fn load(sample_bytes: u64, count: u64, keep: &str) -> String {
     LOAD.replace("SAMPLE", &(sample_bytes / 4).to_string()).replace("COUNT", &count.to_string()).replace("KEEP", keep)
-}
-
-fn every_version() -> Option<[PathBuf; 3]> {
-    Some([tools::torch_1_10()?, tools::python_with("torch")?, tools::torch()?])
 }
 
 #[test]
@@ -68,7 +62,7 @@ fn the_three_causes_of_one_message_in_1_10_are_told_apart() {
 
 #[test]
 fn shared_models_are_fixed_in_the_code_or_by_the_limit() {
-    let Some(python) = tools::python_with("torch") else { return };
+    let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let job = Program { python: &python, setup: "ulimit -Sn 1024" };
         let result = job.explained(SHARE_MODELS);
@@ -101,12 +95,12 @@ fn kept_batches_are_fixed_by_copies() {
 }
 
 #[test]
-fn a_batch_larger_than_the_mount_is_recognised_in_every_version() {
-    let Some(pythons) = every_version() else { return };
+fn a_batch_larger_than_the_mount_is_recognised_in_old_and_new_versions() {
+    let Some(pythons) = tools::torch_1_10().zip(tools::torch()).map(<[_; 2]>::from) else { return };
     sandbox::run(|| {
         let mut result = serde_json::Value::Null;
-        // Older versions die of SIGBUS and leave nothing. The current one leaves the file that it could not fill.
-        for (python, certainty) in pythons.iter().zip(["likely", "likely", "confirmed"]) {
+        // 1.10 dies of SIGBUS and leaves nothing. The current one leaves the file that it could not fill.
+        for (python, certainty) in pythons.iter().zip(["likely", "confirmed"]) {
             mount_tmpfs("/dev/shm", "size=8m");
             result = Program { python, setup: "" }.explained(&load(4 << 20, 8, "pass"));
             assert_first(&result, "shm_full", certainty);
@@ -122,7 +116,7 @@ fn a_batch_larger_than_the_mount_is_recognised_in_every_version() {
 
 #[test]
 fn the_two_causes_of_cannot_allocate_memory_are_told_apart() {
-    let Some(python) = tools::python_with("torch") else { return };
+    let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let no_addresses = Program { python: &python, setup: "mount -o remount,size=1t /dev/shm; ulimit -Sv 8000000" };
         let too_large = "import os, torch\nfd = os.open('/dev/shm/big', os.O_RDWR | os.O_CREAT)\n\
@@ -149,7 +143,7 @@ finally:
 
 #[test]
 fn files_removed_under_a_live_loader_are_blamed() {
-    let Some(python) = tools::python_with("torch") else { return };
+    let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let remove = "
     import glob, os, time

@@ -58,7 +58,7 @@ fn the_formula_matches_measured_peaks() {
 
 #[test]
 fn the_workers_that_fit_run_and_twice_as_many_fail() {
-    let Some(python) = tools::python_with("torch") else { return };
+    let Some(python) = tools::torch_1_10() else { return };
     sandbox::run(|| {
         mount_tmpfs("/dev/shm", "size=25m");
         let workers = json(&["size", "--batch-bytes", "4MiB", "--shm-size", "25m"])["workers"].as_u64().unwrap();

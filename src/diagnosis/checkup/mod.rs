@@ -3,11 +3,13 @@
 //! A finding is critical only if the next job that starts here is likely to fail of it. A running
 //! job's own trouble is a warning, since a health check drains the node for what is critical.
 
+mod agent;
 mod leftovers;
 mod mounts;
 mod piles;
 mod settings;
 
+pub use agent::agent_trouble;
 pub use piles::Piles;
 
 use super::{Case, Certainty, Finding, Fix, Measured, Place, Severity, advice};
@@ -26,8 +28,6 @@ pub struct Checkup<'a> {
     pub piles: &'a Piles,
     /// The agent's, if one runs.
     pub outlooks: &'a [Outlook],
-    /// Why the agent cannot do all that its config asks.
-    pub agent_troubles: &'a [String],
 }
 
 impl Checkup<'_> {

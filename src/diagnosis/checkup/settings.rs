@@ -2,7 +2,7 @@
 
 use super::{CRITICAL_RATIO, Checkup, WARNING_RATIO, critical_if, usual_warning, warning};
 use crate::diagnosis::measured::{bytes_of, number_of};
-use crate::diagnosis::{Case, Finding, Fix};
+use crate::diagnosis::{Case, Finding};
 use crate::model::{Cause, Limit, Resource, Scope};
 use crate::text;
 
@@ -13,7 +13,7 @@ const USUAL_MAPPINGS: u64 = 65_530;
 impl Checkup<'_> {
     pub(super) fn settings(&self) -> Vec<Finding> {
         let checks =
-            [Self::system_fds, Self::low_fds, Self::low_mappings, Self::address_space, Self::remove_ipc, Self::agent];
+            [Self::system_fds, Self::low_fds, Self::low_mappings, Self::address_space, Self::remove_ipc];
         checks.into_iter().filter_map(|check| check(self)).collect()
     }
 
@@ -79,12 +79,5 @@ impl Checkup<'_> {
         let summary = "logind deletes a user's files in /dev/shm at their last logout, even under a running job.";
         let evidence = vec![format!("RemoveIPC is on ({source}), and a batch job often does not count as a login.")];
         Some(warning(Cause::RemovedExternally, summary, evidence, Case::new(self.here).keep_ipc()))
-    }
-
-    fn agent(&self) -> Option<Finding> {
-        let fix = Fix::advice("agent_log", "See the agent's own account").shell("journalctl -u shmwarden -p warning");
-        let summary = "The agent cannot do all that its config asks.";
-        (!self.agent_troubles.is_empty())
-            .then(|| warning(Cause::AgentLimited, summary, self.agent_troubles.to_vec(), vec![fix.by_admin()]))
     }
 }

@@ -8,7 +8,6 @@ use rustix::fs::CWD;
 use serde::Serialize;
 
 use super::shm;
-use crate::model::{ProbeInUse, ProbeKind};
 use crate::probe::sys::{self, FileStatus};
 use crate::{gc, probe};
 
@@ -16,7 +15,7 @@ const CAP_CHECKPOINT_RESTORE: u64 = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct MissingFeature {
-    pub feature: String,
+    pub feature: &'static str,
     pub needs: &'static str,
     pub cost: &'static str,
 }
@@ -27,12 +26,11 @@ impl MissingFeature {
     }
 }
 
-/// `probe` is the agent's, or else this command's own.
-pub fn missing_features(probe: &ProbeInUse) -> Vec<MissingFeature> {
+/// What the BPF probe needs or makes up for is not looked for where that works.
+pub fn missing_features(has_bpf: bool) -> Vec<MissingFeature> {
     let status = |path| FileStatus::of_entry(CWD, path).ok();
     let setting = |name| sys::leading_number(&std::fs::read(Path::new("/proc/sys").join(name)).ok()?);
     let is_before = |major, minor| KernelVersion::current().is_ok_and(|now| now < KernelVersion::new(major, minor, 0));
-    let without_bpf = probe.kind != ProbeKind::Bpf;
     let features = [
         (
             !gc::refusal_means_held() || setting("fs/leases-enable") == Some(0),
@@ -47,19 +45,19 @@ pub fn missing_features(probe: &ProbeInUse) -> Vec<MissingFeature> {
             "some orphans are kept for longer, and inside a container all are, without assume_full_view",
         ),
         (
-            without_bpf && Path::new("/sys/kernel").is_dir() && !Path::new("/sys/kernel/btf/vmlinux").exists(),
+            !has_bpf && Path::new("/sys/kernel").is_dir() && !Path::new("/sys/kernel/btf/vmlinux").exists(),
             "btf",
             "CONFIG_DEBUG_INFO_BTF",
             "no BPF probe: scans cost more, and a limit hit between two readings can be missed",
         ),
         (
-            without_bpf && is_before(6, 1),
+            !has_bpf && is_before(6, 1),
             "bpf_task_iterators",
             "Linux 6.1",
             "no BPF probe: scans cost more, and a limit hit between two readings can be missed",
         ),
         (
-            without_bpf && status("/proc/self/fd").is_some_and(|folder| folder.facts().size_bytes == 0),
+            !has_bpf && status("/proc/self/fd").is_some_and(|folder| folder.facts().size_bytes == 0),
             "descriptor_counts",
             "Linux 6.2",
             "descriptors are counted by listing them, which takes more CPU",
@@ -79,13 +77,5 @@ pub fn missing_features(probe: &ProbeInUse) -> Vec<MissingFeature> {
         (probe::node::read().oom_kills.is_none(), "oom_kill_counters", "Linux 4.13", "OOM kills are not recorded"),
     ];
     let missing = features.into_iter().filter(|&(is_missing, ..)| is_missing);
-    let hooks = probe.hooks.iter().filter(|(_, attached)| !attached).map(|(hook, _)| MissingFeature {
-        feature: format!("hook_{hook}"),
-        needs: "a kernel function that BPF can attach to",
-        cost: "these limit hits are found only by readings, which can miss a short-lived process",
-    });
-    missing
-        .map(|(_, feature, needs, cost)| MissingFeature { feature: feature.into(), needs, cost })
-        .chain(hooks)
-        .collect()
+    missing.map(|(_, feature, needs, cost)| MissingFeature { feature, needs, cost }).collect()
 }

@@ -54,7 +54,9 @@ pub fn run(args: Args) -> Outcome {
         here.remove_ipc = machine::remove_ipc();
     }
     let agent = client::condition();
-    let has_bpf = agent.as_ref().map_or(analysis.snapshot.probe.kind == ProbeKind::Bpf, |agent| agent.probe == ProbeKind::Bpf.as_str());
+    let has_bpf = agent
+        .as_ref()
+        .map_or(analysis.snapshot.probe.kind == ProbeKind::Bpf, |agent| agent.probe == ProbeKind::Bpf.as_str());
     let missing_features = machine::missing_features(has_bpf);
     let outlooks = client::outlooks().unwrap_or_default();
     let mut findings = Checkup { analysis: &analysis, here: &here, piles: &piles, outlooks: &outlooks }.findings();
@@ -103,7 +105,10 @@ fn write(out: &mut impl Write, report: &Report, here: &Measured, analysis: &Anal
         row("Kernel lacks", &format!("{} ({}): {}", missing.feature, missing.needs, missing.cost))?;
     }
     let Some(agent) = &report.agent else { return row("Agent", "not running, so there are no forecasts or incidents") };
-    row("Agent", &format!("{}, gc.mode {}, through {}: {}", agent.version, agent.gc_mode, agent.probe, agent.probe_reason))?;
+    row(
+        "Agent",
+        &format!("{}, gc.mode {}, through {}: {}", agent.version, agent.gc_mode, agent.probe, agent.probe_reason),
+    )?;
     if !agent.missing_hooks.is_empty() {
         let hooks = agent.missing_hooks.join(", ");
         row("", &format!("it has no hooks for {hooks}, so such a limit hit between two readings can be missed"))?;

@@ -14,7 +14,7 @@ use crate::agent::client;
 use crate::config::Config;
 use crate::diagnosis::{self, Log, LogOrigin, Measured, machine};
 use crate::model::WallTime;
-use crate::probe;
+use crate::{incidents, paths, probe};
 
 const RECOGNISED_NOTHING: u8 = 3;
 
@@ -72,7 +72,8 @@ fn measure(log: &Log, origin: LogOrigin, flags: &ScanFlags, config: &Config) -> 
     let snapshot = flags.monitor_with(config)?.scanner.scan().unwrap_or_default();
     measured.add_live_processes(log, &snapshot);
     let shm = measured.shm_device.and_then(|device| snapshot.mount(device));
-    measured.add_incidents(&client::incidents().unwrap_or_default(), log, origin, shm.map(|mount| &*mount.id));
+    let left_on_disk = || incidents::load(&paths::state_folder(), incidents::KEEP).incidents.into();
+    measured.add_incidents(&client::incidents().unwrap_or_else(left_on_disk), log, origin, shm.map(|mount| &*mount.id));
     Ok(measured)
 }
 

@@ -16,8 +16,9 @@ mod store;
 mod tests;
 
 pub use detector::Detector;
+pub use files::load;
 pub use record::{Holding, Incident, Oom, OomReason, Source};
 pub use recorder::Recorder;
-pub use store::Store;
+pub use store::{KEEP, Store};
 
 const MOST_HOLDERS: usize = 5;

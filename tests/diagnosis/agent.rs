@@ -3,16 +3,16 @@
 use super::doctor::{doctor, make_healthy};
 use super::support::agent::EAGER;
 use super::support::product::BINARY;
-use super::support::{Agent, Job, entry, eventually, json, mount_tmpfs, sandbox, scratch, sh};
+use super::support::{Agent, Job, entry, eventually, mount_tmpfs, sandbox, scratch, sh};
 use super::{assert_first, causes, json_from, shell, snippet};
 
 #[test]
 fn an_incident_confirms_what_the_machine_no_longer_shows() {
     sandbox::run(|| {
         mount_tmpfs("/dev/shm", "size=8m");
-        let agent = Agent::start(EAGER);
+        let mut agent = Agent::start(EAGER);
         let job = Job::python("fd = create('a', 8 * 2**20 // PAGE)\nos.unlink('/dev/shm/a')\npause()");
-        eventually("the agent records it", || json(&["incidents"])["incidents"].get(0).cloned());
+        eventually("the agent records it", || shell("test -s state/incidents.jsonl").status.success().then_some(()));
         job.kill();
         sh("echo 'RuntimeError: DataLoader worker (pid 31000) is killed by signal: Bus error.' >job.log");
         let explain = |flags| json_from(&shell(&format!("shmwarden explain --json {flags} job.log")));
@@ -22,8 +22,8 @@ fn an_incident_confirms_what_the_machine_no_longer_shows() {
         assert_first(&explain("--offline"), "shm_full", "likely");
 
         // Its records outlast it.
-        eventually("the record is on disk", || shell("test -s state/incidents.jsonl").status.success().then_some(()));
-        drop(agent);
+        agent.job.signal(nix::sys::signal::SIGTERM);
+        agent.job.wait();
         assert_first(&explain(""), "shm_full", "confirmed");
         sh("touch -d '1 hour ago' job.log");
         assert_first(&explain(""), "shm_full", "likely");
@@ -40,9 +40,14 @@ fn doctor_tells_of_the_agent_and_its_forecast() {
         assert!(causes(&result).is_empty() && result["agent"]["gc_mode"] == "dry-run", "{result:#}");
         assert!(result["agent"]["probe_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
 
-        let _job = Job::python("import time\nfd = create('a')\nprint('paused', flush=True)\nwhile True:\n    os.write(fd, bytes(2**19))\n    time.sleep(0.1)");
+        let _job = Job::python(
+            "import time\nfd = create('a')\nprint('paused', flush=True)\nwhile True:\n    os.write(fd, bytes(2**19))\n    time.sleep(0.1)",
+        );
         let growing = eventually("a forecast is told", || doctor("", "").0["findings"].get(0).cloned());
-        assert!(growing["cause"] == "shm_full" && growing["evidence"].to_string().contains("run out in"), "{growing:#}");
+        assert!(
+            growing["cause"] == "shm_full" && growing["evidence"].to_string().contains("run out in"),
+            "{growing:#}"
+        );
     });
 }
 
@@ -58,7 +63,8 @@ fn doctor_names_enforce_without_the_right_to_delete() {
         assert!(trouble("--config enforce.toml").unwrap()["evidence"].to_string().contains("no agent answers"));
 
         let mut command = std::process::Command::new("setpriv");
-        let _agent = Agent::start_with(command.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "enforce.toml"]));
+        let _agent =
+            Agent::start_with(command.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "enforce.toml"]));
         let finding = eventually("the agent has tried a pass", || trouble(""));
         assert!(finding["evidence"].to_string().contains("CAP_FOWNER"), "{finding:#}");
         assert!(snippet(&finding, "agent_rights").contains("enforce.conf"));

@@ -27,7 +27,12 @@ fn real_cgroups_sysctls_and_kills_are_diagnosed() {
     assert_eq!(entry(&result("size"), "bounds", "limit", "memory")["workers"], 3);
 
     assert!(snippet(&finding("sysctls", "map_count"), "max_map_count").contains("vm.max_map_count=1048576"));
-    let missing = result("sysctls")["missing_features"].as_array().unwrap().iter().map(|one| one["feature"].clone()).collect::<Value>();
+    let missing = result("sysctls")["missing_features"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|one| one["feature"].clone())
+        .collect::<Value>();
     assert_eq!(missing, json!(["file_leases", "descriptor_counts"]), "on Linux 6.1");
 
     assert_first(&result("killed"), "memory_limit", "confirmed");

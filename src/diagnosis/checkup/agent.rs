@@ -12,7 +12,12 @@ use crate::model::Cause;
 const STALE_SECONDS: u64 = 60;
 
 /// `mode` and `rights` are this command's own, which stand in where no agent runs.
-pub fn agent_trouble(agent: Option<&Condition>, mode: GcMode, rights: Rights, missing: &[MissingFeature]) -> Option<Finding> {
+pub fn agent_trouble(
+    agent: Option<&Condition>,
+    mode: GcMode,
+    rights: Rights,
+    missing: &[MissingFeature],
+) -> Option<Finding> {
     let enforces = agent.map_or(mode == GcMode::Enforce, |agent| agent.gc_mode == GcMode::Enforce.to_string());
     let mut troubles = agent.map(|agent| agent.troubles.clone()).unwrap_or_default();
     let mut fixes = Vec::new();
@@ -40,5 +45,6 @@ pub fn agent_trouble(agent: Option<&Condition>, mode: GcMode, rights: Rights, mi
     }));
     fixes.push(Fix::advice("agent_log", "See the agent's own account").shell("journalctl -u shmwarden -n 50"));
     let fixes = fixes.into_iter().map(Fix::by_admin).collect();
-    (!evidence.is_empty()).then(|| warning(Cause::AgentLimited, "The agent cannot do all that its config asks.", evidence, fixes))
+    (!evidence.is_empty())
+        .then(|| warning(Cause::AgentLimited, "The agent cannot do all that its config asks.", evidence, fixes))
 }

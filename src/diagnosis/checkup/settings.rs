@@ -12,8 +12,7 @@ const USUAL_MAPPINGS: u64 = 65_530;
 
 impl Checkup<'_> {
     pub(super) fn settings(&self) -> Vec<Finding> {
-        let checks =
-            [Self::system_fds, Self::low_fds, Self::low_mappings, Self::address_space, Self::remove_ipc];
+        let checks = [Self::system_fds, Self::low_fds, Self::low_mappings, Self::address_space, Self::remove_ipc];
         checks.into_iter().filter_map(|check| check(self)).collect()
     }
 

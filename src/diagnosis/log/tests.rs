@@ -175,7 +175,8 @@ fn healthy_lines_are_not_errors() {
 #[test]
 fn fuzz_logs() {
     let samples = Vec::from_iter(table().iter().map(|message| message.example.as_str()).chain(PREFIXES));
-    let found = |log: &Log| Vec::from_iter(log.sightings.iter().map(|one| (&one.message.id, one.line, one.quote.clone())));
+    let found =
+        |log: &Log| Vec::from_iter(log.sightings.iter().map(|one| (&one.message.id, one.line, one.quote.clone())));
     crate::fuzz::check(&samples, |input| {
         let (mut whole, mut in_pieces) = (LogScanner::new(), LogScanner::new());
         whole.feed(input);

@@ -193,8 +193,9 @@ fn find_standing(configured: &[PathBuf]) -> Vec<Standing> {
             standing.push(Standing { device: Device::new(major, minor), route, origin, owner: Some(owner), label });
         }
     }
+    // The host's comes first: the service's own view of a path is read-only, or hides it.
     for path in configured {
-        standing.extend(at(None, path, MountOrigin::Configured).or_else(|| at(host, path, MountOrigin::Configured)));
+        standing.extend(at(host, path, MountOrigin::Configured).or_else(|| at(None, path, MountOrigin::Configured)));
     }
     standing
 }

@@ -262,8 +262,8 @@ impl Trial<'_> {
     fn old_enough(&self, object: &Object, sighting: &Sighting, min_age: Duration) -> Result<(), Reason> {
         let now = self.snapshot.time;
         let by_timestamp = now.wall.since(object.facts.touched);
-        let watched = now.uptime.saturating_sub(sighting.unchanged_since);
-        let age = if self.sightings.by_agent { by_timestamp.min(watched) } else { by_timestamp };
+        let since = if self.sightings.by_agent { sighting.unchanged_since } else { sighting.touched_uptime() };
+        let age = by_timestamp.min(now.uptime.saturating_sub(since));
         if age >= min_age { Ok(()) } else { Err(Reason::Young { min_age }) }
     }
 }

@@ -25,6 +25,13 @@ pub struct Sighting {
     pub unrelated_custodians: Option<Arc<[ProcessId]>>,
 }
 
+impl Sighting {
+    /// Its newest timestamp, counted from its birth, so that a later clock step does not move it.
+    pub(super) fn touched_uptime(&self) -> Duration {
+        (self.born_uptime + self.touched.since(self.born)).min(self.unchanged_since)
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Sightings {
     /// The agent watches for long enough to insist on having seen an object's age itself.

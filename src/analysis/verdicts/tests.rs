@@ -175,6 +175,20 @@ fn a_clock_step_ages_nothing_in_the_agent() {
 }
 
 #[test]
+fn a_clock_step_ages_nothing_for_a_command_that_asks_the_agent() {
+    let mut scene = Scene::with("", Sightings::for_agent());
+    scene.leave("torch_7_1");
+    scene.pass(500);
+    scene.analyse();
+    let told = Sightings::told(scene.analyst.sightings.iter().map(|(id, sighting)| (*id, sighting.clone())));
+    scene.analyst.sightings = told.into();
+    scene.step_clock(86_400);
+    assert_eq!(scene.verdicts(), [Waiting]);
+    scene.pass(100);
+    assert_eq!(scene.verdicts(), [Orphan]);
+}
+
+#[test]
 fn a_clock_step_makes_no_custodian_seem_newer() {
     let mut scene = agent();
     scene.start(MANAGER);

@@ -93,7 +93,7 @@ impl Passes<'_> {
             self.count_removed(&pass);
             pass.failure().map_or(Ok(()), Err)?;
         }
-        rights.shortfall().map_or(Ok(()), |missing| Err((Stage::Permission, missing.into())))
+        rights.shortfall().map_or(Ok(()), |missing| Err((Stage::Permission, missing)))
     }
 
     fn count_removed(&self, pass: &Pass) {

@@ -27,7 +27,7 @@ pub fn agent_trouble(
         }
         None if enforces => {
             troubles.push("gc.mode is \"enforce\", but no agent answers, so nothing is collected".into());
-            troubles.extend(rights.shortfall().map(String::from));
+            troubles.extend(rights.shortfall());
             fixes.push(Fix::advice("start_agent", "Start it").shell("systemctl enable --now shmwarden"));
         }
         _ => {}

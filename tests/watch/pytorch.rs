@@ -36,7 +36,7 @@ fn apply_python_fix(failed: &Run, id: &str) {
 
 #[track_caller]
 fn assert_passes(run: &Run) {
-    assert_eq!((run.status.code(), run.printed.as_str()), (Some(0), "finished\n"));
+    assert_eq!((run.status.code(), run.printed.lines().last()), (Some(0), Some("finished")));
     assert_eq!(run.report["findings"], Value::Array(vec![]));
 }
 
@@ -65,9 +65,11 @@ fn keeping_a_pools_results_runs_out_of_mappings_and_hangs() {
     sandbox::run(|| {
         mount_tmpfs("/dev/shm", "size=1g");
         let mut job = Job::start(&mut command(Command::new("env"), &python, "exec 2>said", "keep_pool_results"));
+        while job.line() != "20000" {}
         // The pool's thread dies of the error, and the main one waits for it for ever.
         eventually("the warning comes", || said().contains("map_count (warning)").then_some(()));
-        let said = eventually("the diagnosis comes", || Some(said()).filter(|said| said.contains("still running")));
+        let said =
+            eventually("the diagnosis comes", || Some(said()).filter(|said| said.contains("What will not help")));
         let report = read_report();
         assert!(!job.has_ended() && report["state"] == "running", "{said}");
         assert_eq!([&report["findings"][0]["cause"], &report["findings"][0]["certainty"]], ["map_count", "confirmed"]);

@@ -5,7 +5,7 @@ use super::pages::{Page, resource_name, standings_of_workload};
 use super::sheet::Subject;
 use crate::analysis::Share;
 use crate::forecast::{Outlook, amount_text};
-use crate::model::{Resource, Scope, Usage};
+use crate::model::{Resource, Scope, Usage, WorkloadKind};
 use crate::text;
 
 /// What a row is called in the path of a drill-down.
@@ -47,13 +47,14 @@ pub fn describe(board: &Board, subject: &Subject) -> Option<Vec<String>> {
         }
         Subject::Workload(id) => {
             let workload = snapshot.workload(id)?;
+            let owner = if id.kind == WorkloadKind::User {
+                String::new()
+            } else {
+                format!(" of {}", snapshot.user(workload.uid))
+            };
             let standings = standings_of_workload(board, workload);
             let lines = vec![
-                format!(
-                    "{title} of {}: {}",
-                    snapshot.user(workload.uid),
-                    holdings(Some(analysis.share_of_workload(id)))
-                ),
+                format!("{title}{owner}: {}", holdings(Some(analysis.share_of_workload(id)))),
                 usages(
                     standings.iter().take(3).map(|standing| (standing.outlook.resource, Some(standing.outlook.usage))),
                 ),

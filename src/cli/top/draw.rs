@@ -12,6 +12,7 @@ use super::feed::Board;
 use super::pages::{self, Page, Tab};
 use super::sheet::{Order, Sheet};
 use super::view::View;
+use crate::model::BlindSpot;
 use crate::text;
 
 const GAP: u16 = 1;
@@ -99,7 +100,8 @@ fn node_line(board: &Board, paused: bool) -> Line<'static> {
     }
     spans.extend(snapshot.node.shared_bytes.map(|bytes| format!(", {} shared", text::bytes(bytes)).into()));
     spans.extend(board.node_warning().map(|warning| format!("  {warning}").red().bold()));
-    if snapshot.blind_spots.iter().next().is_some() {
+    // A busy node always has a process that is not read yet, and the sign would flicker.
+    if snapshot.blind_spots.iter().any(|(spot, _)| spot != BlindSpot::PendingProcesses) {
         spans.push("  partial view (press ?)".yellow());
     }
     spans.into()

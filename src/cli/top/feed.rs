@@ -86,6 +86,9 @@ impl Feed {
     }
 
     pub fn run(mut self, interval: Duration, events: &Sender<Event>) {
+        if let Some(sightings) = client::sightings() {
+            self.monitor.analyst.sightings = sightings.into();
+        }
         let mut agent_due = Instant::now();
         loop {
             let next = Instant::now() + interval;

@@ -246,11 +246,15 @@ fn segment_row(board: &Board, segment: &Segment, judgement: &Judgement) -> Row {
 
 fn mount_row(board: &Board, mount: &Mount) -> Row {
     let split = board.analysis.split(mount);
-    // The bar is of whichever of bytes and inodes runs out first.
-    let standing = board.standings_of(&Scope::Mount(mount.id.clone())).first();
+    // The bar is of bytes, unless inodes are the real danger.
+    let matters = |Standing { outlook, .. }: &&Standing| {
+        outlook.resource == Resource::ShmBytes || outlook.forecast.is_some() || outlook.usage.ratio() >= 0.25
+    };
+    let standing = board.standings_of(&Scope::Mount(mount.id.clone())).iter().find(matters);
     let [_, gauge, trend, time_left] = standing_cells(standing);
+    let of_inodes = standing.is_some_and(|standing| standing.outlook.resource == Resource::ShmInodes);
     let cells = vec![
-        Cell::Text(mount.id.clone()),
+        Cell::Text(if of_inodes { format!("{} (inodes)", mount.id).into() } else { mount.id.clone() }),
         Cell::Bytes(split.used),
         mount.bytes.map_or(Cell::Blank, |bytes| Cell::Bytes(bytes.limit)),
         Cell::Bytes(split.unlinked),

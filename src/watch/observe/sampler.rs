@@ -27,7 +27,7 @@ const ROUTINE_PACE: (Duration, u32) = (Duration::from_millis(20), 100);
 const URGENT_PACE: (Duration, u32) = (Duration::from_millis(1), 10);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 const IMMINENT: Duration = Duration::from_millis(500);
-const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
+const MEMORY_PACE: (Duration, u32) = (Duration::from_millis(250), 200);
 const RECOUNT_INTERVAL: Duration = Duration::from_millis(200);
 /// A census of more files, descriptors and mappings than this would blind the watcher for too long.
 const LARGEST_CENSUS: u64 = leftovers::MOST_FILES as u64;
@@ -172,7 +172,7 @@ impl Sampler {
     fn look_at_memory(&mut self) {
         let paths = self.tree.members.values().map(|member| member.cgroup.as_str()).chain([self.own_cgroup.as_str()]);
         let ((), cost) = timed(|| self.memory.look(paths.filter(|path| !path.is_empty())));
-        self.memory_due = Instant::now() + MEMORY_INTERVAL.max(cost * 500);
+        self.memory_due = Instant::now() + (cost * MEMORY_PACE.1).clamp(MEMORY_PACE.0, LONGEST_REST);
     }
 
     /// Counting takes the lock that the job needs to map anything, so only what may have changed is

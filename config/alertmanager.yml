@@ -22,8 +22,8 @@ route:
         # The node's own services belong to the operator.
         - matchers: ['workload_kind = "unit"', 'user = "root"']
           receiver: operator-inbox
-        # So do the workloads that a crowded node lumps together.
-        - matchers: ['workload = "(other)"']
+        # So do workloads without a name, or that a crowded node lumps together.
+        - matchers: ['workload =~ "|[(]other[)]"']
           receiver: operator-inbox
         # Add a route like this for each team that has a receiver of its own:
         # - matchers: ['namespace = "vision"']

@@ -24,7 +24,8 @@ groups:
               {{- if ne $name "__name__" }}{{ $limit = printf "%s,%s=%q" $limit $name $text }}{{ end }}
             {{- end }}
             {{- if $labels.mount }}Mount {{ $labels.mount }}{{ with $labels.workload }} of {{ . }}{{ end }} on
-            {{- else if $labels.workload }}Workload {{ $labels.workload }}{{ with $labels.container }} ({{ . }}){{ end }} on
+            {{- else if $labels.workload }}Workload {{ $labels.workload }}
+              {{- with $labels.container }}{{ if ne . $labels.workload }} ({{ . }}){{ end }}{{ end }} on
             {{- else }}Node{{ end }} {{ $labels.instance }} has used
             {{ range printf "shmwarden_limit_peak_usage_ratio{%s} * 100" $limit | query }}{{ printf "%.0f" .Value }}%{{ end }} of its
             {{ if eq $labels.resource "shm_bytes" }}space
@@ -118,15 +119,15 @@ groups:
           (
               shmwarden_incident_timestamp_seconds{cause=~"node_memory|system_fd_limit"}
             or
-              shmwarden_incident_timestamp_seconds{workload=""}
-            or
               shmwarden_incident_timestamp_seconds and on (job, instance, mount) shmwarden_mount_info{workload=""}
           ) > time() - 600
         labels: {severity: critical, audience: operator}
         annotations:
           summary: A limit that all jobs on the node share was reached.
           description: &incident >-
-            {{- if $labels.workload }}Workload {{ $labels.workload }} on{{ else }}Node{{ end }} {{ $labels.instance }}
+            {{- if $labels.workload }}Workload {{ $labels.workload }} on
+            {{- else if eq $labels.cause "memory_limit" "fd_limit" "map_count" }}A workload on
+            {{- else }}Node{{ end }} {{ $labels.instance }}
             {{ if eq $labels.cause "memory_limit" }}had a process killed at its memory limit
             {{- else if eq $labels.cause "node_memory" }}had a process killed when the node ran out of memory
             {{- else if eq $labels.cause "shm_full" }}ran out of space
@@ -144,8 +145,15 @@ groups:
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeincident
 
       # An owner hears of it even when the limit was the node's, since it is their job that failed.
+      # A job's own limit pages nobody, even when the agent could not tell which job it was.
       - alert: ShmwardenWorkloadIncident
-        expr: shmwarden_incident_timestamp_seconds{workload!=""} > time() - 600
+        expr: |
+          (
+              shmwarden_incident_timestamp_seconds{workload!=""}
+            or
+              shmwarden_incident_timestamp_seconds{cause!~"node_memory|system_fd_limit"}
+                unless on (job, instance, mount) shmwarden_mount_info{workload=""}
+          ) > time() - 600
         labels: {severity: warning, audience: owner}
         annotations:
           summary: A workload reached a limit or was killed for memory.

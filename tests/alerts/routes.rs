@@ -31,11 +31,12 @@ fn threats_to_the_node_page_and_threats_to_a_job_reach_its_owner() {
             name if name.starts_with("Node") && name != "NodeSlowLeak" => "operator-pager",
             _ => "operator-inbox",
         };
-        assert_eq!(receiver(name, ""), expected, "{name}");
+        assert_eq!(receiver(name, "workload=a"), expected, "{name}");
     }
-    assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload_kind=unit user=root"), "operator-inbox");
+    assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload=a workload_kind=unit user=root"), "operator-inbox");
     assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload=(other)"), "operator-inbox");
-    assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload_kind=pod user=root"), "workload-owner");
+    assert_eq!(receiver("ShmwardenWorkloadIncident", ""), "operator-inbox");
+    assert_eq!(receiver("ShmwardenWorkloadOOMImminent", "workload=a workload_kind=pod user=root"), "workload-owner");
 }
 
 #[test]

@@ -104,7 +104,7 @@ tests:
                 Workload vision/train-7 on gpu-1 ran out of inodes in mount vision/train-7:/dev/shm at 1970-01-01 00:00:50 UTC. `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
 
-  - name: an incident without a workload is the operator's
+  - name: an incident of the node without a workload is the operator's alone
     interval: 1m
     input_series:
       - series: 'shmwarden_incident_timestamp_seconds{job="shmwarden",instance="gpu-1",cause="system_fd_limit"}'
@@ -120,3 +120,22 @@ tests:
                 Node gpu-1 ran out of file descriptors at 1970-01-01 00:00:50 UTC. `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeincident
       - {eval_time: 2m, alertname: ShmwardenWorkloadIncident, exp_alerts: []}
+
+  - name: a job's own limit does not page when the job is unknown
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_incident_timestamp_seconds{job="shmwarden",instance="gpu-1",cause="memory_limit"}'
+        values: _ 50+0x20
+      - series: 'shmwarden_mount_info{job="shmwarden",instance="gpu-1",mount="/dev/shm"}'
+        values: 1+0x20
+    alert_rule_test:
+      - {eval_time: 2m, alertname: ShmwardenNodeIncident, exp_alerts: []}
+      - eval_time: 2m
+        alertname: ShmwardenWorkloadIncident
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: memory_limit}
+            exp_annotations:
+              summary: A workload reached a limit or was killed for memory.
+              description: >-
+                A workload on gpu-1 had a process killed at its memory limit at 1970-01-01 00:00:50 UTC. `shmwarden incidents` on the node shows the largest holders.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident

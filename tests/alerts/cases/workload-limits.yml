@@ -202,3 +202,19 @@ tests:
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadslowleak
       - {eval_time: 16m, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
       - {eval_time: 16m, alertname: ShmwardenNodeSlowLeak, exp_alerts: []}
+
+  - name: a container that is its own workload is named once
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="open_fds",workload="web",container="web"}'
+        values: 0.95+0x8
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: ShmwardenWorkloadLimitAlmostReached
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: open_fds, workload: web, container: web}
+            exp_annotations:
+              summary: A workload has used over 90% of one of its limits.
+              description: >-
+                Workload web on gpu-1 has used 95% of its file descriptors. No process stands out: run `shmwarden status` on the node.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached

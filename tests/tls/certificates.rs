@@ -27,6 +27,7 @@ fn each_client_auth_type_admits_whom_go_admits() {
             ("NoClientCert", [200, 200, 200, 200]),
             ("RequestClientCert", [200, 200, 200, 200]),
             ("RequireAnyClientCert", [0, 200, 200, 200]),
+            ("VerifyClientCertIfGiven", [200, 0, 0, 0]),
             ("VerifyClientCertIfGiven\n  client_ca_file: ca.crt", [200, 200, 0, 0]),
             ("RequireAndVerifyClientCert\n  client_ca_file: ca.crt", [0, 200, 0, 0]),
         ] {

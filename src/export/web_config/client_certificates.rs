@@ -57,8 +57,11 @@ impl ClientCertificates {
         };
         // The toolkit accepts some of these, and then admits anybody while the file looks strict.
         let unverified = |key| Err(format!("{key} has no effect without client_auth_type: RequireAndVerifyClientCert"));
+        let required = policy.is_some_and(|policy| policy.required) || file.client_allowed_sans.is_some();
         let authorities = match (policy.is_some_and(|policy| policy.verified), authorities) {
             (true, Some(certificates)) => Some(Authorities::new(certificates, provider)?),
+            // The toolkit's own samples have this. No certificate is trusted, and none is needed.
+            (true, None) if !required => Some(Authorities::new(Vec::new(), provider)?),
             (true, None) => return Err(format!("{} needs client_ca_file or client_ca", file.client_auth_type)),
             (false, Some(_)) => {
                 return unverified(if file.client_ca.is_empty() { "client_ca_file" } else { "client_ca" });
@@ -69,8 +72,8 @@ impl ClientCertificates {
         if file.client_allowed_sans.as_ref().is_some_and(Vec::is_empty) {
             return Err("client_allowed_sans is empty, which would admit nobody".into());
         }
-        Ok(policy.map(|policy| Self {
-            required: policy.required || file.client_allowed_sans.is_some(),
+        Ok(policy.map(|_| Self {
+            required,
             authorities,
             allowed_names: file.client_allowed_sans.clone().unwrap_or_default(),
             algorithms: provider.signature_verification_algorithms,
@@ -90,7 +93,8 @@ impl ClientCertVerifier for ClientCertificates {
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.authorities.as_ref().map_or(&[], |authorities| authorities.chains.root_hint_subjects())
+        let chains = self.authorities.as_ref().and_then(|authorities| authorities.chains.as_ref());
+        chains.map_or(&[], |chains| chains.root_hint_subjects())
     }
 
     fn verify_client_cert(
@@ -134,7 +138,8 @@ impl ClientCertVerifier for ClientCertificates {
 #[derive(Debug)]
 struct Authorities {
     certificates: Vec<CertificateDer<'static>>,
-    chains: Arc<dyn ClientCertVerifier>,
+    /// `None` if there are no certificates.
+    chains: Option<Arc<dyn ClientCertVerifier>>,
 }
 
 impl Authorities {
@@ -143,13 +148,15 @@ impl Authorities {
         for (number, certificate) in (1..).zip(&certificates) {
             roots.add(certificate.clone()).map_err(|error| format!("client authority {number}: {error}"))?;
         }
-        let chains = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build();
+        let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        let chains = (!certificates.is_empty()).then(|| builder.build()).transpose();
         Ok(Self { certificates, chains: chains.map_err(|error| format!("client authorities: {error}"))? })
     }
 
     fn verify(&self, leaf: &CertificateDer, intermediates: &[CertificateDer], now: UnixTime) -> Result<(), Error> {
         if !self.certificates.iter().any(|certificate| certificate == leaf) {
-            return self.chains.verify_client_cert(leaf, intermediates, now).map(drop);
+            let chains = self.chains.as_ref().ok_or(CertificateError::UnknownIssuer)?;
+            return chains.verify_client_cert(leaf, intermediates, now).map(drop);
         }
         // Go admits a client whose own certificate is listed. webpki would not when it says CA:TRUE,
         // as one made by `openssl req -x509` does.

@@ -1,4 +1,4 @@
-mod remote;
+mod command;
 mod report_file;
 mod summary;
 
@@ -58,7 +58,7 @@ pub fn run(args: Args) -> Outcome {
     if args.json {
         files.push(ReportFile::on_stdout()?);
     }
-    let (client, elsewhere) = remote::client_in(&args.command).unzip();
+    let (client, elsewhere) = command::client_in(&args.command).unzip();
     if let Some(client) = client.filter(|_| !args.quiet) {
         notify(&format!(
             "{client} runs the job out of sight, so only its output is read. For measurements, have {client} start `shmwarden run`."
@@ -66,7 +66,7 @@ pub fn run(args: Args) -> Outcome {
     }
     let user = User { args: &args, files, elsewhere };
     let plan = Plan {
-        read_output: !args.direct_output,
+        read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
         watch: &|post| observe::watch(post, config.catalogue(), &user),
         watchers_files: user.files.iter().map(AsRawFd::as_raw_fd).collect(),
     };

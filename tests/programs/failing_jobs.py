@@ -5,6 +5,7 @@ job uses whatever it defines in the place that its comment says.
 """
 
 import os
+import runpy
 import sys
 import time
 
@@ -15,8 +16,7 @@ import torch.utils.data
 loader_options = {"num_workers": 4}
 fix = {"torch": torch, "DataLoader": lambda _, **options: loader_options.update(options)}
 if os.path.exists("fix.py"):
-    with open("fix.py") as file:
-        exec(file.read(), fix)
+    fix = runpy.run_path("fix.py", fix)
 
 
 def share_models():

@@ -97,6 +97,22 @@ fn pdb_edits_lines_and_pages_help() {
 }
 
 #[test]
+fn an_interactive_shell_has_job_control() {
+    in_terminal("", "", |terminal| {
+        terminal.wait_for("succeeded");
+        terminal.enter("clear; PS1='inner> ' shmwarden run -- bash --norc");
+        terminal.wait_for("inner>");
+        terminal.enter("sh -c 'echo started $((6 * 7)); exec cat'");
+        terminal.wait_for("started 42");
+        terminal.press(&["C-z"]);
+        terminal
+            .wait_until("the inner shell is back", |screen| screen.contains("Stopped") && screen.ends_with("inner>"));
+        terminal.enter("exec true");
+        terminal.wait_for("succeeded");
+    });
+}
+
+#[test]
 fn curses_gets_single_keys() {
     let script = "
 import curses

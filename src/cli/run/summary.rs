@@ -15,9 +15,13 @@ use crate::watch::observe::News;
 use crate::watch::{LeftBehind, Peaks, ProcessPeak, Report, State};
 
 /// How many files or processes are named.
-const EXAMPLES: usize = 3;
+const EXAMPLES: usize = 2;
 
 pub fn write(out: &mut impl Write, news: News, width: Option<usize>) -> io::Result<()> {
+    if !matches!(news, News::Ended { report, .. } if report.diagnosis.findings.is_empty()) {
+        // Sets a finding off from the traceback above it.
+        writeln!(out)?;
+    }
     match news {
         News::Warning(finding) => {
             headline(out, "the job is near a limit.")?;

@@ -29,7 +29,7 @@ use crate::model::{Cause, Resource, Segment};
 use crate::{probe, text};
 
 /// A job that prints an error and is still there after this long has hung, or carries on.
-const DYING_TIME: Duration = Duration::from_secs(2);
+const DYING_TIME: Duration = Duration::from_secs(5);
 /// With less output than this after a diagnosis, it is still on the screen when the job ends.
 const SCREENFUL: usize = 1000;
 /// The usage ratio at which each limit is warned of. Memory is routinely run fuller than the rest.

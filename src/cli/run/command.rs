@@ -1,0 +1,32 @@
+//! The commands that cannot be watched in the usual way.
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::path::Path;
+
+use crate::diagnosis::Place;
+
+/// These only ask for a job to be run, so that its processes are not their descendants.
+const CLIENTS: [(&str, Place); 6] = [
+    ("docker", Place::Docker),
+    ("nerdctl", Place::Docker),
+    ("docker-compose", Place::Compose),
+    ("kubectl", Place::Kubernetes),
+    ("srun", Place::Slurm),
+    ("ssh", Place::Unknown),
+];
+const SHELLS: [&str; 8] = ["sh", "ash", "bash", "dash", "fish", "ksh", "tcsh", "zsh"];
+
+/// The client that `command` runs, and where that puts the job.
+pub fn client_in(command: &[OsString]) -> Option<(&'static str, Place)> {
+    let program = command.iter().filter_map(|word| Path::new(word).file_name()).find(|name| *name != "sudo")?;
+    CLIENTS.into_iter().find(|(name, _)| program == *name)
+}
+
+/// Whether `command` is a shell with no script to run. A shell does its job control on its standard
+/// error, which must then be the real terminal.
+pub fn is_interactive_shell(command: &[OsString]) -> bool {
+    let program = Path::new(&command[0]).file_name().unwrap_or_default();
+    let only_options = command[1..].iter().all(|word| word.as_encoded_bytes().starts_with(b"-"));
+    SHELLS.iter().any(|shell| program == *shell) && only_options && std::io::stdin().is_terminal()
+}

@@ -143,6 +143,8 @@ fn write(out: &mut impl Write, args: &Args, loaders: Loaders, room: Room, answer
             if loaders.count > 1 { format!("{} x ", text::counted(loaders.count, "loader")) } else { String::new() };
         let batch = text::bytes(loaders.batch_bytes);
         writeln!(out, "  {times}({workers} x {} prefetched + 2 in the loop) x {batch}", loaders.prefetch)?;
+    }
+    if answer.workers > 0 && args.shm_size.is_none() {
         let size = sizing::flag_size(answer.recommended_shm_bytes);
         writeln!(out, "  With room to spare, that is a /dev/shm of {size}. Batches that the loop keeps are extra.")?;
     }

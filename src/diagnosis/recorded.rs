@@ -35,11 +35,12 @@ impl Measured {
             let of_the_node = matches!(incident.cause, Cause::NodeMemory | Cause::SystemFdLimit);
             // A full mount refuses everybody, and a worker's name is in its receiver's error too.
             let may_be_its = in_this_shm || of_the_owner && (pids.is_empty() || !is_a_kill(incident.cause));
-            let fits = may_be_its && earlier_by <= SAME_FAILURE && incident.source != Source::Inferred;
+            let fits = same_pid || may_be_its && earlier_by <= SAME_FAILURE;
             let description =
                 format!("The agent recorded at {}: {}.", text_of(incident.time, earlier_by), incident.summary());
             let hit = Hit { cause: incident.cause, description };
-            if same_pid && incident.source != Source::Inferred || fits && log.points_at(incident.cause) {
+            let explains = log.points_at(incident.cause) || same_pid && !log.has_error();
+            if fits && explains && incident.source != Source::Inferred {
                 self.hits.push(hit);
             } else if same_pid || in_this_shm || of_the_owner || of_the_node || origin.owner == 0 {
                 self.nearby_hits.push(hit);

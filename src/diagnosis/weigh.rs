@@ -96,6 +96,10 @@ impl<'a> Scales<'a> {
         }
     }
 
+    fn is_proved_by_text(&self, cause: Cause) -> bool {
+        self.sightings.iter().any(|sighting| sighting.message.proves(cause))
+    }
+
     fn names(&self) -> impl Iterator<Item = &'a String> + use<'a> {
         self.sightings.iter().flat_map(|sighting| &sighting.names)
     }
@@ -127,8 +131,11 @@ impl<'a> Scales<'a> {
         }
         let started = self.measured.job.map(|job| job.started);
         let left_by_job = self.measured.files.iter().filter(|file| started.is_some_and(|started| file.born >= started));
-        let unfilled = |file: &&ShmFile| file.size_bytes.saturating_sub(file.allocated_bytes) > usage.free();
-        if let Some(file) = self.named_files().chain(left_by_job).find(unfilled) {
+        let unfilled = |file: &ShmFile| file.size_bytes.saturating_sub(file.allocated_bytes);
+        // The room has come back since, but a file that the error names still shows the refusal.
+        let refused = self.named_files().find(|file| unfilled(file) > 0 && self.is_proved_by_text(Cause::ShmFull));
+        let too_large = || self.named_files().chain(left_by_job).find(|file| unfilled(file) > usage.free());
+        if let Some(file) = refused.or_else(too_large) {
             let (name, size) = (&file.name, text::bytes(file.size_bytes));
             self.add(
                 Lean::Confirms,

@@ -181,3 +181,20 @@ fn a_job_that_hangs_on_is_examined_alive() {
         assert_first(&explain(), "fd_limit", "likely");
     });
 }
+
+#[test]
+fn too_many_workers_are_confirmed_after_the_mount_has_emptied() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        mount_tmpfs("/dev/shm", "size=13m");
+        // The loop waits for the first refusal, whose file keeps its name and gets no blocks.
+        let slowly = "import glob, time\n    seen = set()\n    while not seen & (now := set(glob.glob('/dev/shm/torch_*'))):\n        \
+                      seen = now\n        time.sleep(0.5)";
+        let job = Program { python: &python, setup: "" };
+        let result = job.explained(&load(1 << 20, 64, slowly));
+        assert_first(&result, "shm_full", "confirmed");
+        let fitting = snippet(&result["findings"][0], "fewer_workers");
+        assert_eq!(fitting, "DataLoader(..., num_workers=1, prefetch_factor=1)");
+        job.passes(&load(1 << 20, 64, "pass").replace("num_workers=2", "num_workers=1, prefetch_factor=1"));
+    });
+}

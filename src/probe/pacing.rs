@@ -1,7 +1,8 @@
 //! Keeps the inventory within its share of a core.
 //!
-//! CPU time is earned at a steady rate and spent in rounds. A round has a fixed part, listing the
-//! mounts and putting the inventory together; what is left goes to reading processes.
+//! CPU time is earned as it passes and spent in rounds. A round has a fixed part, listing the
+//! mounts and putting the inventory together; what is left goes to reading processes. The share is
+//! a ceiling: beyond a part of it, only as much is earned as keeps the data fresh.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -12,6 +13,23 @@ use super::{Options, sys};
 const FIXED_PARTS_A_ROUND: u32 = 4;
 /// Limits are read between rounds, so a round reads processes for no longer than this.
 const LONGEST_ALLOWANCE: Duration = Duration::from_millis(400);
+/// This part of the share is earned whether or not anything is about to go stale.
+const ALWAYS_EARNED: f64 = 1.0 / 3.0;
+/// The ages that the rest of the share is there to keep.
+const HOLDERS_AGE: Duration = Duration::from_secs(65);
+const LISTING_AGE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    /// The CPU time that it would take to read every process that has run.
+    pub backlog: Duration,
+    /// The same, with each process counted as many times as it should be read more often.
+    pub by_urgency: Duration,
+    /// A mount has changed after being still, which waives the interval but never the budget.
+    pub woken: bool,
+    /// A mount is filling up, which is worth the whole share.
+    pub pressing: bool,
+}
 
 #[derive(Default)]
 pub struct Pacing {
@@ -23,16 +41,19 @@ pub struct Pacing {
 }
 
 impl Pacing {
-    /// The CPU time for reading processes, if a round is due. `woken` waives the interval, but
-    /// never the budget.
-    pub fn allowance(&mut self, options: &Options, woken: bool, now: Duration) -> Option<Duration> {
-        let needed = self.fixed_cost * FIXED_PARTS_A_ROUND;
+    /// The CPU time for reading processes, if a round is due.
+    pub fn allowance(&mut self, options: &Options, demand: Demand, now: Duration) -> Option<Duration> {
+        let needed = (self.fixed_cost * FIXED_PARTS_A_ROUND).min(self.fixed_cost + demand.backlog);
         let most = needed.max(self.fixed_cost + LONGEST_ALLOWANCE);
         let elapsed = self.earned_at.replace(now).map_or(Duration::MAX, |earlier| now - earlier);
-        self.credit = (self.credit + elapsed.as_secs_f64() * options.cpu_share).min(most.as_secs_f64());
+        let to_stay_fresh =
+            demand.by_urgency.div_duration_f64(HOLDERS_AGE) + self.fixed_cost.div_duration_f64(LISTING_AGE);
+        let least = options.cpu_share * if demand.pressing { 1.0 } else { ALWAYS_EARNED };
+        let share = to_stay_fresh.clamp(least, options.cpu_share);
+        self.credit = (self.credit + elapsed.as_secs_f64() * share).min(most.as_secs_f64());
         // Ticks are not exactly a second apart, and one that is a little early must not be lost.
         let on_time = now + Duration::from_millis(100) >= self.last_round + options.inventory_interval;
-        ((woken || on_time) && self.credit >= needed.as_secs_f64())
+        ((demand.woken || on_time) && self.credit >= needed.as_secs_f64())
             .then(|| Duration::from_secs_f64(self.credit).saturating_sub(self.fixed_cost))
     }
 
@@ -75,8 +96,9 @@ mod tests {
     fn an_hour(fixed: Duration, wanted: Duration) -> (f64, u32) {
         let options = Options { cpu_share: 0.01, ..Config::default().probe_options() };
         let (mut pacing, mut spent, mut rounds) = (Pacing::default(), Duration::ZERO, 0);
+        let demand = Demand { backlog: wanted, by_urgency: wanted, ..Demand::default() };
         for now in (100..3700).map(Duration::from_secs) {
-            if let Some(allowance) = pacing.allowance(&options, false, now) {
+            if let Some(allowance) = pacing.allowance(&options, demand, now) {
                 let on_processes = wanted.min(allowance);
                 pacing.charge(fixed + on_processes, on_processes, now);
                 spent += fixed + on_processes;
@@ -92,6 +114,12 @@ mod tests {
             let (share, _) = an_hour(Duration::from_millis(fixed), Duration::from_secs(10));
             assert!((0.009..0.0105).contains(&share), "{fixed} ms: {share}");
         }
+    }
+
+    #[test]
+    fn a_node_that_is_cheap_to_keep_fresh_leaves_most_of_the_share_unused() {
+        let (share, rounds) = an_hour(Duration::from_millis(30), Duration::from_millis(40));
+        assert!(share < 0.004 && rounds > 3600 / 25, "{share} of a core for {rounds} rounds");
     }
 
     #[test]

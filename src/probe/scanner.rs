@@ -4,7 +4,7 @@ use std::time::Duration;
 use super::inventory::{Choice, Inventories};
 use super::limit_hits::LimitHits;
 use super::mounts::Mounts;
-use super::pacing::Pacing;
+use super::pacing::{Demand, Pacing};
 use super::processes::Processes;
 use super::workloads::Workloads;
 use super::{Depth, Options, ProbeChoice, ProbeError, bpf, guard, mapping_counts, node, sys, view};
@@ -110,7 +110,12 @@ impl Scanner {
         let between = guard::cpu_spent();
         self.cost.limits += between - before;
 
-        if let Some(allowance) = self.pacing.allowance(&self.options, self.woken, began) {
+        let demand = Demand {
+            woken: self.woken,
+            pressing: self.inventories.is_filling(&self.mounts),
+            ..self.inventories.holders.demand(&self.processes, self.node.max_map_count)
+        };
+        if let Some(allowance) = self.pacing.allowance(&self.options, demand, began) {
             let on_processes = self.take_inventory(Depth::Routine, Some(allowance))?;
             let total = guard::cpu_spent() - between;
             self.pacing.charge(total, on_processes, began);

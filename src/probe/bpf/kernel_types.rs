@@ -1,7 +1,7 @@
 //! The running kernel's BTF, cut down to the types that a program names.
 //!
-//! aya would parse all 170,000 types twice and search them for each of ours, which takes 100 ms
-//! and 40 MB at the start of every command. The few hundred that matter take 5 ms to pick out.
+//! aya would parse all of the types twice and search them for each of ours at the start of every
+//! command. Only a few hundred matter.
 
 use std::io;
 
@@ -36,6 +36,10 @@ pub struct KernelTypes {
     strings: usize,
     /// Where each type starts, and then where the last ends. The first has the id 1.
     starts: Vec<u32>,
+    /// The ids of structs and enums.
+    records: Vec<u32>,
+    /// The place of each function's name among the strings, and its id.
+    functions: Vec<(u32, u32)>,
 }
 
 impl KernelTypes {
@@ -47,9 +51,15 @@ impl KernelTypes {
     fn index(bytes: Vec<u8>) -> Option<Self> {
         let (types, strings) = sections(&bytes)?;
         let (mut at, mut starts) = (types.start, Vec::new());
-        while at < types.end {
+        let (mut records, mut functions) = (Vec::new(), Vec::new());
+        while at + 12 <= types.end {
             starts.push(at as u32);
-            let info = Fields(bytes.get(at + 4..)?).u32()?;
+            let info = word_at(&bytes, at + 4);
+            match kind(info) {
+                STRUCT | ENUM => records.push(starts.len() as u32),
+                FUNCTION => functions.push((word_at(&bytes, at), starts.len() as u32)),
+                _ => {}
+            }
             let members = (info & 0xffff) as usize;
             at += 12
                 + match kind(info) {
@@ -62,12 +72,16 @@ impl KernelTypes {
                 };
         }
         starts.push(at as u32);
-        (at == types.end).then_some(Self { bytes, strings: strings.start, starts })
+        (at == types.end).then_some(Self { bytes, strings: strings.start, starts, records, functions })
     }
 
     /// The id by which a program is attached to this function.
     pub fn function(&self, name: &str) -> Option<u32> {
-        self.of_kind(FUNCTION).find(|&id| self.name(id) == name.as_bytes())
+        let name = format!("{name}\0");
+        let mut places = memchr::memmem::find_iter(&self.bytes[self.strings..], &name).map(|place| place as u32);
+        let starts_string = |place: u32| self.bytes[self.strings + place as usize - 1] == 0;
+        let named_at = |place| self.functions.iter().find(|function| function.0 == place).map(|function| function.1);
+        places.find_map(|place| starts_string(place).then(|| named_at(place)).flatten())
     }
 
     /// The structs and enums that `object` has a name for, with all that they contain.
@@ -77,7 +91,7 @@ impl KernelTypes {
         let wanted: HashSet<_> =
             names.map(|name| &name[..memchr::memmem::find(name, b"___").unwrap_or(name.len())]).collect();
         let mut subset = Subset { strings: vec![0], ..Subset::default() };
-        for id in self.of_kind(STRUCT).chain(self.of_kind(ENUM)).filter(|&id| wanted.contains(self.name(id))) {
+        for &id in self.records.iter().filter(|&&id| wanted.contains(self.name(id))) {
             subset.include(id);
         }
         let (mut types, mut copied) = (Vec::new(), 0);
@@ -116,16 +130,8 @@ impl KernelTypes {
         Some(words)
     }
 
-    fn of_kind(&self, wanted: u32) -> impl Iterator<Item = u32> {
-        (1..self.starts.len() as u32).filter(move |&id| kind(self.word(id, 1)) == wanted)
-    }
-
-    fn word(&self, id: u32, index: usize) -> u32 {
-        Fields(&self.bytes[self.starts[id as usize - 1] as usize + 4 * index..]).u32().unwrap_or(0)
-    }
-
     fn name(&self, id: u32) -> &[u8] {
-        self.string(self.word(id, 0))
+        self.string(word_at(&self.bytes, self.starts[id as usize - 1] as usize))
     }
 
     fn string(&self, offset: u32) -> &[u8] {
@@ -161,6 +167,10 @@ impl Subset {
         self.strings.extend(text.iter().chain(&[0]));
         offset
     }
+}
+
+fn word_at(bytes: &[u8], at: usize) -> u32 {
+    u32::from_ne_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
 }
 
 fn kind(info: u32) -> u32 {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::holdings::Round;
 use crate::model::{BlindSpot, BlindSpots, HashMap, Holder, ProcessId, Segment, SegmentId};
 use crate::probe::guard::Guard;
-use crate::probe::pacing::Allowance;
+use crate::probe::pacing::{Allowance, Demand};
 use crate::probe::processes::{Processes, Tracked};
 use crate::probe::sys;
 
@@ -31,14 +31,20 @@ pub struct Known {
     /// The process's CPU time before it was read. `None` makes it due again.
     pub cpu: Option<Duration>,
     read_at: Duration,
+    cost: Duration,
     /// Its descriptors and mappings then.
     handles: u64,
-    left_out: u64,
+    pub left_out: u64,
 }
 
 impl Known {
     fn is_current(&self, tracked: &Tracked) -> bool {
         self.cpu.is_some() && self.cpu == tracked.cpu
+    }
+
+    fn urgency(&self, tracked: &Tracked, max_map_count: Option<u64>) -> u32 {
+        let grown = handles(tracked) > self.handles + self.handles / 20 + 16;
+        if grown || tracked.process.nearest_limit_ratio(max_map_count) >= 0.5 { URGENCY } else { 1 }
     }
 }
 
@@ -46,6 +52,21 @@ impl Holders {
     /// Makes the processes read since `uptime` due again.
     pub fn distrust_since(&mut self, uptime: Duration) {
         self.known.values_mut().filter(|known| known.read_at >= uptime).for_each(|known| known.cpu = None);
+    }
+
+    /// The work that is waiting, going by what each process cost the last time.
+    pub fn demand(&self, processes: &Processes, max_map_count: Option<u64>) -> Demand {
+        let mut demand = Demand::default();
+        for tracked in processes.tracked.values() {
+            let (cost, urgency) = match self.known.get(&tracked.process.id) {
+                Some(known) if known.is_current(tracked) => continue,
+                Some(known) => (known.cost, known.urgency(tracked, max_map_count)),
+                None => (Duration::from_micros(100 + handles(tracked)), URGENCY),
+            };
+            demand.backlog += cost;
+            demand.by_urgency += cost * urgency;
+        }
+        demand
     }
 
     /// Reads the processes that have run since they were last read, most overdue first, until the
@@ -62,22 +83,19 @@ impl Holders {
                     continue;
                 }
                 Some(_) if choice.only_new => continue,
-                Some(known) => {
-                    let grown = handles(tracked) > known.handles + known.handles / 20 + 16;
-                    let urgent = grown || tracked.process.nearest_limit_ratio(choice.max_map_count) >= 0.5;
-                    (now - known.read_at) * if urgent { URGENCY } else { 1 }
-                }
+                Some(known) => (now - known.read_at) * known.urgency(tracked, choice.max_map_count),
             };
             due.push((overdue, tracked.process.id, tracked.process.ipc_namespace));
         }
         due.sort_by_key(|&(overdue, ..)| std::cmp::Reverse(overdue));
 
         let (round, allowance) = (round.clone(), Allowance::new(choice.allowance));
-        let jobs = due.into_iter().map(|(_, id, ipc_namespace)| (id, (id, ipc_namespace)));
+        let held_before = |id| self.known.get(&id).map_or(0, |known| known.segments.len());
+        let jobs = due.into_iter().map(|(_, id, ipc_namespace)| (id, (id, ipc_namespace, held_before(id))));
+        let read =
+            move |(id, ipc_namespace, held_before)| allowance.spend(|| round.read(id, ipc_namespace, held_before));
         let mut stuck = 0;
-        for (id, result) in
-            self.guard.run(jobs, move |(id, ipc_namespace)| allowance.spend(|| round.read(id, ipc_namespace)))
-        {
+        for (id, result) in self.guard.run(jobs, read) {
             let Some(tracked) = processes.get_mut(id) else { continue };
             let mut known = Known { cpu: tracked.cpu, read_at: now, ..Known::default() };
             match result {
@@ -92,7 +110,7 @@ impl Holders {
                         libraries: holdings.libraries,
                         true_at: now,
                     });
-                    (known.segments, known.left_out) = (holdings.segments, holdings.left_out);
+                    (known.segments, known.left_out, known.cost) = (holdings.segments, holdings.left_out, cost);
                     self.unnamed.extend(holdings.described.into_iter().map(|segment| (segment.id, segment)));
                 }
                 Some(Some((Err(error), _))) if sys::is_gone(&error) => {

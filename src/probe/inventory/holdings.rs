@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex};
 use memchr::memmem;
 use rustix::fs::FileType;
 
+use super::room::Room;
 use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, ProcessId, Segment, SegmentId};
 use crate::probe::bpf::Iterators;
-use crate::probe::proc::ProcessFolder;
 use crate::probe::proc::maps::{self, Mapping};
+use crate::probe::proc::{self, ProcessFolder};
 use crate::probe::sys::{self, FileStatus};
 
 const DELETED: &[u8] = b" (deleted)";
@@ -24,7 +25,10 @@ pub struct Round {
     pub internal: Option<Device>,
     pub iterators: Option<Arc<Iterators>>,
     pub libraries: Vec<String>,
-    pub most_segments: usize,
+    /// By one process.
+    pub most_held: usize,
+    pub segments: Room,
+    pub holdings: Room,
     /// Segments that a listing or an earlier process has described. Forked workers share thousands.
     pub described: Mutex<HashSet<SegmentId>>,
 }
@@ -40,15 +44,27 @@ pub struct Holdings {
     pub mappings: u64,
     pub libraries: u32,
     pub left_out: u64,
+    /// `segments` is in order, and takes no more.
+    full: bool,
+}
+
+impl Holdings {
+    fn tidy(&mut self) {
+        // A stable sort, because it profits from runs that are in order already.
+        self.segments.sort();
+        self.segments.dedup();
+    }
 }
 
 impl Round {
-    pub fn read(&self, id: ProcessId, ipc_namespace: Option<u32>) -> io::Result<Holdings> {
+    /// `held_before` is how many segments are on record for the process.
+    pub fn read(&self, id: ProcessId, ipc_namespace: Option<u32>, held_before: usize) -> io::Result<Holdings> {
         let through_bpf = self.iterators.as_ref().and_then(|iterators| self.read_through_bpf(iterators, id));
         let mut holdings = through_bpf.map_or_else(|| self.read_through_proc(id, ipc_namespace), Ok)?;
-        holdings.segments.sort_unstable();
-        holdings.segments.dedup();
-        holdings.segments.shrink_to_fit();
+        holdings.tidy();
+        let kept = self.holdings.swap(held_before, holdings.segments.len());
+        holdings.left_out += (holdings.segments.len() - kept) as u64;
+        holdings.segments = holdings.segments[..kept].to_vec();
         Ok(holdings)
     }
 
@@ -82,22 +98,28 @@ impl Round {
     fn read_descriptors(&self, process: &ProcessFolder, holdings: &mut Holdings) -> io::Result<()> {
         let folder = sys::open_folder(process, c"fd")?;
         let mut denied = None;
-        sys::each_entry(&folder, |number| match FileStatus::behind_link(&folder, number) {
-            Ok(status) if self.is_watched(status.device()) && status.file_type() == FileType::RegularFile => {
-                holdings.shm_fds += 1;
-                self.note_descriptor(&folder, number, &status, holdings);
+        proc::each_descriptor(&folder, |number| {
+            match FileStatus::behind_link(&folder, number) {
+                Ok(status) if self.is_watched(status.device()) && status.file_type() == FileType::RegularFile => {
+                    holdings.shm_fds += 1;
+                    self.note_descriptor(&folder, number, &status, holdings);
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    if error.kind() == io::ErrorKind::PermissionDenied && link_target(&folder, number).is_none() {
+                        denied = Some(error);
+                    }
+                    return false;
+                }
             }
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && link_target(&folder, number).is_none() => {
-                denied = Some(error);
-            }
-            _ => {}
+            true
         })?;
         denied.map_or(Ok(()), Err)
     }
 
     fn note_descriptor(&self, folder: impl AsFd, number: &CStr, status: &FileStatus, holdings: &mut Holdings) {
         let (id, facts) = (status.id(), status.facts());
-        if self.hold(id, holdings) && facts.links == 0 && self.claim(id) {
+        if self.hold(id, holdings) && facts.links == 0 && self.claim(id, holdings) {
             match link_target(folder, number) {
                 Some(path) => holdings.described.push(self.describe(id, &path, Some(facts))),
                 None => self.release(id),
@@ -117,7 +139,7 @@ impl Round {
         let ipc_namespace = if is_sysv { ipc_namespace.unwrap_or(u32::MAX) } else { 0 };
         let id = SegmentId { device: mapping.device, ipc_namespace, inode: mapping.inode };
         let may_be_unlinked = mapping.path.ends_with(DELETED) || Some(mapping.device) == self.internal;
-        if !(self.hold(id, holdings) && may_be_unlinked && self.claim(id)) {
+        if !(self.hold(id, holdings) && may_be_unlinked && self.claim(id, holdings)) {
             return;
         }
         let link = mapping.link();
@@ -134,22 +156,33 @@ impl Round {
 
     /// Returns whether there was room for it.
     pub(super) fn hold(&self, id: SegmentId, holdings: &mut Holdings) -> bool {
-        // A segment that is both open and mapped is pushed twice.
-        let room = holdings.segments.len() < self.most_segments.saturating_mul(2);
-        if room {
-            holdings.segments.push(id);
-        } else {
-            holdings.left_out += 1;
+        // A segment is pushed for each descriptor and each mapping, so there may be room after all.
+        if !holdings.full && holdings.segments.len() >= self.most_held.saturating_mul(2) {
+            holdings.tidy();
+            holdings.full = holdings.segments.len() > self.most_held;
         }
-        room
+        if !holdings.full {
+            holdings.segments.push(id);
+        } else if holdings.segments.binary_search(&id).is_err() {
+            holdings.left_out += 1;
+            return false;
+        }
+        true
     }
 
     pub(super) fn is_claimed(&self, id: SegmentId) -> bool {
         self.described.lock().is_ok_and(|described| described.contains(&id))
     }
 
-    pub(super) fn claim(&self, id: SegmentId) -> bool {
-        self.described.lock().is_ok_and(|mut described| described.insert(id))
+    /// Returns whether it falls to this read to describe the segment.
+    pub(super) fn claim(&self, id: SegmentId, holdings: &mut Holdings) -> bool {
+        let Ok(mut described) = self.described.lock() else { return false };
+        if described.contains(&id) {
+            return false;
+        }
+        let has_room = self.segments.take(holdings.described.len());
+        holdings.left_out += u64::from(!has_room);
+        has_room && described.insert(id)
     }
 
     fn release(&self, id: SegmentId) {

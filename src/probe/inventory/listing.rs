@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::FileType;
 
+use super::room::Room;
 use crate::model::{BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, Segment, Uid};
 use crate::probe::mounts::Totals;
 use crate::probe::route::OpenTmpfs;
@@ -22,7 +23,8 @@ pub struct Listed {
     pub totals: Totals,
 }
 
-struct Walk {
+struct Walk<'a> {
+    room: &'a Room,
     device: Device,
     max_files_per_user: usize,
     kept_by_user: HashMap<Uid, usize>,
@@ -31,9 +33,10 @@ struct Walk {
     listed: Listed,
 }
 
-pub fn list(mount: &Mount, max_files_per_user: usize) -> io::Result<Listed> {
+pub fn list(mount: &Mount, max_files_per_user: usize, room: &Room) -> io::Result<Listed> {
     let root = OpenTmpfs::reopen(mount)?.root()?;
     let mut walk = Walk {
+        room,
         device: mount.device,
         max_files_per_user,
         kept_by_user: HashMap::default(),
@@ -46,7 +49,7 @@ pub fn list(mount: &Mount, max_files_per_user: usize) -> io::Result<Listed> {
     Ok(Listed { totals: (after.bytes, after.inodes), ..walk.listed })
 }
 
-impl Walk {
+impl Walk<'_> {
     /// Returns whether the folder holds only regular files, all of which were kept.
     fn folder(&mut self, folder: &OwnedFd, path: &mut Vec<u8>, depth: usize) -> io::Result<bool> {
         let (prefix, mut plain, mut failure) = (path.len(), true, None);
@@ -112,8 +115,11 @@ impl Walk {
 
     /// The bound is for each user, so that one user's flood hides nobody else's files.
     fn admit(&mut self, uid: Uid) -> bool {
-        let kept = self.kept_by_user.entry(uid).or_default();
-        *kept += 1;
-        *kept <= self.max_files_per_user
+        let kept = self.kept_by_user.get(&uid).copied().unwrap_or(0);
+        let admitted = kept < self.max_files_per_user && self.room.take(kept);
+        if admitted {
+            self.kept_by_user.insert(uid, kept + 1);
+        }
+        admitted
     }
 }

@@ -6,6 +6,7 @@
 mod holders;
 mod holdings;
 pub mod listing;
+mod room;
 pub mod sysv;
 mod through_bpf;
 
@@ -17,6 +18,7 @@ use std::time::Duration;
 pub use holders::Choice;
 use holders::Holders;
 use holdings::Round;
+use room::Room;
 
 use super::guard::Guard;
 use super::mounts::{Mounts, Totals};
@@ -24,7 +26,7 @@ use super::processes::Processes;
 use super::sys::{self, FileStatus};
 use super::{Depth, Options};
 use crate::model::{
-    BlindSpot, BlindSpots, Device, HashMap, Holder, Inventory, Kind, Listing, Moment, Mount, Segment, SegmentId,
+    BlindSpot, BlindSpots, Device, HashMap, Holder, Inventory, Kind, Listing, Moment, Mount, Segment, SegmentId, Usage,
     WallTime,
 };
 
@@ -57,6 +59,7 @@ struct LastListing {
 pub struct Draft {
     began: Moment,
     segments: Vec<Segment>,
+    most_segments: usize,
     round: Arc<Round>,
     blind_spots: BlindSpots,
     stuck_processes: u64,
@@ -81,6 +84,16 @@ impl Inventories {
         self.listed.entry(device).and_modify(|last| last.busy = true);
     }
 
+    /// Whether a mount that is at least half full has grown by a hundredth of its size since its listing.
+    pub fn is_filling(&self, mounts: &Mounts) -> bool {
+        mounts.iter().any(|mount| {
+            let (bytes, inodes) = self.listed.get(&mount.device).map(|last| last.totals).unwrap_or_default();
+            [(mount.bytes, bytes), (mount.inodes, inodes)].into_iter().any(|(now, listed)| {
+                now.is_some_and(|now| now.ratio() >= 0.5 && now.ratio() > listed.map_or(0.0, Usage::ratio) + 0.01)
+            })
+        })
+    }
+
     pub fn begin(&mut self, mounts: &mut Mounts, processes: &Processes, options: &Options, depth: Depth) -> Draft {
         let began = sys::now();
         if mounts.last_added > self.latest.listed.uptime {
@@ -89,6 +102,7 @@ impl Inventories {
         let mut blind_spots = BlindSpots::default();
         let mut segments = self.list_mounts(mounts, options, depth, &mut blind_spots);
         segments.extend(self.list_sysv(processes, &mut blind_spots));
+        let most_segments = room::most_segments(options.max_files_per_user);
         let round = Round {
             mounts: mounts
                 .iter()
@@ -97,10 +111,15 @@ impl Inventories {
             internal: self.internal,
             iterators: processes.iterators.clone(),
             libraries: options.libraries.clone(),
-            most_segments: options.max_files_per_user,
+            most_held: options.max_files_per_user,
+            segments: Room::new(most_segments, segments.len()),
+            holdings: Room::new(
+                room::MOST_HOLDINGS,
+                self.holders.known.values().map(|known| known.segments.len()).sum(),
+            ),
             described: Mutex::new(segments.iter().map(|segment| segment.id).collect()),
         };
-        Draft { began, segments, round: Arc::new(round), blind_spots, stuck_processes: 0 }
+        Draft { began, segments, most_segments, round: Arc::new(round), blind_spots, stuck_processes: 0 }
     }
 
     fn list_mounts(
@@ -131,7 +150,8 @@ impl Inventories {
             .collect();
 
         let most = options.max_files_per_user;
-        let list = move |(mount, before): (Mount, _)| (listing::list(&mount, most), mount.born, before);
+        let room = Room::new(room::most_segments(most), files.len());
+        let list = move |(mount, before): (Mount, _)| (listing::list(&mount, most, &room), mount.born, before);
         for (device, result) in self.mount_guard.run(jobs, list) {
             match result {
                 Some((Ok(mut listed), born, before)) => {
@@ -181,7 +201,7 @@ impl Inventories {
 
     /// Joins the listing to what the processes hold.
     pub fn finish(&mut self, draft: Draft, processes: &Processes) {
-        let Draft { began, mut segments, round, mut blind_spots, stuck_processes } = draft;
+        let Draft { began, mut segments, most_segments, round, mut blind_spots, stuck_processes } = draft;
         let is_watched = |id: &SegmentId| Some(id.device) == round.internal || round.mounts.contains_key(&id.device);
         let mut index: HashMap<SegmentId, u32> =
             segments.iter().zip(0..).map(|(segment, at)| (segment.id, at)).collect();
@@ -192,11 +212,13 @@ impl Inventories {
             for id in known.segments.iter().filter(|id| is_watched(id)) {
                 if let Some(&at) = index.get(id) {
                     holdings.push((at, holders.len() as u32));
+                } else if segments.len() >= most_segments {
+                    blind_spots.add(BlindSpot::UnlistedFiles, 1);
                 } else if let Some(unnamed) = self.holders.unnamed.get(id) {
                     holdings.push((segments.len() as u32, holders.len() as u32));
                     index.insert(*id, segments.len() as u32);
                     segments.push(unnamed.clone());
-                } else {
+                } else if known.left_out == 0 {
                     // Its name has gone since, and only the holder can say whether it is still held.
                     known.cpu = None;
                 }

@@ -82,7 +82,7 @@ impl Round {
     }
 
     fn keep(&self, &Described { id, facts, path }: &Described, holdings: &mut Holdings) {
-        if facts.links == 0 && self.claim(id) {
+        if facts.links == 0 && self.claim(id, holdings) {
             holdings.described.push(if Some(id.device) == self.internal {
                 self.describe(id, &[b"/", path, b" (deleted)"].concat(), Some(facts))
             } else {

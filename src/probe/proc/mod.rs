@@ -14,7 +14,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub use fields::{Limits, Stat, Status};
-use rustix::fs::CWD;
+use rustix::fs::{CWD, SeekFrom};
+use rustix::path::DecInt;
 
 use super::sys::{self, FileStatus};
 use crate::model::{Pid, ProcessId};
@@ -32,6 +33,21 @@ pub fn latest_pid() -> Option<Pid> {
     let buffer = &mut [0; 128];
     let last_word = sys::words(sys::read_once(CWD, c"/proc/loadavg", buffer).ok()?).last()?;
     Some(sys::leading_number(last_word)? as Pid)
+}
+
+/// Visits the names in a freshly opened `fd` folder, and a few that are not there. `visit` says
+/// whether it found the descriptor open.
+pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(&CStr) -> bool) -> io::Result<()> {
+    // The lowest free number is always the next to be used, so counting up finds nearly all of
+    // them, and saves the listing's own lookup of each.
+    let (mut number, mut misses) = (0, 0);
+    while misses <= number / 16 {
+        misses += u32::from(!visit(DecInt::new(number).as_c_str()));
+        number += 1;
+    }
+    // A descriptor's place in the folder is its number, after `.` and `..`.
+    rustix::fs::seek(&folder, SeekFrom::Start(u64::from(number) + 2))?;
+    sys::each_entry(folder, |name| _ = visit(name))
 }
 
 fn numbered_entries(folder: OwnedFd) -> io::Result<Vec<Pid>> {

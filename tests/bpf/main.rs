@@ -1,0 +1,147 @@
+//! The BPF probe against the /proc one, and what happens where it cannot be used.
+
+#[path = "../support/guest.rs"]
+mod guest;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::process::Command;
+
+use serde_json::Value;
+use support::product::BINARY;
+use support::tools::{self, PYTHON};
+use support::{Job, entries, entry, json, json_of, sandbox, scratch, stdout_of};
+
+const PROBES: [&str; 2] = ["procfs", "bpf"];
+
+fn in_repository(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The binary as the last arguments of `wrapper`.
+fn under(wrapper: &str, args: &[&str]) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-ec", &format!("{wrapper} \"$@\""), "wrapper", BINARY]).args(args).current_dir(scratch(""));
+    command
+}
+
+fn held_by(listing: &Value, pid: u32) -> usize {
+    entries(listing, "segments", "holders", vec![pid]).len()
+}
+
+#[test]
+fn the_checked_in_objects_match_their_source() {
+    let needs = ["clang-14", "llvm-strip-14", "/usr/include/bpf/bpf_helpers.h"];
+    if needs.into_iter().all(|name| tools::program(name).is_some()) {
+        let built = tempfile::tempdir().unwrap();
+        stdout_of(Command::new(in_repository("bpf/build")).arg(built.path()));
+        for name in ["iterators.o", "hooks.o"] {
+            let checked_in = std::fs::read(in_repository(&format!("bpf/{name}"))).unwrap();
+            assert!(
+                checked_in == std::fs::read(built.path().join(name)).unwrap(),
+                "bpf/{name} is stale: run bpf/build"
+            );
+        }
+    }
+}
+
+#[test]
+fn both_probes_report_the_same_of_a_varied_node() {
+    sandbox::run_as_root(|| {
+        let said = stdout_of(Command::new(PYTHON).args([&in_repository("tests/bpf/varied_node.py"), BINARY]));
+        assert!(said.starts_with("both probes agree"), "{said}");
+    });
+}
+
+/// The comparison above would also pass if BPF quietly left everything to /proc.
+#[test]
+fn bpf_sees_holders_that_proc_refuses_to_show() {
+    sandbox::run_as_root(|| {
+        let job = Job::python(
+            "os.setuid(1234); fd = create('hidden', 3); map_fd(fd); os.close(fd); os.unlink('/dev/shm/hidden'); pause()",
+        );
+        let ls = |probe| json_of(&mut under("setpriv --bounding-set=-all,+bpf,+perfmon", &["ls", "--probe", probe]));
+        assert_eq!(held_by(&ls("procfs"), job.pid()), 0);
+        let segment = entry(&ls("bpf"), "segments", "holders", vec![job.pid()]);
+        assert_eq!(segment["name"], "hidden");
+        assert_eq!(segment["allocated_bytes"], 3 * rustix::param::page_size());
+    });
+}
+
+#[test]
+fn a_process_that_maps_and_unmaps_without_a_pause_loses_no_segment() {
+    sandbox::run_as_root(|| {
+        let mut job = Job::python(
+            "import random
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+def anonymous(): return libc.mmap(None, PAGE, random.choice([0, 1, 3]), 0x22, -1, 0)
+between = []
+for number in range(500):
+    fd = create(f'kept{number}', 0); map_fd(fd); os.close(fd); os.unlink(f'/dev/shm/kept{number}')
+    between += [anonymous() for _ in range(10)]
+pause()
+while True:
+    at = random.randrange(len(between)); libc.munmap(between[at], PAGE); between[at] = anonymous()",
+        );
+        job.resume();
+        for probe in PROBES.repeat(5) {
+            assert_eq!(held_by(&json(&["ls", "--probe", probe]), job.pid()), 500, "{probe}");
+        }
+    });
+}
+
+#[test]
+fn the_bound_on_what_a_process_holds_counts_segments_and_says_what_it_left_out() {
+    sandbox::run_as_root(|| {
+        std::fs::write(scratch("few.toml"), "[scan]\nmax_files_per_user = 10\n").unwrap();
+        let ls = |probe| json(&["ls", "--probe", probe, "--config", "few.toml"]);
+        let left_out = |listing: &Value| listing["blind_spots"].to_string().contains("unlisted_files");
+        let mut job = Job::python(
+            "fd = os.memfd_create('one')
+for _ in range(200): map_fd(fd)
+pause()
+for _ in range(200): os.memfd_create('many')
+pause()",
+        );
+        for listing in PROBES.map(ls) {
+            assert_eq!((held_by(&listing, job.pid()), left_out(&listing)), (1, false));
+        }
+        job.step();
+        for listing in PROBES.map(ls) {
+            assert!((10..=20).contains(&held_by(&listing, job.pid())) && left_out(&listing), "{listing:#}");
+        }
+    });
+}
+
+#[test]
+fn where_bpf_cannot_work_auto_says_why_and_asking_for_it_fails() {
+    sandbox::run_as_root(|| {
+        let _job = Job::python("create('held'); pause()");
+        let probe_of = |wrapper| json_of(&mut under(wrapper, &["status"]))["probe"].clone();
+        assert_eq!(probe_of("")["kind"], "bpf");
+        std::fs::write(scratch("junk"), "not BTF").unwrap();
+        for (wrapper, why) in [
+            ("setpriv --bounding-set=-bpf,-sys_admin", "CAP_BPF"),
+            ("unshare --user --map-root-user", "user namespace"),
+            ("unshare --pid --fork", "another PID namespace"),
+            ("unshare --time --boottime 1000 --fork", "time namespace"),
+            ("unshare -m sh -ec 'mount -t tmpfs none /sys/kernel/btf; exec \"$@\"' -", "/sys/kernel/btf/vmlinux"),
+            ("unshare -m sh -ec 'mount --bind junk /sys/kernel/btf/vmlinux; exec \"$@\"' -", "unknown form"),
+        ] {
+            let probe = probe_of(wrapper);
+            assert!(probe["kind"] == "procfs" && probe["reason"].as_str().unwrap().contains(why), "{wrapper}: {probe}");
+            entry(&json_of(&mut under(wrapper, &["ls"])), "segments", "name", "held");
+            let refusal = under(wrapper, &["ls", "--probe", "bpf"]).output().unwrap();
+            assert_eq!(refusal.status.code(), Some(1), "{wrapper}");
+            assert!(String::from_utf8_lossy(&refusal.stderr).contains(why), "{wrapper}: {refusal:?}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "boots a virtual machine"]
+fn in_a_guest_the_probes_agree_and_every_limit_hit_becomes_an_incident() {
+    let guest = guest::Guest::with_shmwarden().copy("tests/bpf/varied_node.py", "/guest/varied_node.py");
+    let said = guest.option("--timeout", "1800").run("tests/bpf/guest.py");
+    assert!(said.contains("both probes agree") && said.contains("limit hits recorded"), "{said}");
+}

@@ -14,6 +14,8 @@ static long count_fd_words(u32 round, struct fd_count *count)
 {
     u64 words[WORDS_AT_ONCE] = {};
     u64 left = count->words - round * WORDS_AT_ONCE;
+    // Or the compiler would bound a copy, and the verifier of Linux 6.1 not see that it is the same.
+    barrier_var(left);
     if (left > WORDS_AT_ONCE)
         left = WORDS_AT_ONCE;
     bpf_probe_read_kernel(words, left * sizeof(u64), count->bitmap + round * WORDS_AT_ONCE);
@@ -34,10 +36,14 @@ static __always_inline u64 resident_pages(struct mm_struct *mm)
 {
     struct mm_struct___before_6_2 *old = (void *)mm;
     s64 pages = 0;
-    if (bpf_core_field_exists(old->rss_stat.count))
-        pages = old->rss_stat.count[0].counter + old->rss_stat.count[1].counter + old->rss_stat.count[3].counter;
-    else if (bpf_core_field_exists(mm->rss_stat[0].count))
+    if (bpf_core_field_exists(old->rss_stat.count)) {
+        // That kernel's verifier cannot follow a direct read into this array.
+        s64 counts[4] = {};
+        bpf_core_read(counts, sizeof(counts), &old->rss_stat.count);
+        pages = counts[0] + counts[1] + counts[3];
+    } else if (bpf_core_field_exists(mm->rss_stat[0].count)) {
         pages = mm->rss_stat[0].count + mm->rss_stat[1].count + mm->rss_stat[3].count;
+    }
     return pages > 0 ? pages : 0;
 }
 

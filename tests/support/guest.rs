@@ -49,12 +49,7 @@ impl Guest {
         let output = self.command.arg(script).output();
         let output = output.expect("tests/guest/run should start");
         let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
-        assert!(
-            output.status.success(),
-            "{} failed in the guest ({}):\n{stdout}",
-            script.display(),
-            output.status
-        );
+        assert!(output.status.success(), "{} failed in the guest ({}):\n{stdout}", script.display(), output.status);
         stdout
     }
 }

@@ -27,7 +27,7 @@ pub fn load_types(btf: &[u8]) -> io::Result<OwnedFd> {
     unsafe { bpf(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }
 }
 
-/// `target` is the id of a kernel function. If the verifier refuses, its reasons go to the debug log.
+/// `target` is the id of a kernel function. If the verifier refuses, the error has its last words.
 pub fn load_program(
     code: &Function,
     license: &CStr,
@@ -56,13 +56,9 @@ pub fn load_program(
     load(&mut []).or_else(|error| {
         let mut log = vec![0; 1 << 20];
         load(&mut log).map_err(|_| {
-            let log = super::records::until_zero(&log);
-            tracing::debug!(
-                "the verifier on {}: {}",
-                code.name,
-                String::from_utf8_lossy(&log[log.len().saturating_sub(2000)..])
-            );
-            error
+            let log = String::from_utf8_lossy(super::records::until_zero(&log));
+            let reason = log.lines().rfind(|line| !line.starts_with("processed "));
+            reason.map_or(error, |reason| io::Error::other(format!("{}: {reason}", code.name)))
         })
     })
 }

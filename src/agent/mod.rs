@@ -11,6 +11,7 @@
 
 pub mod client;
 mod collecting;
+mod heap;
 mod listener;
 mod logging;
 mod protocol;
@@ -67,6 +68,7 @@ impl From<io::Error> for AgentError {
 
 /// Runs until SIGTERM or SIGINT.
 pub fn serve(options: Options) -> Result<(), AgentError> {
+    heap::prefer_small();
     logging::start();
     gc::allow_many_leases();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use sd_notify::NotifyState;
 
+use super::heap;
 use super::logging::Told;
 use super::shared::Shared;
 use crate::analysis::Analysis;
@@ -38,6 +39,7 @@ pub fn run(shared: &Shared, probe: ProbeChoice) -> Result<(), String> {
         }
         let changed = std::mem::take(&mut *shared.changed_mounts());
         changed.into_iter().for_each(|device| monitor.scanner.wake(device));
+        let spent_on_inventories = monitor.scanner.cost().inventory;
         match monitor.tick() {
             Ok(analysis) => reporter.report(analysis, &monitor, &config),
             Err(error) if shared.report().is_none() => return Err(error.to_string()),
@@ -47,6 +49,9 @@ pub fn run(shared: &Shared, probe: ProbeChoice) -> Result<(), String> {
                     tracing::error!("{error}; serving the last result until that works");
                 }
             }
+        }
+        if monitor.scanner.cost().inventory != spent_on_inventories {
+            heap::release_unused();
         }
         due = (due + TICK).max(Instant::now() + SHORTEST_REST);
     }

@@ -149,6 +149,7 @@ fn cpu_ticks_if_asleep(thread_folder: &Path) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
     use std::sync::mpsc;
 
     use super::*;
@@ -157,11 +158,12 @@ mod tests {
     fn a_hung_job_costs_only_its_own_result_until_it_returns() {
         let (release, released) = mpsc::channel::<()>();
         let released = Arc::new(Mutex::new(released));
-        let mut guard = Guard::default();
+        let (mut guard, tries) = (Guard::default(), Arc::new(AtomicU32::new(0)));
         let mut run = || {
-            let released = released.clone();
+            let (released, tries) = (released.clone(), tries.clone());
             let mut results = guard.run((1..=3).map(|key| (key, key)), move |job| {
                 if job == 2 {
+                    tries.fetch_add(1, Ordering::SeqCst);
                     let _ = released.lock().unwrap().recv();
                 }
                 job * 10
@@ -172,7 +174,7 @@ mod tests {
         for _ in 0..2 {
             assert_eq!(run(), [(1, Some(10)), (2, None), (3, Some(30))]);
         }
-        assert_eq!(Arc::strong_count(&released), 2, "a second worker was sent after the first");
+        assert_eq!(tries.load(Ordering::SeqCst), 1, "a second worker was sent after the first");
         drop(release);
         assert!((0..10_000).any(|_| {
             thread::sleep(Duration::from_millis(1));

@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use super::{Options, sys};
 
-/// A round waits until it can afford its fixed part this many times, so most goes to processes.
+/// With much to read, a round waits until it can afford its fixed part this many times.
 const FIXED_PARTS_A_ROUND: u32 = 4;
 /// Limits are read between rounds, so a round reads processes for no longer than this.
 const LONGEST_ALLOWANCE: Duration = Duration::from_millis(400);
 /// This part of the share is earned whether or not anything is about to go stale.
-const ALWAYS_EARNED: f64 = 1.0 / 3.0;
+const ALWAYS_EARNED: f64 = 0.25;
 /// The ages that the rest of the share is there to keep.
-const HOLDERS_AGE: Duration = Duration::from_secs(65);
+const HOLDERS_AGE: Duration = Duration::from_secs(72);
 const LISTING_AGE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Default)]
@@ -43,7 +43,8 @@ pub struct Pacing {
 impl Pacing {
     /// The CPU time for reading processes, if a round is due.
     pub fn allowance(&mut self, options: &Options, demand: Demand, now: Duration) -> Option<Duration> {
-        let needed = (self.fixed_cost * FIXED_PARTS_A_ROUND).min(self.fixed_cost + demand.backlog);
+        let each_listing = demand.backlog.mul_f64(LISTING_AGE.div_duration_f64(HOLDERS_AGE));
+        let needed = (self.fixed_cost * FIXED_PARTS_A_ROUND).min(self.fixed_cost + each_listing);
         let most = needed.max(self.fixed_cost + LONGEST_ALLOWANCE);
         let elapsed = self.earned_at.replace(now).map_or(Duration::MAX, |earlier| now - earlier);
         let to_stay_fresh =

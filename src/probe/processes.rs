@@ -43,8 +43,8 @@ pub struct Processes {
     pub unread: Vec<(Pid, Uid)>,
     pub exited: VecDeque<Exit>,
     pub watched_since: Duration,
-    /// CPU clocks go by this process's own pids, which /proc may not share.
-    clocks_usable: bool,
+    /// System calls go by this process's own pids, which /proc may not share.
+    pub pids_are_own: bool,
     pub iterators: Option<Arc<Iterators>>,
     guard: Guard<Pid>,
 }
@@ -70,14 +70,14 @@ struct Read {
 }
 
 impl Processes {
-    pub fn new(clocks_usable: bool, iterators: Option<Iterators>) -> Self {
+    pub fn new(pids_are_own: bool, iterators: Option<Iterators>) -> Self {
         Self {
             tracked: BTreeMap::new(),
             kernel_threads: BTreeMap::new(),
             unread: Vec::new(),
             exited: VecDeque::new(),
             watched_since: sys::now().uptime,
-            clocks_usable,
+            pids_are_own,
             iterators: iterators.map(Arc::new),
             guard: Guard::default(),
         }
@@ -127,7 +127,7 @@ impl Processes {
     }
 
     fn job(&self, pid: Pid, depth: Depth, now: Duration) -> Option<Job> {
-        let cpu = self.clocks_usable.then(|| sys::process_cpu(pid)).flatten();
+        let cpu = self.pids_are_own.then(|| sys::process_cpu(pid)).flatten();
         let Some(tracked) = self.tracked.get(&pid) else {
             let same_kernel_thread = self.kernel_threads.get(&pid).is_some_and(|&earlier| cpu >= Some(earlier));
             return (!same_kernel_thread).then_some(Job { pid, cpu, known: None, with_details: true, task: None });

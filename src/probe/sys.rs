@@ -34,6 +34,14 @@ fn clock(id: ClockId) -> Option<Duration> {
     clock_gettime(id).ok().map(Duration::from)
 }
 
+/// Whether two threads have the same open file under this number. No, if the kernel will not say.
+pub fn is_same_open_file(threads: [Pid; 2], descriptor: u32) -> bool {
+    const KCMP_FILE: nix::libc::c_long = 0;
+    let [first, second, descriptor] = [threads[0], threads[1], descriptor].map(|number| number as nix::libc::c_long);
+    // SAFETY: it takes only numbers, and changes nothing.
+    unsafe { nix::libc::syscall(nix::libc::SYS_kcmp, first, second, KCMP_FILE, descriptor, descriptor) == 0 }
+}
+
 pub fn is_gone(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(nix::libc::ENOENT | nix::libc::ESRCH))
 }

@@ -59,7 +59,7 @@ def files():
     os.close(create("by path"))
     os.open("/dev/shm/by path", os.O_PATH)
     os.dup2(unlinked("sparse", size=1 << 40), 900)
-    for name in (b"a\nb", b"a\\012b", b"\xff\x1b\"", b"x (deleted)", b"SYSV00000000", b"n" * 250):
+    for name in (b"a\nb", b"a\\012b", b'\xff\x1b"', b"x (deleted)", b"SYSV00000000", b"n" * 250):
         unlinked(name + b"1")
         map_only(unlinked(name))
     os.makedirs("/dev/shm/outer/inner")
@@ -92,7 +92,11 @@ def thousands():
         libc.munmap(address, PAGE)
     for _ in range(1500):
         os.dup(choose.choice(fds))
-    os.fork()
+    # A child that shares most descriptors, but has others under some of the same numbers.
+    if not os.fork():
+        for number in (fds[7], 1000, 1500):
+            os.dup2(unlinked(f"own_{number}"), number)
+        os.close(1200)
 
 
 def another_user():
@@ -193,6 +197,6 @@ assert {entry.get("kind") for entry in from_bpf} >= {"named", "unlinked", "memfd
 assert (named["sparse"]["size_bytes"], named["sparse"]["allocated_bytes"]) == (1 << 40, PAGE)
 for name in ("outer/inner/deep", "a\nb", "second name", "by path", "inside", "beheaded, mapped", "beheaded, open"):
     assert len(named[name]["holders"]) == 1, named[name]
-assert len(named["batch_7"]["holders"]) == 2
+assert [len(named[name]["holders"]) for name in ("batch_7", "own_1000")] == [2, 1]
 assert sum(entry.get("shm_mappings", 0) >= 2500 and entry["open_fds"] > 1540 for entry in from_bpf) == 2
 print(f"both probes agree on {len(from_bpf)} segments and processes")

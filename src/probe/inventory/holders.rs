@@ -85,13 +85,14 @@ impl Holders {
                 Some(_) if choice.only_new => continue,
                 Some(known) => (now - known.read_at) * known.urgency(tracked, choice.max_map_count),
             };
-            due.push((overdue, tracked.process.id, tracked.process.ipc_namespace));
+            due.push((overdue, tracked.process.parent, tracked.process.id, tracked.process.ipc_namespace));
         }
-        due.sort_by_key(|&(overdue, ..)| std::cmp::Reverse(overdue));
+        // Siblings in a row, since they have the most descriptors in common.
+        due.sort_by_key(|&(overdue, parent, ..)| (std::cmp::Reverse(overdue), parent));
 
         let (round, allowance) = (round.clone(), Allowance::new(choice.allowance));
         let held_before = |id| self.known.get(&id).map_or(0, |known| known.segments.len());
-        let jobs = due.into_iter().map(|(_, id, ipc_namespace)| (id, (id, ipc_namespace, held_before(id))));
+        let jobs = due.into_iter().map(|(_, _, id, ipc_namespace)| (id, (id, ipc_namespace, held_before(id))));
         let read =
             move |(id, ipc_namespace, held_before)| allowance.spend(|| round.read(id, ipc_namespace, held_before));
         let mut stuck = 0;

@@ -1,19 +1,18 @@
 //! Reads which segments one process holds.
 
-use std::ffi::CStr;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use memchr::memmem;
-use rustix::fs::FileType;
 
+use super::descriptors::Descriptors;
 use super::room::Room;
 use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, ProcessId, Segment, SegmentId};
 use crate::probe::bpf::Iterators;
+use crate::probe::proc::ProcessFolder;
 use crate::probe::proc::maps::{self, Mapping};
-use crate::probe::proc::{self, ProcessFolder};
-use crate::probe::sys::{self, FileStatus};
+use crate::probe::sys::FileStatus;
 
 const DELETED: &[u8] = b" (deleted)";
 
@@ -31,6 +30,9 @@ pub struct Round {
     pub holdings: Room,
     /// Segments that a listing or an earlier process has described. Forked workers share thousands.
     pub described: Mutex<HashSet<SegmentId>>,
+    /// Of the process that /proc was last asked about.
+    pub previous: Mutex<Descriptors>,
+    pub pids_are_own: bool,
 }
 
 #[derive(Default)]
@@ -72,18 +74,38 @@ impl Round {
         let process = ProcessFolder::open_exactly(id)?;
         let mut holdings = Holdings::default();
         // Descriptors first: a file that is mapped and then closed meanwhile is still seen.
-        let read = self.read_descriptors(&process, &mut holdings).and_then(|()| {
-            let mut last_file = None;
-            maps::read(&process, |mapping| {
-                if self.is_watched(mapping.device) {
-                    self.note_mapping(&process, mapping, ipc_namespace, &mut holdings);
-                } else if last_file.replace((mapping.device, mapping.inode)) != Some((mapping.device, mapping.inode)) {
-                    holdings.libraries |= self.libraries_in(mapping.path);
-                }
-            })
+        let read = self.read_descriptors(&process, &mut holdings).and_then(|descriptors| {
+            holdings.mappings = self.read_mappings(&process, ipc_namespace, &mut holdings)?;
+            Ok(descriptors)
         });
-        holdings.mappings = read.inspect_err(|_| self.abandon(&holdings))?;
+        let descriptors = read.inspect_err(|_| self.abandon(&holdings))?;
+        if let Ok(mut previous) = self.previous.lock() {
+            *previous = descriptors;
+        }
         Ok(holdings)
+    }
+
+    fn read_mappings(
+        &self,
+        process: &ProcessFolder,
+        ipc_namespace: Option<u32>,
+        holdings: &mut Holdings,
+    ) -> io::Result<u64> {
+        holdings.tidy();
+        let (open, mut last_file) = (holdings.segments.clone(), None);
+        maps::read(process, |mapping| {
+            if self.is_watched(mapping.device) {
+                holdings.shm_mappings += 1;
+                let is_sysv = Some(mapping.device) == self.internal && mapping.path.starts_with(b"/SYSV");
+                let ipc_namespace = if is_sysv { ipc_namespace.unwrap_or(u32::MAX) } else { 0 };
+                let id = SegmentId { device: mapping.device, ipc_namespace, inode: mapping.inode };
+                if open.binary_search(&id).is_err() {
+                    self.note_mapping(process, mapping, id, holdings);
+                }
+            } else if last_file.replace((mapping.device, mapping.inode)) != Some((mapping.device, mapping.inode)) {
+                holdings.libraries |= self.libraries_in(mapping.path);
+            }
+        })
     }
 
     /// The descriptions go with a failed read, so the next holder has to make them again.
@@ -95,49 +117,7 @@ impl Round {
         Some(device) == self.internal || self.mounts.contains_key(&device)
     }
 
-    fn read_descriptors(&self, process: &ProcessFolder, holdings: &mut Holdings) -> io::Result<()> {
-        let folder = sys::open_folder(process, c"fd")?;
-        let mut denied = None;
-        proc::each_descriptor(&folder, |number| {
-            match FileStatus::behind_link(&folder, number) {
-                Ok(status) if self.is_watched(status.device()) && status.file_type() == FileType::RegularFile => {
-                    holdings.shm_fds += 1;
-                    self.note_descriptor(&folder, number, &status, holdings);
-                }
-                Ok(_) => {}
-                Err(error) => {
-                    if error.kind() == io::ErrorKind::PermissionDenied && link_target(&folder, number).is_none() {
-                        denied = Some(error);
-                    }
-                    return false;
-                }
-            }
-            true
-        })?;
-        denied.map_or(Ok(()), Err)
-    }
-
-    fn note_descriptor(&self, folder: impl AsFd, number: &CStr, status: &FileStatus, holdings: &mut Holdings) {
-        let (id, facts) = (status.id(), status.facts());
-        if self.hold(id, holdings) && facts.links == 0 && self.claim(id, holdings) {
-            match link_target(folder, number) {
-                Some(path) => holdings.described.push(self.describe(id, &path, Some(facts))),
-                None => self.release(id),
-            }
-        }
-    }
-
-    fn note_mapping(
-        &self,
-        process: &ProcessFolder,
-        mapping: &Mapping,
-        ipc_namespace: Option<u32>,
-        holdings: &mut Holdings,
-    ) {
-        holdings.shm_mappings += 1;
-        let is_sysv = Some(mapping.device) == self.internal && mapping.path.starts_with(b"/SYSV");
-        let ipc_namespace = if is_sysv { ipc_namespace.unwrap_or(u32::MAX) } else { 0 };
-        let id = SegmentId { device: mapping.device, ipc_namespace, inode: mapping.inode };
+    fn note_mapping(&self, process: &ProcessFolder, mapping: &Mapping, id: SegmentId, holdings: &mut Holdings) {
         let may_be_unlinked = mapping.path.ends_with(DELETED) || Some(mapping.device) == self.internal;
         if !(self.hold(id, holdings) && may_be_unlinked && self.claim(id, holdings)) {
             return;
@@ -170,8 +150,9 @@ impl Round {
         true
     }
 
-    pub(super) fn is_claimed(&self, id: SegmentId) -> bool {
-        self.described.lock().is_ok_and(|described| described.contains(&id))
+    pub(super) fn unclaimed(&self, ids: &[SegmentId]) -> HashSet<SegmentId> {
+        let Ok(described) = self.described.lock() else { return HashSet::default() };
+        ids.iter().copied().filter(|id| !described.contains(id)).collect()
     }
 
     /// Returns whether it falls to this read to describe the segment.
@@ -185,7 +166,7 @@ impl Round {
         has_room && described.insert(id)
     }
 
-    fn release(&self, id: SegmentId) {
+    pub(super) fn release(&self, id: SegmentId) {
         if let Ok(mut described) = self.described.lock() {
             described.remove(&id);
         }
@@ -209,7 +190,7 @@ impl Round {
     }
 }
 
-fn link_target(folder: impl AsFd, link: impl rustix::path::Arg) -> Option<Vec<u8>> {
+pub(super) fn link_target(folder: impl AsFd, link: impl rustix::path::Arg) -> Option<Vec<u8>> {
     Some(rustix::fs::readlinkat(folder, link, Vec::new()).ok()?.into_bytes())
 }
 

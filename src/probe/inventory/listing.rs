@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::FileType;
 
-use super::room::Room;
+use super::room::{self, Room};
 use crate::model::{BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, Segment, Uid};
 use crate::probe::mounts::Totals;
 use crate::probe::route::OpenTmpfs;
@@ -33,7 +33,11 @@ struct Walk<'a> {
     listed: Listed,
 }
 
-pub fn list(mount: &Mount, max_files_per_user: usize, room: &Room) -> io::Result<Listed> {
+pub fn list(mount: &Mount, max_files_per_user: usize) -> io::Result<Listed> {
+    list_within(mount, max_files_per_user, &Room::new(room::most_segments(max_files_per_user), 0))
+}
+
+pub(super) fn list_within(mount: &Mount, max_files_per_user: usize, room: &Room) -> io::Result<Listed> {
     let root = OpenTmpfs::reopen(mount)?.root()?;
     let mut walk = Walk {
         room,

@@ -3,6 +3,7 @@
 //! A round lists the mounts, then reads processes, then joins the two. The listing decides which
 //! named segments exist; a segment is unlinked only if a holder was seen to have it so.
 
+mod descriptors;
 mod holders;
 mod holdings;
 pub mod listing;
@@ -109,6 +110,8 @@ impl Inventories {
                 .map(|mount| (mount.device, mount.route.path.as_os_str().as_bytes().to_vec()))
                 .collect(),
             internal: self.internal,
+            previous: Mutex::default(),
+            pids_are_own: processes.pids_are_own,
             iterators: processes.iterators.clone(),
             libraries: options.libraries.clone(),
             most_held: options.max_files_per_user,
@@ -151,7 +154,7 @@ impl Inventories {
 
         let most = options.max_files_per_user;
         let room = Room::new(room::most_segments(most), files.len());
-        let list = move |(mount, before): (Mount, _)| (listing::list(&mount, most, &room), mount.born, before);
+        let list = move |(mount, before): (Mount, _)| (listing::list_within(&mount, most, &room), mount.born, before);
         for (device, result) in self.mount_guard.run(jobs, list) {
             match result {
                 Some((Ok(mut listed), born, before)) => {

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::holdings::{Holdings, Round};
-use crate::model::{HashSet, Kind, Name, ProcessId, Segment, SegmentId};
+use crate::model::{Kind, Name, ProcessId, Segment, SegmentId};
 use crate::probe::bpf::{Described, Hold, Iterators};
 
 impl Round {
@@ -24,18 +24,19 @@ impl Round {
 
     /// Describes nothing unless it succeeds in seeing all.
     fn at_a_glance(&self, iterators: &Iterators, id: ProcessId, holdings: &mut Holdings) -> io::Result<bool> {
-        let (mut libraries, mut undescribed) = (0, HashSet::default());
-        let mut is_open = false;
+        let (mut libraries, mut nameless, mut open) = (0, Vec::new(), 0);
         let held = |how, segment, unlinked| {
-            if self.note(how, segment, holdings) && unlinked && !self.is_claimed(segment) {
-                undescribed.insert(segment);
-                is_open |= how == Hold::Descriptor;
+            if self.note(how, segment, holdings) && unlinked && nameless.len() < self.most_held.saturating_mul(2) {
+                nameless.push(segment);
+                open += usize::from(how == Hold::Descriptor);
             }
         };
         let Some(mappings) = iterators.glance(id, held, |name| libraries |= self.libraries_in(name))? else {
             return Ok(false);
         };
         (holdings.mappings, holdings.libraries) = (mappings, libraries);
+        let mut undescribed = self.unclaimed(&nameless);
+        let is_open = nameless[..open].iter().any(|segment| undescribed.contains(segment));
         // Descriptors are the cheaper way, and need no lock of the process's.
         for how in is_open.then_some(Hold::Descriptor).into_iter().chain([Hold::Mapping]) {
             if !undescribed.is_empty() {

@@ -35,19 +35,19 @@ pub fn latest_pid() -> Option<Pid> {
     Some(sys::leading_number(last_word)? as Pid)
 }
 
-/// Visits the names in a freshly opened `fd` folder, and a few that are not there. `visit` says
+/// Visits the numbers in a freshly opened `fd` folder, and a few that are not there. `visit` says
 /// whether it found the descriptor open.
-pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(&CStr) -> bool) -> io::Result<()> {
+pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(u32, &CStr) -> bool) -> io::Result<()> {
     // The lowest free number is always the next to be used, so counting up finds nearly all of
     // them, and saves the listing's own lookup of each.
     let (mut number, mut misses) = (0, 0);
     while misses <= number / 16 {
-        misses += u32::from(!visit(DecInt::new(number).as_c_str()));
+        misses += u32::from(!visit(number, DecInt::new(number).as_c_str()));
         number += 1;
     }
     // A descriptor's place in the folder is its number, after `.` and `..`.
     rustix::fs::seek(&folder, SeekFrom::Start(u64::from(number) + 2))?;
-    sys::each_entry(folder, |name| _ = visit(name))
+    sys::each_entry(folder, |name| _ = sys::leading_number(name.to_bytes()).map(|number| visit(number as u32, name)))
 }
 
 fn numbered_entries(folder: OwnedFd) -> io::Result<Vec<Pid>> {

@@ -1,11 +1,11 @@
 //! Asks a running agent. Each function gives `None` if there is none, or it does not answer.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 use serde::de::DeserializeOwned;
@@ -18,6 +18,7 @@ use crate::{paths, probe};
 
 /// Every command works without the agent, so none waits long for one that has been stopped.
 const PATIENCE: Duration = Duration::from_secs(3);
+const RETRY_AFTER: Duration = Duration::from_millis(50);
 
 /// An agent kept this command waiting, and is not asked again.
 static GIVEN_UP: AtomicBool = AtomicBool::new(false);
@@ -46,12 +47,23 @@ pub fn sightings() -> Option<Sightings> {
 /// The user's own agent, or else the system's.
 fn ask<T: DeserializeOwned>(request: Request) -> Option<Vec<T>> {
     let folders = [paths::runtime_folder(), PathBuf::from(paths::SYSTEM_RUNTIME_FOLDER)];
-    folders.iter().take_while(|_| !GIVEN_UP.load(Ordering::Relaxed)).find_map(|folder| {
-        let answer = connect(folder).and_then(|stream| converse(stream, request));
-        GIVEN_UP
-            .store(answer.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock), Ordering::Relaxed);
-        answer.ok()
-    })
+    folders.iter().take_while(|_| !GIVEN_UP.load(Ordering::Relaxed)).find_map(|folder| ask_at(folder, request))
+}
+
+fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Option<Vec<T>> {
+    let began = Instant::now();
+    while began.elapsed() < PATIENCE {
+        match connect(folder).and_then(|stream| converse(stream, request)).map_err(|error| error.kind()) {
+            // The agent hangs up while it starts, and on a user who has many commands asking at once.
+            Err(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
+                std::thread::sleep(RETRY_AFTER);
+            }
+            Err(ErrorKind::WouldBlock) => break,
+            answer => return answer.ok(),
+        }
+    }
+    GIVEN_UP.store(true, Ordering::Relaxed);
+    None
 }
 
 fn connect(folder: &Path) -> io::Result<UnixStream> {
@@ -68,7 +80,7 @@ fn connect(folder: &Path) -> io::Result<UnixStream> {
     if is_the_systems || [0, rustix::process::geteuid().as_raw()].contains(&peer) {
         Ok(stream)
     } else {
-        Err(io::ErrorKind::PermissionDenied.into())
+        Err(ErrorKind::PermissionDenied.into())
     }
 }
 
@@ -81,5 +93,5 @@ fn converse<T: DeserializeOwned>(mut stream: UnixStream, request: Request) -> io
             item => items.push(serde_json::from_str(item)?),
         }
     }
-    Err(io::ErrorKind::UnexpectedEof.into())
+    Err(ErrorKind::UnexpectedEof.into())
 }

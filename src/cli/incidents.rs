@@ -1,8 +1,197 @@
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use serde::Serialize;
+
 use super::failure::{Failure, Outcome};
+use super::options::{ConfigFlag, JsonFlag, RowFlags};
+use super::output::{self, HEADING, QUIET};
+use super::table::{Cell, Column, Table};
+use crate::forecast::History;
+use crate::incidents::{self, Incident};
+use crate::model::{Cause, Pid, WallTime};
+use crate::{agent, paths, probe, text};
 
+/// Show the limit hits and OOM kills that the agent recorded, newest first
+///
+/// It asks the running agent, and without one reads the records that the agent left. Root sees all
+/// of them. Other users see their own, and that the host's /dev/shm or the node ran out.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Only those of the last DURATION, such as 2h
+    #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
+    since: Option<Duration>,
+    /// Only those of this workload, or of this batch job's number
+    #[arg(long, value_name = "NAME")]
+    workload: Option<String>,
+    /// Only those with this cause, such as memory_limit
+    #[arg(long, value_parser = parse_cause)]
+    cause: Option<Cause>,
+    /// Only those of this process
+    #[arg(long)]
+    pid: Option<Pid>,
+    /// Show the holders and the minutes before for every row, not only the latest
+    #[arg(long)]
+    details: bool,
+    #[command(flatten)]
+    rows: RowFlags,
+    #[command(flatten)]
+    json: JsonFlag,
+    #[command(flatten)]
+    config: ConfigFlag,
+}
 
-pub fn run(_: Args) -> Outcome {
-    Err(Failure::failed("incidents is not built yet"))
+fn parse_cause(name: &str) -> Result<Cause, String> {
+    let found = Incident::CAUSES.into_iter().find(|cause| cause.as_str() == name);
+    found.ok_or_else(|| format!("expected one of {}", Incident::CAUSES.map(Cause::as_str).join(", ")))
+}
+
+impl Args {
+    fn wants(&self, incident: &Incident, now: WallTime) -> bool {
+        let workload = incident.party.workload.as_ref();
+        self.since.is_none_or(|since| now.since(incident.time) <= since)
+            && self.cause.is_none_or(|cause| cause == incident.cause)
+            && self.pid.is_none_or(|pid| Some(pid) == incident.party.pid())
+            && (self.workload.as_ref())
+                .is_none_or(|name| workload.is_some_and(|id| [&id.name, &id.hpc_job].contains(&name)))
+    }
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    incidents: Vec<Entry<'a>>,
+    agent_running: bool,
+    notes: &'a [String],
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    #[serde(flatten)]
+    incident: &'a Incident,
+    summary: String,
+}
+
+struct Known {
+    /// Oldest first.
+    incidents: Vec<Incident>,
+    from_agent: bool,
+    notes: Vec<String>,
+}
+
+impl Known {
+    fn find() -> Result<Self, Failure> {
+        if let Some(incidents) = agent::client::incidents() {
+            return Ok(Self { incidents, from_agent: true, notes: Vec::new() });
+        }
+        let folder = paths::state_folder();
+        let loaded = incidents::load(&folder, incidents::KEEP);
+        if let Some(error) = loaded.errors.last().filter(|_| loaded.incidents.is_empty()) {
+            return Err(Failure::failed(format!("no agent answers, and {error}")));
+        }
+        let mut notes = vec![match loaded.incidents.len() {
+            0 => format!("No agent answers, and {} has no records. `shmwarden serve` makes them.", folder.display()),
+            _ => format!("No agent answers, so these are the records left in {}.", folder.display()),
+        }];
+        notes.extend(loaded.errors.iter().map(|error| format!("Some are missing: {error}.")));
+        if loaded.damaged > 0 {
+            notes.push(format!("Skipped {}.", text::counted(loaded.damaged, "damaged line")));
+        }
+        if loaded.newer > 0 {
+            notes.push(format!("Skipped {} of a later version.", text::counted(loaded.newer, "record")));
+        }
+        Ok(Self { incidents: loaded.incidents.into(), from_agent: false, notes })
+    }
+}
+
+pub fn run(args: Args) -> Outcome {
+    args.config.load()?;
+    let (known, now) = (Known::find()?, probe::now().wall);
+    let mut wanted: Vec<_> = known.incidents.iter().filter(|incident| args.wants(incident, now)).collect();
+    wanted.sort_by_key(|incident| incident.time);
+    wanted.reverse();
+
+    if args.json.json {
+        let incidents = wanted.iter().map(|&incident| Entry { incident, summary: incident.summary() }).collect();
+        output::print_json(&Report { incidents, agent_running: known.from_agent, notes: &known.notes })?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut out = output::styled_stdout();
+    let shown = &wanted[..wanted.len().min(args.rows.most())];
+    match (wanted.len(), known.incidents.len()) {
+        (0, 0) => writeln!(out, "No incidents are on record.")?,
+        (0, all) => writeln!(out, "No incident matches, of {} on record.", text::number(all as u64))?,
+        _ => table(shown, now).write_top(&mut out, wanted.len(), "--all")?,
+    }
+    for incident in shown.iter().take(if args.details { shown.len() } else { 1 }) {
+        write_details(&mut out, incident)?;
+    }
+    for note in &known.notes {
+        writeln!(out, "{QUIET}{}{QUIET:#}", text::printable(note))?;
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn time_text(time: WallTime) -> String {
+    time.rfc3339()[..19].replace('T', " ")
+}
+
+fn table(incidents: &[&Incident], now: WallTime) -> Table<7> {
+    use Column::{Left, Right};
+    let mut table = Table::new([
+        Left("TIME (UTC)"),
+        Right("AGO"),
+        Left("CAUSE"),
+        Left("WORKLOAD"),
+        Right("PID"),
+        Left("COMMAND"),
+        Left("MOUNT"),
+    ]);
+    for incident in incidents {
+        let party = &incident.party;
+        table.push([
+            time_text(incident.time).into(),
+            text::duration(now.since(incident.time)).into(),
+            incident.cause.as_str().into(),
+            Cell::optional(party.workload.as_ref().map(|workload| &workload.name)),
+            Cell::optional(party.pid().map(|pid| pid.to_string())),
+            Cell::optional(party.command.as_ref()),
+            Cell::optional(incident.mount.as_ref()),
+        ]);
+    }
+    table
+}
+
+fn write_details(out: &mut impl Write, incident: &Incident) -> io::Result<()> {
+    let (time, party) = (time_text(incident.time), incident.party.to_string());
+    writeln!(out, "\n{HEADING}{time}  {}{HEADING:#}", text::printable(&party))?;
+    writeln!(out, "  {}", text::printable(&incident.what_happened()))?;
+    if let (Some(history), Some(usage)) = (&incident.history, incident.usage)
+        && let [first, _, ..] = history.used[..]
+    {
+        let lasted =
+            text::duration(Duration::from_secs(u64::from(history.interval_seconds) * history.used.len() as u64));
+        writeln!(out, "  the {lasted} before, from {}:  {}", incident.amount_text(first), bars(history, usage.limit))?;
+    }
+    // A process is the only holder of its own descriptors and mappings.
+    if !matches!(incident.cause, Cause::FdLimit | Cause::MapCount) && !incident.holders.is_empty() {
+        writeln!(out, "  largest holders:")?;
+        for holder in &incident.holders {
+            writeln!(
+                out,
+                "  {:>10}  {}",
+                incident.amount_text(holder.amount),
+                text::printable(&holder.party.to_string())
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// The full height is the limit.
+fn bars(history: &History, limit: u64) -> String {
+    let bar =
+        |&used: &u64| ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((used as f64 / limit as f64 * 8.0) as usize).min(7)];
+    history.used.iter().map(bar).collect()
 }

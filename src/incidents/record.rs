@@ -102,11 +102,13 @@ impl Incident {
         }
     }
 
-    /// As the user `viewer` may see it. A full mount or node affects everybody, so others learn
-    /// that it happened, but not through whom.
+    /// As the user `viewer` may see it. A full node, or a full mount of the host's, affects
+    /// everybody, so others learn that it happened, but not through whom.
     pub fn seen_by(&self, viewer: Uid) -> Option<Self> {
         let own = self.party.is_visible_to(viewer);
-        let common = self.mount.is_some() || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
+        // The id of a workload's own mount begins with that workload's name and a colon.
+        let in_hosts_mount = self.mount.as_ref().is_some_and(|id| !id.contains(':'));
+        let common = in_hosts_mount || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
         (own || common).then(|| Self {
             party: if own { self.party.clone() } else { Party::default() },
             holders: self.holders.iter().filter(|holder| holder.party.is_visible_to(viewer)).cloned().collect(),

@@ -18,33 +18,41 @@ pub struct Recorder {
     store: Store,
     started: Option<Moment>,
     counts: BTreeMap<Cause, u64>,
-    unrecorded: u64,
-    /// The uptime at which each workload will have its whole allowance again.
-    owing: HashMap<Option<Arc<WorkloadId>>, Duration>,
+    owing: HashMap<Option<Arc<WorkloadId>>, Debt>,
+}
+
+struct Debt {
+    /// The uptime at which the workload will have its whole allowance again.
+    until: Duration,
+    overdrawn: bool,
 }
 
 impl Recorder {
     pub fn new(store: Store) -> Self {
         let counts = Incident::CAUSES.into_iter().map(|cause| (cause, 0)).collect();
-        Self { store, started: None, counts, unrecorded: 0, owing: HashMap::default() }
+        Self { store, started: None, counts, owing: HashMap::default() }
     }
 
     /// Call it for every snapshot, with or without incidents. Returns whether any was stored.
     pub fn record(&mut self, incidents: Vec<Incident>, snapshot: &Snapshot) -> bool {
         let (started, now) = (*self.started.get_or_insert(snapshot.time), snapshot.time.uptime);
-        self.owing.retain(|_, until| *until > now);
+        self.owing.retain(|_, debt| debt.until > now);
         let mut stored = false;
         for incident in incidents {
             if incident.source == Source::Reading && self.was_recorded_before(started, &incident, snapshot) {
                 continue;
             }
             *self.counts.entry(incident.cause).or_default() += 1;
-            let until = self.owing.entry(incident.party.workload.clone()).or_insert(now);
-            if *until + REFILL > now + REFILL * BURST {
-                self.unrecorded += 1;
+            let workload = incident.party.workload.clone();
+            let debt = self.owing.entry(workload).or_insert(Debt { until: now, overdrawn: false });
+            if debt.until + REFILL > now + REFILL * BURST {
+                if !std::mem::replace(&mut debt.overdrawn, true) {
+                    let party = incident.party.to_string();
+                    tracing::warn!("a flood of incidents, most now only counted: {}", text::printable(&party));
+                }
                 continue;
             }
-            *until += REFILL;
+            debt.until += REFILL;
             tracing::warn!("incident {}: {}", incident.cause.as_str(), text::printable(&incident.summary()));
             self.store.add(incident);
             stored = true;
@@ -55,11 +63,6 @@ impl Recorder {
     /// Since the agent started.
     pub fn counts(&self) -> &BTreeMap<Cause, u64> {
         &self.counts
-    }
-
-    /// Those that were counted but, coming in a flood, not stored.
-    pub fn unrecorded(&self) -> u64 {
-        self.unrecorded
     }
 
     /// A limit that is found reached at the start may have stayed so through a restart.

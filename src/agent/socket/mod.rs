@@ -23,6 +23,7 @@ const LONGEST_REQUEST: u64 = 1024;
 const TIME_FOR_REQUEST: Duration = Duration::from_secs(2);
 const TIME_FOR_ANSWER: Duration = Duration::from_secs(10);
 const MOST_CONNECTIONS: usize = 64;
+const MOST_OF_ONE_USER: usize = 8;
 
 /// The agent's claim to its runtime folder. Dropping it removes the socket.
 pub struct Socket {
@@ -100,14 +101,19 @@ async fn accept(listener: UnixListener, shared: Arc<Shared>) {
         };
         let Ok(uid) = stream.peer_cred().map(|peer| peer.uid()) else { continue };
         connections.retain(|(_, task)| !task.is_finished());
+        let count = |user: Uid| connections.iter().filter(|(uid, _)| *uid == user).count();
+        // Hanging up costs nothing, where answering a flood would keep all others in the backlog.
+        if count(uid) >= MOST_OF_ONE_USER {
+            continue;
+        }
         if connections.len() >= MOST_CONNECTIONS {
-            // The oldest connection of the user with the most, so that a flood costs only its sender.
-            let count = |index: &usize| connections.iter().filter(|(uid, _)| *uid == connections[*index].0).count();
-            let oldest = (0..connections.len()).rev().max_by_key(count).unwrap_or(0);
-            connections.remove(oldest).1.abort();
+            let oldest_of_the_busiest = (0..connections.len()).rev().max_by_key(|&index| count(connections[index].0));
+            let (_, task) = connections.remove(oldest_of_the_busiest.unwrap_or(0));
+            task.abort();
+            // Its descriptor is closed only then.
+            let _ = task.await;
         }
         connections.push((uid, tokio::spawn(converse(stream, uid, shared.clone()))));
-        tokio::task::yield_now().await;
     }
 }
 
@@ -119,6 +125,7 @@ async fn converse(mut stream: UnixStream, viewer: Uid, shared: Arc<Shared>) -> i
     let write = async {
         let mut out = BufWriter::with_capacity(1 << 16, stream);
         for item in answers::items(request, viewer, &report, &shared) {
+            tokio::task::coop::consume_budget().await;
             out.write_all(&item).await?;
             out.write_all(b"\n").await?;
         }

@@ -104,7 +104,7 @@ fn a_flood_from_one_workload_is_counted_but_cannot_push_out_the_others() {
     let mut recorder = Recorder::new(store.clone());
     let other = Incident { party: Party::default(), ..incident(0) };
     recorder.record([other.clone()].into_iter().chain((1..=3000).map(incident)).collect(), &node.snapshot);
-    assert_eq!((recorder.counts()[&Cause::ShmFull], recorder.unrecorded()), (3001, 2500));
+    assert_eq!((recorder.counts()[&Cause::ShmFull], store.all().len()), (3001, 501));
     assert_eq!(*store.all()[0], other);
     wait_until(|| files::load(folder.path(), KEEP).incidents.len() == 501);
 }
@@ -115,5 +115,6 @@ fn others_learn_of_a_full_mount_but_not_through_whom() {
     assert_eq!(full.seen_by(0).as_ref(), Some(&full));
     assert_eq!(full.seen_by(1000).as_ref(), Some(&full));
     assert_eq!(full.seen_by(1001), Some(Incident { party: Party::default(), holders: Vec::new(), ..full.clone() }));
+    assert_eq!(Incident { mount: Some("job:/dev/shm".into()), ..full.clone() }.seen_by(1001), None);
     assert_eq!(Incident { cause: Cause::FdLimit, mount: None, ..full }.seen_by(1001), None);
 }

@@ -142,7 +142,10 @@ impl Candidate<'_> {
     }
 
     fn workload(&self, workloads: &mut Workloads) -> Option<Arc<WorkloadId>> {
-        let of_oldest_user = self.users.first().map(|&(_, _, workload)| workload.clone());
+        let users = self.users.iter().map(|&(_, _, workload)| workload);
+        // `unshare` and its like stay outside the PID namespace that they start, but see its mounts.
+        let mut past_launchers = users.clone().skip_while(|workload| workload.kind == WorkloadKind::User);
+        let of_oldest_user = past_launchers.next().or(users.clone().next()).cloned();
         let workload = match self.standing.map(|standing| &standing.owner) {
             None => of_oldest_user?,
             Some(None) => return None,

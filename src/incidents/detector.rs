@@ -19,8 +19,8 @@ pub struct Detector {
 }
 
 impl Detector {
-    /// `outlooks` are what `forecaster` made of this same snapshot. An incident comes out up to
-    /// eight seconds after its event, once it is known who was involved.
+    /// `outlooks` are what `forecaster` made of this same snapshot. An incident comes out at most
+    /// some ten seconds after its event, once it is known who was involved.
     pub fn observe(&mut self, snapshot: &Snapshot, outlooks: &[Outlook], forecaster: &Forecaster) -> Vec<Incident> {
         let now = snapshot.time.uptime;
         self.refused.retain(|_, at| now < *at + RETRY);
@@ -43,7 +43,7 @@ impl Detector {
                 _ => self.reached.refused(hit, party, snapshot),
             }
         }
-        self.reached.read(snapshot, outlooks);
+        self.reached.read(snapshot, outlooks, forecaster);
         self.oom.read(snapshot);
         self.take(snapshot, forecaster, false)
     }

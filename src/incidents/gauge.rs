@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::forecast::Party;
+use crate::forecast::{Forecast, Party};
 use crate::model::{Moment, Mount, ProcessId, Usage};
 
 /// A limit that stays above this is still in the same episode, however often it is touched.
@@ -12,6 +12,10 @@ const CALM: Duration = Duration::from_secs(10);
 const SAME_EVENT: Duration = Duration::from_secs(10);
 /// Python takes seconds to unwind and stop its workers.
 const TIME_TO_DIE: Duration = Duration::from_secs(10);
+/// A forecast leak is unlikely to stop of itself above this.
+const ALL_BUT_FULL: f64 = 0.97;
+/// A forecast this short is as good as a step that does not fit, and holds at an uneven pace too.
+const BRINK_SECONDS: f64 = 4.0;
 /// A high is only a high compared with so long before it.
 const HIGH_LASTS: Duration = Duration::from_secs(300);
 
@@ -20,6 +24,8 @@ pub struct Brink {
     pub time: Moment,
     pub usage: Usage,
     pub party: Party,
+    /// A leak led here, for long enough to be forecast.
+    pub foreseen: bool,
     /// Kept here, since a container's mount ends with it.
     pub mount: Option<Mount>,
 }
@@ -71,9 +77,16 @@ impl Gauge {
         begins
     }
 
-    /// Whether the latest reading was a new high, and another rise like the last two would not fit.
     /// `slack` is what a program needs at once, and so fails short of the limit by.
-    pub fn is_one_step_short(&self, usage: Usage, slack: u64) -> bool {
+    pub fn is_at_the_brink(&self, usage: Usage, slack: u64, forecast: Option<Forecast>) -> bool {
+        let imminent = forecast.is_some_and(|forecast| {
+            forecast.exhaustion_seconds <= BRINK_SECONDS + slack as f64 / forecast.growth_per_second
+        });
+        (imminent && self.rises_in_a_row > 0 && usage.ratio() >= NEAR) || self.is_one_step_short(usage, slack)
+    }
+
+    /// Whether the latest reading was a new high, and another rise like the last two would not fit.
+    fn is_one_step_short(&self, usage: Usage, slack: u64) -> bool {
         let [(latest_at, latest), (earlier_at, earlier)] = self.rises;
         let repeated = earlier > 0 && latest_at < earlier_at + 3 * TIME_TO_DIE;
         (latest_at == self.seen && self.high.0 == self.seen && repeated)
@@ -87,12 +100,14 @@ impl Gauge {
         }
     }
 
-    /// The brink, if its process has ended since. A program that is refused usually dies of it
-    /// before the next reading, so the limit itself is seldom seen.
+    /// The brink, if its process has ended since, or a leak has stopped dead there. A program that
+    /// is refused lets go of something before the next reading, so the limit itself is seldom seen.
     pub fn fallen(&mut self, now: Duration, has_ended: impl Fn(ProcessId) -> bool) -> Option<Brink> {
         let patience = |brink: &Brink| if brink.usage.ratio() >= NEAR { TIME_TO_DIE } else { TIME_TO_DIE / 4 };
-        self.brink.take_if(|brink| now > brink.time.uptime + patience(brink));
-        let Some(brink) = self.brink.take_if(|brink| brink.party.process.is_some_and(&has_ended)) else {
+        let ended = self.brink.take_if(|brink| brink.party.process.is_some_and(&has_ended));
+        let overdue = self.brink.take_if(|brink| now > brink.time.uptime + patience(brink));
+        let stopped = overdue.filter(|brink| brink.foreseen && brink.usage.ratio() >= ALL_BUT_FULL);
+        let Some(brink) = ended.or(stopped) else {
             // The next job's trouble is its own, however soon it comes.
             if self
                 .episode

@@ -11,35 +11,44 @@ use crate::model::{
     Cause, HashMap, HashSet, LimitHit, Moment, Process, Resource, Scope, Snapshot, Uid, Usage, WorkloadId,
 };
 
-const REMEMBERED: Duration = Duration::from_secs(15);
+/// What was read is remembered for one or two periods, each at least this long and of this many readings.
+const PERIOD: (Duration, u32) = (Duration::from_secs(8), 3);
 /// For all counts to be read once more, and for the rest of a group to be killed.
 const SETTLE: Duration = Duration::from_millis(1500);
 /// A victim with much memory takes seconds to end.
 const WAIT_FOR_VICTIM: Duration = Duration::from_secs(8);
-/// How long before its kill was counted a victim may have been found gone.
-const COUNT_LAG: Duration = Duration::from_secs(3);
 /// A node this full is a likelier reason than a limit that is further off.
 const NODE_FULL: f64 = 0.8;
 
-/// The fullest reading of the last seconds.
 #[derive(Clone, Copy)]
-struct Fullest {
-    at: Duration,
+struct Reading {
     usage: Usage,
     shared_bytes: Option<u64>,
 }
 
+/// The fullest reading of this period, and of the one before.
+#[derive(Default)]
+struct Fullest([Option<Reading>; 2]);
+
 impl Fullest {
-    fn update(known: &mut Option<Self>, at: Duration, usage: Option<Usage>, shared_bytes: Option<u64>) {
-        let Some(usage) = usage else { return };
-        if known.is_none_or(|known| usage.ratio() >= known.usage.ratio() || at > known.at + REMEMBERED) {
-            *known = Some(Self { at, usage, shared_bytes });
+    fn add(&mut self, usage: Option<Usage>, shared_bytes: Option<u64>) {
+        if let Some(usage) = usage.filter(|usage| usage.ratio() >= ratio(self.0[0])) {
+            self.0[0] = Some(Reading { usage, shared_bytes });
         }
+    }
+
+    fn begin_period(&mut self) {
+        self.0 = [None, self.0[0]];
+    }
+
+    fn get(&self) -> Option<Reading> {
+        let [latest, before] = self.0;
+        if ratio(before) > ratio(latest) { before } else { latest.or(before) }
     }
 }
 
-fn ratio(fullest: Option<Fullest>) -> f64 {
-    fullest.map_or(0.0, |fullest| fullest.usage.ratio())
+fn ratio(reading: Option<Reading>) -> f64 {
+    reading.map_or(0.0, |reading| reading.usage.ratio())
 }
 
 #[derive(Default)]
@@ -48,7 +57,7 @@ struct Seen {
     uid: Uid,
     cgroup: Option<Arc<str>>,
     /// Of its tightest limit, if it has any.
-    fullest: Option<Fullest>,
+    fullest: Fullest,
 }
 
 struct Kill {
@@ -73,7 +82,7 @@ fn largest_ended<'a>(burst: &Burst, snapshot: &'a Snapshot, forecaster: &Forecas
     let holders = forecaster.holders(Measure::Memory, snapshot).into_iter();
     let lately: HashMap<_, _> = holders.filter_map(|(party, bytes)| Some((party.process?, bytes))).collect();
     let mut victims = Victims::default();
-    for exit in snapshot.exited.iter().filter(|exit| exit.noticed + COUNT_LAG >= burst.began.uptime) {
+    for exit in snapshot.exited.iter().filter(|exit| exit.noticed >= burst.since) {
         let process = &*exit.process;
         let bytes = process.resident_bytes.max(lately.get(&process.id).copied().unwrap_or(0));
         if victims.get(&process.workload).is_none_or(|largest| bytes > largest.bytes) {
@@ -86,7 +95,9 @@ fn largest_ended<'a>(burst: &Burst, snapshot: &'a Snapshot, forecaster: &Forecas
 #[derive(Default)]
 pub struct OomKills {
     counters: OomCounters,
-    node: Option<Fullest>,
+    /// When the period began, and its readings so far.
+    period: (Duration, u32),
+    node: Fullest,
     workloads: HashMap<Arc<WorkloadId>, Seen>,
     reported: Vec<Kill>,
     reported_at: Option<Duration>,
@@ -110,7 +121,8 @@ impl OomKills {
     pub fn read(&mut self, snapshot: &Snapshot) {
         let now = snapshot.time.uptime;
         self.counters.read(snapshot);
-        Fullest::update(&mut self.node, now, snapshot.node.memory_usage(), snapshot.node.shared_bytes);
+        self.forget(now);
+        self.node.add(snapshot.node.memory_usage(), snapshot.node.shared_bytes);
         for workload in &snapshot.workloads {
             let seen = self.workloads.entry(workload.id.clone()).or_default();
             (seen.at, seen.uid) = (now, workload.uid);
@@ -118,10 +130,22 @@ impl OomKills {
                 seen.cgroup = Some(memory.path.clone());
             }
             if let Some(tightest) = &workload.tightest {
-                Fullest::update(&mut seen.fullest, now, tightest.usage(&snapshot.node), Some(tightest.shared_bytes));
+                seen.fullest.add(tightest.usage(&snapshot.node), Some(tightest.shared_bytes));
             }
         }
-        self.workloads.retain(|_, seen| now < seen.at + REMEMBERED);
+    }
+
+    /// Nothing is forgotten while a kill waits to be described, unless kills never cease.
+    fn forget(&mut self, now: Duration) {
+        let (began, readings) = self.period;
+        let is_waiting = self.counters.burst.is_some() || !self.reported.is_empty();
+        self.period.1 += 1;
+        if now >= began + PERIOD.0 * if is_waiting { 10 } else { 1 } && readings >= PERIOD.1 {
+            self.period = (now, 1);
+            self.node.begin_period();
+            self.workloads.retain(|_, seen| seen.at >= began);
+            self.workloads.values_mut().for_each(|seen| seen.fullest.begin_period());
+        }
     }
 
     /// The incidents that are ready, or with `all` every one.
@@ -133,7 +157,7 @@ impl OomKills {
             let overdue = all || now >= burst.began.uptime + WAIT_FOR_VICTIM;
             if overdue || now >= burst.latest + SETTLE {
                 // A hook that reports one kill reports them all, and better.
-                let hook_saw_it = self.reported_at.is_some_and(|at| at + COUNT_LAG >= burst.began.uptime);
+                let hook_saw_it = self.reported_at.is_some_and(|at| at >= burst.since);
                 let counted = if hook_saw_it { Vec::new() } else { self.attribute(burst, snapshot, forecaster) };
                 if overdue || counted.iter().all(|kill| kill.party.process.is_some() || kill.party.workload.is_none()) {
                     kills.extend(counted.into_iter().map(|kill| (kill, Source::Counter)));
@@ -165,9 +189,9 @@ impl OomKills {
             }
             let spare = count - parties.len() as u64;
             for (index, party) in parties.into_iter().enumerate() {
-                let own = self.seen(&party).and_then(|seen| seen.fullest);
+                let own = self.seen(&party).and_then(|seen| seen.fullest.get());
                 let unlimited = own.is_none() && party.workload.is_some();
-                let node_is_fuller = ratio(self.node) >= NODE_FULL.max(ratio(own));
+                let node_is_fuller = ratio(self.node.get()) >= NODE_FULL.max(ratio(own));
                 let cause = if unlimited || node_is_fuller { Cause::NodeMemory } else { Cause::MemoryLimit };
                 all.push(Kill {
                     time: burst.began,
@@ -199,17 +223,17 @@ impl OomKills {
             .iter()
             .filter(|(id, seen)| victims.get(id).is_some_and(|victim| may_be(seen, victim)))
             .collect();
-        let near_limit = |seen: &Seen| ratio(seen.fullest) >= 0.5;
+        let near_limit = |seen: &Seen| ratio(seen.fullest.get()) >= 0.5;
         if suspects.iter().any(|(_, seen)| near_limit(seen)) {
             suspects.retain(|(_, seen)| near_limit(seen));
-            suspects.sort_by(|a, b| ratio(b.1.fullest).total_cmp(&ratio(a.1.fullest)));
-        } else if ratio(self.node) >= NODE_FULL {
+            suspects.sort_by(|a, b| ratio(b.1.fullest.get()).total_cmp(&ratio(a.1.fullest.get())));
+        } else if ratio(self.node.get()) >= NODE_FULL {
             suspects.sort_by_key(|(id, _)| std::cmp::Reverse(victims[id].bytes));
             suspects.truncate(1);
         } else {
             // The memory went between two readings. With two candidates, naming one would be a guess.
-            let large = self.node.map_or(u64::MAX, |node| node.usage.limit / 4);
-            suspects.retain(|(id, seen)| seen.fullest.is_some() || victims[id].bytes >= large);
+            let large = self.node.get().map_or(u64::MAX, |node| node.usage.limit / 4);
+            suspects.retain(|(id, seen)| seen.fullest.get().is_some() || victims[id].bytes >= large);
             if suspects.len() > 1 {
                 suspects.clear();
             }
@@ -223,13 +247,13 @@ impl OomKills {
 
     fn describe(&self, kill: Kill, source: Source, snapshot: &Snapshot, forecaster: &Forecaster) -> Incident {
         let (fullest, limit) = match kill.cause {
-            Cause::NodeMemory => (self.node, Some((Resource::NodeMemory, Scope::Node))),
+            Cause::NodeMemory => (self.node.get(), Some((Resource::NodeMemory, Scope::Node))),
             _ => (
-                self.seen(&kill.party).and_then(|seen| seen.fullest),
+                self.seen(&kill.party).and_then(|seen| seen.fullest.get()),
                 kill.party.workload.clone().map(|workload| (Resource::CgroupMemory, Scope::Workload(workload))),
             ),
         };
-        let since = kill.time.uptime.saturating_sub(REMEMBERED);
+        let since = kill.time.uptime.saturating_sub(2 * PERIOD.0);
         let forecast = limit.as_ref().and_then(|(resource, scope)| forecaster.forecast_since(*resource, scope, since));
         let reason = match fullest.and_then(|fullest| Some((fullest.usage, fullest.shared_bytes?))) {
             Some((usage, shared)) if shared >= usage.limit / 2 => OomReason::SharedMemory,

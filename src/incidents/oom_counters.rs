@@ -9,9 +9,14 @@ use std::time::Duration;
 use crate::forecast::is_within;
 use crate::model::{CgroupMemory, HashMap, Moment, Process, Snapshot};
 
+/// How long before its kill was counted a victim may have been found gone.
+const COUNT_LAG: Duration = Duration::from_secs(3);
+
 /// Kills that were counted close together.
 pub struct Burst {
     pub began: Moment,
+    /// Nothing before this uptime belongs to it.
+    pub since: Duration,
     pub latest: Duration,
     on_node: u64,
     by_cgroup: HashMap<Arc<str>, u64>,
@@ -39,6 +44,8 @@ pub struct OomCounters {
     node: Option<u64>,
     cgroups: HashMap<Arc<str>, Arc<CgroupMemory>>,
     pub burst: Option<Burst>,
+    /// The uptimes of the two snapshots before, the older first.
+    read_at: [Duration; 2],
 }
 
 impl OomCounters {
@@ -64,6 +71,7 @@ impl OomCounters {
                 *self.burst_at(snapshot.time).by_cgroup.entry(memory.path.clone()).or_default() += kills;
             }
         }
+        self.read_at = [self.read_at[1], snapshot.time.uptime];
     }
 
     /// Whether the latest snapshot has a count of the cgroup `path` that the kill of `process`, which
@@ -75,7 +83,9 @@ impl OomCounters {
     }
 
     fn burst_at(&mut self, time: Moment) -> &mut Burst {
-        let new = || Burst { began: time, latest: time.uptime, on_node: 0, by_cgroup: HashMap::default() };
+        // A node that is out of memory is read slowly, and the last reading may have lasted through the kill.
+        let since = self.read_at[0].min(time.uptime.saturating_sub(COUNT_LAG));
+        let new = || Burst { began: time, since, latest: time.uptime, on_node: 0, by_cgroup: HashMap::default() };
         let burst = self.burst.get_or_insert_with(new);
         burst.latest = time.uptime;
         burst

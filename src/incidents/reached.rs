@@ -15,8 +15,6 @@ const KEPT_AFTER_END: Duration = Duration::from_secs(15);
 const WATCHED_RATIO: f64 = 0.1;
 /// Receiving one tensor takes a few descriptors or mappings for an instant.
 const PROCESS_SLACK: u64 = 8;
-/// A forecast this short is as good as a step that does not fit.
-const BRINK_SECONDS: f64 = 2.0;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Site {
@@ -64,12 +62,8 @@ impl Reached {
         }
     }
 
-    pub fn read(&mut self, snapshot: &Snapshot, outlooks: &[Outlook]) {
+    pub fn read(&mut self, snapshot: &Snapshot, outlooks: &[Outlook], forecaster: &Forecaster) {
         let now = snapshot.time.uptime;
-        let imminent = |outlook: &Outlook| {
-            outlook.usage.ratio() > 0.5
-                && outlook.forecast.is_some_and(|forecast| forecast.exhaustion_seconds <= BRINK_SECONDS)
-        };
         for outlook in outlooks {
             let (cause, site) = match (outlook.resource, &outlook.scope) {
                 (Resource::ShmBytes, Scope::Mount(id)) => (Cause::ShmFull, Site::Mount(id.clone())),
@@ -80,18 +74,18 @@ impl Reached {
             let (usage, culprit) = (outlook.usage, outlook.culprit.as_ref());
             let brink = |party| {
                 let mount = snapshot.mounts.iter().find(|mount| matches!(&site, Site::Mount(id) if *id == mount.id));
-                Brink { time: snapshot.time, usage, party, mount: mount.cloned() }
+                Brink { time: snapshot.time, usage, party, foreseen: outlook.forecast.is_some(), mount: mount.cloned() }
             };
             let gauge = self.gauges.entry((cause, site.clone())).or_default();
             if gauge.read(now, usage, culprit.and_then(|culprit| culprit.process)) {
                 // Whoever merely has most need not be who filled it, which is found out later.
                 let party = culprit.filter(|_| outlook.forecast.is_some() || site == Site::Node).cloned();
                 self.draft(cause, site.clone(), brink(party.unwrap_or_default()), Source::Reading);
-            } else if let Some(party) = culprit.filter(|_| imminent(outlook) || gauge.is_one_step_short(usage, 0)) {
+            } else if let Some(party) = culprit.filter(|_| gauge.is_at_the_brink(usage, 0, outlook.forecast)) {
                 gauge.stand_at(brink(party.clone()));
             }
         }
-        self.read_processes(snapshot);
+        self.read_processes(snapshot, forecaster);
 
         let has_ended = |id| snapshot.process(id).is_none();
         let fallen =
@@ -102,7 +96,9 @@ impl Reached {
         self.gauges.retain(|_, gauge| now < gauge.seen + KEPT_AFTER_END);
     }
 
-    fn read_processes(&mut self, snapshot: &Snapshot) {
+    fn read_processes(&mut self, snapshot: &Snapshot, forecaster: &Forecaster) {
+        let forecasts: HashMap<_, _> =
+            forecaster.process_forecasts().map(|(id, resource, forecast)| ((id, resource), forecast)).collect();
         for process in &snapshot.processes {
             let usages = [
                 (Cause::FdLimit, process.fd_usage()),
@@ -112,12 +108,18 @@ impl Reached {
                 // Sandboxes, such as OpenSSH's, lower the limit beneath what they have open on purpose.
                 let matters = |usage: &Usage| usage.ratio() >= WATCHED_RATIO && usage.limit >= 2 * PROCESS_SLACK;
                 let Some(usage) = usage.filter(matters) else { continue };
-                let brink =
-                    || Brink { time: snapshot.time, usage, party: Party::of_process(process, snapshot), mount: None };
+                let forecast = resource_of(cause).and_then(|resource| forecasts.get(&(process.id, resource)).copied());
+                let brink = || Brink {
+                    time: snapshot.time,
+                    usage,
+                    party: Party::of_process(process, snapshot),
+                    foreseen: forecast.is_some(),
+                    mount: None,
+                };
                 let gauge = self.gauges.entry((cause, Site::Process(process.id))).or_default();
                 if gauge.read(snapshot.time.uptime, usage, Some(process.id)) {
                     self.draft(cause, Site::Process(process.id), brink(), Source::Reading);
-                } else if gauge.is_one_step_short(usage, PROCESS_SLACK.min(usage.limit / 32)) {
+                } else if gauge.is_at_the_brink(usage, PROCESS_SLACK.min(usage.limit / 32), forecast) {
                     gauge.stand_at(brink());
                 }
             }

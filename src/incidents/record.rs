@@ -41,7 +41,7 @@ pub enum Source {
     Reading,
     /// The kernel's count of OOM kills went up. The victim is the largest process that then ended.
     Counter,
-    /// A process that was about to reach the limit ended before the next reading. Not certain.
+    /// A rise ended one step from the limit, which no reading showed reached. Not certain.
     Inferred,
 }
 
@@ -121,21 +121,21 @@ impl Incident {
         resource_of(self.cause).map_or_else(|| text::bytes(amount), |resource| amount_text(resource, amount))
     }
 
-    /// What happened, without who: `/dev/shm was full (64 MiB of 64 MiB)`. Names are not escaped.
+    /// What happened, without who: `/dev/shm ran out of space (64 MiB of 64 MiB)`. Names are not escaped.
     pub fn what_happened(&self) -> String {
         let mount = self.mount.as_deref().unwrap_or("a tmpfs");
-        let event = match self.cause {
-            Cause::ShmFull => format!("{mount} ran out of space"),
-            Cause::ShmInodes => format!("{mount} ran out of inodes"),
-            Cause::FdLimit => "ran out of descriptors".into(),
-            Cause::SystemFdLimit => "the node ran out of descriptors".into(),
-            Cause::MapCount => "ran out of mappings".into(),
+        let probably = if self.source == Source::Inferred { "probably " } else { "" };
+        let mut sentence = match self.cause {
+            Cause::ShmFull => format!("{mount} {probably}ran out of space"),
+            Cause::ShmInodes => format!("{mount} {probably}ran out of inodes"),
+            Cause::FdLimit => format!("{probably}ran out of descriptors"),
+            Cause::SystemFdLimit => format!("the node {probably}ran out of descriptors"),
+            Cause::MapCount => format!("{probably}ran out of mappings"),
             Cause::AddressSpace => "ran out of address space".into(),
             Cause::MemoryLimit => "OOM kill at the memory limit".into(),
             Cause::NodeMemory => "OOM kill with the node out of memory".into(),
             other => other.as_str().into(),
         };
-        let mut sentence = if self.source == Source::Inferred { format!("probably {event}") } else { event };
         if let Some(Usage { used, limit }) = self.usage {
             let when = if matches!(self.source, Source::Inferred | Source::Counter) { "last seen at " } else { "" };
             sentence += &format!(" ({when}{} of {})", self.amount_text(used), self.amount_text(limit));

@@ -1,5 +1,6 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::forecast::testing::{FakeNode, MIB, SHM, SHM_SIZE, cgroup, workload};
 use crate::incidents::{Detector, Incident, OomReason, Source};
@@ -158,12 +159,35 @@ fn a_leak_that_kills_between_two_readings_is_inferred() {
 }
 
 #[test]
+fn a_leak_that_stops_dead_a_step_from_its_limit_is_inferred_though_the_process_lives() {
+    let mut node = Watched::new();
+    for fds in (20..1020).step_by(9).chain([1012; 30]) {
+        node.process(2).open_fds = Some(fds);
+        node.wait(1);
+    }
+    assert_eq!(node.outcome(), [(Cause::FdLimit, Source::Inferred, Some(2))]);
+    node.end(2);
+    assert_eq!(node.outcome().len(), 1);
+}
+
+#[test]
+fn a_leak_that_stumbles_and_then_catches_up_with_its_limit_is_inferred() {
+    let mut node = Watched::new();
+    for fds in (20..=1000).step_by(4).chain([1001, 1002]) {
+        node.process(2).open_fds = Some(fds);
+        node.wait(1);
+    }
+    node.end(2);
+    assert_eq!(node.outcome(), [(Cause::FdLimit, Source::Inferred, Some(2))]);
+}
+
+#[test]
 fn ending_near_a_limit_is_no_incident() {
     let in_one_step = vec![1020; 3];
     let well_short = (20..900).step_by(9).collect();
-    let long_after_the_growth = (20..1020).step_by(9).chain([1019; 15]).collect();
+    let long_after_a_quick_rise = (120..=1020).step_by(100).chain([1020; 15]).collect();
     let at_its_usual_peak = [vec![1020], vec![900; 20], [900, 960, 1020].repeat(5)].concat();
-    for readings in [in_one_step, well_short, long_after_the_growth, at_its_usual_peak] {
+    for readings in [in_one_step, well_short, long_after_a_quick_rise, at_its_usual_peak] {
         let mut node = Watched::new();
         for &fds in &readings {
             node.process(2).open_fds = Some(fds);
@@ -324,4 +348,26 @@ fn a_victim_last_seen_without_its_memory_is_still_the_victim() {
     node.end(3);
     node.end(4);
     assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, Some(3))]);
+}
+
+#[test]
+fn a_kill_keeps_its_victim_and_figures_however_slowly_the_node_is_read() {
+    for (gap, resting) in [0, 4, 11].into_iter().flat_map(|gap| (1..20).map(move |resting| (gap, resting))) {
+        let mut node = Watched::new();
+        node.start(3, "job");
+        let read = |node: &mut Watched, shared, kills| {
+            node.charge("job", 10, shared, kills);
+            node.snapshot.time.uptime += Duration::from_secs(gap);
+            node.wait(1);
+        };
+        read(&mut node, 985, 0);
+        (0..resting).for_each(|_| read(&mut node, 980, 0));
+        // The victim is found gone a reading before its kill is counted.
+        node.end(2);
+        read(&mut node, 0, 0);
+        node.count_kills(1);
+        (0..3).for_each(|_| read(&mut node, 0, 1));
+        assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, Some(2))], "{gap} s, {resting}");
+        assert_eq!(node.found[0].oom.unwrap().reason, OomReason::SharedMemory, "{gap} s, {resting}");
+    }
 }

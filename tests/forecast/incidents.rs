@@ -1,0 +1,121 @@
+//! Real limits, reached in a sandbox.
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::support::product::{as_user, shmwarden_as};
+use crate::support::{Agent, Job, eventually, json, json_of, mount_tmpfs, sandbox, sh, shmwarden, stdout_of};
+
+pub const FILL_MOUNT: &str = "
+rename_self('filler\\x1b[2J')
+fd = create('secret-name')
+try:
+    while True: os.write(fd, bytes(1 << 20))
+except OSError: pause()";
+
+pub const FILL_DESCRIPTORS: &str = "
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+try:
+    while True: os.dup(0)
+except OSError: pause()";
+
+pub fn list(result: &Value) -> Vec<Value> {
+    result["incidents"].as_array().unwrap().clone()
+}
+
+#[track_caller]
+pub fn wait_for_incidents(count: usize) -> Vec<Value> {
+    let found = eventually("the incidents are recorded", || {
+        Some(list(&json(&["incidents"]))).filter(|found| found.len() >= count)
+    });
+    assert_eq!(found.len(), count, "{found:#?}");
+    found
+}
+
+pub fn stop(mut agent: Agent) {
+    agent.job.signal(Signal::SIGTERM);
+    assert!(agent.job.wait().success());
+}
+
+#[test]
+fn a_full_mount_is_one_incident_through_a_restart_and_a_torn_write() {
+    sandbox::run(|| {
+        assert!(stdout_of(&mut shmwarden(&["incidents"])).starts_with("No incidents are on record."));
+        let agent = Agent::start("");
+        let filler = Job::python(FILL_MOUNT);
+        let incident = wait_for_incidents(1).remove(0);
+        assert_eq!([&incident["cause"], &incident["mount"]], ["shm_full", "/dev/shm"]);
+        assert_eq!([&incident["pid"], &incident["holders"][0]["pid"]], [filler.pid(); 2]);
+        assert_eq!(incident["history"]["used"].as_array().unwrap().last().unwrap(), 64 << 20);
+
+        let scrape = agent.wait_for("shmwarden_incidents_total", &[("cause", "shm_full")], 1.0);
+        let pid = filler.pid().to_string();
+        assert_eq!(
+            scrape.matching("shmwarden_incident_timestamp_seconds", &[("mount", "/dev/shm"), ("pid", &pid)]).len(),
+            1
+        );
+        assert_eq!(scrape.matching("shmwarden_incidents_total", &[("cause", "memory_limit")])[0].value, 0.0);
+        agent.wait_for_log("incident shm_full: filler");
+        for text in [agent.log(), stdout_of(&mut shmwarden(&["incidents"]))] {
+            assert!(text.contains("/dev/shm ran out of space (64 MiB of 64 MiB)") && !text.contains('\x1b'), "{text}");
+        }
+        stop(agent);
+        assert!(!sh("cat state/incidents.jsonl").contains("secret-name"));
+
+        sh(r#"printf '{"version":1,"time":"20' >> state/incidents.jsonl"#);
+        let without_agent = json(&["incidents"]);
+        assert_eq!((list(&without_agent), &without_agent["agent_running"]), (vec![incident.clone()], &false.into()));
+
+        let agent = Agent::start("");
+        let hoarder = Job::python(FILL_DESCRIPTORS);
+        let found = wait_for_incidents(2);
+        assert_eq!(
+            (&found[0]["cause"], &found[0]["pid"], &found[1]),
+            (&"fd_limit".into(), &hoarder.pid().into(), &incident)
+        );
+        assert_eq!(list(&json(&["incidents", "--cause", "shm_full", "--since", "1h"])), [incident]);
+        stop(agent);
+        assert_eq!(list(&json(&["incidents"])), found);
+    });
+}
+
+#[test]
+fn running_out_of_inodes_or_mappings_is_recorded() {
+    sandbox::run(|| {
+        mount_tmpfs("/dev/shm", "size=64m,nr_inodes=100");
+        let _agent = Agent::start("");
+        let mut job = Job::python(
+            "
+try:
+    for name in range(200): create(str(name), 0)
+except OSError: pause()
+fd = os.open('/dev/shm/0', os.O_RDWR)
+try:
+    while True: map_fd(fd)
+except OSError: pause()",
+        );
+        assert_eq!(wait_for_incidents(1)[0]["cause"], "shm_inodes");
+        job.step();
+        let incident = wait_for_incidents(2).remove(0);
+        assert_eq!((&incident["cause"], &incident["pid"]), (&"map_count".into(), &job.pid().into()));
+    });
+}
+
+#[test]
+fn users_see_their_own_incidents_and_that_the_mount_was_full() {
+    sandbox::run_as_root(|| {
+        let _agent = Agent::start("");
+        let filler = Job::python_under(as_user(1001), FILL_MOUNT);
+        wait_for_incidents(1);
+        let hoarder = Job::python_under(as_user(1001), FILL_DESCRIPTORS);
+        let all = wait_for_incidents(2);
+        assert_eq!([&all[0]["pid"], &all[1]["pid"]], [hoarder.pid(), filler.pid()]);
+        assert_eq!(list(&json_of(&mut shmwarden_as(1001, &["incidents"]))), all);
+
+        let seen = list(&json_of(&mut shmwarden_as(1002, &["incidents"])));
+        let [full] = &seen[..] else { panic!("{seen:#?}") };
+        assert_eq!(full["cause"], "shm_full");
+        assert!(full["pid"].is_null() && full["workload"].is_null() && !full.to_string().contains("filler"), "{full}");
+    });
+}

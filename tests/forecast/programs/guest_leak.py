@@ -1,0 +1,64 @@
+#!/usr/bin/python3
+"""In the guest: one job leaks shared memory until it is killed, while another fills its cgroup with page cache.
+
+The quick kills of guest_kills.py happen meanwhile.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, "/guest/programs")
+from guest_kills import MIB, kill_each, recorded, start_agents, unit, wait_for_incident
+from stack import Stack
+
+SECONDS = 240
+LIMIT = 200 * MIB
+
+# Writes without mapping, so the process itself stays small, and the kernel's report shows no shared memory.
+LEAKER = f"""
+import os, time
+fd = os.open("/dev/shm/results", os.O_CREAT | os.O_WRONLY)
+os.unlink("/dev/shm/results")
+began, chunk, written = time.time(), bytes(1 << 18), 0
+while True:
+    written += os.write(fd, chunk)
+    print(began, time.time(), os.getpid(), flush=True)
+    time.sleep(max(0, began + written / {LIMIT} * {SECONDS} - time.time()))
+"""
+# Fills the limit at the pace of a leak, and stays there.
+READER = """
+import time
+with open("/var/tmp/dataset", "w+b", buffering=0) as dataset:
+    dataset.truncate(1 << 30)
+    while dataset.read(1 << 20):
+        time.sleep(1)
+"""
+
+os.chdir("/var/tmp")
+stack = Stack("/guest/config")
+start_agents()
+stack.wait_until_ready()
+
+unit("leaker", LIMIT, LEAKER)
+unit("reader", 100 * MIB, READER)
+kills = ThreadPoolExecutor().submit(kill_each)
+while os.path.exists("/sys/fs/cgroup/system.slice/leaker.service"):
+    stack.note_forecasts()
+    time.sleep(3)
+began, ended, pid = Path("/run/leaker.out").read_text().splitlines()[-1].split()
+cache_bytes = int(Path("/sys/fs/cgroup/system.slice/reader.service/memory.current").read_text())
+wait_for_incident("leaker.service")
+
+leaker = {"began": float(began), "ended": float(ended), "pid": int(pid), "workload": "leaker.service"}
+stack.report(
+    **kills.result(),
+    jobs={"cgroup_memory": leaker},
+    cache_ratio=cache_bytes / (100 * MIB),
+    incidents=recorded(),
+    screen=subprocess.check_output(["shmwarden", "incidents", "--details"], text=True),
+    journal=subprocess.check_output(["journalctl", "--unit=agent", "--output=cat"], text=True),
+)

@@ -1,0 +1,146 @@
+//! The local socket, which every user of the node can reach.
+
+use nix::sys::signal::Signal;
+
+use crate::incidents::{FILL_DESCRIPTORS, list, wait_for_incidents};
+use crate::state::{old_record, write_state};
+use crate::support::agent::EAGER;
+use crate::support::product::{as_user, shmwarden_as};
+use crate::support::{Agent, Job, eventually, json, json_of, sandbox, sh};
+
+const CLIENT: &str = "
+import contextlib, json, socket, time
+def connect(request=b''):
+    client = socket.socket(socket.AF_UNIX)
+    client.connect('run/agent.sock')
+    with contextlib.suppress(ConnectionError):
+        client.sendall(request)
+    return client
+def ask(request):
+    with connect(request) as client, contextlib.suppress(ConnectionError):
+        return client.makefile().read()
+    return ''
+";
+
+/// Keeps 600 connections open, and renews them: silent, stuck in their request, or never reading.
+const FLOOD: &str = r#"
+import select
+requests, clients = [b'', b'{"ask":', b'{"ask":"incidents"}\n'], []
+for _ in range(200):
+    clients += map(connect, requests)
+print('paused', flush=True)
+while not select.select([0], [], [], 0.05)[0]:
+    clients = clients[3:] + list(map(connect, requests))
+pause()
+pause()"#;
+
+fn client(uid: u32, script: &str) -> Job {
+    Job::python_under(as_user(uid), &format!("{CLIENT}{script}"))
+}
+
+fn descriptors(agent: &Agent) -> usize {
+    std::fs::read_dir(format!("/proc/{}/fd", agent.job.pid())).unwrap().count()
+}
+
+#[test]
+fn hundreds_of_idle_and_slow_clients_keep_out_neither_a_scrape_nor_another_user() {
+    sandbox::run_as_root(|| {
+        // More than a socket's buffer takes.
+        write_state("incidents.jsonl", (1..=20).map(|pid| old_record(pid, 20_000)).collect::<String>());
+        let agent = Agent::start("");
+        wait_for_incidents(20);
+        let at_rest = descriptors(&agent);
+        let mut flood = client(1001, FLOOD);
+        let asking = r#"
+while True:
+    pause()
+    print(ask(b'{"ask":"incidents"}\n').count('shm_full'))"#;
+        let mut others = [0, 1002].map(|uid| client(uid, asking));
+        for _ in 0..5 {
+            assert!(descriptors(&agent) < at_rest + 40);
+            assert_eq!(agent.scrape().sum("shmwarden_mount_size_bytes", &[]), f64::from(64 << 20));
+            for other in &mut others {
+                other.resume();
+                other.expect("20");
+                other.expect("paused");
+            }
+        }
+        flood.step();
+        eventually("the agent hangs up on them all", || (descriptors(&agent) <= at_rest).then_some(()));
+    });
+}
+
+#[test]
+fn oversized_and_malformed_requests_get_no_answer_and_do_no_harm() {
+    sandbox::run_as_root(|| {
+        let _agent = Agent::start("");
+        let script = r#"
+pause()
+long = b'{"ask":"condition","more":"' + b'x' * (64 << 20) + b'"}\n'
+wrong = [long, b'[' * 1000 + b'\n', b'\xff\x00\n', b'\n', b'{"ask":"shutdown"}\n', b'{"ask":"sightings"}\n']
+print([ask(request) for request in wrong] == [''] * len(wrong))
+print(json.loads(ask(b'{"ask":"condition"}\n'))['gc_mode'], flush=True)"#;
+        let mut job = client(1001, script);
+        job.resume();
+        job.expect("True");
+        job.expect("dry-run");
+    });
+}
+
+#[test]
+fn no_request_tells_one_user_of_anothers_processes_or_objects() {
+    sandbox::run_as_root(|| {
+        let _agent = Agent::start(EAGER);
+        let script =
+            format!("rename_self('secretive'); create(f'torch_{{os.getpid()}}_1_1', 10_000){FILL_DESCRIPTORS}");
+        let owner = Job::python_under(as_user(1001), &script);
+        wait_for_incidents(1);
+        // It claims to be the owner, which counts for nothing.
+        let ask_all = r#"
+pause()
+for kind in 'condition', 'outlooks', 'histories', 'incidents', 'sightings':
+    request = {'ask': kind, 'uid': 1001, 'pid_namespace': os.stat('/proc/self/ns/pid').st_ino}
+    answer = ask(json.dumps(request).encode() + b'\n')
+    assert answer.endswith('\n')
+    print(answer.replace('\n', ' '), flush=True)"#;
+        let marks = ["secretive".into(), "\"1001\"".into(), ":1001,".into(), format!("\"pid\":{},", owner.pid())];
+        let telling = |uid| {
+            let mut job = client(uid, ask_all);
+            job.resume();
+            [(); 5].map(|()| job.line()).map(|answer| marks.iter().any(|mark: &String| answer.contains(mark)))
+        };
+        eventually("the owner is told", || (telling(1001) == [false, true, true, true, true]).then_some(()));
+        assert_eq!(telling(0), [false, true, true, true, true]);
+        assert_eq!(telling(1002), [false; 5]);
+    });
+}
+
+#[test]
+fn a_command_does_without_an_agent_that_is_stopped_or_is_another_users() {
+    sandbox::run_as_root(|| {
+        write_state("incidents.jsonl", old_record(1, 8));
+        let reads_the_files = || {
+            let result = json(&["incidents"]);
+            assert_eq!((&result["agent_running"], list(&result).len()), (&false.into(), 1));
+        };
+        let agent = Agent::start("");
+        agent.job.signal(Signal::SIGSTOP);
+        reads_the_files();
+
+        sh("rm run/agent.sock; chown 1001 run");
+        let script = "
+server = socket.socket(socket.AF_UNIX)
+server.bind('run/agent.sock')
+server.listen()
+print('paused', flush=True)
+while True:
+    # As a busy agent does, which the command must take as a reason to ask again.
+    server.accept()[0].close()
+    with server.accept()[0] as peer, contextlib.suppress(ConnectionError):
+        peer.recv(100)
+        peer.sendall(b'\\n')";
+        let _other = client(1001, script);
+        reads_the_files();
+        assert_eq!(json_of(&mut shmwarden_as(1001, &["incidents"]))["agent_running"], true);
+    });
+}

@@ -44,8 +44,6 @@ fn sockets_of(pid: u32) -> usize {
 fn a_scrape_gets_through_hundreds_of_idle_and_slow_clients() {
     sandbox::run(|| {
         let agent = Agent::start("");
-        // Small buffers, so that a client that reads nothing soon blocks the agent's writes.
-        sh("echo 4096 4096 4096 | tee /proc/sys/net/ipv4/tcp_rmem /proc/sys/net/ipv4/tcp_wmem");
         let idle = sockets_of(agent.job.pid());
         for sent in
             ["", &REQUEST[..30], &REQUEST.repeat(5), "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 999\r\n\r\nx"]
@@ -55,6 +53,26 @@ fn a_scrape_gets_through_hundreds_of_idle_and_slow_clients() {
             assert!(sockets_of(agent.job.pid()) <= idle + MAX_CONNECTIONS, "{sent}");
         }
         eventually("closed connections are let go", || (sockets_of(agent.job.pid()) <= idle).then_some(()));
+    });
+}
+
+#[test]
+fn a_client_that_does_not_read_costs_little_kernel_memory_and_none_once_closed() {
+    sandbox::run(|| {
+        let agent = Agent::start("");
+        let reader = connect_and_send(REQUEST.repeat(200).as_bytes());
+        let address = reader.local_addr().unwrap();
+        let unsent = || -> u32 {
+            let sockets = procfs::net::tcp().unwrap().into_iter();
+            sockets.filter(|socket| socket.remote_address == address).map(|socket| socket.tx_queue).sum()
+        };
+        eventually("answers pile up", || (unsent() > 32 << 10).then_some(()));
+        // Scrapes take turns, so with each of these the reader gets one more answer if it has room.
+        let sent: usize = (0..100).map(|_| agent.scrape().text.len()).sum();
+        assert!(sent > 512 << 10 && unsent() < 256 << 10, "{} of {sent} bytes wait", unsent());
+        let _crowd = crowd(b"");
+        agent.scrape();
+        assert_eq!(unsent(), 0);
     });
 }
 

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use nix::libc;
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -25,10 +27,14 @@ const NEXT_REQUEST: Duration = Duration::from_secs(90);
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
+/// The kernel doubles this. Left to itself it takes 4 MiB for each client that does not read, and
+/// charges that to the agent's memory cap.
+const SEND_BUFFER_BYTES: usize = 64 << 10;
+
 /// Closing with unread input resets the connection, which can destroy the last answer on its way.
 /// So this much is read and dropped first.
 const LINGER_BYTES: u64 = 64 << 10;
-const LINGER: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(10);
 
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
@@ -38,6 +44,8 @@ const USE_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nThis port speaks HTTP
 pub(super) async fn serve(mut stream: TcpStream, client: Arc<Client>, server: Arc<Server>) {
     // Otherwise the end of an answer can wait 40 ms for an acknowledgement.
     let _ = stream.set_nodelay(true);
+    let _ = setsockopt(&stream, sockopt::SndBuf, &SEND_BUFFER_BYTES);
+    discard_on_close(&stream, true);
     tokio::select! {
         biased;
         () = converse(&mut stream, &client, &server) => linger(stream).await,
@@ -104,5 +112,13 @@ async fn answer_requests(
 
 async fn linger(mut stream: TcpStream) {
     let _ = stream.shutdown().await;
-    let _ = timeout(LINGER, tokio::io::copy(&mut stream.take(LINGER_BYTES), &mut tokio::io::sink())).await;
+    let (mut input, mut sink) = ((&mut stream).take(LINGER_BYTES), tokio::io::sink());
+    if timeout(LINGER, tokio::io::copy(&mut input, &mut sink)).await.is_ok() {
+        discard_on_close(&stream, false);
+    }
+}
+
+/// After an ordinary close, the kernel keeps for minutes what a client has not read.
+fn discard_on_close(stream: &TcpStream, discard: bool) {
+    let _ = setsockopt(stream, sockopt::Linger, &libc::linger { l_onoff: discard.into(), l_linger: 0 });
 }

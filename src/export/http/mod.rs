@@ -72,7 +72,7 @@ mod tests {
 
     use super::*;
 
-    /// More than the kernel buffers for a socket, and more than half of what answers may take.
+    /// More than half of what answers may take.
     const PAGE_BYTES: usize = 12 << 20;
 
     struct Ailing;

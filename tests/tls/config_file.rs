@@ -63,7 +63,8 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
             ("rate_limit: {interval: 1s}".into(), "burst must be at least 1"),
             ("rate_limit: {burst: 5}".into(), "burst has no effect without an interval"),
             ("rate_limit: {interval: 5, burst: 5}".into(), "interval: 5 has no unit"),
-            ("tls_server_config:\n\tcert_file: a".into(), "at line 2 column 1"),
+            ("tls_server_config:\n\tcert_file: a".into(), "line 2 is indented with a tab"),
+            ("```yaml\nbasic_auth_users:\n```".into(), "line 1 is a Markdown fence"),
         ] {
             write_web_config(&config);
             let said = refusal("web.yml");
@@ -82,8 +83,9 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
 fn a_file_that_turns_nothing_on_means_plain_http() {
     with_certificates(|| {
         for config in ["", "# later\n", "---\n", "tls_server_config:\nbasic_auth_users:\nrate_limit: {interval: 0}\n"] {
-            let _server = Server::start(config);
+            let server = Server::start(config);
             assert_eq!(curl("http", "/-/healthy", "").status, 200, "{config}");
+            server.wait_for_log("the web config turns on neither TLS nor passwords");
         }
     });
 }
@@ -101,7 +103,8 @@ fn files_work_however_they_were_saved_or_pasted() {
         let utf16 = |text: &str| windows(text).encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
         std::fs::write(scratch("server.crt"), windows(&indented("server.crt"))).unwrap();
         std::fs::write(scratch("server.key"), utf16(&sh("cat server.key"))).unwrap();
-        let relaxed = format!("{TLS}  min_version: tls13\n  client_ca_file: ''\nhttp_server_config: {{http2: Off}}");
+        let relaxed =
+            format!("{TLS}  min_version:\u{a0}tls13\n  client_ca_file: ''\nhttp_server_config: {{http2: Off}}");
         for config in [inline.into_bytes(), windows(TLS).into_bytes(), utf16(TLS), relaxed.into_bytes()] {
             let _server = Server::start(config);
             assert_eq!(https(""), 200);

@@ -83,12 +83,24 @@ fn or_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deserializ
 
 impl File {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let describe = |error: serde_yaml_ng::Error| explain(&error.to_string());
+        // Pasted from a web page, these would become part of a key.
+        let text = &text.replace('\u{a0}', " ");
+        let describe = |error: serde_yaml_ng::Error| foreign_line(text, &error).unwrap_or(explain(&error.to_string()));
         // Only this reading notices a user or header that is given twice.
         if serde_yaml_ng::from_str::<serde_yaml_ng::Value>(text).map_err(describe)?.is_null() {
             return Ok(Self::default());
         }
         serde_yaml_ng::from_str(text).map_err(describe)
+    }
+}
+
+/// Names what YAML's own message calls a character that cannot start any token.
+fn foreign_line(text: &str, error: &serde_yaml_ng::Error) -> Option<String> {
+    let number = error.location()?.line();
+    match text.lines().nth(number.checked_sub(1)?)?.trim_start_matches(' ') {
+        line if line.starts_with('\t') => Some(format!("line {number} is indented with a tab; YAML needs spaces")),
+        line if line.starts_with("```") => Some(format!("line {number} is a Markdown fence; remove it")),
+        _ => None,
     }
 }
 

@@ -43,6 +43,10 @@ impl WebConfig {
         let (sender, settings) = watch::channel(Arc::new(first.unwrap_or_default()));
         let up_to_date = Arc::new(AtomicBool::new(true));
         if let Some(path) = path {
+            match settings.borrow().protections().join(", ").as_str() {
+                "" => tracing::warn!("the web config turns on neither TLS nor passwords"),
+                protections => tracing::info!("the web config turns on {protections}"),
+            }
             let follower =
                 Follower { path: path.to_owned(), sources, settings: sender, up_to_date: up_to_date.clone() };
             let thread = std::thread::Builder::new().name("web-config".into());

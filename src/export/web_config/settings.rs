@@ -57,7 +57,7 @@ impl Settings {
     }
 
     /// What keeps strangers out, by the keys that turn it on.
-    pub fn protections(&self) -> Vec<&'static str> {
+    pub(super) fn protections(&self) -> Vec<&'static str> {
         let mut protections = self.tls.as_ref().map_or_else(Vec::new, |tls| tls.protections.clone());
         protections.extend((!self.users.is_empty()).then_some("basic_auth_users"));
         protections

@@ -107,7 +107,8 @@ impl<'a> Search<'a> {
         let all = measures.iter().flat_map(|&measure| self.shares.of(measure));
         let members =
             all.filter(|share| share.subject.as_process().is_some_and(|process| process.workload == *workload));
-        Some(self.best(members)?.party(self.snapshot))
+        // Among the few processes of a workload that is to blame, a small part is still the most.
+        Some(self.best_above(LEAST_PART / 4.0, members)?.party(self.snapshot))
     }
 
     fn whole(&self, workload: &Arc<WorkloadId>) -> Option<Party> {
@@ -118,7 +119,11 @@ impl<'a> Search<'a> {
     }
 
     fn best(&self, shares: impl Iterator<Item = &'a Share>) -> Option<&'a Share> {
-        let scored = shares.filter_map(|share| Some((self.score(share)?, share)));
+        self.best_above(LEAST_PART, shares)
+    }
+
+    fn best_above(&self, least_part: f64, shares: impl Iterator<Item = &'a Share>) -> Option<&'a Share> {
+        let scored = shares.filter_map(|share| Some((self.score(share, least_part)?, share)));
         // Forked workers tie with the parent whose segments they inherit, and the parent is older.
         let age = |share: &Share| {
             std::cmp::Reverse(share.subject.as_process().map(|process| (process.id.start_ticks, process.id.pid)))
@@ -126,7 +131,7 @@ impl<'a> Search<'a> {
         scored.max_by(|a, b| a.0.total_cmp(&b.0).then(age(a.1).cmp(&age(b.1)))).map(|(_, share)| share)
     }
 
-    fn score(&self, share: &Share) -> Option<f64> {
+    fn score(&self, share: &Share, least_part: f64) -> Option<f64> {
         let used = self.limit.usage.used as f64;
         let (part, score) = match self.question {
             // The last straw can be small.
@@ -142,9 +147,7 @@ impl<'a> Search<'a> {
             Subject::Workload(workload, _) => previous.workload.as_ref() == Some(workload),
             Subject::Owner(uid) => previous.process.is_none() && previous.uid == Some(*uid),
         });
-        // A process is only ever looked for among few, where a small part is still the most.
-        let least = if share.subject.as_process().is_some() { LEAST_PART / 4.0 } else { LEAST_PART };
-        (part >= least).then_some(if named_before { score * LEAD } else { score })
+        (part >= least_part).then_some(if named_before { score * LEAD } else { score })
     }
 }
 

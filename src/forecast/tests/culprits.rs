@@ -151,3 +151,16 @@ fn a_forecast_carries_on_while_two_limits_take_turns_at_being_tightest() {
         assert!(second < 60 || is_right, "{left:?} at {second} s");
     }
 }
+
+#[test]
+fn a_small_leak_is_not_blamed_for_growth_that_is_out_of_sight() {
+    let mut node = FakeNode::new();
+    node.start(1, "job");
+    for second in 0..90 {
+        node.segments = vec![(1, second * MIB)];
+        node.snapshot.node.memory.as_mut().unwrap().used += 20 * MIB;
+        node.tick();
+    }
+    let outlook = node.outlook(Resource::NodeMemory, "");
+    assert_eq!((outlook.forecast.is_some(), named(outlook).as_str()), (true, "nobody"));
+}

@@ -170,13 +170,19 @@ impl OomKills {
 
     fn attribute(&self, burst: &Burst, snapshot: &Snapshot, forecaster: &Forecaster) -> Vec<Kill> {
         let victims = largest_ended(burst, snapshot, forecaster);
-        let mut all = Vec::new();
+        let mut all: Vec<Kill> = Vec::new();
         // From inside a container, the node's count is mostly of others' kills.
         for (cgroup, count) in
             burst.kills().into_iter().filter(|(cgroup, _)| cgroup.is_some() || snapshot.view.whole_node)
         {
             let mut suspects = self.suspects(cgroup.as_deref(), &victims);
-            suspects.retain(|id| all.iter().all(|kill: &Kill| kill.party.workload.as_ref() != Some(id)));
+            if let [only] = suspects[..]
+                && let Some(kill) = all.iter_mut().find(|kill| kill.party.workload.as_ref() == Some(only))
+            {
+                kill.kills += count;
+                continue;
+            }
+            suspects.retain(|id| all.iter().all(|kill| kill.party.workload.as_ref() != Some(id)));
             suspects.truncate(count as usize);
             let mut parties: Vec<Party> = (suspects.into_iter())
                 .map(|id| match victims.get(id) {
@@ -207,8 +213,7 @@ impl OomKills {
 
     /// The workloads that a kill counted by `cgroup`, or only by the node, may have been in, likeliest first.
     fn suspects(&self, cgroup: Option<&str>, victims: &Victims) -> Vec<&Arc<WorkloadId>> {
-        let exactly = self.workloads.iter().filter(|(_, seen)| cgroup.is_some() && seen.cgroup.as_deref() == cgroup);
-        if let Some((id, _)) = exactly.max_by_key(|(id, seen)| (victims.contains_key(id), seen.at)) {
+        if let Some(id) = cgroup.and_then(|cgroup| self.owner_of(cgroup, victims)) {
             return vec![id];
         }
         // One whose own count can still be read, and did not go up, is cleared.
@@ -239,6 +244,15 @@ impl OomKills {
             }
         }
         suspects.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// The workload whose cgroup this is, or that it is a part of, as a step is of a Slurm job.
+    fn owner_of(&self, cgroup: &str, victims: &Victims) -> Option<&Arc<WorkloadId>> {
+        let known = self.workloads.iter().filter_map(|(id, seen)| Some((id, seen.cgroup.as_deref()?, seen.at)));
+        let around = known.clone().filter(|(_, own, _)| is_within(cgroup, own));
+        let (id, own, _) = around.max_by_key(|&(id, own, at)| (own.len(), victims.contains_key(id), at))?;
+        let has_others_inside = || known.clone().any(|(_, other, _)| is_within(other, cgroup));
+        (own == cgroup || !has_others_inside()).then_some(id)
     }
 
     fn seen(&self, party: &Party) -> Option<&Seen> {

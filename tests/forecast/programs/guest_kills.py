@@ -66,11 +66,11 @@ def unit(name, limit, script):
 class BatchJob:
     """A hog one cgroup beneath its job's, beside a shell that outlives it. The paths are LSF's."""
 
-    def __init__(self, number, kind, swap=0, limit_on_ancestor=False):
+    def __init__(self, number, kind, limit_on, swap=0):
         self.workload = f"lsf-{number}"
         job = ROOT / f"lsf/queue{number}/job.{number}.1.1"
         (job / "task").mkdir(parents=True)
-        limited = job.parent if limit_on_ancestor else job
+        limited = {"queue": job.parent, "job": job, "task": job / "task"}[limit_on]
         if V1:
             (limited / "memory.limit_in_bytes").write_text(str(40 * MIB))
             (limited / "memory.memsw.limit_in_bytes").write_text(str(40 * MIB + swap))
@@ -105,14 +105,14 @@ def kill_each():
     # Too fast for a forecast, and its cgroup ends with it.
     unit("greedy", 40 * MIB, GREEDY)
     wait_for_incident("greedy.service")
-    nested = BatchJob(1, "private")
+    nested = BatchJob(1, "private", limit_on="task")
     nested.die()
-    unlimited = BatchJob(2, "shared", limit_on_ancestor=True)
+    unlimited = BatchJob(2, "shared", limit_on="queue")
     unlimited.die()
 
     add_swap = "fallocate -l 128M swap; chmod 600 swap; mkswap -q swap; swapon swap"
     subprocess.run(["sh", "-ec", add_swap], cwd="/var/tmp", check=True)
-    swapping = BatchJob(3, "shared", swap=60 * MIB)
+    swapping = BatchJob(3, "shared", limit_on="job", swap=60 * MIB)
     swapping.take(50)
     with_swap = swapping.usage_ratio()
     for setting in swapping.swappiness:

@@ -7,6 +7,7 @@ pub mod job;
 pub mod product;
 pub mod prometheus;
 pub mod sandbox;
+pub mod shm;
 pub mod tools;
 
 pub use agent::{Agent, Scrape};

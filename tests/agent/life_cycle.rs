@@ -1,0 +1,102 @@
+use std::io::Read;
+use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::support::agent::{ADDRESS, get, request};
+use crate::support::product::BINARY;
+use crate::support::{Agent, Job, Scrape, eventually, json, sandbox, scratch, sh, shm, shmwarden};
+
+#[track_caller]
+fn fails_with(command: &mut std::process::Command, expected: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && message.contains(expected), "{}: {message}", output.status);
+}
+
+#[test]
+fn it_serves_its_routes_and_ends_cleanly_on_sigterm() {
+    sandbox::run(|| {
+        let mut agent = Agent::start_with(&mut shmwarden(&["serve"]));
+        assert!(get(ADDRESS, "/").contains("metrics"));
+        get(ADDRESS, "/-/healthy");
+        let mut text = String::new();
+        let zipped = request(ADDRESS, "GET /metrics", "Accept-Encoding: gzip\r\n").unwrap().body;
+        flate2::read::GzDecoder::new(&zipped[..]).read_to_string(&mut text).unwrap();
+        assert_eq!(Scrape::parse(&text).sum("shmwarden_build_info", &[("version", env!("CARGO_PKG_VERSION"))]), 1.0);
+        assert_eq!(json(&["status"])["agent"]["gc_mode"], "dry-run");
+
+        agent.job.signal(Signal::SIGTERM);
+        assert_eq!(agent.job.wait().code(), Some(0));
+        assert!(agent.log().ends_with("stopped\n") && !scratch("run/agent.sock").exists());
+    });
+}
+
+#[test]
+fn a_taken_port_and_a_second_agent_are_refused_and_a_killed_agent_is_replaced() {
+    sandbox::run(|| {
+        let mut first = Agent::start("");
+        fails_with(&mut shmwarden(&["serve", "--web.listen-address", ":10747"]), "another agent is already running");
+        fails_with(shmwarden(&["serve"]).env("RUNTIME_DIRECTORY", scratch("other")), "cannot listen on 127.0.0.1:10746");
+        assert!(json(&["status"])["agent"].is_object());
+        first.job.signal(Signal::SIGKILL);
+        first.job.wait();
+        assert!(json(&["status"])["agent"].is_null());
+        let _second = Agent::start("[web]\nlisten_address = ':10746'");
+        assert!(json(&["status"])["agent"].is_object());
+    });
+}
+
+#[test]
+fn systemd_hears_of_readiness_and_then_only_of_real_progress() {
+    sandbox::run(|| {
+        let systemd = UnixDatagram::bind(scratch("notify")).unwrap();
+        let hear = |patience| {
+            let mut message = [0; 64];
+            systemd.set_read_timeout(Some(Duration::from_secs(patience))).unwrap();
+            systemd.recv(&mut message).ok().map(|length| String::from_utf8_lossy(&message[..length]).trim().to_owned())
+        };
+        let start = format!("WATCHDOG_PID=$$ WATCHDOG_USEC=2000000 NOTIFY_SOCKET=$PWD/notify exec {BINARY} serve --probe procfs");
+        let agent = Agent::start_with(std::process::Command::new("sh").args(["-c", &start]));
+        let first_two = [hear(60).unwrap(), hear(60).unwrap()];
+        assert!(first_two.contains(&"READY=1".into()) && first_two.contains(&"WATCHDOG=1".into()), "{first_two:?}");
+
+        // With nothing to read, scans fail, and HTTP alone must not feed the watchdog.
+        sh("mount -t tmpfs nothing /proc");
+        eventually("a scan has failed", || (agent.scrape().sum("shmwarden_errors_total", &[("source", "scan")]) > 1.0).then_some(()));
+        eventually("the watchdog starves", || hear(3).is_none().then_some(()));
+        sh("umount /proc");
+        assert_eq!(hear(60).as_deref(), Some("WATCHDOG=1"));
+        assert_eq!(agent.log().matches("cannot list /proc").count(), 1);
+    });
+}
+
+#[test]
+fn a_scrape_starts_no_scan_and_a_change_in_a_quiet_mount_does() {
+    sandbox::run(|| {
+        let agent = Agent::start("[scan]\ninventory_interval = '1h'\ncpu_percent = 100");
+        let age = |data| agent.scrape().sum("shmwarden_data_age_seconds", &[("data", data)]);
+        let watches = format!("cat /proc/{}/fdinfo/* 2>/dev/null | grep -c '^inotify' || true", agent.job.pid());
+        // The config's folder has one watch, and the mount gets the other.
+        eventually("the mount is watched", || (sh(&watches) == "2" && age("listing") > 2.0 + age("limits")).then_some(()));
+        shm::leave("new");
+        agent.wait_for("shmwarden_segments", &[], 1.0);
+        assert_eq!(sh(&watches), "1", "a mount in use is still watched");
+    });
+}
+
+#[test]
+fn under_the_journal_lines_have_a_priority_and_no_time() {
+    sandbox::run(|| {
+        let start = format!("JOURNAL_STREAM=$(stat -c %d:%i agent.log) exec {BINARY} serve");
+        let agent = Agent::start_with(std::process::Command::new("sh").args(["-c", &start]));
+        let _forger = Job::python(
+            "import resource; rename_self('a\\n<0>forged'); resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20))
+while libc.dup(0) > 0: pass
+pause()",
+        );
+        agent.wait_for_log("<4>incident fd_limit: a\\n<0>forged");
+        assert!(agent.log().lines().all(|line| line.starts_with("<6>") || line.starts_with("<4>")), "{}", agent.log());
+    });
+}

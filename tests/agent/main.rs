@@ -1,0 +1,8 @@
+//! The agent as a service: its life cycle, its config, and a node at its worst.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod hardship;
+mod life_cycle;
+mod reload;

@@ -1,0 +1,55 @@
+//! Nothing else is touched.
+
+use crate::support::job::container;
+use crate::support::{Job, entry, json, sandbox, scratch, sh, shm};
+use crate::{assert_kept, collect};
+
+#[test]
+fn only_what_a_producer_would_have_made_is_removed() {
+    sandbox::run(|| {
+        sh("umask 077; mkdir outside; echo x >outside/torch_77777_0_0; out=$PWD/outside; cd /dev/shm
+            ln -s $out/torch_77777_0_0 torch_77777_1_1
+            ln -s $out joblib_memmapping_folder_77777_0f_1
+            mkfifo torch_77777_2_2
+            mkdir torch_77777_3_3 imagenet; echo x >imagenet/torch_77777_4_4
+            echo x >torch_77777_5_5; ln torch_77777_5_5 my-copy
+            echo x >torch_77777_6_6; chmod 644 torch_77777_6_6
+            touch torch_77777_7_7; mount --bind $out/torch_77777_0_0 torch_77777_7_7
+            for n in 2 3 4; do mkdir joblib_memmapping_folder_77777_0f_$n; done
+            mount -t tmpfs nested joblib_memmapping_folder_77777_0f_2; echo x >joblib_memmapping_folder_77777_0f_2/a.pkl
+            ln -s $out joblib_memmapping_folder_77777_0f_3/link; mkdir joblib_memmapping_folder_77777_0f_4/inner
+            for name in torch_model.pt torch_cache ckpt_shm_0 PostgreSQL.77777 psm_0123abcd; do echo x >$name; done");
+        let everything = || sh("find /dev/shm outside -mindepth 1 -printf '%p %i %y %s\\n' | sort");
+        let before = everything();
+        shm::leave("torch_77777_9_9");
+        assert_eq!(collect()["freed_bytes"], shm::PAGE);
+        assert_eq!(everything(), before);
+        assert_eq!(entry(&json(&["ls"]), "segments", "name", "torch_model.pt")["verdict"], "unmanaged");
+    });
+}
+
+#[test]
+fn a_dev_shm_that_is_a_link_is_watched_and_never_collected() {
+    sandbox::run(|| {
+        sh("mkdir outside; umask 077; echo x >outside/nccl-ondisk");
+        let linked = |setup: &str| Job::python_under(container(&format!("mount -t tmpfs dev /dev; {setup}")), "pause()");
+        let _to_disk = linked(&format!("ln -s {} /dev/shm", scratch("outside").display()));
+        let job = linked("mkdir /dev/data; mount -t tmpfs data /dev/data; ln -s /dev/data /dev/shm; umask 077; echo x >/dev/data/nccl-linked");
+        assert_eq!(collect()["freed_bytes"], 0);
+        let segment = entry(&json(&["ls"]), "segments", "name", "nccl-linked");
+        assert_eq!(segment["reason"], "kept: its mount is reached through a symbolic link");
+        sh(&format!("test -e outside/nccl-ondisk -a -e /proc/{}/root/dev/data/nccl-linked", job.child_pid()));
+    });
+}
+
+#[test]
+fn a_young_object_stays_and_a_dry_run_removes_nothing() {
+    sandbox::run(|| {
+        shm::leave("nccl-recent");
+        assert_kept(&json(&["gc", "--apply"]), "nccl-recent", "untouched for 10m");
+        let dry_run = json(&["gc", "--min-age", "0s"]);
+        assert_eq!(entry(&dry_run, "segments", "name", "nccl-recent")["outcome"], "would_remove");
+        assert_eq!((&dry_run["applied"], &dry_run["freed_bytes"]), (&false.into(), &0.into()));
+        assert!(shm::exists("nccl-recent") && !scratch("state").exists());
+    });
+}

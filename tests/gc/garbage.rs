@@ -1,0 +1,143 @@
+//! All garbage goes.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::support::job::{container, program_path};
+use crate::support::shm::{self, PAGE};
+use crate::support::{Agent, Job, entries, entry, eventually, json, mount_tmpfs, sandbox, sh, tools};
+use crate::{ENFORCE, assert_kept, audit_records, collect};
+
+const NONE: [&str; 0] = [];
+
+/// A job with five files, as pid 1 of a container that shares /dev/shm.
+fn start_in_container(python: &Path) -> Job {
+    Job::start(container("").arg(python).arg(program_path("tensors.py")).arg("hold"))
+}
+
+/// As a cgroup's kill does: with its manager. Returns the files that it leaves.
+fn kill_whole(job: Job) -> Vec<String> {
+    let (prefix, manager) = (format!("torch_{}_", job.pid()), job.child_pid());
+    sh(&format!("kill -KILL {manager}"));
+    job.kill();
+    eventually("the manager is gone", || (!Path::new(&format!("/proc/{manager}")).exists()).then_some(()));
+    shm::names(&prefix)
+}
+
+fn kill_container(job: Job) {
+    let first = job.child_pid();
+    job.kill();
+    eventually("the container is gone", || (!Path::new(&format!("/proc/{first}")).exists()).then_some(()));
+}
+
+#[test]
+fn a_killed_jobs_files_go_while_a_newer_job_of_its_user_runs() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let killed = Job::program(&python, "tensors.py", &["hold"]);
+        killed.expect("paused");
+        let leaked = kill_whole(killed);
+        // A process counts as newer from two seconds on.
+        std::thread::sleep(Duration::from_millis(2100));
+        let mut newer = Job::program(&python, "tensors.py", &["hold"]);
+        newer.expect("paused");
+
+        let pass = collect();
+        assert_eq!((leaked.len(), entries(&pass, "segments", "outcome", "removed").len()), (5, 5));
+        assert_eq!((&pass["applied"], &pass["freed_bytes"]), (&true.into(), &(5 * 2 * PAGE).into()));
+        assert_eq!(shm::names("torch_"), shm::names(&format!("torch_{}_", newer.pid())));
+        newer.resume();
+        newer.expect("done");
+    });
+}
+
+#[test]
+fn with_the_agent_an_older_job_in_another_workload_keeps_nothing() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let agent = Agent::start(&ENFORCE.replace("enforce", "dry-run"));
+        let mut older = start_in_container(&python);
+        older.expect("paused");
+        let killed = Job::program(&python, "tensors.py", &["hold"]);
+        killed.expect("paused");
+        agent.wait_for("shmwarden_segments", &[("producer", "torch"), ("verdict", "in_use")], 10.0);
+        let leaked = kill_whole(killed);
+
+        let mut alone = crate::support::shmwarden(&crate::APPLY);
+        assert_kept(&crate::support::json_of(alone.env("RUNTIME_DIRECTORY", "/nowhere")), &leaked[0], "no agent saw who made it");
+        agent.wait_for("shmwarden_orphans", &[("producer", "torch"), ("user", "root"), ("workload", "root")], 5.0);
+        assert_eq!(entry(&json(&["status"]), "orphans", "workload", "root")["count"], 5);
+        collect();
+        assert!(!leaked.iter().any(|name| shm::exists(name)));
+        assert_eq!(audit_records()[0]["evidence"]["custodians_of_other_workloads"], 1);
+        older.resume();
+        older.expect("done");
+    });
+}
+
+#[test]
+fn the_agent_clears_up_after_a_job_that_was_pid_1_of_a_container() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let agent = Agent::start(ENFORCE);
+        let job = start_in_container(&python);
+        job.expect("paused");
+        assert_eq!(shm::names("torch_1_").len(), 5);
+        kill_container(job);
+        let scrape = agent.wait_for("shmwarden_gc_removed_total", &[("producer", "torch")], 5.0);
+        assert_eq!(scrape.sum("shmwarden_gc_freed_bytes_total", &[("producer", "torch")]), (5 * 2 * PAGE) as f64);
+        assert_eq!(shm::names("torch_"), NONE);
+    });
+}
+
+#[test]
+fn a_pytorch_1_10_job_that_fails_on_a_stale_name_runs_after_a_pass() {
+    let Some(python) = tools::torch_1_10() else { return };
+    sandbox::run(|| {
+        let first = start_in_container(&python);
+        first.expect("paused");
+        kill_container(first);
+        let second = container("").arg(&python).arg(program_path("tensors.py")).arg("hold").output().unwrap();
+        assert!(String::from_utf8_lossy(&second.stderr).contains("unable to open shared memory object </torch_1_0>"));
+        collect();
+        let mut third = start_in_container(&python);
+        third.expect("paused");
+        third.resume();
+        third.expect("done");
+    });
+}
+
+#[test]
+fn a_folder_goes_whole_or_not_at_all() {
+    sandbox::run(|| {
+        let [idle, empty, used] = ["a", "b", "c"].map(|tail| format!("joblib_memmapping_folder_77777_0f_{tail}"));
+        sh(&format!("cd /dev/shm; mkdir {idle} {empty} {used}; for f in {idle} {used}; do echo >$f/1.pkl; echo >$f/2.pkl; done"));
+        let _reader = Job::python(&format!("file = open('/dev/shm/{used}/1.pkl'); pause()"));
+        let pass = collect();
+        assert_eq!(entry(&pass, "segments", "name", empty)["outcome"], "removed");
+        assert_kept(&pass, &format!("{used}/2.pkl"), "another file of its group is in use");
+        assert_eq!((shm::names(""), shm::used_bytes()), (vec![used], 2 * PAGE));
+    });
+}
+
+#[test]
+fn one_pass_clears_twenty_thousand_orphans() {
+    sandbox::run(|| {
+        mount_tmpfs("/dev/shm", "size=128m");
+        (0..20_000).for_each(|number| shm::leave(format!("torch_77777_1_{number}")));
+        assert_eq!(collect()["freed_bytes"], 20_000 * PAGE);
+        assert_eq!(shm::names(""), NONE);
+    });
+}
+
+#[test]
+fn a_full_mount_is_freed_by_the_default_policy_without_waiting_ten_minutes() {
+    sandbox::run(|| {
+        sh("umask 077; head -c 100M /dev/zero >/dev/shm/torch_77777_1_1 || true");
+        let agent = Agent::start("[gc]\nmode = 'enforce'");
+        assert_eq!(agent.scrape().sum("shmwarden_limit_usage_ratio", &[("resource", "shm_bytes")]), 1.0);
+        agent.wait_for("shmwarden_gc_freed_bytes_total", &[], f64::from(64 << 20));
+        let record = &audit_records()[0];
+        assert!(record["rule"] == "the pressure rule" && record["evidence"]["age_seconds"].as_u64() >= Some(30), "{record}");
+    });
+}

@@ -1,0 +1,85 @@
+//! Modes, rules, filters and limits choose among proved orphans.
+
+use crate::support::shm::{self, PAGE};
+use crate::support::{Agent, Job, entries, eventually, json, mount_tmpfs, sandbox, scratch, sh};
+use crate::{APPLY, ENFORCE, assert_kept};
+
+fn collect_with(config: &str, flags: &[&str]) -> serde_json::Value {
+    std::fs::write(scratch("policy.toml"), config).unwrap();
+    json(&[&APPLY[..], &["--config", "policy.toml"], flags].concat())
+}
+
+#[test]
+fn the_agent_removes_only_in_enforce_and_a_dry_run_tells_of_each_orphan_once() {
+    sandbox::run(|| {
+        shm::leave("torch_77777_1_1");
+        let agent = Agent::start(&ENFORCE.replace("enforce", "off"));
+        let scrape = agent.wait_for("shmwarden_orphan_bytes", &[("mount", "/dev/shm"), ("producer", "torch")], PAGE as f64);
+        assert_eq!(scrape.sum("shmwarden_gc_mode", &[("mode", "off")]), 1.0);
+        assert_eq!(scrape.sum("shmwarden_gc_passes_total", &[]), 0.0);
+
+        std::fs::write(&agent.config, ENFORCE.replace("mode = 'enforce'", "")).unwrap();
+        eventually("three dry runs are over", || (agent.scrape().sum("shmwarden_gc_passes_total", &[]) >= 3.0).then_some(()));
+        assert_eq!(agent.log().matches("would remove 1 torch orphan (4.0 KiB) in /dev/shm of user root").count(), 1);
+        assert!(shm::exists("torch_77777_1_1"));
+
+        std::fs::write(&agent.config, ENFORCE).unwrap();
+        agent.wait_for("shmwarden_gc_freed_bytes_total", &[("producer", "torch")], PAGE as f64);
+        assert!(!shm::exists("torch_77777_1_1"));
+    });
+}
+
+#[test]
+fn rules_protect_opt_in_and_add_producers_but_lift_no_proof() {
+    sandbox::run(|| {
+        ["nccl-keepMe", "nccl-goAway", "psm_0123abcd", "feeder_77777", "feeder_1"].into_iter().for_each(shm::leave);
+        let _holder = Job::python("create('psm_00000000'); libc.shmat(libc.shmget(1, PAGE, 0o1600), None, 0); pause()");
+        sh("ipcmk --shmem 4096 --mode 0600");
+        let config = r"
+            [[gc.rules]]
+            action = 'protect'
+            name = 'nccl-keep*'
+            [[gc.rules]]
+            action = 'collect'
+            producer = ['python-shm', 'sysv']
+            [[producers]]
+            name = 'feeder'
+            pattern = 'feeder_(?<pid>\d+)'
+            collect = true";
+        assert_kept(&collect_with(config, &[]), "feeder_1", "which may have made it, still runs");
+        assert_eq!(shm::names(""), ["feeder_1", "nccl-keepMe", "psm_00000000"]);
+        assert_eq!(sh("awk 'NR > 1 { print $1 }' /proc/sysvipc/shm"), "1");
+    });
+}
+
+#[test]
+fn filters_narrow_a_pass() {
+    sandbox::run_as_root(|| {
+        let uid = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0";
+        let volume = format!("/run/pods/{uid}/volumes/kubernetes.io~empty-dir/dshm");
+        mount_tmpfs(&volume, "size=4m");
+        sh(&format!("mkdir -p /var/log/pods/vision_train-7_{uid}; umask 077; echo x >{volume}/nccl-inaPod"));
+        shm::leave_as(1001, "nccl-ofUser");
+        ["torch_77777_1_1", "nccl-ofRoot"].into_iter().for_each(shm::leave);
+        for (flags, name) in [
+            (["--user", "1001"], "nccl-ofUser"),
+            (["--producer", "torch"], "torch_77777_1_1"),
+            (["--mount", "/dev/shm"], "nccl-ofRoot"),
+            (["--workload", "vision/*"], "nccl-inaPod"),
+        ] {
+            assert_eq!(collect_with("", &["--workload", "audio/*"])["freed_bytes"], 0);
+            let removed = entries(&collect_with("", &flags), "segments", "outcome", "removed");
+            assert_eq!(removed.iter().map(|segment| &segment["name"]).collect::<Vec<_>>(), [name]);
+        }
+    });
+}
+
+#[test]
+fn a_limited_pass_takes_the_oldest_first() {
+    sandbox::run(|| {
+        sh("umask 077; for n in 5 4 3 2 1; do echo x >/dev/shm/torch_77777_1_$n; sleep 0.02; done");
+        assert_eq!(entries(&collect_with("[gc]\nmax_objects_per_pass = 2", &[]), "segments", "outcome", "deferred").len(), 3);
+        collect_with("[gc]\nmax_bytes_per_pass = '8KiB'", &[]);
+        assert_eq!(shm::names(""), ["torch_77777_1_1"]);
+    });
+}

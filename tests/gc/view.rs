@@ -1,0 +1,86 @@
+//! What a collector may do depends on what it can see, and on who it is.
+
+use crate::support::job::container;
+use crate::support::product::{BINARY, shmwarden_as};
+use crate::support::{Agent, Job, json_of, sandbox, sh, shm, shmwarden, stdout_of};
+use crate::{APPLY, ENFORCE, assert_kept};
+
+#[test]
+fn a_container_that_shares_its_mount_removes_nothing_unless_told_it_sees_all() {
+    sandbox::run(|| {
+        shm::leave("nccl-unseen");
+        let _outside = Job::python("create('nccl-inUse1'); pause()");
+        let screen = stdout_of(container("").arg(BINARY).args(APPLY));
+        assert!(screen.contains("Removed nothing") && screen.contains("The view is partial") && screen.contains("--assume-full-view"), "{screen}");
+        assert!(shm::exists("nccl-unseen"));
+        let pass = json_of(container("").arg(BINARY).args(APPLY).arg("--assume-full-view"));
+        assert_kept(&pass, "nccl-inUse1", "the kernel says that somebody has it open");
+        assert_eq!(shm::names(""), ["nccl-inUse1"]);
+    });
+}
+
+#[test]
+fn a_container_collects_in_a_mount_of_its_own() {
+    sandbox::run(|| {
+        let own = "mount -t tmpfs shm /dev/shm; umask 077; echo x >/dev/shm/nccl-inside";
+        assert_eq!(json_of(container(own).arg(BINARY).args(APPLY))["freed_bytes"], shm::PAGE);
+    });
+}
+
+#[test]
+fn without_root_it_collects_the_callers_own() {
+    sandbox::run_as_root(|| {
+        shm::leave_as(1001, "nccl-mine01");
+        shm::leave_as(1002, "nccl-theirs");
+        assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-theirs", "only its owner or root");
+        assert_eq!(shm::names(""), ["nccl-theirs"]);
+        assert_eq!(sh("grep -c nccl-mine01 home-1001/.local/state/shmwarden/audit.jsonl"), "2");
+    });
+}
+
+#[test]
+fn under_hidepid_only_root_collects() {
+    sandbox::run_as_root(|| {
+        shm::leave_as(1001, "nccl-mine01");
+        for hidepid in [1, 2] {
+            sh(&format!("mount -o remount,hidepid={hidepid} /proc"));
+            assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-mine01", "the view is partial");
+            assert!(stdout_of(&mut shmwarden_as(1001, &["status"])).contains("hidepid"));
+        }
+        assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
+    });
+}
+
+#[test]
+fn enforce_without_the_right_to_delete_says_so() {
+    sandbox::run_as_root(|| {
+        shm::leave_as(1001, "nccl-theirs");
+        sh("chown 1002 /dev/shm");
+        std::fs::write(crate::scratch("config.toml"), ENFORCE).unwrap();
+        let mut without = std::process::Command::new("setpriv");
+        let agent = Agent::start_with(without.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "config.toml"]));
+        agent.wait_for("shmwarden_gc_last_pass_successful", &[], 0.0);
+        agent.wait_for_log("without CAP_FOWNER");
+        assert!(stdout_of(&mut shmwarden(&["status"])).contains("enforce.conf"));
+        assert!(shm::exists("nccl-theirs") && crate::audit_records().is_empty());
+    });
+}
+
+#[test]
+fn a_collector_that_is_short_of_descriptors_takes_no_unread_process_for_gone() {
+    sandbox::run(|| {
+        let _custodian = Job::python("rename_self('torch_shm_manager'); os.close(create('torch_77777_1_1')); pause()");
+        let mut limits_that_sufficed = 0;
+        for limit in 4..24 {
+            if !shm::exists("nccl-canary") {
+                shm::leave("nccl-canary");
+            }
+            for probe in ["procfs", "auto"] {
+                let status = sh(&format!("prlimit --nofile={limit} {BINARY} {} --probe {probe} >/dev/null 2>&1 && echo 0 || echo $?", APPLY.join(" ")));
+                assert!(shm::exists("torch_77777_1_1") && status != "101", "with {limit} descriptors: status {status}");
+            }
+            limits_that_sufficed += u32::from(!shm::exists("nccl-canary"));
+        }
+        assert!((1..20).contains(&limits_that_sufficed));
+    });
+}

@@ -1,0 +1,135 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use serde_json::{Value, json};
+
+use crate::adds_up;
+use crate::support::agent::EAGER;
+use crate::support::job::container;
+use crate::support::shm::{self, PAGE};
+use crate::support::{Agent, Job, entries, entry, json, sandbox, sh, shmwarden, stdout_of};
+
+#[test]
+fn every_kind_of_segment_is_found_with_its_holder_and_size() {
+    sandbox::run_as_root(|| {
+        let job = Job::python(
+            "os.mkdir('/dev/shm/folder'); create('folder/named', 1)
+create('open', 2); os.unlink('/dev/shm/open')
+fd = create('mapped', 3); map_fd(fd, 3); os.close(fd); os.unlink('/dev/shm/mapped')
+os.write(os.memfd_create('scratch'), b'x' * PAGE * 4)
+ctypes.memset(libc.shmat(libc.shmget(0x1234, PAGE * 5, 0o1600), None, 0), 1, PAGE * 5)
+anonymous = mmap.mmap(-1, PAGE * 6); anonymous.write(b'x' * PAGE * 6)
+pause()",
+        );
+        for probe in ["auto", "procfs"] {
+            let listing = json(&["ls", "--probe", probe]);
+            let expected = [("named", "folder/named"), ("unlinked", "open"), ("unlinked", "mapped"), ("memfd", "scratch"), ("sysv", "SYSV00001234"), ("anonymous", "/dev/zero")];
+            assert_eq!(listing["segments"].as_array().unwrap().len(), expected.len(), "{listing:#}");
+            for ((kind, name), pages) in expected.into_iter().zip(1..) {
+                let segment = entry(&listing, "segments", "name", name);
+                let found = ["kind", "allocated_bytes", "holders", "verdict"].map(|field| segment[field].clone());
+                assert_eq!(found, [json!(kind), json!(pages * PAGE), json!([job.pid()]), json!("in_use")], "{name}");
+            }
+        }
+        let mount = entry(&json(&["status"]), "mounts", "id", "/dev/shm");
+        assert_eq!(adds_up(&mount), shm::used_bytes());
+        assert_eq!([&mount["named_bytes"], &mount["unlinked_bytes"]], [PAGE, 5 * PAGE]);
+    });
+}
+
+#[test]
+fn hard_links_count_once_and_holes_not_at_all() {
+    sandbox::run(|| {
+        shm::leave("first");
+        sh("ln /dev/shm/first /dev/shm/second; truncate -s 1T /dev/shm/sparse; echo x >>/dev/shm/sparse");
+        let listing = json(&["ls"]);
+        assert_eq!(listing["segments"].as_array().unwrap().len(), 2);
+        let sparse = entry(&listing, "segments", "name", "sparse");
+        assert_eq!([&sparse["size_bytes"], &sparse["allocated_bytes"]], [(1 << 40) + 2, PAGE]);
+        let mount = entry(&json(&["status"]), "mounts", "id", "/dev/shm");
+        assert_eq!([&mount["named_bytes"], &mount["unattributed_bytes"]], [2 * PAGE, 0]);
+    });
+}
+
+#[test]
+fn bytes_that_no_visible_process_holds_are_unattributed() {
+    sandbox::run(|| {
+        let _job = Job::python(
+            "import socket
+ends, fd = socket.socketpair(), create('in-flight', 7)
+socket.send_fds(ends[0], [b'x'], [fd]); os.close(fd); os.unlink('/dev/shm/in-flight'); pause()",
+        );
+        let mount = entry(&json(&["status"]), "mounts", "id", "/dev/shm");
+        assert_eq!([adds_up(&mount), mount["unattributed_bytes"].as_u64().unwrap()], [7 * PAGE; 2]);
+    });
+}
+
+#[test]
+fn a_name_that_misleads_in_maps_is_matched_by_inode() {
+    sandbox::run(|| {
+        let job = Job::python(
+            "fd = create('a (deleted)'); map_fd(fd); os.close(fd)
+libc.sem_open(b'/lock', os.O_CREAT, 0o600, 1); pause()",
+        );
+        let listing = json(&["ls"]);
+        for name in ["a (deleted)", "sem.lock"] {
+            let segment = entry(&listing, "segments", "name", name);
+            assert_eq!((&segment["kind"], &segment["holders"]), (&json!("named"), &json!([job.pid()])));
+        }
+        assert_eq!(listing["segments"].as_array().unwrap().len(), 2);
+    });
+}
+
+#[test]
+fn system_v_segments_with_one_id_in_two_namespaces_stay_apart() {
+    sandbox::run(|| {
+        let make = |pages| format!("ctypes.memset(libc.shmat(libc.shmget(1, PAGE * {pages}, 0o1600), None, 0), 1, PAGE * {pages}); libc.shmget(2, PAGE, 0o1600); pause()");
+        let (outer, inner) = (Job::python(&make(2)), Job::python_under(container(""), &make(3)));
+        let listing = json(&["ls", "--kind", "sysv"]);
+        assert_eq!(entry(&listing, "segments", "holders", json!([outer.pid()]))["allocated_bytes"], 2 * PAGE);
+        assert_eq!(entry(&listing, "segments", "holders", json!([inner.child_pid()]))["allocated_bytes"], 3 * PAGE);
+        assert_eq!(entries(&listing, "segments", "verdict", "unmanaged").len(), 2);
+    });
+}
+
+#[test]
+fn names_stay_text_in_json_tables_and_metrics() {
+    sandbox::run(|| {
+        let _job = Job::python(
+            r#"rename_self(b'a"\\\n\x1b[2J\xff')
+for name in [b'line\nbreak', b'quo"te\\', b'\x1b[2Jclear', b'text\\012']:
+    create(name); create(name + b'!'); os.unlink(b'/dev/shm/' + name + b'!')
+pause()"#,
+        );
+        shm::leave(OsStr::from_bytes(b"caf\xe9"));
+        let listing = json(&["ls"]);
+        for name in ["line\nbreak", "quo\"te\\", "\x1b[2Jclear", "text\\012"] {
+            assert_eq!(entry(&listing, "segments", "name", name)["name_hex"], Value::Null);
+            assert_eq!(entry(&listing, "segments", "name", format!("{name}!"))["kind"], "unlinked");
+        }
+        assert_eq!(entry(&listing, "segments", "name", "caf\\xe9")["name_hex"], "636166e9");
+        for command in ["ls", "ps", "status"] {
+            let screen = stdout_of(&mut shmwarden(&[command]));
+            assert!(!screen.contains('\x1b') && !screen.contains("\nbreak") && screen.contains("\\u{1b}[2J"), "{screen}");
+        }
+        let scrape = Agent::start(EAGER).scrape();
+        assert_eq!(scrape.matching("shmwarden_process_shm_bytes", &[])[0].labels["command"], r#"a"\\n\u{1b}[2J\xff"#);
+        assert!(!scrape.text.contains("break"), "a file name reached HTTP");
+    });
+}
+
+#[test]
+fn folders_nested_thousands_deep_cost_only_their_own_files() {
+    sandbox::run(|| {
+        shm::leave("beside");
+        let _job = Job::python(
+            "os.chdir('/dev/shm')
+for _ in range(5000): os.mkdir('d'); os.chdir('d')
+open('deep', 'w').write('x'); pause()",
+        );
+        let status = json(&["status"]);
+        let mount = entry(&status, "mounts", "id", "/dev/shm");
+        assert_eq!([&mount["named_bytes"], &mount["unattributed_bytes"]], [PAGE, PAGE]);
+        assert_eq!(entry(&status, "blind_spots", "reason", "unreadable_folders")["count"], 1);
+    });
+}

@@ -1,0 +1,43 @@
+//! Files in the sandbox's /dev/shm.
+
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::sandbox::scratch;
+
+pub const PAGE: u64 = 4096;
+
+pub fn path(name: impl AsRef<Path>) -> PathBuf {
+    // Panics outside a sandbox.
+    scratch("");
+    Path::new("/dev/shm").join(name)
+}
+
+/// Makes a file of one page, with the mode that producers use, and lets go of it.
+pub fn leave(name: impl AsRef<Path>) {
+    let mut file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path(name)).unwrap();
+    file.write_all(&[1; PAGE as usize]).unwrap();
+}
+
+pub fn leave_as(uid: u32, name: &str) {
+    leave(name);
+    std::os::unix::fs::chown(path(name), Some(uid), Some(uid)).unwrap();
+}
+
+pub fn exists(name: &str) -> bool {
+    path(name).symlink_metadata().is_ok()
+}
+
+/// The names at the root that start with `prefix`, in order.
+pub fn names(prefix: &str) -> Vec<String> {
+    let names = path("").read_dir().unwrap().map(|entry| entry.unwrap().file_name().to_string_lossy().into_owned());
+    let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();
+    names.sort();
+    names
+}
+
+pub fn used_bytes() -> u64 {
+    let totals = nix::sys::statvfs::statvfs(&path("")).unwrap();
+    (totals.blocks() - totals.blocks_free()) * totals.fragment_size()
+}

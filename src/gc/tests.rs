@@ -11,9 +11,9 @@ use std::time::Duration;
 use rustix::fs::{CWD, FileType, Mode, OFlags, RenameFlags, fstat, mknodat, openat, renameat_with};
 
 use super::audit::Intent;
+use super::proof;
 use super::removal::{self, NotRemoved};
 use super::target::{Contents, Entry, Target};
-use super::proof;
 use crate::analysis::verdicts::KernelAnswer;
 use crate::model::Name;
 use crate::probe::sys::{self, FileStatus};
@@ -80,7 +80,11 @@ fn remove_many(root: &OwnedFd, open_inode: &AtomicU64) -> Outcomes {
         };
         assert_ne!(open_inode.load(SeqCst), status.id().inode, "a file that is open was proved unheld");
         let result = removal::remove(proven, &intent);
-        assert_eq!(fstat(&judged).unwrap().st_nlink == 0, result.is_ok(), "another file than the judged one was unlinked");
+        assert_eq!(
+            fstat(&judged).unwrap().st_nlink == 0,
+            result.is_ok(),
+            "another file than the judged one was unlinked"
+        );
         match result {
             Ok(()) => outcomes.removed += 1,
             Err(NotRemoved::Kept(KernelAnswer::Held)) => outcomes.opened_under_lease += 1,

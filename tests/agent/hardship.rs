@@ -79,7 +79,9 @@ fn the_agent_recovers_from_being_short_of_descriptors() {
         sh(&format!("prlimit --pid {} --nofile=4:", agent.job.pid()));
         agent.wait_for_log("Too many open files");
         sh(&format!("prlimit --pid {} --nofile=1000:", agent.job.pid()));
-        eventually("it answers again", || request(ADDRESS, "GET /-/healthy", "").filter(|response| response.status == 200));
+        eventually("it answers again", || {
+            request(ADDRESS, "GET /-/healthy", "").filter(|response| response.status == 200)
+        });
         still_watches(&agent);
         agent.wait_for("shmwarden_segments", &[("verdict", "in_use")], 1.0);
     });
@@ -123,8 +125,11 @@ fn one_users_million_files_hide_nobody_elses() {
 #[test]
 fn many_containers_are_folded_and_still_add_up() {
     sandbox::run(|| {
-        let hold = |pages| format!("mount -t tmpfs shm /dev/shm; head -c {}k /dev/zero >/dev/shm/f; exec 3</dev/shm/f", pages * 4);
-        let _containers: Vec<_> = (1..=100).map(|pages| Job::start(container(&hold(pages)).args(["sleep", "1000"]))).collect();
+        let hold = |pages| {
+            format!("mount -t tmpfs shm /dev/shm; head -c {}k /dev/zero >/dev/shm/f; exec 3</dev/shm/f", pages * 4)
+        };
+        let _containers: Vec<_> =
+            (1..=100).map(|pages| Job::start(container(&hold(pages)).args(["sleep", "1000"]))).collect();
         let agent = Agent::start(EAGER);
         let total = (5050 * PAGE) as f64;
         let scrape = agent.wait_for("shmwarden_workload_shm_bytes", &[], total);

@@ -38,7 +38,10 @@ fn a_taken_port_and_a_second_agent_are_refused_and_a_killed_agent_is_replaced() 
     sandbox::run(|| {
         let mut first = Agent::start("");
         fails_with(&mut shmwarden(&["serve", "--web.listen-address", ":10747"]), "another agent is already running");
-        fails_with(shmwarden(&["serve"]).env("RUNTIME_DIRECTORY", scratch("other")), "cannot listen on 127.0.0.1:10746");
+        fails_with(
+            shmwarden(&["serve"]).env("RUNTIME_DIRECTORY", scratch("other")),
+            "cannot listen on 127.0.0.1:10746",
+        );
         assert!(json(&["status"])["agent"].is_object());
         first.job.signal(Signal::SIGKILL);
         first.job.wait();
@@ -57,14 +60,18 @@ fn systemd_hears_of_readiness_and_then_only_of_real_progress() {
             systemd.set_read_timeout(Some(Duration::from_secs(patience))).unwrap();
             systemd.recv(&mut message).ok().map(|length| String::from_utf8_lossy(&message[..length]).trim().to_owned())
         };
-        let start = format!("WATCHDOG_PID=$$ WATCHDOG_USEC=2000000 NOTIFY_SOCKET=$PWD/notify exec {BINARY} serve --probe procfs");
+        let start = format!(
+            "WATCHDOG_PID=$$ WATCHDOG_USEC=2000000 NOTIFY_SOCKET=$PWD/notify exec {BINARY} serve --probe procfs"
+        );
         let agent = Agent::start_with(std::process::Command::new("sh").args(["-c", &start]));
         let first_two = [hear(60).unwrap(), hear(60).unwrap()];
         assert!(first_two.contains(&"READY=1".into()) && first_two.contains(&"WATCHDOG=1".into()), "{first_two:?}");
 
         // With nothing to read, scans fail, and HTTP alone must not feed the watchdog.
         sh("mount -t tmpfs nothing /proc");
-        eventually("a scan has failed", || (agent.scrape().sum("shmwarden_errors_total", &[("source", "scan")]) > 1.0).then_some(()));
+        eventually("a scan has failed", || {
+            (agent.scrape().sum("shmwarden_errors_total", &[("source", "scan")]) > 1.0).then_some(())
+        });
         eventually("the watchdog starves", || hear(3).is_none().then_some(()));
         sh("umount /proc");
         assert_eq!(hear(60).as_deref(), Some("WATCHDOG=1"));
@@ -79,7 +86,9 @@ fn a_scrape_starts_no_scan_and_a_change_in_a_quiet_mount_does() {
         let age = |data| agent.scrape().sum("shmwarden_data_age_seconds", &[("data", data)]);
         let watches = format!("cat /proc/{}/fdinfo/* 2>/dev/null | grep -c '^inotify' || true", agent.job.pid());
         // The config's folder has one watch, and the mount gets the other.
-        eventually("the mount is watched", || (sh(&watches) == "2" && age("listing") > 2.0 + age("limits")).then_some(()));
+        eventually("the mount is watched", || {
+            (sh(&watches) == "2" && age("listing") > 2.0 + age("limits")).then_some(())
+        });
         shm::leave("new");
         agent.wait_for("shmwarden_segments", &[], 1.0);
         assert_eq!(sh(&watches), "1", "a mount in use is still watched");

@@ -11,7 +11,10 @@ fn the_config_is_followed_however_it_is_replaced() {
     sandbox::run(|| {
         let mode = |mode| format!("printf '[gc]\\nmode = \"{mode}\"'");
         // As Kubernetes lays out a ConfigMap.
-        sh(&format!("mkdir -p etc/v1; cd etc; {} >v1/c.toml; ln -s v1 ..data; ln -s ..data/c.toml c.toml", mode("off")));
+        sh(&format!(
+            "mkdir -p etc/v1; cd etc; {} >v1/c.toml; ln -s v1 ..data; ln -s ..data/c.toml c.toml",
+            mode("off")
+        ));
         let agent = Agent::start_with(&mut shmwarden(&["serve", "--config", "etc/c.toml"]));
         wait_for_mode(&agent, "off");
         for (new, way) in [

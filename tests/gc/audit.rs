@@ -21,7 +21,10 @@ fn a_removal_is_recorded_before_and_after_even_behind_a_torn_line() {
         for (field, expected) in both.as_object().unwrap() {
             assert_eq!([&intent[field], &outcome[field]], [expected; 2], "{field}");
         }
-        assert_eq!([&intent["event"], &outcome["event"], &intent["evidence"]["view"]], ["intent", "removed", "own_mount"]);
+        assert_eq!(
+            [&intent["event"], &outcome["event"], &intent["evidence"]["view"]],
+            ["intent", "removed", "own_mount"]
+        );
         assert_eq!(intent["evidence"]["dead_creator_pid"], 77777);
     });
 }
@@ -40,7 +43,10 @@ fn nothing_is_removed_while_the_log_cannot_be_written() {
             sh(harm);
             let output = shmwarden(&APPLY).output().unwrap();
             let message = String::from_utf8_lossy(&output.stderr);
-            assert!(output.status.code() == Some(1) && message.contains("cannot write the audit log"), "{harm}: {message}");
+            assert!(
+                output.status.code() == Some(1) && message.contains("cannot write the audit log"),
+                "{harm}: {message}"
+            );
             assert!(shm::exists("torch_77777_1_1"), "{harm}");
             sh(mend);
         }

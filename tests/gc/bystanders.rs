@@ -32,9 +32,12 @@ fn only_what_a_producer_would_have_made_is_removed() {
 fn a_dev_shm_that_is_a_link_is_watched_and_never_collected() {
     sandbox::run(|| {
         sh("mkdir outside; umask 077; echo x >outside/nccl-ondisk");
-        let linked = |setup: &str| Job::python_under(container(&format!("mount -t tmpfs dev /dev; {setup}")), "pause()");
+        let linked =
+            |setup: &str| Job::python_under(container(&format!("mount -t tmpfs dev /dev; {setup}")), "pause()");
         let _to_disk = linked(&format!("ln -s {} /dev/shm", scratch("outside").display()));
-        let job = linked("mkdir /dev/data; mount -t tmpfs data /dev/data; ln -s /dev/data /dev/shm; umask 077; echo x >/dev/data/nccl-linked");
+        let job = linked(
+            "mkdir /dev/data; mount -t tmpfs data /dev/data; ln -s /dev/data /dev/shm; umask 077; echo x >/dev/data/nccl-linked",
+        );
         assert_eq!(collect()["freed_bytes"], 0);
         let segment = entry(&json(&["ls"]), "segments", "name", "nccl-linked");
         assert_eq!(segment["reason"], "kept: its mount is reached through a symbolic link");

@@ -64,7 +64,11 @@ fn with_the_agent_an_older_job_in_another_workload_keeps_nothing() {
         let leaked = kill_whole(killed);
 
         let mut alone = crate::support::shmwarden(&crate::APPLY);
-        assert_kept(&crate::support::json_of(alone.env("RUNTIME_DIRECTORY", "/nowhere")), &leaked[0], "no agent saw who made it");
+        assert_kept(
+            &crate::support::json_of(alone.env("RUNTIME_DIRECTORY", "/nowhere")),
+            &leaked[0],
+            "no agent saw who made it",
+        );
         agent.wait_for("shmwarden_orphans", &[("producer", "torch"), ("user", "root"), ("workload", "root")], 5.0);
         assert_eq!(entry(&json(&["status"]), "orphans", "workload", "root")["count"], 5);
         collect();
@@ -111,7 +115,9 @@ fn a_pytorch_1_10_job_that_fails_on_a_stale_name_runs_after_a_pass() {
 fn a_folder_goes_whole_or_not_at_all() {
     sandbox::run(|| {
         let [idle, empty, used] = ["a", "b", "c"].map(|tail| format!("joblib_memmapping_folder_77777_0f_{tail}"));
-        sh(&format!("cd /dev/shm; mkdir {idle} {empty} {used}; for f in {idle} {used}; do echo >$f/1.pkl; echo >$f/2.pkl; done"));
+        sh(&format!(
+            "cd /dev/shm; mkdir {idle} {empty} {used}; for f in {idle} {used}; do echo >$f/1.pkl; echo >$f/2.pkl; done"
+        ));
         let _reader = Job::python(&format!("file = open('/dev/shm/{used}/1.pkl'); pause()"));
         let pass = collect();
         assert_eq!(entry(&pass, "segments", "name", empty)["outcome"], "removed");
@@ -138,6 +144,9 @@ fn a_full_mount_is_freed_by_the_default_policy_without_waiting_ten_minutes() {
         assert_eq!(agent.scrape().sum("shmwarden_limit_usage_ratio", &[("resource", "shm_bytes")]), 1.0);
         agent.wait_for("shmwarden_gc_freed_bytes_total", &[], f64::from(64 << 20));
         let record = &audit_records()[0];
-        assert!(record["rule"] == "the pressure rule" && record["evidence"]["age_seconds"].as_u64() >= Some(30), "{record}");
+        assert!(
+            record["rule"] == "the pressure rule" && record["evidence"]["age_seconds"].as_u64() >= Some(30),
+            "{record}"
+        );
     });
 }

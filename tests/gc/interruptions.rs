@@ -13,7 +13,16 @@ const FOLDER: &str = "joblib_memmapping_folder_77777_0f_1";
 
 fn traced(call: &str, injection: &str, only: &[&str]) -> Command {
     let mut command = Command::new("strace");
-    command.args(["-f", "-qq", "-o", "trace", "-e", &format!("trace={call}"), "-e", &format!("inject={call}:{injection}")]);
+    command.args([
+        "-f",
+        "-qq",
+        "-o",
+        "trace",
+        "-e",
+        &format!("trace={call}"),
+        "-e",
+        &format!("inject={call}:{injection}"),
+    ]);
     command.args(only).arg(BINARY).args(APPLY).args(["--json", "--probe", "procfs"]).current_dir(scratch(""));
     command
 }
@@ -21,7 +30,9 @@ fn traced(call: &str, injection: &str, only: &[&str]) -> Command {
 /// A pass that is held before its first `call` until `meanwhile` has run.
 fn pass_held_at<T>(call: &str, only: &[&str], meanwhile: impl FnOnce() -> T) -> (Value, T) {
     let pass = Job::start(&mut traced(call, "delay_enter=1000s:when=1", &[only, &["-I1"]].concat()));
-    eventually("the pass is held", || std::fs::read_to_string(scratch("trace")).ok().filter(|trace| trace.contains(call)));
+    eventually("the pass is held", || {
+        std::fs::read_to_string(scratch("trace")).ok().filter(|trace| trace.contains(call))
+    });
     let result = meanwhile();
     // Its tracer's end lets the collector go on.
     pass.signal(nix::sys::signal::Signal::SIGKILL);
@@ -55,7 +66,9 @@ fn a_file_that_is_opened_during_its_removal_stays() {
     sandbox::run(|| {
         shm::leave("nccl-racing");
         let (pass, opener) = pass_held_at("renameat2", &[], || {
-            let opener = Job::python("print('paused', flush=True); print(os.fstat(os.open('/dev/shm/nccl-racing', 0)).st_nlink)");
+            let opener = Job::python(
+                "print('paused', flush=True); print(os.fstat(os.open('/dev/shm/nccl-racing', 0)).st_nlink)",
+            );
             eventually("the opener waits", || sh("cat /proc/locks").contains("BREAKING").then_some(()));
             opener
         });
@@ -74,7 +87,8 @@ fn a_kill_at_any_step_loses_nothing_and_the_next_pass_finishes() {
             for nth in 1..=most {
                 shm::leave("nccl-orphan");
                 sh(&format!("rm -rf state; cd /dev/shm; mkdir {FOLDER}; echo >{FOLDER}/1.pkl; echo >{FOLDER}/2.pkl"));
-                let killed = traced(call, &format!("signal=KILL:when={nth}"), &[]).stdout(Stdio::null()).status().unwrap();
+                let killed =
+                    traced(call, &format!("signal=KILL:when={nth}"), &[]).stdout(Stdio::null()).status().unwrap();
                 assert!(!killed.success(), "{call} {nth} was never reached");
                 let intended = |name: &str| audit_records().iter().any(|record| record["name"] == name);
                 assert!([FOLDER, "nccl-orphan"].iter().all(|name| shm::exists(name) || intended(name)), "{call} {nth}");
@@ -105,7 +119,8 @@ fn two_collectors_at_once_remove_each_orphan_once() {
         for second_log in ["state", "elsewhere"] {
             (0..2000).for_each(|number| shm::leave(format!("torch_77777_1_{number}")));
             let start = |log| Job::start(shmwarden(&APPLY).arg("--json").env("STATE_DIRECTORY", scratch(log)));
-            let passes = ["state", second_log].map(start).map(|pass| serde_json::from_str::<Value>(&pass.line()).unwrap());
+            let passes =
+                ["state", second_log].map(start).map(|pass| serde_json::from_str::<Value>(&pass.line()).unwrap());
             let freed: u64 = passes.iter().chain([&collect()]).map(|pass| pass["freed_bytes"].as_u64().unwrap()).sum();
             assert_eq!((freed, shm::names("")), (2000 * PAGE, vec!["nccl-inUse1".into()]));
         }

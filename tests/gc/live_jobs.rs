@@ -30,7 +30,9 @@ impl Collection {
                 if !shm::exists("nccl-canary") {
                     shm::leave("nccl-canary");
                 }
-                json(&[&APPLY[..], &["--probe", if count.load(Relaxed) % 4 == 0 { "auto" } else { "procfs" }]].concat());
+                json(
+                    &[&APPLY[..], &["--probe", if count.load(Relaxed) % 4 == 0 { "auto" } else { "procfs" }]].concat(),
+                );
                 count.fetch_add((!shm::exists("nccl-canary")).into(), Relaxed);
             }
         });
@@ -39,7 +41,9 @@ impl Collection {
 
     fn wait_for_passes(&self) {
         let goal = self.passes.load(Relaxed) + 5;
-        eventually("passes have run", || (self.passes.load(Relaxed) >= goal || self.thread.is_finished()).then_some(()));
+        eventually("passes have run", || {
+            (self.passes.load(Relaxed) >= goal || self.thread.is_finished()).then_some(())
+        });
     }
 
     /// Lets a paused job lie through several passes, and then run to its end.
@@ -116,7 +120,11 @@ assert lock.acquire(False) and shared_memory.SharedMemory(block.name).buf[0] == 
 block.unlink(); print('done')";
         let job = Job::python(script);
         std::fs::write(scratch("opt-in.toml"), "[[gc.rules]]\naction = 'collect'\nproducer = 'python-shm'").unwrap();
-        assert_kept(&json(&[&APPLY[..], &["--config", "opt-in.toml"]].concat()), &shm::names("psm_")[0], "resource_tracker");
+        assert_kept(
+            &json(&[&APPLY[..], &["--config", "opt-in.toml"]].concat()),
+            &shm::names("psm_")[0],
+            "resource_tracker",
+        );
         collection.outlive(job);
     });
 }

@@ -16,7 +16,8 @@ use serde_json::Value;
 use support::{entry, json, scratch};
 
 const APPLY: [&str; 4] = ["gc", "--apply", "--min-age", "0s"];
-const ENFORCE: &str = "[scan]\ninventory_interval = '1s'\ncpu_percent = 100\n[gc]\nmode = 'enforce'\nmin_age = 0\ninterval = '1s'\n";
+const ENFORCE: &str =
+    "[scan]\ninventory_interval = '1s'\ncpu_percent = 100\n[gc]\nmode = 'enforce'\nmin_age = 0\ninterval = '1s'\n";
 
 /// One pass of `gc --apply`.
 #[track_caller]

@@ -14,12 +14,15 @@ fn the_agent_removes_only_in_enforce_and_a_dry_run_tells_of_each_orphan_once() {
     sandbox::run(|| {
         shm::leave("torch_77777_1_1");
         let agent = Agent::start(&ENFORCE.replace("enforce", "off"));
-        let scrape = agent.wait_for("shmwarden_orphan_bytes", &[("mount", "/dev/shm"), ("producer", "torch")], PAGE as f64);
+        let scrape =
+            agent.wait_for("shmwarden_orphan_bytes", &[("mount", "/dev/shm"), ("producer", "torch")], PAGE as f64);
         assert_eq!(scrape.sum("shmwarden_gc_mode", &[("mode", "off")]), 1.0);
         assert_eq!(scrape.sum("shmwarden_gc_passes_total", &[]), 0.0);
 
         std::fs::write(&agent.config, ENFORCE.replace("mode = 'enforce'", "")).unwrap();
-        eventually("three dry runs are over", || (agent.scrape().sum("shmwarden_gc_passes_total", &[]) >= 3.0).then_some(()));
+        eventually("three dry runs are over", || {
+            (agent.scrape().sum("shmwarden_gc_passes_total", &[]) >= 3.0).then_some(())
+        });
         assert_eq!(agent.log().matches("would remove 1 torch orphan (4.0 KiB) in /dev/shm of user root").count(), 1);
         assert!(shm::exists("torch_77777_1_1"));
 
@@ -78,7 +81,10 @@ fn filters_narrow_a_pass() {
 fn a_limited_pass_takes_the_oldest_first() {
     sandbox::run(|| {
         sh("umask 077; for n in 5 4 3 2 1; do echo x >/dev/shm/torch_77777_1_$n; sleep 0.02; done");
-        assert_eq!(entries(&collect_with("[gc]\nmax_objects_per_pass = 2", &[]), "segments", "outcome", "deferred").len(), 3);
+        assert_eq!(
+            entries(&collect_with("[gc]\nmax_objects_per_pass = 2", &[]), "segments", "outcome", "deferred").len(),
+            3
+        );
         collect_with("[gc]\nmax_bytes_per_pass = '8KiB'", &[]);
         assert_eq!(shm::names(""), ["torch_77777_1_1"]);
     });

@@ -11,7 +11,12 @@ fn a_container_that_shares_its_mount_removes_nothing_unless_told_it_sees_all() {
         shm::leave("nccl-unseen");
         let _outside = Job::python("create('nccl-inUse1'); pause()");
         let screen = stdout_of(container("").arg(BINARY).args(APPLY));
-        assert!(screen.contains("Removed nothing") && screen.contains("The view is partial") && screen.contains("--assume-full-view"), "{screen}");
+        assert!(
+            screen.contains("Removed nothing")
+                && screen.contains("The view is partial")
+                && screen.contains("--assume-full-view"),
+            "{screen}"
+        );
         assert!(shm::exists("nccl-unseen"));
         let pass = json_of(container("").arg(BINARY).args(APPLY).arg("--assume-full-view"));
         assert_kept(&pass, "nccl-inUse1", "the kernel says that somebody has it open");
@@ -58,7 +63,8 @@ fn enforce_without_the_right_to_delete_says_so() {
         sh("chown 1002 /dev/shm");
         std::fs::write(crate::scratch("config.toml"), ENFORCE).unwrap();
         let mut without = std::process::Command::new("setpriv");
-        let agent = Agent::start_with(without.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "config.toml"]));
+        let agent =
+            Agent::start_with(without.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "config.toml"]));
         agent.wait_for("shmwarden_gc_last_pass_successful", &[], 0.0);
         agent.wait_for_log("without CAP_FOWNER");
         assert!(stdout_of(&mut shmwarden(&["status"])).contains("enforce.conf"));
@@ -76,7 +82,10 @@ fn a_collector_that_is_short_of_descriptors_takes_no_unread_process_for_gone() {
                 shm::leave("nccl-canary");
             }
             for probe in ["procfs", "auto"] {
-                let status = sh(&format!("prlimit --nofile={limit} {BINARY} {} --probe {probe} >/dev/null 2>&1 && echo 0 || echo $?", APPLY.join(" ")));
+                let status = sh(&format!(
+                    "prlimit --nofile={limit} {BINARY} {} --probe {probe} >/dev/null 2>&1 && echo 0 || echo $?",
+                    APPLY.join(" ")
+                ));
                 assert!(shm::exists("torch_77777_1_1") && status != "101", "with {limit} descriptors: status {status}");
             }
             limits_that_sufficed += u32::from(!shm::exists("nccl-canary"));

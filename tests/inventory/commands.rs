@@ -47,7 +47,8 @@ fn bad_usage_and_a_bad_config_give_status_2_and_name_the_cause() {
     sandbox::run(|| {
         std::fs::write(scratch("bad.toml"), "[gc]\nmin_agee = '1m'").unwrap();
         let of_config = "bad.toml:2: gc.min_agee: unknown key; did you mean \"min_age\"?";
-        let with_config = ["status", "ls", "ps", "gc", "serve", "check-config"].map(|command| (vec![command, "--config", "bad.toml"], of_config));
+        let with_config = ["status", "ls", "ps", "gc", "serve", "check-config"]
+            .map(|command| (vec![command, "--config", "bad.toml"], of_config));
         for (args, expected) in with_config.into_iter().chain([
             (vec!["ls", "--config", "missing.toml"], "cannot read the config missing.toml"),
             (vec!["gc", "--producer", "troch"], "did you mean \"torch\"?"),
@@ -70,7 +71,11 @@ fn check_config_prints_a_config_that_means_the_same() {
         let checked = json(&["check-config", "--config", "written.toml"]);
         assert_eq!([&checked["settings"]["gc"]["mode"], &checked["settings"]["gc"]["min_age"]], ["enforce", "1h 30m"]);
         assert!(checked["warnings"][0].as_str().unwrap().contains("matches everything"));
-        std::fs::write(scratch("printed.toml"), stdout_of(&mut shmwarden(&["check-config", "--config", "written.toml"]))).unwrap();
+        std::fs::write(
+            scratch("printed.toml"),
+            stdout_of(&mut shmwarden(&["check-config", "--config", "written.toml"])),
+        )
+        .unwrap();
         assert_eq!(json(&["check-config", "--config", "printed.toml"])["settings"], checked["settings"]);
     });
 }

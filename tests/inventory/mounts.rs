@@ -74,16 +74,22 @@ fn storms_of_forks_and_containers_hide_nothing_that_lasts() {
     sandbox::run(|| {
         let steady = Job::python("create('steady', 5); pause()");
         let agent = Agent::start(EAGER);
-        let containers = format!("unshare --mount --pid --ipc --fork sh -c '{OWN_SHM}; echo x >/dev/shm/f; exec 3</dev/shm/f; sleep 0.02'");
+        let containers = format!(
+            "unshare --mount --pid --ipc --fork sh -c '{OWN_SHM}; echo x >/dev/shm/f; exec 3</dev/shm/f; sleep 0.02'"
+        );
         let forks = "(exec 3>/dev/shm/brief; echo x >&3; rm /dev/shm/brief)";
-        let storms = [&containers, &containers, forks].map(|body| Job::start(Command::new("sh").args(["-c", &format!("while :; do {body}; done")])));
+        let storms = [&containers, &containers, forks]
+            .map(|body| Job::start(Command::new("sh").args(["-c", &format!("while :; do {body}; done")])));
         let (mut scans, mut with_container) = (0, 0);
         eventually("scans have met containers", || {
             let probe = ["procfs", "procfs", "auto"][scans % 3];
             let status = json(&["status", "--probe", probe]);
             status["mounts"].as_array().unwrap().iter().for_each(|mount| _ = adds_up(mount));
             with_container += entries(&status, "mounts", "size_bytes", 8 << 20).len();
-            assert_eq!(entry(&json(&["ls", "--probe", probe]), "segments", "name", "steady")["holders"], json!([steady.pid()]));
+            assert_eq!(
+                entry(&json(&["ls", "--probe", probe]), "segments", "name", "steady")["holders"],
+                json!([steady.pid()])
+            );
             scans += 1;
             (scans >= 20 && with_container > 0).then_some(())
         });

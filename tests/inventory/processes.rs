@@ -45,10 +45,14 @@ create('open'); fd = create('mapped'); map_fd(fd); os.close(fd)
 threading.Thread(target=time.sleep, args=[1000]).start()
 print('paused', flush=True); libc.pthread_exit(0)",
         );
-        eventually("the main thread has exited", || (sh(&format!("wc -c </proc/{}/maps", job.pid())) == "0").then_some(()));
+        eventually("the main thread has exited", || {
+            (sh(&format!("wc -c </proc/{}/maps", job.pid())) == "0").then_some(())
+        });
         for probe in ["auto", "procfs"] {
             assert_eq!(entries(&json(&["ls", "--probe", probe]), "segments", "holders", json!([job.pid()])).len(), 2);
-            assert!(entry(&json(&["ps", "--probe", probe]), "processes", "pid", job.pid())["mappings"].as_u64() > Some(10));
+            assert!(
+                entry(&json(&["ps", "--probe", probe]), "processes", "pid", job.pid())["mappings"].as_u64() > Some(10)
+            );
         }
     });
 }
@@ -74,7 +78,8 @@ os.kill(pid, 9); os.waitpid(pid, 0); start('second', 1, pid); pause()",
         let pid = job.child_pid().to_string();
         agent.wait_for("shmwarden_process_shm_bytes", &[("pid", &pid), ("command", "first")], 8.0 * PAGE as f64);
         job.step();
-        let scrape = agent.wait_for("shmwarden_process_shm_bytes", &[("pid", &pid), ("command", "second")], PAGE as f64);
+        let scrape =
+            agent.wait_for("shmwarden_process_shm_bytes", &[("pid", &pid), ("command", "second")], PAGE as f64);
         assert!(!scrape.text.contains("\"first\""));
         assert_eq!(scrape.sum("shmwarden_segment_bytes", &[("verdict", "unmanaged")]), 8.0 * PAGE as f64);
     });
@@ -83,7 +88,8 @@ os.kill(pid, 9); os.waitpid(pid, 0); start('second', 1, pid); pause()",
 #[test]
 fn without_root_what_cannot_be_read_is_unknown_and_said() {
     sandbox::run_as_root(|| {
-        let hold = |uid| Job::python_under(as_user(uid), &format!("create('{uid}', 2); os.unlink('/dev/shm/{uid}'); pause()"));
+        let hold =
+            |uid| Job::python_under(as_user(uid), &format!("create('{uid}', 2); os.unlink('/dev/shm/{uid}'); pause()"));
         let (own, other) = (hold(1001), hold(1002));
         let processes = json_of(&mut shmwarden_as(1001, &["ps"]));
         assert_eq!(entry(&processes, "processes", "pid", own.pid())["shm_bytes"], 2 * PAGE);

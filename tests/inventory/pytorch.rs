@@ -21,7 +21,8 @@ fn from_the_kernel() -> Segments {
         let file = shm::path(name).metadata().unwrap();
         segments.entry(file.ino()).or_default().0 = file.blocks() * 512;
     }
-    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.unwrap().file_name().to_str()?.parse::<u64>().ok());
+    let pids =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| entry.unwrap().file_name().to_str()?.parse::<u64>().ok());
     for pid in pids {
         for link in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().map(|entry| entry.path()) {
             let is_torchs = link.read_link().is_ok_and(|path| path.to_string_lossy().starts_with("/dev/shm/torch_"));
@@ -42,7 +43,10 @@ fn from_the_kernel() -> Segments {
 fn from_the_product(listed: &[Value]) -> Segments {
     let number = |value: &Value| value.as_u64().unwrap();
     let holders = |segment: &Value| segment["holders"].as_array().unwrap().iter().map(number).collect();
-    listed.iter().map(|segment| (number(&segment["inode"]), (number(&segment["allocated_bytes"]), holders(segment)))).collect()
+    listed
+        .iter()
+        .map(|segment| (number(&segment["inode"]), (number(&segment["allocated_bytes"]), holders(segment))))
+        .collect()
 }
 
 fn is_reported_rightly(strategy: &str, kind: &str) {

@@ -23,7 +23,14 @@ pause()",
         );
         for probe in ["auto", "procfs"] {
             let listing = json(&["ls", "--probe", probe]);
-            let expected = [("named", "folder/named"), ("unlinked", "open"), ("unlinked", "mapped"), ("memfd", "scratch"), ("sysv", "SYSV00001234"), ("anonymous", "/dev/zero")];
+            let expected = [
+                ("named", "folder/named"),
+                ("unlinked", "open"),
+                ("unlinked", "mapped"),
+                ("memfd", "scratch"),
+                ("sysv", "SYSV00001234"),
+                ("anonymous", "/dev/zero"),
+            ];
             assert_eq!(listing["segments"].as_array().unwrap().len(), expected.len(), "{listing:#}");
             for ((kind, name), pages) in expected.into_iter().zip(1..) {
                 let segment = entry(&listing, "segments", "name", name);
@@ -83,7 +90,11 @@ libc.sem_open(b'/lock', os.O_CREAT, 0o600, 1); pause()",
 #[test]
 fn system_v_segments_with_one_id_in_two_namespaces_stay_apart() {
     sandbox::run(|| {
-        let make = |pages| format!("ctypes.memset(libc.shmat(libc.shmget(1, PAGE * {pages}, 0o1600), None, 0), 1, PAGE * {pages}); libc.shmget(2, PAGE, 0o1600); pause()");
+        let make = |pages| {
+            format!(
+                "ctypes.memset(libc.shmat(libc.shmget(1, PAGE * {pages}, 0o1600), None, 0), 1, PAGE * {pages}); libc.shmget(2, PAGE, 0o1600); pause()"
+            )
+        };
         let (outer, inner) = (Job::python(&make(2)), Job::python_under(container(""), &make(3)));
         let listing = json(&["ls", "--kind", "sysv"]);
         assert_eq!(entry(&listing, "segments", "holders", json!([outer.pid()]))["allocated_bytes"], 2 * PAGE);
@@ -110,7 +121,10 @@ pause()"#,
         assert_eq!(entry(&listing, "segments", "name", "caf\\xe9")["name_hex"], "636166e9");
         for command in ["ls", "ps", "status"] {
             let screen = stdout_of(&mut shmwarden(&[command]));
-            assert!(!screen.contains('\x1b') && !screen.contains("\nbreak") && screen.contains("\\u{1b}[2J"), "{screen}");
+            assert!(
+                !screen.contains('\x1b') && !screen.contains("\nbreak") && screen.contains("\\u{1b}[2J"),
+                "{screen}"
+            );
         }
         let scrape = Agent::start(EAGER).scrape();
         assert_eq!(scrape.matching("shmwarden_process_shm_bytes", &[])[0].labels["command"], r#"a"\\n\u{1b}[2J\xff"#);

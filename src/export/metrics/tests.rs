@@ -1,1 +1,67 @@
+use std::sync::Arc;
 
+use super::table::{ALL, Metric};
+use super::*;
+use crate::analysis::spotlight::Spotlight;
+use crate::analysis::verdicts::scene::Scene;
+use crate::config::Metrics;
+use crate::forecast::Forecaster;
+
+fn scrape(scene: &mut Scene) -> String {
+    let (analysis, bounds) = (scene.analyse(), Metrics::default());
+    let report = Report {
+        outlooks: Forecaster::default().observe(&analysis.snapshot, &analysis.limits),
+        spotlight: Spotlight::default().update(&analysis, bounds.max_processes),
+        analysis,
+        bounds,
+        incident_counts: Default::default(),
+        incidents: Arc::new([]),
+        scan_cost: Default::default(),
+        footprint: Default::default(),
+    };
+    String::from_utf8(encode(Some(&report), &Health::default(), scene.time)).unwrap()
+}
+
+fn values(scrape: &str, name: &str) -> Vec<f64> {
+    let series = scrape.lines().filter(|line| line.starts_with(&format!("shmwarden_{name}{{")));
+    series.map(|line| line.rsplit_once(' ').unwrap().1.parse().unwrap()).collect()
+}
+
+#[test]
+fn a_thousand_owners_and_holders_are_folded_and_still_add_up() {
+    let mut scene = Scene::new();
+    for number in 0..1000 {
+        scene.leave(&format!("torch_7_{number}")).facts.uid = number;
+        let pid = scene.start_in(&format!("job-{number}"), "python");
+        scene.create(pid, &format!("held-{number}"));
+    }
+    let scrape = scrape(&mut scene);
+    assert_eq!(values(&scrape, "orphans").iter().sum::<f64>(), 1000.0);
+    assert_eq!(values(&scrape, "orphans").len(), 33);
+    assert_eq!(values(&scrape, "segment_bytes").iter().sum::<f64>(), 2000.0 * 4096.0);
+    assert_eq!(values(&scrape, "process_shm_bytes").len(), 24);
+    assert!(scrape.contains("shmwarden_folded{what=\"processes\"} 976\n"), "{scrape}");
+}
+
+#[test]
+fn names_keep_to_prometheus_conventions() {
+    for Metric { name, labels, .. } in ALL {
+        assert!(!name.ends_with("_count"), "{name}");
+        assert!(!labels.split(' ').any(|label| ["job", "instance", "type"].contains(&label)), "{name}");
+    }
+}
+
+#[test]
+fn the_reference_is_made_from_the_table() {
+    let row = |metric: &&Metric| {
+        let labels: Vec<_> = metric.labels.split_whitespace().map(|label| format!("`{label}`")).collect();
+        format!("| `shmwarden_{}` | {} | {} |\n", metric.name, labels.join(" ").replace("`W`", "W"), metric.help)
+    };
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/metrics.md");
+    let (page, heading) = (std::fs::read_to_string(path).unwrap(), "| metric | labels | meaning |\n| --- | --- | --- |\n");
+    let expected = format!("{}{heading}{}", page.split(heading).next().unwrap(), ALL.iter().map(row).collect::<String>());
+    if std::env::var_os("SHMWARDEN_UPDATE_DOCS").is_some() {
+        return std::fs::write(path, expected).unwrap();
+    }
+    assert!(page == expected, "docs/metrics.md is out of date; run this test with SHMWARDEN_UPDATE_DOCS=1");
+}

@@ -14,6 +14,7 @@ fn only_what_a_producer_would_have_made_is_removed() {
             mkdir torch_77777_3_3 imagenet; echo x >imagenet/torch_77777_4_4
             echo x >torch_77777_5_5; ln torch_77777_5_5 my-copy
             echo x >torch_77777_6_6; chmod 644 torch_77777_6_6
+            echo x >torch_77777_8_8; chmod a-w torch_77777_8_8
             touch torch_77777_7_7; mount --bind $out/torch_77777_0_0 torch_77777_7_7
             for n in 2 3 4; do mkdir joblib_memmapping_folder_77777_0f_$n; done
             mount -t tmpfs nested joblib_memmapping_folder_77777_0f_2; echo x >joblib_memmapping_folder_77777_0f_2/a.pkl

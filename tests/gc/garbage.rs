@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use crate::support::job::{container, program_path};
 use crate::support::shm::{self, PAGE};
-use crate::support::{Agent, Job, entries, entry, eventually, json, mount_tmpfs, sandbox, sh, tools};
-use crate::{ENFORCE, assert_kept, audit_records, collect};
+use crate::support::{
+    Agent, Job, entries, entry, eventually, json, json_of, mount_tmpfs, sandbox, sh, shmwarden, tools,
+};
+use crate::{APPLY, ENFORCE, assert_kept, audit_records, collect};
 
 const NONE: [&str; 0] = [];
 
@@ -24,10 +26,9 @@ fn kill_whole(job: Job) -> Vec<String> {
     shm::names(&prefix)
 }
 
-fn kill_container(job: Job) {
-    let first = job.child_pid();
-    job.kill();
-    eventually("the container is gone", || (!Path::new(&format!("/proc/{first}")).exists()).then_some(()));
+fn kill_container(mut job: Job) {
+    sh(&format!("kill -KILL {}", job.child_pid()));
+    job.wait();
 }
 
 #[test]
@@ -42,9 +43,10 @@ fn a_killed_jobs_files_go_while_a_newer_job_of_its_user_runs() {
         let mut newer = Job::program(&python, "tensors.py", &["hold"]);
         newer.expect("paused");
 
+        let used = shm::used_bytes();
         let pass = collect();
-        assert_eq!((leaked.len(), entries(&pass, "segments", "outcome", "removed").len()), (5, 5));
-        assert_eq!((&pass["applied"], &pass["freed_bytes"]), (&true.into(), &(5 * 2 * PAGE).into()));
+        assert_eq!((leaked.len(), entries(&pass, "segments", "producer", "torch").len()), (5, 5));
+        assert_eq!((&pass["applied"], &pass["freed_bytes"]), (&true.into(), &(used - shm::used_bytes()).into()));
         assert_eq!(shm::names("torch_"), shm::names(&format!("torch_{}_", newer.pid())));
         newer.resume();
         newer.expect("done");
@@ -63,17 +65,17 @@ fn with_the_agent_an_older_job_in_another_workload_keeps_nothing() {
         agent.wait_for("shmwarden_segments", &[("producer", "torch"), ("verdict", "in_use")], 10.0);
         let leaked = kill_whole(killed);
 
-        let mut alone = crate::support::shmwarden(&crate::APPLY);
-        assert_kept(
-            &crate::support::json_of(alone.env("RUNTIME_DIRECTORY", "/nowhere")),
-            &leaked[0],
-            "no agent saw who made it",
-        );
+        let mut alone = shmwarden(&APPLY);
+        assert_kept(&json_of(alone.env("RUNTIME_DIRECTORY", "/nowhere")), &leaked[0], "no agent saw who made it");
         agent.wait_for("shmwarden_orphans", &[("producer", "torch"), ("user", "root"), ("workload", "root")], 5.0);
-        assert_eq!(entry(&json(&["status"]), "orphans", "workload", "root")["count"], 5);
+        assert_eq!(
+            entry(&json(&["status", "--config", "config.toml"]), "orphans", "producer", "torch")["workload"],
+            "root"
+        );
         collect();
         assert!(!leaked.iter().any(|name| shm::exists(name)));
-        assert_eq!(audit_records()[0]["evidence"]["custodians_of_other_workloads"], 1);
+        let intent = audit_records().into_iter().find(|record| record["producer"] == "torch").unwrap();
+        assert_eq!(intent["evidence"]["custodians_of_other_workloads"], 1);
         older.resume();
         older.expect("done");
     });

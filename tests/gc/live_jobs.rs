@@ -96,7 +96,7 @@ fn a_queued_tensor_survives_its_sender_and_a_stop_of_its_job() {
         let job = Job::program(&python, "tensors.py", &["receive_from_the_dead"]);
         job.expect("paused");
         let queued = shm::names("torch_").into_iter().find(|name| !name.starts_with(&format!("torch_{}_", job.pid())));
-        let manager = job.child_pid();
+        let manager = sh("pgrep torch_shm_manag");
         assert_kept(&collect(), &queued.unwrap(), &format!("kept: torch_shm_manager {manager} may still deliver it"));
         sh(&format!("kill -STOP {} {manager}", job.pid()));
         collection.wait_for_passes();
@@ -116,7 +116,7 @@ block = shared_memory.SharedMemory(create=True, size=8); block.buf[0] = 7; block
 spawn = multiprocessing.get_context('spawn'); lock = spawn.Lock(); lock.acquire()
 pause()
 child = spawn.Process(target=eval, args=['lock.release()', {'lock': lock}]); child.start(); child.join()
-assert lock.acquire(False) and shared_memory.SharedMemory(block.name).buf[0] == 7
+again = shared_memory.SharedMemory(block.name); assert lock.acquire(False) and again.buf[0] == 7
 block.unlink(); print('done')";
         let job = Job::python(script);
         std::fs::write(scratch("opt-in.toml"), "[[gc.rules]]\naction = 'collect'\nproducer = 'python-shm'").unwrap();
@@ -146,7 +146,21 @@ print('done')";
         let job = Job::start(Command::new(python).args(["-c", script]));
         job.expect("paused");
         collection.wait_for_passes();
-        assert_eq!(shm::names("joblib_memmapping_folder_").len(), 1);
+        assert_eq!(sh("ls /dev/shm/joblib_memmapping_folder_*/*.pkl | wc -l"), "1");
+        collection.outlive(job);
+    });
+}
+
+#[test]
+fn a_folder_survives_whose_creator_has_the_mount_under_another_path() {
+    under_collection(|collection| {
+        let job = Job::python_under(
+            container("mkdir /run/host; mount --bind /dev/shm /run/host; mount -t tmpfs own /dev/shm"),
+            "open('/proc/sys/kernel/ns_last_pid', 'w').write('20000')
+if os.fork() == 0:
+    folder = f'/run/host/joblib_memmapping_folder_{os.getpid()}_0f_1'; os.mkdir(folder); pause(); os._exit(not os.path.exists(folder))
+assert os.wait()[1] == 0; print('done')",
+        );
         collection.outlive(job);
     });
 }

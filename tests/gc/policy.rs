@@ -6,7 +6,8 @@ use crate::{APPLY, ENFORCE, assert_kept};
 
 fn collect_with(config: &str, flags: &[&str]) -> serde_json::Value {
     std::fs::write(scratch("policy.toml"), config).unwrap();
-    json(&[&APPLY[..], &["--config", "policy.toml"], flags].concat())
+    // A sandbox has a full view of its own /dev/shm only.
+    json(&[&APPLY[..], &["--config", "policy.toml", "--assume-full-view"], flags].concat())
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn the_agent_lets_go_of_a_containers_mount_when_the_container_ends() {
         let freed = Job::python(&format!(
             "import struct
 watch = libc.inotify_init(); libc.inotify_add_watch(watch, b'/proc/{}/root/dev/shm', 0x400); print('paused', flush=True)
-print(hex(struct.unpack_from('iI', os.read(watch, 4096))[1]), flush=True)",
+print(hex(struct.unpack_from('iI', os.read(watch, 4096))[1] & 0xffff), flush=True)",
             job.child_pid()
         ));
         job.kill();

@@ -30,7 +30,9 @@ def use_strategy(_worker=None):
 def main():
     use_strategy()
     model = torch.nn.Linear(256, 256).share_memory()
-    loader = DataLoader(Numbers(), BATCH, num_workers=2, multiprocessing_context=sys.argv[2], worker_init_fn=use_strategy)
+    loader = DataLoader(
+        Numbers(), BATCH, num_workers=2, multiprocessing_context=sys.argv[2], worker_init_fn=use_strategy
+    )
     kept = []
     for number, batch in enumerate(loader):
         assert batch[:, -1].tolist() == list(range(number * BATCH, (number + 1) * BATCH))

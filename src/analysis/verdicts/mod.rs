@@ -206,7 +206,7 @@ impl Trial<'_> {
     /// Test 2.
     fn full_view(&self, object: &Object) -> Result<(), Reason> {
         let view = &self.snapshot.view;
-        let matters = |uid| uid == 0 || uid == object.facts.uid;
+        let matters = |uid| self.witnesses.may_be_owners(uid, object);
         // Under hidepid=1 the hidden processes are listed, and are the ones that cannot be read.
         let unread = view.unread_processes.iter().find(|&&(_, uid)| matters(uid) && !view.processes_hidden);
         if let Some(&(pid, _)) = unread {

@@ -50,7 +50,9 @@ impl Object {
         let right_type = producer.1.folder == is_folder && (is_folder || facts.links == 1);
         // A folder inherits the set-group-id bit.
         let right_mode = facts.mode & !producer.1.mode & if is_folder { 0o777 } else { 0o7777 } == 0;
-        let as_its_producer_makes_it = parts.is_some() && right_type && right_mode;
+        // No umask takes away the owner's own rights; a person who wants the file kept does.
+        let protected = producer.1.mode & 0o600 & !facts.mode != 0;
+        let as_its_producer_makes_it = parts.is_some() && right_type && right_mode && !protected;
         let parts = parts.unwrap_or_default();
         let group = parts.group.map(Name::new);
         Self {

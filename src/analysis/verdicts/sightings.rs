@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Object;
-use super::witnesses::Witnesses;
+use super::witnesses::{Witness, Witnesses};
 use crate::model::{HashMap, Moment, Process, ProcessId, SegmentId, Snapshot, Uid, WallTime, WorkloadId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,15 +73,9 @@ impl Sightings {
                 let creator = sole(witnesses.creators(object, born_uptime)).map(|(creator, _)| creator);
                 let beyond_doubt = |creator: &&Process| {
                     let watched = born_uptime >= snapshot.watched_since && !stepped;
+                    let seen = watched || holders.clone().any(|holder| holder.id == creator.id);
                     snapshot.view.unread_processes.is_empty()
-                        && (watched || holders.clone().any(|holder| holder.id == creator.id) || {
-                            // A pid is unique in its namespace, so only a custodian in another could
-                            // have had a creator of its own that nobody saw.
-                            let mut custodians = witnesses.custodians(object, born_uptime);
-                            custodians.all(|custodian| {
-                                custodian.pid_namespace.is_some() && custodian.pid_namespace == creator.pid_namespace
-                            })
-                        })
+                        && is_within_one_job(object, born_uptime, creator, seen, witnesses)
                 };
                 let unrelated = |creator: &Process| {
                     let find = || unrelated_custodians(creator, &witnesses.custodians_of(object.producer), snapshot);
@@ -114,13 +108,25 @@ impl Sightings {
     }
 }
 
+/// Whether the object can be put down to `creator`'s workload alone. `seen` says that the creator
+/// held it, or that the node was being watched at its birth.
+fn is_within_one_job(object: &Object, born: Duration, creator: &Process, seen: bool, witnesses: &Witnesses) -> bool {
+    // A pid is unique in its namespace, so only a custodian in another could have had a creator of
+    // its own that nobody saw.
+    let shares_pids = |other: &Process| other.pid_namespace.is_some() && other.pid_namespace == creator.pid_namespace;
+    // A process that has no manager yet uses that of the first tensor it receives, whoever's it is.
+    let is_its_own = |custodian: &Process| custodian.workload.same_job(&creator.workload);
+    (seen || witnesses.custodians(object, born).all(shares_pids))
+        && witnesses.custodians_at_birth(object, born).any(|(custodian, _)| is_its_own(custodian))
+}
+
 fn sole<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
     items.next().filter(|_| items.next().is_none())
 }
 
 /// A creator's custodian was started by it or by an ancestor, so such a one is related even if a
 /// move between cgroups has since put the two in different workloads.
-fn unrelated_custodians(creator: &Process, custodians: &[&Process], snapshot: &Snapshot) -> Arc<[ProcessId]> {
+fn unrelated_custodians(creator: &Process, custodians: &[Witness], snapshot: &Snapshot) -> Arc<[ProcessId]> {
     let parent_of = |process: &&Process| snapshot.process_with_pid(process.parent).filter(|parent| parent.id.pid != 1);
     // Parents were read at different times, so with reused pids they could form a loop.
     let line: Vec<_> = std::iter::successors(Some(creator), |process| parent_of(process))
@@ -129,6 +135,7 @@ fn unrelated_custodians(creator: &Process, custodians: &[&Process], snapshot: &S
         .collect();
     let unrelated = custodians
         .iter()
+        .map(|(custodian, _)| custodian)
         .filter(|custodian| !custodian.workload.same_job(&creator.workload) && !line.contains(&custodian.parent));
     unrelated.map(|custodian| custodian.id).collect()
 }

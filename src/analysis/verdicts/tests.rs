@@ -140,6 +140,28 @@ fn an_old_notebook_keeps_nothing_of_a_job_that_the_agent_saw() {
 }
 
 #[test]
+fn a_client_without_a_manager_of_its_own_depends_on_the_servers() {
+    let mut scene = agent();
+    scene.start_in("server", MANAGER);
+    let client = scene.start_in("client", "python");
+    scene.create(client, &format!("torch_{client}_1"));
+    scene.analyse();
+    scene.exit(client);
+    assert_eq!(scene.verdicts(), [Waiting]);
+}
+
+#[test]
+fn in_a_pods_volume_a_custodian_counts_whatever_its_uid() {
+    let mut scene = Scene::new();
+    let manager = scene.start(MANAGER);
+    scene.process(manager).uid = 66_536;
+    scene.leave("torch_7_1");
+    assert_eq!(scene.verdicts(), [Orphan]);
+    scene.mount.origin = crate::model::MountOrigin::PodVolume { pod_uid: "u".into() };
+    assert_eq!(scene.verdicts(), [Waiting]);
+}
+
+#[test]
 fn a_process_that_ended_before_the_birth_is_not_taken_for_the_creator() {
     let mut scene = agent();
     scene.start_in("live", MANAGER);

@@ -58,10 +58,12 @@ fn the_reference_is_made_from_the_table() {
         format!("| `shmwarden_{}` | {} | {} |\n", metric.name, labels.join(" ").replace("`W`", "W"), metric.help)
     };
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/metrics.md");
-    let (page, heading) = (std::fs::read_to_string(path).unwrap(), "| metric | labels | meaning |\n| --- | --- | --- |\n");
-    let expected = format!("{}{heading}{}", page.split(heading).next().unwrap(), ALL.iter().map(row).collect::<String>());
-    if std::env::var_os("SHMWARDEN_UPDATE_DOCS").is_some() {
+    let (page, heading) =
+        (std::fs::read_to_string(path).unwrap(), "| metric | labels | meaning |\n| --- | --- | --- |\n");
+    let expected =
+        format!("{}{heading}{}", page.split(heading).next().unwrap(), ALL.iter().map(row).collect::<String>());
+    if std::env::var_os("UPDATE_DOCS").is_some() {
         return std::fs::write(path, expected).unwrap();
     }
-    assert!(page == expected, "docs/metrics.md is out of date; run this test with SHMWARDEN_UPDATE_DOCS=1");
+    assert!(page == expected, "docs/metrics.md is out of date; run this test with UPDATE_DOCS=1");
 }

@@ -9,6 +9,7 @@ build_deb() {
     mv "$root/usr/lib" "$root/lib"
     mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
     fill packaging/deb/copyright >"$doc/copyright"
+    install -D -m644 packaging/deb/lintian-overrides "$root/usr/share/lintian/overrides/shmwarden"
     fill packaging/deb/changelog | gzip -9n >"$doc/changelog.Debian.gz"
 
     install -D -m755 -t "$root/DEBIAN" packaging/deb/{postinst,prerm,postrm}

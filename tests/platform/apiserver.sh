@@ -1,0 +1,83 @@
+#!/bin/bash
+# The chart, installed by Helm into a real kube-apiserver. It needs no kernel of its own, so it
+# runs in the test sandbox. Takes the folder of packages and that of the operator's types.
+# shellcheck source=tests/platform/guest/checks.sh
+source tests/platform/guest/checks.sh
+chart=$(echo "$1"/shmwarden-*.tgz)
+operator_types=$(realpath "$2")
+cd "${SHMWARDEN_TEST_SCRATCH:?this must run in the sandbox}"
+export HOME=$PWD KUBECONFIG=$PWD/kubeconfig
+tar -xf "$1"/shmwarden-*-linux-*.tar.gz --strip-components 1
+trap '[ $? = 0 ] || tail -n 10 ./*.log >&2' EXIT
+
+start_apiserver() {
+    openssl genrsa -out accounts.key 2048 2>/dev/null
+    echo 'test-token,admin,1,system:masters' >tokens.csv
+    etcd --data-dir etcd >etcd.log 2>&1 &
+    eventually "etcd is ready" curl -sSf http://127.0.0.1:2379/health
+    kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 127.0.0.1 \
+        --endpoint-reconciler-type none --cert-dir certificates --token-auth-file tokens.csv \
+        --service-account-key-file accounts.key --service-account-signing-key-file accounts.key \
+        --service-account-issuer https://localhost --service-cluster-ip-range 10.90.0.0/24 \
+        --disable-admission-plugins ServiceAccount >apiserver.log 2>&1 &
+    install -m600 /dev/stdin "$KUBECONFIG" <<END
+apiVersion: v1
+kind: Config
+clusters: [{name: test, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}]
+users: [{name: test, user: {token: test-token}}]
+contexts: [{name: test, context: {cluster: test, user: test, namespace: monitoring}}]
+current-context: test
+END
+    eventually "the API server is ready" kubectl get --raw /readyz
+}
+
+admits_pod() {
+    kubectl get daemonset shmwarden --output json |
+        jq '.spec.template | . + {apiVersion: "v1", kind: "Pod"} | .metadata.name = "agent"' |
+        kubectl create --dry-run=server --filename -
+}
+
+rule_names() {
+    grep -hoE '(alert|record)"?: "?[A-Za-z0-9_:]+' "$@" | sed -E 's/^[a-z]+"?: "?//' | sort
+}
+
+start_apiserver
+kubectl create namespace monitoring >/dev/null
+kubectl create --filename "$operator_types" >/dev/null
+kubectl wait --for condition=Established --timeout 5m --all customresourcedefinitions >/dev/null
+
+check "helm lint passes" helm lint --strict "$chart"
+check "a misspelt value is refused by name" prints podmonitor helm template "$chart" --set podmonitor.enabled=true
+check "the chart installs with its defaults" helm install shmwarden "$chart"
+check "it makes a DaemonSet and its config, and asks for no API access" \
+    same "$(helm get manifest shmwarden | sed -n 's/^kind: //p' | sort | xargs)" "ConfigMap DaemonSet"
+kubectl label namespace monitoring pod-security.kubernetes.io/enforce=baseline >/dev/null
+eventually "Pod Security's baseline level refuses its pod" prints 'violates PodSecurity' admits_pod
+kubectl label --overwrite namespace monitoring pod-security.kubernetes.io/enforce=privileged >/dev/null
+eventually "the level that its notes ask for admits it" admits_pod
+
+cat >everything.yaml <<END
+config: {gc: {mode: enforce, min_age: 5m}, scan: {max_files_per_user: 2000000}}
+webConfigSecret: web
+sysAdmin: true
+hostPaths: {socket: /run/shmwarden}
+podLabels: {team: infra}
+podMonitor: {enabled: true, labels: {release: prometheus}, endpoint: {scheme: https, relabelings: [{action: labeldrop, regex: node}]}}
+prometheusRule: {enabled: true, runbookUrl: "https://wiki.example.org/shm"}
+dashboards: {enabled: true}
+END
+check "it upgrades with every option on" helm upgrade shmwarden "$chart" --values everything.yaml
+helm get manifest shmwarden >manifest.yaml
+check "no object has an unknown field" kubectl replace --dry-run=server --validate=strict --filename manifest.yaml
+
+kubectl get configmap shmwarden --output json | jq -r '.data["config.toml"]' >config.toml
+check "the agent takes the stored config" bin/shmwarden check-config --config config.toml
+kubectl get prometheusrule shmwarden --output json | jq .spec >rules.json
+check "promtool takes the stored rules" promtool check rules rules.json
+check "they are the package's rules" \
+    same "$(rule_names rules.json)" "$(rule_names share/shmwarden/prometheus/{alerts,recording}.yml)"
+check "with links to the given runbook" grep -q '"https://wiki.example.org/shm#' rules.json
+check "the stored dashboards are the package's" same \
+    "$(kubectl get configmaps --selector grafana_dashboard=1 --output json | jq -c '.items[].data[] | fromjson' | sort | sha256sum)" \
+    "$(jq -c . share/shmwarden/dashboards/*.json | sort | sha256sum)"
+check "it uninstalls" helm uninstall shmwarden

@@ -1,0 +1,41 @@
+#!/bin/bash
+# The .rpm and the tarball, installed, upgraded and removed. The guest is Debian, so rpm runs
+# the real scripts but cannot resolve dependencies.
+# shellcheck source=tests/platform/guest/lib.sh
+source /guest/tests/lib.sh
+
+# try_package NAME PREFIX INSTALL UPGRADE REMOVE, where the last three are commands.
+try_package() {
+    local name=$1 prefix=$2 pid
+    $3
+    hash -r
+    check "$name: one command gives metrics" metric_is 1 build_info
+    check "$name: it is enabled" systemctl is-enabled shmwarden
+    check "$name: man finds its pages" prints min-age man shmwarden-gc
+
+    configure_gc enforce
+    eventually "$name: its log says how to let it delete" prints "ln -s $prefix/share" journalctl --unit shmwarden
+    eval "$(journalctl --unit shmwarden --output cat | sed -n 's/.*under systemd, run: //p' | tail -n 1)"
+    leave_orphans /dev/shm
+    eventually "$name: it collects" metric_is "$(mib 3)" gc_freed_bytes_total
+
+    pid=$(agent_pid)
+    $4
+    check "$name: an upgrade restarts it" test "$(agent_pid)" != "$pid"
+    check "$name: and keeps the config" metric_is 1 gc_mode mode=enforce
+    check "$name: and the state" grep -rq torch_99999_12345_0 /var/lib/shmwarden
+
+    $5
+    check "$name: removal stops it" not pgrep -x shmwarden
+    check "$name: and leaves only config and state" \
+        same "$(find /etc/systemd "$prefix"/{bin,lib/systemd,share} -name '*shmwarden*')" ''
+    rm -r /etc/shmwarden /var/lib/shmwarden
+    userdel shmwarden
+}
+
+try_package rpm /usr "rpm --install --nodeps --force-debian /guest/dist/shmwarden-*-1.*.rpm" \
+    "rpm --upgrade --nodeps --force-debian /guest/dist/shmwarden-*-2.*.rpm" "rpm --erase --force-debian shmwarden"
+
+tar -xf /guest/dist/shmwarden-*-linux-*.tar.gz
+installer=$(echo ./shmwarden-*/install)
+try_package tarball /usr/local "$installer" "$installer" "$installer --remove"

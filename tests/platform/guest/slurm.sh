@@ -1,0 +1,61 @@
+#!/bin/bash
+# Slurm jobs under the packaged agent, epilog and health check.
+# shellcheck source=tests/platform/guest/lib.sh
+source /guest/tests/lib.sh
+# shellcheck source=tests/platform/guest/slurm-node.sh
+source /guest/tests/slurm-node.sh
+logged_units+=(slurmd slurmctld)
+
+# Prints the number of a new job, which holds a PyTorch file of 16 MiB and keeps it fresh.
+submit() {
+    # shellcheck disable=SC2016 # The job's shell expands it.
+    runuser -u researcher -- sbatch --parsable --chdir /tmp --mem 200 --wrap '
+        umask 077; file=/dev/shm/torch_$$_${SLURM_JOB_ID}_0; exec 3>$file
+        head -c 16M /dev/zero >&3; while sleep 1; do touch $file; done'
+}
+
+has_file() {
+    compgen -G "/dev/shm/torch_*_$1_0"
+}
+
+drain_reason_is() {
+    same "$(sinfo --noheader --format '%T %E')" "drained $1"
+}
+
+install_deb 1
+configure_gc dry-run
+start_slurm Epilog=/usr/share/shmwarden/slurm/epilog \
+    HealthCheckProgram=/usr/share/shmwarden/slurm/health-check HealthCheckInterval=10
+
+job=$(submit) neighbour=$(submit)
+eventually "a job appears under its number" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job" user=researcher
+eventually "so does its neighbour" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$neighbour"
+check "it carries its memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "hpc_job=$job"
+
+scancel "$job"
+eventually "after scancel the epilog removes its leftovers" not has_file "$job"
+check "the neighbour keeps its file" has_file "$neighbour"
+eventually "the epilog logs what it did" prints "shmwarden-epilog.*$job" journalctl
+scancel "$neighbour"
+eventually "the node is idle again" node_is idle
+
+mount -o remount,size=32m /dev/shm
+head -c 64M /dev/zero >/dev/shm/dataset 2>/dev/null || true
+eventually "the health check drains an idle node whose /dev/shm is full" drain_reason_is 'shmwarden: shm_full'
+rm /dev/shm/dataset
+mount -o remount,size=400m /dev/shm
+eventually "and resumes it afterwards" node_is idle
+scontrol update NodeName=guest State=drain Reason='new fan'
+/usr/share/shmwarden/slurm/health-check
+check "it leaves another's drain alone" drain_reason_is 'new fan'
+
+sed -i '/^Epilog=/d' /etc/slurm/slurm.conf
+systemctl restart slurmctld slurmd
+eventually "Slurm is back without the epilog" scontrol update NodeName=guest State=resume
+configure_gc enforce
+add_drop_in enforce.conf
+job=$(submit)
+eventually "a third job starts" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job"
+scancel "$job"
+eventually "after scancel the agent alone removes its leftovers" metric_is "$(mib 16)" gc_freed_bytes_total producer=torch
+check "they are gone" not has_file "$job"

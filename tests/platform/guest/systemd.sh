@@ -1,0 +1,144 @@
+#!/bin/bash
+# The .deb's life under systemd, from install to purge. Needs revisions 1 and 2 of it.
+# shellcheck source=tests/platform/guest/lib.sh
+source /guest/tests/lib.sh
+# shellcheck source=tests/platform/guest/troubles.sh
+source /guest/tests/troubles.sh
+
+# view URL EXCEPT: what an agent knows about the node, less what changes from one moment to the next.
+view() {
+    curl -sSf "$1/metrics" |
+        grep -E '^shmwarden_(segments|segment_bytes|mount_(named|unlinked|unattributed)_bytes|blind_spots|probe_)|^shmwarden_workload_(shm|memory_limit).*trainer' |
+        grep -v -e pending_processes -e "$2" | sort
+}
+
+# sees_what_root_sees EXCEPT
+sees_what_root_sees() {
+    local root_view
+    root_view=$(view http://127.0.0.1:10747 "$1") && diff <(view "$agent_url" "$1") - <<<"$root_view"
+}
+
+start_as_root() {
+    systemd-run --quiet --unit as-root --property RuntimeDirectory=as-root --property StateDirectory=as-root \
+        shmwarden serve --config /guest/as-root.toml --web.listen-address 127.0.0.1:10747
+}
+
+exposure_is_low() {
+    local score
+    score=$(systemd-analyze security shmwarden | sed -n 's/.*Overall exposure level.*: \([0-9.]*\) .*/\1/p')
+    check "systemd-analyze security scores it $score $1" test "${score/./}" -le 30
+}
+
+restarted_since() {
+    systemctl is-active shmwarden && [ "$(agent_pid)" != "$1" ]
+}
+
+last_fed() {
+    systemctl show --property WatchdogTimestampMonotonic --value shmwarden
+}
+
+fed_since() {
+    [ "$(last_fed)" -gt "$1" ]
+}
+
+install_and_start() {
+    start_workloads
+    install_deb 1
+    check "the install enables it" systemctl is-enabled shmwarden
+    check "it is ready when the install returns" curl -sSf "$agent_url/-/ready"
+    check "it listens on every address" prints '(\*|0\.0\.0\.0|\[::\]):10746' ss -Hltn
+    check "it runs as its own user" same "$(stat -c %U "/proc/$(agent_pid)")" shmwarden
+    check "it sizes unlinked segments, open or only mapped" metric_is "$(mib 6)" mount_unlinked_bytes mount=/dev/shm
+    check "it names a unit and reads its memory limit" \
+        metric_is "$(mib 200)" workload_memory_limit_bytes workload=trainer.service
+    exposure_is_low "as installed"
+}
+
+reload() {
+    local pid
+    pid=$(agent_pid)
+    echo '[gc' >/etc/shmwarden/config.toml
+    check "a reload fails on a bad config" not systemctl reload shmwarden
+    configure_gc enforce
+    sed 's/"enforce"/"off"/' /etc/shmwarden/config.toml >/guest/as-root.toml
+    systemctl reload shmwarden
+    eventually "a reload applies a good one" metric_is 1 gc_mode mode=enforce
+    check "neither restarts it" same "$(agent_pid)" "$pid"
+}
+
+compare_with_root() {
+    start_as_root
+    check "it reports the IPC namespace that it may not enter" metric_is 1 blind_spots reason=ipc_namespaces
+    eventually "apart from that, it sees what root sees" sees_what_root_sees ipc_namespaces
+    systemctl stop as-root
+}
+
+collect() {
+    local folder
+    for folder in /dev/shm "$(boxed_shm)" /srv/ramdisk; do leave_orphans "$folder"; done
+    eventually "it proves orphans, in a container and in a configured mount too" metric_is "$(mib 9)" orphan_bytes
+    check "without the right to delete, it says what is missing" prints enforce.conf journalctl --unit shmwarden
+    check "and removes nothing" has_orphans /dev/shm
+
+    add_drop_in enforce.conf
+    eventually "with enforce.conf it removes a user's files and folders" metric_is "$(mib 9)" gc_freed_bytes_total
+    for folder in /dev/shm "$(boxed_shm)" /srv/ramdisk; do check "they are gone from $folder" not has_orphans "$folder"; done
+    check "what is held or is a user's data stays" ls /dev/shm/torch_*_77_0 /dev/shm/private/data "$(boxed_shm)/boxed"
+}
+
+watchdog() {
+    local pid
+    eventually "it feeds the watchdog" fed_since "$(last_fed)"
+    printf '[Service]\nWatchdogSec=5s\nRestartSec=0\n' >"$drop_ins/watchdog.conf"
+    add_drop_in sys-admin.conf
+    pid=$(agent_pid)
+    kill -STOP "$pid"
+    eventually "the watchdog restarts a stuck agent" restarted_since "$pid"
+    rm "$drop_ins/watchdog.conf"
+}
+
+upgrade() {
+    local pid config
+    pid=$(agent_pid)
+    config=$(cat /etc/shmwarden/config.toml)
+    install_deb 2
+    check "an upgrade restarts it" restarted_since "$pid"
+    check "it keeps the config" same "$(cat /etc/shmwarden/config.toml)" "$config"
+    check "it keeps the drop-ins" prints cap_fowner systemctl show --property AmbientCapabilities shmwarden
+    check "it keeps the audit log" grep -rq torch_99999_12345_0 /var/lib/shmwarden
+    check "it keeps the incidents, and a user can ask for their own" \
+        prints memory_limit runuser -u researcher -- shmwarden incidents --json
+}
+
+with_every_right() {
+    local pid
+    pid=$(main_pid boxed)
+    start_as_root
+    nsenter --target "$pid" --ipc --setuid 1000 ipcmk --shmem 1M --mode 600 >/dev/null
+    eventually "with sys-admin.conf it sees a container's System V segment" metric_is 2 segments kind=sysv
+    eventually "and all else that root sees" sees_what_root_sees '^$'
+    systemctl stop as-root
+    printf '[[gc.rules]]\naction = "collect"\nproducer = "sysv"\n' >>/etc/shmwarden/config.toml
+    eventually "and removes that segment once a rule says so" metric_is 1 gc_removed_total producer=sysv
+    check "the attached one stays" same "$(ipcs --shmems | grep -c researcher)" 1
+    exposure_is_low "with both drop-ins"
+}
+
+purge() {
+    dpkg --purge shmwarden >/dev/null
+    check "a purge stops it" not pgrep -x shmwarden
+    check "and leaves no file" same "$(find /etc /run/shmwarden* /usr/{bin,lib/systemd,share/{doc,man/man1,shmwarden*}} \
+        /var/lib/{shmwarden*,systemd} -name '*shmwarden*' 2>/dev/null || true)" ''
+}
+
+mkdir /srv/ramdisk
+mount -t tmpfs -o size=32m ramdisk /srv/ramdisk
+install_and_start
+reload
+compare_with_root
+collect
+survive_troubles
+watchdog
+upgrade
+with_every_right
+purge

@@ -8,6 +8,7 @@
 #define EMFILE 24
 #define ENOSPC 28
 #define SIGNAL_GROUP_EXIT 4
+#define VM_FAULT_SIGBUS 2
 #define BPF_MAP_TYPE_LRU_HASH 9
 #define BPF_MAP_TYPE_RINGBUF 27
 #define BPF_RB_NO_WAKEUP 1
@@ -241,14 +242,27 @@ int mapping_split(u64 *arguments)
     return (int)result_of(arguments) == -ENOMEM ? report_mapping(0) : 0;
 }
 
-// Every page of a tmpfs comes from here, whether write, fallocate or a fault asks for it.
+// A page of a tmpfs is asked for in three ways. The function that they share has more arguments
+// than Linux 6.1 can trace.
 SEC("fexit")
-int tmpfs_page(u64 *arguments)
+int tmpfs_write(u64 *arguments)
 {
-    return (int)result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, (void *)arguments[0], 0) : 0;
+    struct address_space *pages = (void *)arguments[1];
+    return (int)result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, pages->host, 0) : 0;
 }
 
-// A request larger than the whole mount is refused before any page is asked for.
+SEC("fexit")
+int tmpfs_fault(u64 *arguments)
+{
+    if (!(result_of(arguments) & VM_FAULT_SIGBUS))
+        return 0;
+    struct vm_fault *fault = (void *)arguments[0];
+    struct inode *inode = BPF_CORE_READ(fault, vma, vm_file, f_inode);
+    u64 offset = BPF_CORE_READ(fault, pgoff) << BPF_CORE_READ(inode, i_sb, s_blocksize_bits);
+    // Past the file's end the signal is the program's own fault.
+    return offset < BPF_CORE_READ(inode, i_size) ? report_tmpfs(TMPFS_FULL, inode, 0) : 0;
+}
+
 SEC("fexit")
 int tmpfs_fallocate(u64 *arguments)
 {

@@ -30,7 +30,13 @@ struct percpu_counter { s64 count; };
 
 // Files
 
-struct super_block { u32 s_dev; unsigned long s_flags, s_magic; void *s_fs_info; struct mount *s_mounts; };
+struct super_block {
+    u32 s_dev;
+    u8 s_blocksize_bits;
+    unsigned long s_flags, s_magic;
+    void *s_fs_info;
+    struct mount *s_mounts;
+};
 struct list_head { struct list_head *next; };
 struct super_block___before_6_18 { struct list_head s_mounts; };
 struct mount { struct dentry *mnt_mountpoint; struct list_head mnt_instance; };
@@ -51,6 +57,7 @@ struct inode___before_6_11 { struct timespec64 __i_atime, __i_mtime, __i_ctime; 
 struct inode___before_6_6 { struct timespec64 i_atime, i_mtime, i_ctime; };
 struct shmem_inode_info { struct timespec64 i_crtime; struct inode vfs_inode; };
 
+struct address_space { struct inode *host; };
 struct qstr { const unsigned char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
@@ -96,6 +103,7 @@ struct mm_struct___before_6_14 { int mm_lock_seq; };
 struct mm_rss_stat { struct { s64 counter; } count[4]; };
 struct mm_struct___before_6_2 { struct mm_rss_stat rss_stat; };
 struct vm_area_struct { unsigned long vm_end; struct file *vm_file; };
+struct vm_fault { struct vm_area_struct *vma; unsigned long pgoff; };
 
 struct cred { kuid_t fsuid; };
 struct rlimit { unsigned long rlim_cur, rlim_max; };

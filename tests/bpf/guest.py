@@ -115,6 +115,10 @@ def fault(fd):
     ctypes.memset(libc.mmap(0, 1 << 20, 3, 1, fd, 0), 1, 1 << 20)
 
 
+def past_the_end(fd):
+    ctypes.memset(libc.mmap(0, 4096, 3, 1, fd, 0), 1, 1)
+
+
 def storm():
     """More hits than the kernel keeps for a stopped agent. Each mount is a hit of its own."""
     own_mounts()
@@ -123,7 +127,7 @@ def storm():
         libc.creat(b"/run/scratch/file", 0o600)
 
 
-sh("mkdir /run/scratch; mount -t tmpfs -o size=4k scratch /run/scratch")
+sh("mkdir -p /run/scratch; mount -t tmpfs -o size=4k scratch /run/scratch")
 print(sh("python3 /guest/varied_node.py shmwarden"), end="")
 
 nested = subprocess.Popen("exec unshare -pfm --mount-proc --kill-child shmwarden serve", shell=True)
@@ -134,10 +138,11 @@ eventually("the nested agent ends", lambda: not metrics())
 
 agent = subprocess.Popen(["shmwarden", "serve"])
 hooks = eventually("the agent runs", lambda: re.findall(r'probe_hook_attached{hook="(\w+)"} (\d)', metrics()))
-assert [state for _, state in hooks] == ["1"] * 8 and attached_hooks() == 8, hooks
+assert [state for _, state in hooks] == ["1"] * 9 and attached_hooks() == 9, hooks
 
 sh("sysctl vm.max_map_count=600; echo +memory >/sys/fs/cgroup/system.slice/cgroup.subtree_control")
 harmless = [hit("probing", no_limit)[0], hit("scratch", lambda: Path("/run/scratch/x").write_bytes(bytes(9000)))[0]]
+harmless.append(hit("overrun", in_own_shm(past_the_end))[0])
 cases = {
     "descriptors": ("fd_limit", descriptors),
     "system": ("system_fd_limit", system_descriptors),

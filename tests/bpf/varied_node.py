@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 PAGE = mmap.PAGESIZE
 CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWPID = 0x20000, 0x8000000, 0x20000000
@@ -130,7 +131,7 @@ def no_main_thread():
     unlinked("beheaded, open")
 
     def report_once_alone():
-        while ") Z" not in open("/proc/self/stat").read():
+        while ") Z" not in Path("/proc/self/stat").read_text():
             time.sleep(0.01)
         os.write(report_built, b".")
         signal.pause()

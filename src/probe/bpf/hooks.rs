@@ -15,12 +15,13 @@ use super::sys::{self, Attachment};
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/hooks.o");
 
 /// Each program, and the functions that it fits, best first. A compiler may have inlined one away.
-const HOOKS: [(&str, Attachment, &[&str]); 8] = [
+const HOOKS: [(&str, Attachment, &[&str]); 9] = [
     ("descriptor", Attachment::Exit, &["alloc_fd", "get_unused_fd_flags"]),
     ("open_file", Attachment::Exit, &["alloc_empty_file"]),
     ("mapping", Attachment::Exit, &["do_mmap", "vm_mmap_pgoff"]),
     ("mapping_split", Attachment::Exit, &["mprotect_fixup"]),
-    ("tmpfs_page", Attachment::Exit, &["shmem_get_folio_gfp"]),
+    ("tmpfs_write", Attachment::Exit, &["shmem_write_begin"]),
+    ("tmpfs_fault", Attachment::Exit, &["shmem_fault"]),
     ("tmpfs_fallocate", Attachment::Exit, &["shmem_fallocate"]),
     ("tmpfs_inode", Attachment::Exit, &["shmem_mknod"]),
     ("oom_kill", Attachment::Entry, &["oom_kill_process"]),

@@ -1,0 +1,223 @@
+"""The parts of the benchmark. `measure.py PART` runs one, and prints each figure as a line of JSON."""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from programs import (
+    PROBES,
+    Agent,
+    Cost,
+    Exporter,
+    Node,
+    Talker,
+    cost_of,
+    enlarge_shm,
+    node_exporter,
+    process_exporter,
+    scratch,
+)
+
+SEGMENTS = 19_200 * int(os.environ.get("SHMWARDEN_SCALE", "1"))
+SCRAPE_INTERVAL = 15
+
+
+def report(measure: str, subject: str, value: float) -> None:
+    print(json.dumps([measure, subject, value]), flush=True)
+
+
+def agents() -> dict[str, Agent]:
+    return {probe: Agent(probe) for probe in PROBES}
+
+
+def every(seconds: float, times: int) -> Iterator[int]:
+    """Yields after each interval, however long the caller's work takes."""
+    start = time.monotonic()
+    for count in range(times):
+        time.sleep(max(0, start + (count + 1) * seconds - time.monotonic()))
+        yield count
+
+
+def cold_ls(probe: str, runs: int, segments: int = SEGMENTS) -> Cost:
+    costs = [cost_of("shmwarden", "ls", "--json", "--probe", probe) for _ in range(runs)]
+    holders = [len(segment["holders"]) for segment in json.loads(scratch("output").read_text())["segments"]]
+    # A third of the segments are a job's, which its 16 workers hold too.
+    if sorted(holders) != [1] * (segments * 2 // 3) + [17] * (segments // 3):
+        raise RuntimeError(f"{probe} did not find every segment and holder")
+    return Cost(statistics.median(cost.cpu_seconds for cost in costs), max(cost.peak_bytes for cost in costs))
+
+
+def cold() -> None:
+    Node()
+    report("cold", "peer", statistics.median(cost_of("lsof", "-nP", "/dev/shm").cpu_seconds for _ in range(3)))
+    for probe in PROBES:
+        report("cold", probe, cold_ls(probe, runs=7).cpu_seconds)
+
+
+def watch_cost(measure: str, exporters: Mapping[str, Exporter], scrapes: int) -> None:
+    """Reports the share of a core that each uses, and its memory as sampled each second."""
+    began = {name: (time.monotonic(), exporter.cpu_seconds()) for name, exporter in exporters.items()}
+    resident: dict[str, list[int]] = {name: [] for name in exporters}
+    for second in every(1, scrapes * SCRAPE_INTERVAL):
+        for name, exporter in exporters.items():
+            if second % SCRAPE_INTERVAL == SCRAPE_INTERVAL // 2:
+                exporter.scrape()
+            resident[name].append(exporter.resident_bytes())
+    for name, exporter in exporters.items():
+        start, cpu = began[name]
+        report(f"{measure}_cpu", name, (exporter.cpu_seconds() - cpu) / (time.monotonic() - start))
+        report(f"{measure}_memory", name, statistics.median(resident[name]))
+        report(f"{measure}_peak", name, exporter.peak_bytes())
+
+
+def watch_scrapes(watchers: Mapping[str, Agent], seconds: int) -> None:
+    """Scrapes so often that some fall within every inventory, and that the oldest data is seen."""
+    exporters = {**watchers, "peer": node_exporter()}
+    times: dict[str, list[float]] = {name: [] for name in exporters}
+    ages: dict[tuple[str, str], list[float]] = {(data, name): [] for data in ("holders", "listing") for name in watchers}
+    for _ in every(0.13, int(seconds / 0.13)):
+        for name, exporter in exporters.items():
+            scrape = exporter.scrape()
+            times[name].append(scrape.seconds)
+            for data in ("holders", "listing"):
+                ages.get((data, name), []).extend(scrape.values("data_age_seconds", f'data="{data}"'))
+    for name, taken in times.items():
+        report("scrape_median", name, statistics.median(taken))
+        report("scrape_slowest", name, max(taken))
+    for (data, name), seen in ages.items():
+        report(f"{data}_age", name, max(seen))
+
+
+def race(watchers: Mapping[str, Agent]) -> dict[str, float]:
+    """The seconds from a process's passing half of both its limits until the metrics show both."""
+    racer = Talker("subject", "race")
+    halfway = int(racer.line()) / 1e9
+    delays: dict[str, float] = {}
+    for _ in every(0.05, 600):
+        for name in watchers.keys() - delays.keys():
+            scrape = watchers[name].scrape()
+            ratios = [scrape.values("limit_usage_ratio", f'resource="{kind}"') for kind in ("open_fds", "mappings")]
+            if all(max(values, default=0) >= 0.5 for values in ratios):
+                delays[name] = time.monotonic() - halfway
+        if delays.keys() == watchers.keys():
+            racer.end()
+            return delays
+    raise RuntimeError(f"only {list(delays)} saw the race")
+
+
+def steady() -> None:
+    Node().get_busy()
+    watchers, peer = agents(), process_exporter()
+    time.sleep(10)
+    watch_cost("busy", {**watchers, "peer": peer}, scrapes=8)
+    peer.end()
+    watch_scrapes(watchers, seconds=90)
+    races = [race(watchers) for _ in range(5)]
+    for probe in PROBES:
+        report("race", probe, max(delays[probe] for delays in races))
+
+
+def idle() -> None:
+    Node()
+    exporters = {**agents(), "peer": process_exporter()}
+    time.sleep(10)
+    watch_cost("idle", exporters, scrapes=3)
+
+
+def stall() -> None:
+    for probe in ("peer", *PROBES):
+        subject = Talker("subject", "stall")
+        subject.line()
+        deadline = time.monotonic() + 4
+        while time.monotonic() < deadline:
+            cost_of(*(("true",) if probe == "peer" else ("shmwarden", "ls", "--probe", probe)))
+        subject.process.terminate()
+        report("stall", probe, int(subject.line()) / 1e9)
+
+
+def scale() -> None:
+    def costs(times: int) -> dict[tuple[str, str], float]:
+        found: dict[tuple[str, str], float] = {}
+        for probe in PROBES:
+            cost, agent = cold_ls(probe, runs=3 if times == 1 else 2, segments=SEGMENTS * times), Agent(probe)
+            found["scale_time", probe], found["scale_peak", probe] = cost.cpu_seconds, cost.peak_bytes
+            found["scale_agent", probe] = max(agent.resident_bytes() for _ in every(0.5, 4))
+            agent.end()
+        return found
+
+    Node()
+    small = costs(1)
+    Node(9)
+    for (measure, probe), large in costs(10).items():
+        report(measure, probe, large / small[measure, probe])
+
+
+def flood() -> None:
+    enlarge_shm()
+    Talker("subject", "flood").line()
+    scratch("eager.toml").write_text("[scan]\ncpu_percent = 100\n[gc]\nmin_age = 0\ninterval = '5s'\n")
+    for probe in PROBES:
+        # Its peak comes when one inventory replaces another, which at the default share takes minutes.
+        agent = Agent(probe, f"--config={scratch('eager.toml')}")
+        time.sleep(20)
+        if not agent.scrape().values("blind_spots", "unlisted_files"):
+            raise RuntimeError(f"{probe} does not say that it left anything out")
+        report("flood", probe, agent.peak_bytes())
+        agent.end()
+
+
+def loader() -> None:
+    """The agents take turns, so that a drift in the machine's speed falls on all alike."""
+    Node().get_busy()
+    job = Talker("/usr/bin/python3", str(Path(__file__).with_name("loader.py")))
+    job.line()
+    watchers = agents()
+
+    def rate(seconds: int) -> float:
+        job.tell(seconds)
+        return float(job.line())
+
+    turns = ["peer", *PROBES]
+    rates: dict[str, list[float]] = {turn: [] for turn in turns}
+    for cycle in range(len(turns)):
+        for turn in turns[cycle:] + turns[:cycle]:
+            for probe, agent in watchers.items():
+                agent.process.send_signal(signal.SIGCONT if probe == turn else signal.SIGSTOP)
+            # An agent that was stopped first spends the CPU time that it has saved up.
+            rate(2)
+            rates[turn].append(rate(18))
+    alone = statistics.mean(rates["peer"])
+    report("loader", "peer", alone)
+    # Two standard errors of the difference between two of the means.
+    variance = statistics.mean(map(statistics.variance, rates.values()))
+    report("loader_noise", "peer", 2 * (2 * variance / len(turns)) ** 0.5 / alone)
+    for probe in PROBES:
+        report("loader", probe, statistics.mean(rates[probe]) / alone - 1)
+
+
+def hooks() -> None:
+    def report_calls(subject: str) -> None:
+        took = subprocess.check_output(["subject", "calls"]).split()
+        for call, nanoseconds in zip(("open", "mmap"), took, strict=True):
+            report(call, subject, int(nanoseconds) / 1e9)
+
+    # Emulation is slow, and these processes are meant to be gone at once.
+    Path("/proc/sys/vm/max_map_count").write_text("500")
+    report_calls("peer")
+    for probe in PROBES:
+        agent = Agent(probe)
+        report_calls(probe)
+        crashed = set(map(int, subprocess.check_output(["subject", "crash", "100"]).split()))
+        time.sleep(12)
+        report("hits", probe, len(crashed & agent.incident_pids()))
+        agent.end()
+
+
+if __name__ == "__main__":
+    {part.__name__: part for part in (cold, steady, idle, stall, scale, flood, loader, hooks)}[sys.argv[1]]()

@@ -1,0 +1,145 @@
+#!/usr/bin/python3
+"""The CPU time of the fleet dashboard and the rules in a real Prometheus, over 500 made-up nodes of 40 workloads.
+
+Run it by hand from the repository's root. It takes a few minutes, and runs no agent.
+"""
+
+import contextlib
+import http.server
+import json
+import pathlib
+import socket
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+import urllib.parse
+import urllib.request
+
+NODES, WORKLOADS, HISTORY_SECONDS = 500, 40, 3 * 3600
+# The least interval of the fleet's graphs.
+GRAPH_STEP = "1m"
+RESOURCES = ["shm_bytes", "open_fds", "mappings", "cgroup_memory", "shm_inodes", "node_memory", "system_fds"]
+VERDICTS = ["in_use", "waiting", "orphan", "unmanaged"]
+
+
+def node_metrics() -> bytes:
+    """The series that the rules read. Two workloads are over half of a limit, and one of those leaks."""
+    lines = ['gc_freed_bytes_total{producer="torch"} 5', 'incidents_total{cause="shm_full"} 0']
+    lines += ['blind_spots{reason="cgroups"} 0', 'orphan_bytes{mount="0",producer="torch"} 4096']
+    for number in range(WORKLOADS):
+        workload = f'workload="team/pod-{number}",workload_kind="pod",namespace="team",pod="pod-{number}",user="ada"'
+        lines += [f'segment_bytes{{mount="{number}",producer="torch",verdict="{name}"}} 4096' for name in VERDICTS]
+        for resource in RESOURCES[:5]:
+            limit = f'resource="{resource}",{workload}'
+            at_risk = number < 2 and resource == "shm_bytes"
+            lines.append(f"limit_peak_usage_ratio{{{limit}}} {0.6 if at_risk else 0.1}")
+            if at_risk:
+                lines.append(f'limit_culprit_info{{{limit},pid="7",command="python"}} 1')
+            if at_risk and number == 0:
+                lines.append(f"limit_exhaustion_seconds{{{limit}}} 90000")
+    return "".join(f"shmwarden_{line}\n" for line in lines).encode()
+
+
+class Node(http.server.BaseHTTPRequestHandler):
+    body = node_metrics()
+
+    def do_GET(self) -> None:
+        self.send_response(200)
+        self.send_header("Content-Type", "text/plain; version=0.0.4")
+        self.end_headers()
+        self.wfile.write(self.body)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def backfill(folder: pathlib.Path) -> None:
+    """The past of the recorded series that the graphs read."""
+    series = [
+        ("instance_resource:shmwarden_limit_peak_usage_ratio:max", f',resource="{name}"', 15) for name in RESOURCES
+    ]
+    series += [("instance_verdict:shmwarden_segment_bytes:sum", f',verdict="{name}"', 30) for name in VERDICTS]
+    series += [("instance_producer:shmwarden_orphan_bytes:sum", ',producer="torch"', 30)]
+    series += [("instance:shmwarden_gc_freed_bytes:rate5m", "", 30)]
+    now = int(time.time())
+    with open(folder / "history", "w") as file:
+        for name, labels, interval in series:
+            for node in range(NODES):
+                head = f'{name}{{job="shmwarden",instance="gpu-{node}"{labels}}}'
+                file.writelines(f"{head} {at % 97 / 97} {at}\n" for at in range(now - HISTORY_SECONDS, now, interval))
+        file.write("# EOF\n")
+    command = ["promtool", "tsdb", "create-blocks-from", "openmetrics", "--quiet", "history", "data"]
+    subprocess.run(command, cwd=folder, check=True)
+
+
+@contextlib.contextmanager
+def prometheus(folder: pathlib.Path, config: dict):
+    """Yields the address of its API, and a function that gives its CPU time."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    (folder / "prometheus.yml").write_text(json.dumps(config))
+    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    with subprocess.Popen(["prometheus", "--log.level=error", *options], cwd=folder) as process:
+
+        def cpu_seconds() -> float:
+            threads = pathlib.Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+            return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://{address}/-/ready"):
+                    break
+                time.sleep(1)
+            yield f"http://{address}/api/v1", cpu_seconds
+        finally:
+            process.terminate()
+
+
+def ask(api: str, expr: str, at: float, instant: bool = True) -> list:
+    parameters = {"query": expr, "time": at, "start": at - HISTORY_SECONDS, "end": at, "step": GRAPH_STEP}
+    url = f"{api}/{'query' if instant else 'query_range'}?{urllib.parse.urlencode(parameters)}"
+    return json.load(urllib.request.urlopen(url))["data"]["result"]
+
+
+def scrape_fleet(folder: pathlib.Path) -> float:
+    """Prints what scraping and the rules cost, and returns a time at which every node had been recorded."""
+    node = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Node)
+    threading.Thread(target=node.serve_forever, daemon=True).start()
+    targets = [{"targets": [f"127.0.0.1:{node.server_port}"], "labels": {"instance": f"gpu-{n}"}} for n in range(NODES)]
+    config = {
+        "rule_files": [str(pathlib.Path(f"config/{name}.yml").resolve()) for name in ["alerts", "recording"]],
+        "scrape_configs": [{"job_name": "shmwarden", "scrape_interval": "15s", "static_configs": targets}],
+    }
+    with prometheus(folder, config) as (api, cpu_seconds):
+        while not ask(api, f"count(instance:shmwarden_blind_spots:sum) == {NODES}", time.time()):
+            time.sleep(5)
+        before = cpu_seconds()
+        time.sleep(60)
+        share, now = (cpu_seconds() - before) / 60, time.time()
+        series = ask(api, "sum(scrape_samples_scraped)", now)[0]["value"][1]
+        print(f"{share:.0%} of a core to scrape {series} series and run all rules")
+    return now
+
+
+def query_dashboard(folder: pathlib.Path, at: float) -> None:
+    """Nothing is scraped now, so all CPU time is the queries'."""
+    total = 0.0
+    with prometheus(folder, {}) as (api, cpu_seconds):
+        for panel in json.loads(pathlib.Path("dashboards/fleet.json").read_text())["panels"]:
+            for target in panel.get("targets", []):
+                expr = target["expr"].replace("$job", "shmwarden").replace("$instance", ".+")
+                costs = []
+                for _ in range(5):
+                    before = cpu_seconds()
+                    rows = ask(api, expr, at, target.get("instant", False))
+                    costs.append(cpu_seconds() - before)
+                total += statistics.median(costs)
+                print(f"{statistics.median(costs):6.3f} s {len(rows):5} series  {panel['title']} ({target['refId']})")
+    print(f"{total:6.3f} s of CPU for the whole dashboard")
+
+
+with tempfile.TemporaryDirectory() as name:
+    backfill(pathlib.Path(name))
+    query_dashboard(pathlib.Path(name), scrape_fleet(pathlib.Path(name)))

@@ -1,11 +1,14 @@
 //! The rules in `config/` and the dashboards, checked with Prometheus's and Grafana's own tools.
 
+#[path = "../support/guest.rs"]
+mod guest;
 #[path = "../support/mod.rs"]
 mod support;
 
 mod conventions;
 mod dashboard;
 mod grafana_types;
+mod live;
 mod routes;
 mod rules;
 

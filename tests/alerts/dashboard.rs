@@ -14,7 +14,6 @@ pub struct Dashboard {
 pub struct Query<'a> {
     /// The title of its panel, or the name of its annotation.
     pub title: &'a str,
-    pub id: &'a str,
     pub expr: &'a str,
 }
 
@@ -49,7 +48,7 @@ impl Dashboard {
         let of_annotations = self.annotations().iter().map(|annotation| (&annotation["name"], annotation));
         of_panels
             .chain(of_annotations)
-            .map(|(title, query)| Query { title: text(title), id: text(&query["refId"]), expr: text(&query["expr"]) })
+            .map(|(title, query)| Query { title: text(title), expr: text(&query["expr"]) })
             .collect()
     }
 }

@@ -14,6 +14,7 @@ use crate::model::{Device, ProcessId, Route, View};
 
 /// The kernel gives its initial namespaces fixed numbers.
 const INITIAL_PID_NAMESPACE: u32 = 0xefff_fffc;
+const INITIAL_USER_NAMESPACE: u32 = 0xefff_fffd;
 /// Start times are rounded down to this, and birth times lag the clock by up to as much.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -25,6 +26,11 @@ pub fn proc_is_own() -> bool {
 
 pub fn own_pid_namespace() -> Option<u32> {
     proc::namespace(CWD, c"/proc/self/ns/pid")
+}
+
+/// Inside one, capabilities and ids give no rights over the node.
+pub fn is_in_user_namespace() -> bool {
+    proc::namespace(CWD, c"/proc/self/ns/user").is_some_and(|namespace| namespace != INITIAL_USER_NAMESPACE)
 }
 
 pub fn is_whole_node() -> bool {
@@ -72,6 +78,7 @@ fn hides_processes(proc: &MountInfo) -> bool {
     };
     match option("hidepid") {
         None | Some("0" | "off") => false,
+        Some(_) if is_in_user_namespace() => true,
         Some("4" | "ptraceable") => !may_trace,
         Some(_) => !may_trace && !in_exempt_group(),
     }

@@ -1,7 +1,7 @@
 //! What a collector may do depends on what it can see, and on who it is.
 
 use crate::support::job::container;
-use crate::support::product::{BINARY, shmwarden_as};
+use crate::support::product::{BINARY, as_user, shmwarden_as};
 use crate::support::{Agent, Job, json_of, sandbox, sh, shm, shmwarden, stdout_of};
 use crate::{APPLY, ENFORCE, assert_kept};
 
@@ -51,6 +51,9 @@ fn under_hidepid_only_root_collects() {
             sh(&format!("mount -o remount,hidepid={hidepid} /proc"));
             assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-mine01", "the view is partial");
             assert!(stdout_of(&mut shmwarden_as(1001, &["status"])).contains("hidepid"));
+            let mut seeming_root = as_user(1001);
+            seeming_root.args(["unshare", "--map-root-user", "./shmwarden"]).args(APPLY);
+            assert_kept(&json_of(&mut seeming_root), "nccl-mine01", "the view is partial");
         }
         assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
     });

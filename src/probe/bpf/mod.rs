@@ -16,15 +16,11 @@ use aya::util::KernelVersion;
 pub use hooks::Hooks;
 pub use iterators::{Described, Iterators};
 pub use records::{Hold, Task};
-use rustix::fs::CWD;
 use rustix::thread::CapabilitySet;
 
-use super::proc::{self, ProcessFolder};
+use super::proc::ProcessFolder;
 use super::view;
 use crate::model::Pid;
-
-/// The kernel gives its initial namespaces fixed numbers.
-const INITIAL_USER_NAMESPACE: u32 = 0xefff_fffd;
 
 /// Why BPF cannot be used. Each reads as a sentence's end, and is a metric's label.
 #[derive(Debug, thiserror::Error)]
@@ -77,6 +73,5 @@ fn checked(iterators: Iterators) -> Result<Iterators, Unavailable> {
 /// Asked first, to spare everyone else the cost of reading the kernel's types.
 fn is_privileged() -> bool {
     let has = |wanted| rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(wanted));
-    (has(CapabilitySet::BPF | CapabilitySet::PERFMON) || has(CapabilitySet::SYS_ADMIN))
-        && proc::namespace(CWD, c"/proc/self/ns/user").is_none_or(|namespace| namespace == INITIAL_USER_NAMESPACE)
+    (has(CapabilitySet::BPF | CapabilitySet::PERFMON) || has(CapabilitySet::SYS_ADMIN)) && !view::is_in_user_namespace()
 }

@@ -14,7 +14,7 @@
 #define MAPLE_LEVELS 12
 #define LEAF_SLOTS 16
 #define BRANCH_SLOTS 10
-// The kernel's buffer has at least 32 KiB, and one step writes at most 16 names.
+// The kernel's buffer has at least 32 KiB, and one step writes at most 16 segments and 16 names.
 #define BYTES_AT_ONCE (27 * 1024)
 // Keeps a run, which cannot be preempted, to a fraction of a millisecond.
 #define STEPS_AT_ONCE 512
@@ -70,10 +70,14 @@ static long write_file(u32 index, struct output *output)
         };
         bpf_seq_write(output->seq, &held, sizeof(held));
         walk.bytes += sizeof(held);
+        if (output->tag != MAPPED || BPF_CORE_READ(file, f_mode) & FMODE_WRITE)
+            return 0;
     } else if (output->tag == MAPPED) {
         walk.last_other_file = file;
-        walk.bytes += write_other_file(output->seq, BPF_CORE_READ(file, f_path.dentry, d_name.name), 0);
+    } else {
+        return 0;
     }
+    walk.bytes += write_other_file(output->seq, BPF_CORE_READ(file, f_path.dentry, d_name.name), 0);
     return 0;
 }
 

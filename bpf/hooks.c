@@ -21,6 +21,7 @@
 #define CGROUP_BYTES 512
 #define CGROUP_NAME_BYTES 256
 #define CGROUP_DEPTH 16
+#define MOST_COVERED_MOUNTS 4
 
 enum kind { FD_LIMIT, SYSTEM_FDS, MAPPING, TMPFS_FULL, TMPFS_INODES, CGROUP_OOM, NODE_OOM, KINDS };
 
@@ -187,8 +188,14 @@ static __always_inline int is_mounted_as_shm(struct super_block *tmpfs)
         mount = (void *)BPF_CORE_READ(old, s_mounts.next) - bpf_core_field_offset(struct mount, mnt_instance);
     else
         mount = BPF_CORE_READ(tmpfs, s_mounts);
+    // One that covers another is mounted on that one's root, which has no name.
+    struct dentry *folder = BPF_CORE_READ(mount, mnt_mountpoint);
+    for (int covered = 0; covered < MOST_COVERED_MOUNTS && BPF_CORE_READ(folder, d_parent) == folder; covered++) {
+        mount = BPF_CORE_READ(mount, mnt_parent);
+        folder = BPF_CORE_READ(mount, mnt_mountpoint);
+    }
     char name[4] = {};
-    bpf_probe_read_kernel(name, sizeof(name), BPF_CORE_READ(mount, mnt_mountpoint, d_name.name));
+    bpf_probe_read_kernel(name, sizeof(name), BPF_CORE_READ(folder, d_name.name));
     return name[0] == 's' && name[1] == 'h' && name[2] == 'm' && !name[3];
 }
 

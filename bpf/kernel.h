@@ -39,7 +39,7 @@ struct super_block {
 };
 struct list_head { struct list_head *next; };
 struct super_block___before_6_18 { struct list_head s_mounts; };
-struct mount { struct dentry *mnt_mountpoint; struct list_head mnt_instance; };
+struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct list_head mnt_instance; };
 struct shmem_sb_info { unsigned long max_blocks; unsigned long max_inodes; };
 
 struct inode {
@@ -61,7 +61,7 @@ struct address_space { struct inode *host; };
 struct qstr { const unsigned char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
-struct file { struct path f_path; struct inode *f_inode; void *private_data; };
+struct file { u32 f_mode; struct path f_path; struct inode *f_inode; void *private_data; };
 struct fdtable { u32 max_fds; struct file **fd; unsigned long *open_fds; };
 struct files_struct { struct fdtable *fdt; };
 struct fs_struct { struct path root; };

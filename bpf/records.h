@@ -5,6 +5,7 @@
 #include "kernel.h"
 
 #define NAME_BYTES 256
+#define FMODE_WRITE 2
 
 enum tag { END, PROCESS, THREAD, SEGMENT, FOLDER, OTHER_FILE, OPEN, MAPPED, GLANCE_END };
 
@@ -44,7 +45,7 @@ struct segment {
     u32 uid, ipc_namespace, links, mode;
 };
 
-// A mapped file that is no segment. Its name follows.
+// A mapped file that may be a library: one that is no segment, or was opened read-only. Its name follows.
 struct other_file {
     struct head head;
     u32 unused;

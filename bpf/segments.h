@@ -116,9 +116,10 @@ int mappings(struct bpf_iter__task_vma *context)
     struct file *file = vma->vm_file;
     if (!file)
         return 0;
-    if (is_segment(file->f_inode))
+    int segment = is_segment(file->f_inode);
+    if (!segment || !(file->f_mode & FMODE_WRITE))
+        write_other_file(context->meta->seq, file->f_path.dentry->d_name.name, vma->vm_end - 1);
+    if (segment)
         write_segment(context->meta->seq, file, vma->vm_end);
-    else
-        write_other_file(context->meta->seq, file->f_path.dentry->d_name.name, vma->vm_end);
     return 0;
 }

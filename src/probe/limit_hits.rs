@@ -43,7 +43,8 @@ impl LimitHits {
             if hit.device.is_some_and(|device| !hit.mounted_as_shm && !is_watched(device)) {
                 return None;
             }
-            let workload = match processes.get(hit.process) {
+            // The process may have moved since it was read. A path that is too long comes as the root's.
+            let workload = match processes.get(hit.process).filter(|_| hit.cgroup == "/") {
                 Some(tracked) => tracked.process.workload.clone(),
                 None => workloads.at(&hit.cgroup, hit.uid, Some(hit.pid_namespace)).0,
             };

@@ -114,6 +114,24 @@ pause()",
 }
 
 #[test]
+fn a_creator_is_known_by_its_library_also_when_that_lies_on_a_tmpfs() {
+    sandbox::run_as_root(|| {
+        for folder in ["/run", "/dev/shm"] {
+            let job = Job::python(&format!(
+                "open('{folder}/libc10.so', 'w').write('x')
+library = mmap.mmap(os.open('{folder}/libc10.so', os.O_RDONLY), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+os.close(create(f'torch_{{os.getpid()}}_1_0')); pause()"
+            ));
+            for probe in PROBES {
+                let listing = json(&["ls", "--probe", probe]);
+                let reason = &entry(&listing, "segments", "name", format!("torch_{}_1_0", job.pid()))["reason"];
+                assert!(reason.to_string().contains("which may have made it"), "{folder}, {probe}: {reason}");
+            }
+        }
+    });
+}
+
+#[test]
 fn where_bpf_cannot_work_auto_says_why_and_asking_for_it_fails() {
     sandbox::run_as_root(|| {
         let _job = Job::python("create('held'); pause()");

@@ -102,7 +102,9 @@ impl Round {
                 if open.binary_search(&id).is_err() {
                     self.note_mapping(process, mapping, id, holdings);
                 }
-            } else if last_file.replace((mapping.device, mapping.inode)) != Some((mapping.device, mapping.inode)) {
+            }
+            // A library may lie in a watched mount too.
+            if last_file.replace((mapping.device, mapping.inode)) != Some((mapping.device, mapping.inode)) {
                 holdings.libraries |= self.libraries_in(mapping.path);
             }
         })

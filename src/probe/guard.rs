@@ -5,7 +5,7 @@
 //! is left behind, a new one takes the remaining jobs, and that key is not tried again until the
 //! old worker has returned.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::hash::Hash;
 use std::path::{Path, PathBuf};
@@ -26,6 +26,8 @@ const MOST_STUCK_WORKERS: usize = 512;
 
 thread_local! {
     static WORKERS_CPU: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+    /// Stuck workers of this thread's earlier guards. Each pass of the collector has new guards.
+    static LEFT_BEHIND: RefCell<Vec<JoinHandle<()>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The CPU time of this thread and of the workers that it has waited for.
@@ -41,6 +43,19 @@ impl<K> Default for Guard<K> {
     fn default() -> Self {
         Self { stuck: HashMap::default() }
     }
+}
+
+impl<K> Drop for Guard<K> {
+    fn drop(&mut self) {
+        LEFT_BEHIND.with_borrow_mut(|workers| workers.extend(self.stuck.drain().map(|(_, worker)| worker)));
+    }
+}
+
+fn count_left_behind() -> usize {
+    LEFT_BEHIND.with_borrow_mut(|workers| {
+        workers.retain(|worker| !worker.is_finished());
+        workers.len()
+    })
 }
 
 struct Batch<K, J, R> {
@@ -73,7 +88,7 @@ impl<K: Copy + Eq + Hash + Send + 'static> Guard<K> {
         let work = Arc::new(work);
 
         let mut state = batch.lock();
-        while !state.waiting.is_empty() && self.stuck.len() < MOST_STUCK_WORKERS {
+        while !state.waiting.is_empty() && self.stuck.len() + count_left_behind() < MOST_STUCK_WORKERS {
             let (worker_batch, work, shift) = (batch.clone(), work.clone(), state.shift);
             let builder = thread::Builder::new().name("read".into());
             let Ok(worker) = builder.spawn(move || worker_batch.work_through(shift, &*work)) else { break };
@@ -180,6 +195,25 @@ mod tests {
             thread::sleep(Duration::from_millis(1));
             run()[1] == (2, Some(20))
         }));
+    }
+
+    #[test]
+    fn the_stuck_workers_of_earlier_guards_count_toward_the_limit() {
+        let lock = Arc::new(Mutex::new(()));
+        let held = lock.lock().unwrap();
+        let hang = || {
+            let lock = lock.clone();
+            move || drop(lock.lock())
+        };
+        LEFT_BEHIND.with_borrow_mut(|workers| workers.extend((1..MOST_STUCK_WORKERS).map(|_| thread::spawn(hang()))));
+        assert_eq!(Guard::default().run_one((), || 1), Some(1));
+        assert_eq!(Guard::default().run_one((), hang()), None);
+        assert_eq!(Guard::default().run_one((), || 1), None);
+        drop(held);
+        while count_left_behind() > 0 {
+            thread::yield_now();
+        }
+        assert_eq!(Guard::default().run_one((), || 1), Some(1));
     }
 
     #[test]

@@ -12,6 +12,8 @@ use super::sys::{self, FileStatus};
 use crate::model::{Device, Mount, Pid, Route, ShmMount, Usage, WallTime};
 
 const MOST_LINKS: usize = 40;
+/// A user chooses where their links lead, and forty can hold 80,000 steps.
+const MOST_STEPS: usize = 128;
 
 /// The root of a tmpfs. It pins all of that mount's memory, so it is never kept between scans.
 pub struct OpenTmpfs {
@@ -80,6 +82,11 @@ pub fn root_path(process: Option<Pid>) -> String {
     process.map_or_else(|| "/".into(), |pid| format!("/proc/{pid}/root"))
 }
 
+/// A mere handle on what `path` is to a process with this root.
+pub fn reach(root: &Path, path: &Path) -> io::Result<OwnedFd> {
+    Ok(resolve(open_root(CWD, root)?, path)?.0)
+}
+
 fn open_root(at: impl AsFd, path: impl rustix::path::Arg) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat(at, path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
@@ -90,29 +97,35 @@ fn resolve(root: OwnedFd, path: &Path) -> Result<(OwnedFd, bool), Errno> {
     let steps_of = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec).collect::<Vec<_>>();
     let mut steps = steps_of(path.as_os_str().as_bytes());
     let (mut walked, mut links) = (Vec::new(), 0);
-    while let Some(step) = steps.pop() {
+    for _ in 0..MOST_STEPS {
+        let Some(step) = steps.pop() else { return Ok((walked.pop().unwrap_or(root), links > 0)) };
         match &step[..] {
             b"" | b"." => {}
             b".." => drop(walked.pop()),
             name => {
                 let here = walked.last().unwrap_or(&root);
-                let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::DIRECTORY | OFlags::CLOEXEC;
-                match rustix::fs::openat(here, name, flags, Mode::empty()) {
+                let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                match rustix::fs::openat(here, name, flags | OFlags::DIRECTORY, Mode::empty()) {
                     Ok(folder) => walked.push(folder),
-                    Err(Errno::NOTDIR) if links < MOST_LINKS => {
-                        let target = rustix::fs::readlinkat(here, name, Vec::new()).map_err(|_| Errno::NOTDIR)?;
-                        if target.as_bytes().starts_with(b"/") {
-                            walked.clear();
+                    Err(Errno::NOTDIR) if links < MOST_LINKS => match rustix::fs::readlinkat(here, name, Vec::new()) {
+                        Ok(target) => {
+                            if target.as_bytes().starts_with(b"/") {
+                                walked.clear();
+                            }
+                            steps.extend(steps_of(target.as_bytes()));
+                            links += 1;
                         }
-                        steps.extend(steps_of(target.as_bytes()));
-                        links += 1;
-                    }
+                        Err(_) if steps.is_empty() => {
+                            walked.push(rustix::fs::openat(here, name, flags, Mode::empty())?)
+                        }
+                        Err(_) => return Err(Errno::NOTDIR),
+                    },
                     Err(error) => return Err(error),
                 }
             }
         }
     }
-    Ok((walked.pop().unwrap_or(root), links > 0))
+    Err(Errno::NAMETOOLONG)
 }
 
 #[cfg(test)]
@@ -140,5 +153,7 @@ mod tests {
         assert_eq!(reach("/climbing"), Ok((shm, true)));
         assert_eq!(reach("/outside"), Err(Errno::NOENT));
         assert_eq!(reach("/loop"), Err(Errno::NOTDIR));
+        symlink("run/../".repeat(100) + "run/shm", root.path().join("winding")).unwrap();
+        assert_eq!(reach("/winding"), Err(Errno::NAMETOOLONG));
     }
 }

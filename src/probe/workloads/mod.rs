@@ -15,7 +15,7 @@ use cgroups::{Cgroups, Hierarchy};
 use names::NameFiles;
 pub use owner::{Owner, is_container_id};
 
-use super::guard::Guard;
+use super::guard::{self, Guard};
 use super::processes::Processes;
 use super::route::root_path;
 use super::users::Users;
@@ -24,6 +24,9 @@ use crate::model::{HashMap, Node, Process, Uid, Workload, WorkloadId, WorkloadKi
 
 /// A name that is missing is looked for again each time the wait doubles, up to this.
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// The CPU time that one refresh gives to the names of a user's rootless containers. The user
+/// chooses how many there are, and how large their files.
+const LOOKUPS_OF_ONE_USER: Duration = Duration::from_millis(50);
 
 pub struct Workloads {
     /// In order of id.
@@ -32,6 +35,7 @@ pub struct Workloads {
     pub users: Users,
     names: HashMap<Owner, Named>,
     files: NameFiles,
+    spent_on_lookups: HashMap<Uid, Duration>,
     cgroups: Cgroups,
     oom_kills: Option<u64>,
     own_pid_namespace: Option<u32>,
@@ -71,6 +75,7 @@ impl Workloads {
             users: Users::default(),
             names: HashMap::default(),
             files: NameFiles { root: root_path(host).into(), docker_roots },
+            spent_on_lookups: HashMap::default(),
             cgroups,
             oom_kills: None,
             own_pid_namespace: view::own_pid_namespace(),
@@ -87,6 +92,7 @@ impl Workloads {
     pub fn refresh(&mut self, processes: &mut Processes, node: &Node, depth: Depth) {
         self.now = sys::now().uptime;
         self.names.retain(|_, named| self.now < named.used_at + LONGEST_RETRY);
+        self.spent_on_lookups.clear();
         self.learn_slurm_jobs(processes);
 
         let mut seats: HashMap<Seat, (Arc<WorkloadId>, Members)> = HashMap::default();
@@ -198,9 +204,10 @@ impl Workloads {
             }
             Owner::Container { id, user } => {
                 let short_id = id[..12].to_owned();
-                // One user's hung home must not keep the names of the others' containers from view.
-                let key = user.map_or(u64::MAX, u64::from);
-                let name = self.guard.run_one(key, move || files.container(&id, user)).flatten();
+                let name = match user {
+                    Some(uid) => self.for_user(uid, move || files.container(&id, user)),
+                    None => self.guard.run_one(u64::MAX, move || files.container(&id, user)).flatten(),
+                };
                 (named(WorkloadKind::Container, name.as_ref().unwrap_or(&short_id)), name.is_some())
             }
             Owner::Pod { uid, container } => {
@@ -210,6 +217,17 @@ impl Workloads {
                 (pod.unwrap_or(unnamed), complete)
             }
         }
+    }
+
+    /// One user's hung home or huge files must not keep the names of the others' containers from view.
+    fn for_user(&mut self, uid: Uid, look_up: impl FnOnce() -> Option<String> + Send + 'static) -> Option<String> {
+        let (spent, before) = (self.spent_on_lookups.entry(uid).or_default(), guard::cpu_spent());
+        if *spent >= LOOKUPS_OF_ONE_USER {
+            return None;
+        }
+        let name = self.guard.run_one(uid.into(), look_up).flatten();
+        *spent += guard::cpu_spent() - before;
+        name
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::io::{BufReader, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::{Uid, WorkloadId, WorkloadKind};
+use crate::probe::{route, sys};
 
 /// A rootless store belongs to its user, who can put anything there.
 const LARGEST_FILE: u64 = 8 << 20;
@@ -92,20 +92,18 @@ impl NameFiles {
         all.find(|container| container.id == id)?.names.into_iter().next()
     }
 
-    fn on_host(&self, path: &Path) -> PathBuf {
-        self.root.join(path.strip_prefix("/").unwrap_or(path))
-    }
-
     fn entries(&self, folder: &str) -> impl Iterator<Item = String> + use<> {
-        let entries = fs::read_dir(self.on_host(folder.as_ref())).into_iter().flatten();
+        let entries = route::reach(&self.root, folder.as_ref()).and_then(|handle| fs::read_dir(sys::path_of(&handle)));
+        let entries = entries.into_iter().flatten();
         entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
     }
 
     fn json<T: DeserializeOwned>(&self, path: &Path) -> Option<T> {
         // Opening a FIFO or a device can block or act, so the type is checked on a mere handle.
-        let handle = fs::File::options().read(true).custom_flags(nix::libc::O_PATH).open(self.on_host(path)).ok()?;
-        handle.metadata().ok().filter(fs::Metadata::is_file)?;
-        let file = fs::File::open(crate::probe::sys::path_of(&handle)).ok()?;
+        let handle = fs::File::from(route::reach(&self.root, path).ok()?);
+        // So can reading a file of /proc, and those have no size.
+        handle.metadata().ok().filter(|file| file.is_file() && (1..=LARGEST_FILE).contains(&file.len()))?;
+        let file = fs::File::open(sys::path_of(&handle)).ok()?;
         serde_json::from_reader(BufReader::new(file.take(LARGEST_FILE))).ok()
     }
 }
@@ -143,6 +141,20 @@ mod tests {
         assert_eq!(names.pod("u1", Some(&"cd".repeat(32))).unwrap().container, "");
         assert_eq!(names.pod("u2", Some(&id)).unwrap().container, "main");
         assert_eq!(names.pod("u3", None), None);
+    }
+
+    #[test]
+    fn an_absolute_link_leads_where_it_does_on_the_host() {
+        let (root, names) = host(&[
+            ("data/docker/containers/a/config.v2.json", r#"{"Name": "/web"}"#),
+            ("data/log/pods/vision_train-7_u1/x", ""),
+            ("var/lib/other", ""),
+        ]);
+        for (target, link) in [("/data/docker", "var/lib/docker"), ("/data/log", "var/log")] {
+            std::os::unix::fs::symlink(target, root.path().join(link)).unwrap();
+        }
+        assert_eq!(names.container("a", None).unwrap(), "web");
+        assert_eq!(names.pod("u1", None).unwrap().name, "vision/train-7");
     }
 
     #[test]

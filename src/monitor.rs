@@ -8,10 +8,10 @@ use crate::analysis::{Analysis, Analyst};
 use crate::config::Config;
 use crate::gc::Examiner;
 use crate::model::Snapshot;
-use crate::probe::{Options, ProbeChoice, ProbeError, Scanner};
+use crate::probe::{Options, ProbeChoice, ProbeError, Scanner, guard};
 
-/// The most objects that a tick puts to the kernel: about a tenth of a second's worth.
-const LEASES_EACH_TICK: usize = 5000;
+/// The most objects that one of the agent's inventories puts to the kernel: about a tenth of a second's worth.
+const LEASES_EACH_INVENTORY: usize = 5000;
 
 pub struct Monitor {
     pub scanner: Scanner,
@@ -46,7 +46,10 @@ impl Monitor {
     /// Limits now, and the inventory within its budget. See [`Scanner::tick`].
     pub fn tick(&mut self) -> Result<Analysis, ProbeError> {
         let snapshot = self.scanner.tick()?;
-        Ok(self.analyse(snapshot, LEASES_EACH_TICK))
+        let before = guard::cpu_spent();
+        let analysis = self.analyse(snapshot, LEASES_EACH_INVENTORY);
+        self.scanner.charge_analysis(guard::cpu_spent() - before);
+        Ok(analysis)
     }
 
     /// Judges a scan again, knowing what an agent has seen.

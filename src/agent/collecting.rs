@@ -26,7 +26,8 @@ type Failure = (Stage, String);
 
 pub fn run(shared: &Shared, probe: ProbeChoice) -> Result<(), String> {
     let collector = Collector::until(shared.stopping.clone());
-    let mut passes = Passes { shared, probe, collector, rights: Rights::own(), announced: HashSet::default() };
+    let (announced, notes) = Default::default();
+    let mut passes = Passes { shared, probe, collector, rights: Rights::own(), announced, notes };
     let mut failures = Told::default();
     let mut last: Option<(Instant, GcMode)> = None;
     let mut rest = Duration::ZERO;
@@ -72,6 +73,7 @@ struct Passes<'a> {
     rights: Rights,
     /// The orphans that a dry run has logged.
     announced: HashSet<(SegmentId, WallTime)>,
+    notes: Told<()>,
 }
 
 impl Passes<'_> {
@@ -84,13 +86,20 @@ impl Passes<'_> {
 
     fn enforce(&mut self, latest: &Analysis, config: &Config) -> Result<(), Failure> {
         let rights = self.rights;
-        let removable = |orphan: &Candidate, _: &Analysis| rights.may_remove_objects_of(orphan.object.facts.uid);
+        // A fresh scan may know fewer names, so what a rule protects by name must be free in both.
+        let candidates: HashSet<_> = latest.ledger.verdicts.candidates.iter().collect();
+        let removable = |Candidate { object, .. }: &Candidate, _: &Analysis| {
+            candidates.contains(&object.id) && rights.may_remove_objects_of(object.facts.uid)
+        };
         if latest.ledger.verdicts.orphans.iter().any(|orphan| removable(orphan, latest)) || has_set_aside(latest) {
             let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, "agent");
             let monitor = Monitor::new(config, self.probe, latest.ledger.sightings.clone());
             let mut monitor = monitor.map_err(|error| failure_of(error.into()))?;
             let pass = self.collector.collect(|| monitor.scan(), &log, removable).map_err(failure_of)?;
             self.count_removed(&pass);
+            if let Some(note) = pass.unrestored.first().filter(|_| self.notes.is_news(())) {
+                tracing::warn!("{note}");
+            }
             pass.failure().map_or(Ok(()), Err)?;
         }
         rights.shortfall().map_or(Ok(()), |missing| Err((Stage::Permission, missing)))

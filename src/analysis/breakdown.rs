@@ -48,15 +48,21 @@ pub struct Leak {
 pub struct Breakdown {
     pub classes: Vec<(Class, Amount)>,
     pub leaks: Vec<Leak>,
+    /// The segments without a holder in sight, by verdict and its reason.
+    pub unheld: HashMap<(Verdict, &'static str), Amount>,
 }
 
 impl Breakdown {
     pub fn of(inventory: &Inventory, verdicts: &Verdicts) -> Self {
         let mut classes: HashMap<Class, Amount> = HashMap::default();
+        let mut unheld: HashMap<_, Amount> = HashMap::default();
         for (segment, judgement) in inventory.segments.iter().zip(&verdicts.by_segment) {
             let (producer, verdict) = (judgement.producer, judgement.verdict());
             let class = Class { device: segment.id.device, kind: segment.kind, producer, verdict };
             classes.entry(class).or_default().add(segment.known_bytes());
+            if segment.holders.is_empty() {
+                unheld.entry((verdict, judgement.reason.summary())).or_default().add(segment.known_bytes());
+            }
         }
         let mut classes: Vec<_> = classes.into_iter().collect();
         classes.sort_by_key(|&(class, amount)| (Reverse(amount.bytes), class));
@@ -71,7 +77,7 @@ impl Breakdown {
         let mut leaks: Vec<_> =
             leaks.into_iter().map(|(origin, (amount, oldest))| Leak { origin, amount, oldest }).collect();
         leaks.sort_by_key(|leak| (Reverse(leak.amount.bytes), leak.origin.clone()));
-        Self { classes, leaks }
+        Self { classes, leaks, unheld }
     }
 
     pub fn with_verdict(&self, verdict: Verdict) -> Amount {

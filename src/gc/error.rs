@@ -27,11 +27,10 @@ pub enum Stage {
     Audit,
     Permission,
     Remove,
-    Repair,
 }
 
 impl Stage {
-    pub const ALL: [Self; 5] = [Self::Scan, Self::Audit, Self::Permission, Self::Remove, Self::Repair];
+    pub const ALL: [Self; 4] = [Self::Scan, Self::Audit, Self::Permission, Self::Remove];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -39,7 +38,6 @@ impl Stage {
             Self::Audit => "audit",
             Self::Permission => "permission",
             Self::Remove => "remove",
-            Self::Repair => "repair",
         }
     }
 }

@@ -36,9 +36,11 @@ impl Examiner {
         self.answers = candidates.iter().filter_map(|candidate| earlier.remove_entry(&key(candidate))).collect();
 
         let mut due: HashMap<Device, Vec<Target>> = HashMap::default();
-        let is_due =
-            |candidate: &&Candidate| self.answers.get(&key(candidate)).is_none_or(|&(_, expires)| now >= expires);
-        for candidate in candidates.iter().filter(is_due).take(most) {
+        let expiry = |candidate: &Candidate| self.answers.get(&key(candidate)).map(|&(_, expires)| expires);
+        let mut expired: Vec<_> = candidates.iter().filter(|candidate| expiry(candidate) <= Some(now)).collect();
+        // Those never asked come first, or the tail of a large leak never would be.
+        expired.sort_by_cached_key(|candidate| expiry(candidate));
+        for candidate in expired.into_iter().take(most) {
             due.entry(candidate.object.id.device).or_default().push(Target::of(candidate, snapshot));
         }
         let jobs = due.into_iter().map(|(device, targets)| (device, (snapshot.mount(device).cloned(), targets)));

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::libc;
 use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Missing from the libc crate for glibc.
 const F_SETSIG: libc::c_int = 10;
@@ -38,6 +39,12 @@ pub fn refusal_means_held() -> bool {
     let is_recent =
         || procfs::KernelVersion::current().is_ok_and(|version| version >= procfs::KernelVersion::new(5, 3, 0));
     ONE_WAS_GRANTED.load(Ordering::Relaxed) || is_recent()
+}
+
+/// Every file of a folder is leased at once, and each lease takes a descriptor.
+pub fn allow_many_leases() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 fn fcntl(file: &OwnedFd, command: libc::c_int, argument: libc::c_int) -> Result<libc::c_int, Errno> {

@@ -21,6 +21,8 @@ use crate::text;
 
 /// Intents reach the disk this many at a time; one sync each would take minutes for a large leak.
 const BATCH: usize = 256;
+/// A killed collector leaves one reserved name, but anyone can make more, and each costs a record.
+const MOST_REPAIRS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -59,8 +61,9 @@ pub struct Pass {
     outcomes: Vec<Option<Outcome>>,
     /// What ended the pass early.
     error: Option<GcError>,
-    /// Objects that a killed collector left under a reserved name, and that could not get theirs back.
-    unrestored: Vec<String>,
+    /// A note on each of the first objects that could not get their names back. Anyone can cause that,
+    /// so it is no failure.
+    pub unrestored: Vec<String>,
 }
 
 impl Pass {
@@ -115,9 +118,7 @@ impl Pass {
                 _ => None,
             })
         };
-        let not_restored =
-            || Some((Stage::Repair, format!("cannot give its name back to {}", self.unrestored.first()?)));
-        self.error.as_ref().map(|error| (error.stage(), error.to_string())).or_else(not_removed).or_else(not_restored)
+        self.error.as_ref().map(|error| (error.stage(), error.to_string())).or_else(not_removed)
     }
 }
 
@@ -231,8 +232,8 @@ impl Collector {
 
     /// Gives set-aside objects their names back. Returns whether there were any.
     fn repair(&mut self, analysis: &Analysis, log: &AuditLog, unrestored: &mut Vec<String>) -> io::Result<bool> {
-        let mut restored_any = false;
-        for mount in analysis.snapshot.mounts.iter().filter(|mount| !mount.behind_link) {
+        let mut restored = 0;
+        for mount in analysis.snapshot.mounts.iter().filter(|mount| mount.is_scratch_space()) {
             let Some(Ok(root)) = self.open(mount.device, analysis) else { continue };
             let set_aside = removal::find_set_aside(&root).unwrap_or_default();
             if set_aside.is_empty() {
@@ -240,19 +241,28 @@ impl Collector {
             }
             // Under the lock, what another collector of this log has in hand is finished first.
             let log = log.open()?;
+            let most = restored + MOST_REPAIRS;
             for name in &set_aside {
                 match removal::restore(&root, name) {
                     Ok(original) => {
-                        restored_any = true;
+                        restored += 1;
                         log.restored(&mount.id, &text::from_bytes(original))?;
+                        if restored == most {
+                            break;
+                        }
                     }
                     Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
                     }
-                    Err(error) => unrestored.push(format!("{} in {}: {error}", text::from_bytes(name), mount.id)),
+                    Err(_) if unrestored.len() == MOST_REPAIRS => {}
+                    Err(error) => unrestored.push(format!(
+                        "{} in {} cannot get its name back: {error}",
+                        text::from_bytes(name),
+                        mount.id
+                    )),
                 }
             }
         }
-        Ok(restored_any)
+        Ok(restored > 0)
     }
 }
 

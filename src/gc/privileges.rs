@@ -1,6 +1,5 @@
 //! What this process may do to other users' objects. It goes by capability, not by user id.
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
 
 use crate::model::Uid;
@@ -36,10 +35,4 @@ impl Rights {
              systemctl daemon-reload && systemctl restart shmwarden",
         ))
     }
-}
-
-/// Every file of a folder is leased at once, and each lease takes a descriptor.
-pub fn allow_many_leases() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

@@ -52,6 +52,8 @@ pub struct Mount {
     pub route: Route,
     /// The route follows a symbolic link, so it may end in a folder that is nobody's scratch space.
     pub behind_link: bool,
+    /// The host has it under another path, as after `-v /tmp:/dev/shm`. Any user can arrange that.
+    pub borrowed: bool,
     /// The workload that the mount was made for; none for the host's.
     pub workload: Option<Arc<WorkloadId>>,
     /// tmpfs has birth times from Linux 5.18.
@@ -62,6 +64,11 @@ pub struct Mount {
 }
 
 impl Mount {
+    /// Whether it is known to be there for shared memory. Nothing is changed in any other.
+    pub fn is_scratch_space(&self) -> bool {
+        !self.behind_link && !self.borrowed
+    }
+
     /// Whether a name in this mount can mean something to the process. Errs toward yes.
     pub fn may_be_used_by(&self, process: &Process) -> bool {
         process.shm.may_be(self.device)

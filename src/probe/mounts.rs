@@ -10,7 +10,7 @@ use super::processes::Processes;
 use super::route::OpenTmpfs;
 use super::workloads::{Owner, Workloads, is_container_id};
 use super::{Depth, mount_table, sys};
-use crate::model::{Device, Mount, MountOrigin, Route, ShmMount, WorkloadId, WorkloadKind};
+use crate::model::{Device, Mount, MountOrigin, Route, ShmMount, Usage, WorkloadId, WorkloadKind};
 
 const DEV_SHM: &str = "/dev/shm";
 const TABLE_READ_EVERY: Duration = Duration::from_secs(5);
@@ -22,13 +22,20 @@ const ROUTES_TRIED: usize = 4;
 #[derive(Default)]
 pub struct Mounts {
     watched: BTreeMap<Device, Watched>,
-    /// Mounts that exist whether or not a process has them as /dev/shm.
-    standing: Vec<Standing>,
+    on_host: OnHost,
     table_due: Duration,
     pub unreadable: u64,
     /// The uptime at which a mount last appeared.
     pub last_added: Duration,
     guard: Guard<Option<Device>>,
+}
+
+#[derive(Default)]
+struct OnHost {
+    /// Mounts that exist whether or not a process has them as /dev/shm.
+    standing: Vec<Standing>,
+    /// Every tmpfs in the host's table. Empty if that could not be read.
+    devices: Vec<Device>,
 }
 
 struct Watched {
@@ -59,7 +66,7 @@ impl Mounts {
         self.watched.values().map(|watched| &watched.mount)
     }
 
-    pub fn set_totals(&mut self, device: Device, totals: Totals) {
+    pub fn set_totals(&mut self, device: Device, totals: BytesAndInodes) {
         if let Some(watched) = self.watched.get_mut(&device) {
             (watched.mount.bytes, watched.mount.inodes) = totals;
         }
@@ -69,14 +76,14 @@ impl Mounts {
         let now = sys::now().uptime;
         if depth == Depth::Thorough || now >= self.table_due {
             let configured = configured.to_vec();
-            if let Some(standing) = self.guard.run_one(None, move || find_standing(&configured)) {
-                self.standing = standing;
+            if let Some(on_host) = self.guard.run_one(None, move || OnHost::read(&configured)) {
+                self.on_host = on_host;
             }
             self.table_due = now + TABLE_READ_EVERY;
         }
 
         let mut candidates: BTreeMap<Device, Candidate> = BTreeMap::new();
-        for standing in &self.standing {
+        for standing in &self.on_host.standing {
             candidates.entry(standing.device).or_default().standing.get_or_insert(standing);
         }
         for tracked in processes.tracked.values() {
@@ -103,6 +110,7 @@ impl Mounts {
             };
             let candidate = &candidates[&device];
             mount.origin = candidate.standing.map(|standing| standing.origin.clone()).unwrap_or_default();
+            mount.borrowed = candidate.standing.is_none() && self.on_host.may_have(device);
             // Device numbers are reused at once, so a birth time tells a new mount from the old one.
             let before = earlier.remove(&device).filter(|before| before.mount.born == mount.born);
             let since = before.as_ref().map_or(now, |before| before.since);
@@ -125,8 +133,7 @@ impl Mounts {
     }
 }
 
-/// A mount's bytes and inodes.
-pub type Totals = (Option<crate::model::Usage>, Option<crate::model::Usage>);
+pub type BytesAndInodes = (Option<Usage>, Option<Usage>);
 
 impl Candidate<'_> {
     fn routes(&mut self) -> Vec<Route> {
@@ -180,27 +187,37 @@ fn open_first(device: Device, routes: Vec<Route>) -> std::io::Result<Option<Moun
     result
 }
 
-fn find_standing(configured: &[PathBuf]) -> Vec<Standing> {
-    let host = mount_table::host_process();
-    let at = |through, path: &Path, origin| {
-        let route = Route { through, path: path.into() };
-        let device = OpenTmpfs::open(&route).ok()??.device;
-        Some(Standing { device, route, origin, owner: None, label: path.to_string_lossy().into() })
-    };
-    let mut standing = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
-    for mount in mount_table::read(host, &["tmpfs"]) {
-        let numbers =
-            mount.majmin.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
-        if let (Some((major, minor)), Some((owner, origin, label))) = (numbers, made_by_runtime(&mount.mount_point)) {
-            let route = Route { through: host, path: mount.mount_point };
-            standing.push(Standing { device: Device::new(major, minor), route, origin, owner: Some(owner), label });
+impl OnHost {
+    fn read(configured: &[PathBuf]) -> Self {
+        let host = mount_table::host_process();
+        let at = |through, path: &Path, origin| {
+            let route = Route { through, path: path.into() };
+            let device = OpenTmpfs::open(&route).ok()??.device;
+            Some(Standing { device, route, origin, owner: None, label: path.to_string_lossy().into() })
+        };
+        let mut standing = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
+        let mut devices = Vec::new();
+        for mount in mount_table::read(host, &["tmpfs"]) {
+            let numbers =
+                mount.majmin.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+            let Some(device) = numbers.map(|(major, minor)| Device::new(major, minor)) else { continue };
+            devices.push(device);
+            if let Some((owner, origin, label)) = made_by_runtime(&mount.mount_point) {
+                let route = Route { through: host, path: mount.mount_point };
+                standing.push(Standing { device, route, origin, owner: Some(owner), label });
+            }
         }
+        // The host's comes first: the service's own view of a path is read-only, or hides it.
+        for path in configured {
+            standing
+                .extend(at(host, path, MountOrigin::Configured).or_else(|| at(None, path, MountOrigin::Configured)));
+        }
+        Self { standing, devices }
     }
-    // The host's comes first: the service's own view of a path is read-only, or hides it.
-    for path in configured {
-        standing.extend(at(host, path, MountOrigin::Configured).or_else(|| at(None, path, MountOrigin::Configured)));
+
+    fn may_have(&self, device: Device) -> bool {
+        self.devices.is_empty() || self.devices.contains(&device)
     }
-    standing
 }
 
 /// Recognises the places where runtimes keep a tmpfs that outlives the containers that use it.

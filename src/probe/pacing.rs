@@ -64,6 +64,11 @@ impl Pacing {
         self.fixed_cost = total.saturating_sub(on_processes);
         self.last_round = began;
     }
+
+    pub fn add_to_fixed_cost(&mut self, cost: Duration) {
+        self.credit -= cost.as_secs_f64();
+        self.fixed_cost += cost;
+    }
 }
 
 /// CPU time that a batch of reads may use. The read that overdraws it still finishes.

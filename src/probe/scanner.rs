@@ -25,6 +25,8 @@ pub struct Scanner {
     pacing: Pacing,
     woken: bool,
     has_inventory: bool,
+    /// The latest tick had a round of the inventory.
+    had_round: bool,
     cost: ScanCost,
 }
 
@@ -57,6 +59,7 @@ impl Scanner {
             pacing: Pacing::default(),
             woken: false,
             has_inventory: false,
+            had_round: false,
             cost: ScanCost::default(),
             options,
         })
@@ -120,8 +123,17 @@ impl Scanner {
             let total = guard::cpu_spent() - between;
             self.pacing.charge(total, on_processes, began);
             self.cost.inventory += total;
+            self.had_round = true;
         }
         Ok(self.snapshot())
+    }
+
+    /// Judging a new inventory comes out of its budget too.
+    pub fn charge_analysis(&mut self, cost: Duration) {
+        if std::mem::take(&mut self.had_round) {
+            self.pacing.add_to_fixed_cost(cost);
+            self.cost.inventory += cost;
+        }
     }
 
     fn read_limits(&mut self, depth: Depth) -> Result<(), ProbeError> {

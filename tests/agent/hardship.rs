@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::support::agent::{ADDRESS, EAGER, request};
 use crate::support::job::container;
+use crate::support::product::{as_user, shmwarden_as};
 use crate::support::shm::{self, PAGE};
 use crate::support::{Agent, Job, entry, eventually, json, mount_tmpfs, sandbox, scratch, sh, tools};
 
@@ -58,6 +59,21 @@ fn a_user_lookup_that_never_returns_costs_only_the_name() {
         sh("mkfifo passwd; mount --bind passwd /etc/passwd");
         assert_eq!(entry(&json(&["ls"]), "segments", "name", "file")["user"], "0");
         Agent::start(EAGER).wait_for("shmwarden_workload_shm_bytes", &[("user", "0")], PAGE as f64);
+    });
+}
+
+#[test]
+fn under_hidepid_a_users_agent_sees_their_jobs_and_says_what_it_misses() {
+    sandbox::run_as_root(|| {
+        sh("mount -o remount,hidepid=2 /proc");
+        shm::leave_as(1001, "nccl-unheld");
+        shm::leave_as(1001, "held");
+        let _job = Job::start(as_user(1001).args(["sh", "-c", "exec sleep 1000 </dev/shm/held"]));
+        std::fs::write(scratch("config.toml"), EAGER).unwrap();
+        let agent = Agent::start_with(&mut shmwarden_as(1001, &["serve", "--config", "config.toml"]));
+        let scrape = agent.wait_for("shmwarden_workload_shm_bytes", &[], PAGE as f64);
+        assert_eq!(scrape.sum("shmwarden_blind_spots", &[("reason", "hidden_processes")]), 1.0);
+        agent.wait_for("shmwarden_unheld_segments", &[("verdict", "unknown"), ("reason", "the view is partial")], 1.0);
     });
 }
 

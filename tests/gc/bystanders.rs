@@ -1,7 +1,7 @@
 //! Nothing else is touched.
 
 use crate::support::job::container;
-use crate::support::{Job, entry, json, sandbox, scratch, sh, shm};
+use crate::support::{Job, entry, json, mount_tmpfs, sandbox, scratch, sh, shm};
 use crate::{assert_kept, collect};
 
 #[test]
@@ -25,7 +25,12 @@ fn only_what_a_producer_would_have_made_is_removed() {
         shm::leave("torch_77777_9_9");
         assert_eq!(collect()["freed_bytes"], shm::PAGE);
         assert_eq!(everything(), before);
-        assert_eq!(entry(&json(&["ls"]), "segments", "name", "torch_model.pt")["verdict"], "unmanaged");
+        let listed = |name| entry(&json(&["ls"]), "segments", "name", name);
+        assert_eq!(listed("torch_model.pt")["verdict"], "unmanaged");
+        assert_eq!(
+            listed("torch_77777_6_6")["reason"],
+            "kept: it has a torch name, but the mode 0644 in place of 0600"
+        );
     });
 }
 
@@ -43,6 +48,34 @@ fn a_dev_shm_that_is_a_link_is_watched_and_never_collected() {
         let segment = entry(&json(&["ls"]), "segments", "name", "nccl-linked");
         assert_eq!(segment["reason"], "kept: its mount is reached through a symbolic link");
         sh(&format!("test -e outside/nccl-ondisk -a -e /proc/{}/root/dev/data/nccl-linked", job.child_pid()));
+    });
+}
+
+#[test]
+fn a_tmpfs_of_the_hosts_that_somebody_binds_as_dev_shm_is_not_collected() {
+    sandbox::run(|| {
+        mount_tmpfs("/run/tmp", "size=1m");
+        sh("umask 077; echo x >/run/tmp/nccl-inTmp1; echo x >/run/tmp/.shmwarden-removing.1.x");
+        let _job = Job::python_under(container("mount --bind /run/tmp /dev/shm"), "pause()");
+        assert_eq!(collect()["freed_bytes"], 0);
+        let reason = &entry(&json(&["ls"]), "segments", "name", "nccl-inTmp1")["reason"];
+        assert!(reason.to_string().contains("the host uses its mount under another path"), "{reason}");
+        assert_eq!(sh("LC_ALL=C ls -A /run/tmp"), ".shmwarden-removing.1.x\nnccl-inTmp1");
+    });
+}
+
+#[test]
+fn names_chosen_to_block_the_collector_block_nothing() {
+    sandbox::run(|| {
+        let too_long = format!("torch_77777_1_{}", "0".repeat(230));
+        [too_long.as_str(), ".shmwarden-removing.1.taken", "taken", "nccl-orphan"].into_iter().for_each(shm::leave);
+        (0..100).for_each(|number| shm::leave(format!(".shmwarden-removing.1.flood{number}")));
+        let pass = collect();
+        assert_eq!(pass["freed_bytes"], shm::PAGE);
+        assert!(shm::exists(&too_long) && !shm::exists("nccl-orphan"));
+        assert_eq!(shm::names("flood").len(), 16);
+        sh("rm /dev/shm/*flood* /dev/shm/.*flood*");
+        assert!(collect()["notes"].to_string().contains("taken in /dev/shm cannot get its name back"));
     });
 }
 

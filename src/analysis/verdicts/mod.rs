@@ -15,7 +15,7 @@ mod witnesses;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use objects::{Object, Shape};
+pub use objects::{Object, Oddity, Shape};
 pub use reason::{KernelAnswer, Reason, Verdict};
 pub use sightings::{Sighting, Sightings};
 use witnesses::Witnesses;
@@ -23,7 +23,7 @@ use witnesses::Witnesses;
 use super::Origin;
 use super::policy::{Decision, Policy, RuleId, Subject};
 use super::producers::{Catalogue, ProducerId};
-use crate::model::{Device, HashMap, Kind, Mount, MountOrigin, Segment, Snapshot, Usage, WorkloadId};
+use crate::model::{Device, HashMap, Kind, Mount, MountOrigin, Segment, SegmentId, Snapshot, Usage, WorkloadId};
 
 #[derive(Clone, Debug)]
 pub struct Judgement {
@@ -65,6 +65,8 @@ pub struct Verdicts {
     pub by_segment: Vec<Judgement>,
     /// The candidates that the kernel agreed to, oldest first.
     pub orphans: Vec<Candidate>,
+    /// Those too, and the ones that it refused or was not asked about.
+    pub candidates: Vec<SegmentId>,
 }
 
 pub fn judge(
@@ -109,6 +111,7 @@ pub fn judge(
     };
     keep_groups_whole(&mut candidates, &kept_groups);
 
+    let candidate_ids = candidates.iter().map(|candidate| candidate.object.id).collect();
     let answers = if candidates.is_empty() { Vec::new() } else { ask_kernel(snapshot, &candidates) };
     let answers = answers.into_iter().chain(std::iter::repeat(KernelAnswer::NotAsked));
     let (mut orphans, mut refused) = (Vec::new(), Vec::new());
@@ -123,7 +126,7 @@ pub fn judge(
     keep_groups_whole(&mut orphans, &kept_groups);
     refused.iter().for_each(|(object, reason)| record(object, *reason));
     orphans.sort_by_key(|orphan| orphan.object.facts.touched);
-    (Verdicts { by_segment, orphans }, sightings)
+    (Verdicts { by_segment, orphans, candidates: candidate_ids }, sightings)
 }
 
 /// The judgement of a segment that turns out to be part of no object.
@@ -135,7 +138,7 @@ fn first_look(segment: &Segment, snapshot: &Snapshot, catalogue: &Catalogue) -> 
     let reason = match segment.holders.is_empty() {
         false => Reason::Held,
         true if producer == Catalogue::OTHER => Reason::NotCovered,
-        true => Reason::UnlikeItsProducers,
+        true => Reason::UnlikeItsProducers(Oddity::Place),
     };
     let workload = (reason != Reason::Held).then(|| snapshot.mount(segment.id.device)?.workload.clone()).flatten();
     Judgement { producer, reason, workload }
@@ -196,8 +199,9 @@ impl Trial<'_> {
         match decision {
             Decision::NotCovered => Err(Reason::NotCovered),
             Decision::Protect(rule) => Err(Reason::Protected(rule)),
-            _ if !object.as_its_producer_makes_it => Err(Reason::UnlikeItsProducers),
+            _ if let Some(oddity) = object.oddity => Err(Reason::UnlikeItsProducers(oddity)),
             _ if mount.is_some_and(|mount| mount.behind_link) => Err(Reason::BehindLink),
+            _ if mount.is_some_and(|mount| mount.borrowed) => Err(Reason::Borrowed),
             Decision::Undecided(rule) => Err(Reason::MayBeProtected(rule)),
             Decision::Collect { rule, min_age } => Ok((rule, min_age)),
         }

@@ -6,6 +6,20 @@ use super::Judgement;
 use crate::analysis::producers::{Catalogue, Collected, Producer, ProducerId};
 use crate::model::{Device, FileFacts, Folder, HashMap, Kind, Name, Pid, Segment, SegmentId, Snapshot};
 
+/// A removal puts up to 41 bytes in front of a name, and a name has at most 255.
+const LONGEST_NAME: usize = 214;
+
+/// How something differs from what the producer of its name makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Oddity {
+    Place,
+    Name,
+    Type,
+    Links,
+    Mode(u16),
+    Contents,
+}
+
 /// Each variant has indexes into the inventory's segments.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Shape {
@@ -24,8 +38,7 @@ pub struct Object {
     /// A folder has its files' bytes and the newest of their timestamps.
     pub facts: FileFacts,
     pub producer: ProducerId,
-    /// It has the type, mode and single name that its producer gives it.
-    pub as_its_producer_makes_it: bool,
+    pub oddity: Option<Oddity>,
     pub creator: Option<Pid>,
     pub group: Option<Name>,
 }
@@ -46,25 +59,21 @@ impl Object {
     fn new(id: SegmentId, name: &Name, shape: Shape, facts: FileFacts, producer: (ProducerId, &Producer)) -> Self {
         let parts = producer.1.parts(name.bytes());
         let is_folder = matches!(shape, Shape::Folder(_));
-        // A second link is somebody's way of keeping the file.
-        let right_type = producer.1.folder == is_folder && (is_folder || facts.links == 1);
         // A folder inherits the set-group-id bit.
         let right_mode = facts.mode & !producer.1.mode & if is_folder { 0o777 } else { 0o7777 } == 0;
         // No umask takes away the owner's own rights; a person who wants the file kept does.
         let protected = producer.1.mode & 0o600 & !facts.mode != 0;
-        let as_its_producer_makes_it = parts.is_some() && right_type && right_mode && !protected;
+        let oddity = match () {
+            _ if parts.is_none() || name.bytes().len() > LONGEST_NAME => Some(Oddity::Name),
+            _ if producer.1.folder != is_folder => Some(Oddity::Type),
+            // A second link is somebody's way of keeping the file.
+            _ if !is_folder && facts.links != 1 => Some(Oddity::Links),
+            _ if !right_mode || protected => Some(Oddity::Mode(facts.mode)),
+            _ => None,
+        };
         let parts = parts.unwrap_or_default();
         let group = parts.group.map(Name::new);
-        Self {
-            id,
-            name: name.clone(),
-            shape,
-            facts,
-            producer: producer.0,
-            as_its_producer_makes_it,
-            creator: parts.creator,
-            group,
-        }
+        Self { id, name: name.clone(), shape, facts, producer: producer.0, oddity, creator: parts.creator, group }
     }
 }
 
@@ -84,7 +93,7 @@ pub fn gather(snapshot: &Snapshot, catalogue: &Catalogue, judgements: &[Judgemen
                 in_folders.entry((segment.id.device, segment.name.root_entry())).or_default().push(index)
             }
             (Kind::Sysv, Some(sysv)) => objects.push(Object {
-                as_its_producer_makes_it: true,
+                oddity: None,
                 creator: Some(sysv.creator),
                 ..Object::new(segment.id, &segment.name, Shape::Sysv(index), facts, producer)
             }),
@@ -121,5 +130,5 @@ fn folder_object(
     }
     let object =
         Object::new(SegmentId::file(device, folder.inode), name, Shape::Folder(members.into()), facts, producer);
-    Object { as_its_producer_makes_it: object.as_its_producer_makes_it && all_its_own, ..object }
+    Object { oddity: object.oddity.or((!all_its_own).then_some(Oddity::Contents)), ..object }
 }

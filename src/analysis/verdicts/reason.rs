@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::Oddity;
 use crate::analysis::policy::{Policy, RuleId};
 use crate::analysis::producers::{Collected, Producer};
 use crate::model::{Pid, ProcessId, Segment, Snapshot};
@@ -58,8 +59,9 @@ pub enum Reason {
     GroupKept(Verdict),
     GroupUnlisted,
     NotCovered,
-    UnlikeItsProducers,
+    UnlikeItsProducers(Oddity),
     BehindLink,
+    Borrowed,
     Protected(RuleId),
     MayBeProtected(RuleId),
     PartialView,
@@ -78,13 +80,34 @@ impl Reason {
             Self::Held | Self::Kernel(KernelAnswer::Held) => Verdict::InUse,
             Self::GroupInUse | Self::Creator(_) | Self::Custodian { .. } | Self::Young { .. } => Verdict::Waiting,
             Self::Kernel(KernelAnswer::Changed) => Verdict::Waiting,
-            Self::NotCovered | Self::UnlikeItsProducers | Self::BehindLink | Self::Protected(_) => Verdict::Unmanaged,
+            Self::NotCovered | Self::UnlikeItsProducers(_) | Self::Protected(_) => Verdict::Unmanaged,
+            Self::BehindLink | Self::Borrowed => Verdict::Unmanaged,
             Self::MayBeProtected(_) | Self::PartialView | Self::HiddenProcesses | Self::UnreadProcess(_) => {
                 Verdict::Unknown
             }
             Self::GroupUnlisted | Self::Kernel(_) => Verdict::Unknown,
             Self::GroupKept(verdict) => verdict,
             Self::Orphan(_) => Verdict::Orphan,
+        }
+    }
+
+    /// In few words that name nobody, so that it can be a label.
+    pub fn summary(self) -> &'static str {
+        match self {
+            Self::Held => "a process holds it",
+            Self::GroupInUse | Self::GroupKept(_) | Self::GroupUnlisted => "it stays with its group",
+            Self::NotCovered => "no policy covers it",
+            Self::UnlikeItsProducers(_) => "it is unlike what its producer makes",
+            Self::BehindLink | Self::Borrowed => "its mount has other uses",
+            Self::Protected(_) => "a rule protects it",
+            Self::MayBeProtected(_) => "a rule may protect it",
+            Self::PartialView | Self::HiddenProcesses => "the view is partial",
+            Self::UnreadProcess(_) => "a process could not be read",
+            Self::Creator(_) => "its creator may still run",
+            Self::Custodian { .. } => "a custodian may still deliver it",
+            Self::Young { .. } => "it is young",
+            Self::Kernel(answer) => answer.in_words(),
+            Self::Orphan(_) => "nobody can still come for it",
         }
     }
 
@@ -128,10 +151,19 @@ impl Reason {
                 format!("{name} is collected only under a rule that names it, since {}", producer.caution)
             }
             Self::NotCovered => producer.caution.into(),
-            Self::UnlikeItsProducers => {
-                format!("it has a {name} name, but not the place, type, mode or single link of one")
+            Self::UnlikeItsProducers(oddity) => {
+                let but = match oddity {
+                    Oddity::Place => "not the place or the type of one".into(),
+                    Oddity::Name => "not one that can have been made".into(),
+                    Oddity::Type => format!("is not a {}", if producer.folder { "folder" } else { "file" }),
+                    Oddity::Links => "also a second link".into(),
+                    Oddity::Mode(mode) => format!("the mode {mode:04o} in place of {:04o}", producer.mode),
+                    Oddity::Contents => "holds another user's file, or one with a second link".into(),
+                };
+                format!("it has a {name} name, but {but}")
             }
             Self::BehindLink => "its mount is reached through a symbolic link".into(),
+            Self::Borrowed => "the host uses its mount under another path; scan.extra_mounts can name that".into(),
             Self::Protected(rule) => format!("{} protects it", policy.rule_name(rule)),
             Self::MayBeProtected(rule) => {
                 format!("{} may protect it: its workload or user is not known", policy.rule_name(rule))

@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Outcome {
     };
 
     let rows = rows::of(&pass, &args.filter);
-    let notes = [args.filter.hints(&pass.analysis.snapshot), screen::advice(&rows)].concat();
+    let notes = [args.filter.hints(&pass.analysis.snapshot), screen::advice(&rows), pass.unrestored.clone()].concat();
     let printed = match args.json.json {
         true => output::print_json(&Report {
             applied: args.apply,

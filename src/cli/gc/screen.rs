@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::rows::Row;
 use crate::analysis::Amount;
-use crate::analysis::verdicts::{KernelAnswer, Reason};
+use crate::analysis::verdicts::{KernelAnswer, Reason, Verdict};
 use crate::cli::output;
 use crate::cli::table::{Cell, Column, Table};
 use crate::gc::{AuditLog, Outcome, Pass};
@@ -61,6 +61,11 @@ fn summary(pass: &Pass, rows: &[Row], log: Option<&AuditLog>) -> Vec<String> {
     rows.iter().filter(|row| row.outcome.is_none()).for_each(|row| kept.add(row.segment.known_bytes()));
     if kept.count > 0 {
         lines.push(format!("Kept {} with no holder in sight, but not proved to be garbage.", some(kept, "segment")));
+    }
+    let unmanaged = pass.analysis.ledger.breakdown.with_verdict(Verdict::Unmanaged);
+    if done.count == 0 && unmanaged.bytes > 0 {
+        let unmanaged = some(unmanaged, "segment");
+        lines.push(format!("The policy does not cover {unmanaged}; `shmwarden ls --verdict unmanaged` says why."));
     }
     lines
 }

@@ -38,6 +38,11 @@ pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Mom
         sheet.count(&SEGMENTS, &labels, amount.count);
         sheet.count(&SEGMENT_BYTES, &labels, amount.bytes);
     }
+    for (&(verdict, reason), amount) in &breakdown.unheld {
+        let labels = Labels::of("verdict", verdict.as_str()).and("reason", reason);
+        sheet.count(&UNHELD, &labels, amount.count);
+        sheet.count(&UNHELD_BYTES, &labels, amount.bytes);
+    }
     for (rank, leak) in breakdown.leaks.iter().enumerate() {
         let (origin, mount) = (&leak.origin, selection.mount(leak.origin.device));
         let labels = match rank {

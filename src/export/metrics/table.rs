@@ -38,6 +38,9 @@ metrics! {
     SEGMENTS = "segments", "mount kind producer verdict", Sum,
         "Segments. Those of kind memfd, sysv and anonymous have no mount.";
     SEGMENT_BYTES = "segment_bytes", "mount kind producer verdict", Sum, "Allocated bytes of those segments.";
+    UNHELD = "unheld_segments", "verdict reason", Sum,
+        "The node's segments without a holder in sight, by why they are kept or may go.";
+    UNHELD_BYTES = "unheld_segment_bytes", "verdict reason", Sum, "Allocated bytes of those segments.";
     ORPHANS = "orphans", "mount producer user workload", Sum,
         "Proved orphans, by owner and last known workload. These are what the mode enforce removes.";
     ORPHAN_BYTES = "orphan_bytes", "mount producer user workload", Sum, "Allocated bytes of those orphans.";

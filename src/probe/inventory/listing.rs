@@ -7,7 +7,7 @@ use rustix::fs::FileType;
 
 use super::room::{self, Room};
 use crate::model::{BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, Segment, Uid};
-use crate::probe::mounts::Totals;
+use crate::probe::mounts::BytesAndInodes;
 use crate::probe::route::OpenTmpfs;
 use crate::probe::sys::{self, FileStatus};
 
@@ -20,7 +20,7 @@ pub struct Listed {
     pub listing: Listing,
     pub blind_spots: BlindSpots,
     /// Read right after the files, so that the two agree as far as a busy mount allows.
-    pub totals: Totals,
+    pub totals: BytesAndInodes,
 }
 
 struct Walk<'a> {

@@ -22,7 +22,7 @@ use holdings::Round;
 use room::Room;
 
 use super::guard::Guard;
-use super::mounts::{Mounts, Totals};
+use super::mounts::{BytesAndInodes, Mounts};
 use super::processes::Processes;
 use super::sys::{self, FileStatus};
 use super::{Depth, Options};
@@ -49,7 +49,7 @@ pub struct Inventories {
 struct LastListing {
     at: Duration,
     born: Option<WallTime>,
-    totals: Totals,
+    totals: BytesAndInodes,
     /// The totals changed while it was being listed or just before, so they may hide more change.
     busy: bool,
     listing: Arc<Listing>,

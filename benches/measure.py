@@ -90,6 +90,8 @@ def watch_scrapes(watchers: Mapping[str, Agent], seconds: int) -> None:
     for name, taken in times.items():
         report("scrape_median", name, statistics.median(taken))
         report("scrape_slowest", name, max(taken))
+    for name, agent in watchers.items():
+        report("series", name, sum(not line.startswith("#") for line in agent.scrape().text.splitlines()))
     for (data, name), seen in ages.items():
         report(f"{data}_age", name, max(seen))
 

@@ -94,6 +94,7 @@ def rows(noise: float) -> list[Row]:
         Row("busy_peak", "peak resident memory, busy node", megabytes, None, exporter),
         Row("scrape_median", "scrape time, median", milliseconds, no_slower, "node_exporter"),
         Row("scrape_slowest", "scrape time, slowest, scans included", milliseconds, no_slower, "node_exporter"),
+        Row("series", "series", formatted("{:,.0f}"), at_most("2,000", 2000, 2000)),
         Row("race", "a process that races toward a limit shows within", seconds, at_most("3 s and 2 s", 3, 2)),
         Row("holders_age", "holders on the busy node are no older than", seconds, at_most("90 s", 90, 90)),
         Row("listing_age", "the list of its segments is no older than", seconds),

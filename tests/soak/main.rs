@@ -1,4 +1,4 @@
-//! Half an hour of jobs that come and go under `enforce`. CI does not run it: see `docs/soak.md`.
+//! Half an hour of jobs that come and go under `enforce`. CI does not run it: `tests/soak/run` does.
 
 #[path = "../support/mod.rs"]
 mod support;

@@ -4,6 +4,10 @@
 # shellcheck source=tests/platform/guest/lib.sh
 source /guest/tests/lib.sh
 
+paths_exist() {
+    grep -rhoE '/usr/[a-z/]*shmwarden/[a-z.]+' "$1"/{prometheus,grafana} | sort -u | xargs -r ls -d | grep runbooks
+}
+
 # try_package NAME PREFIX INSTALL UPGRADE REMOVE, where the last three are commands.
 try_package() {
     local name=$1 prefix=$2 pid
@@ -12,6 +16,8 @@ try_package() {
     check "$name: one command gives metrics" metric_is 1 build_info
     check "$name: it is enabled" systemctl is-enabled shmwarden
     check "$name: man finds its pages" prints min-age man shmwarden-gc
+
+    check "$name: the paths in its rules and provisioning exist" paths_exist "$prefix/share/shmwarden"
 
     configure_gc enforce
     eventually "$name: its log says how to let it delete" prints "ln -s $prefix/share" journalctl --unit shmwarden

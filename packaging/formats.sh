@@ -39,8 +39,8 @@ build_tarball() {
     stage "$root"
     mv "$root"/usr/* "$root/"
     rmdir "$root/usr"
-    sed -i 's|/usr/bin/shmwarden|/usr/local/bin/shmwarden|; s|/usr/share/shmwarden|/usr/local/share/shmwarden|' \
-        "$root"/lib/systemd/system/* "$root"/share/shmwarden/{systemd,slurm}/*
+    sed -Ei 's,/usr/(bin|share|share/doc)/shmwarden,/usr/local/\1/shmwarden,' \
+        "$root"/lib/systemd/system/* "$root"/share/shmwarden/{systemd,slurm,prometheus,grafana/*}/*
     install -m755 packaging/tarball/install "$root/"
     archive -C "$work" "$name" | gzip -n >"$out/$name.tar.gz"
     echo "$out/$name.tar.gz"

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::support::job::container;
+use super::support::product::shmwarden_as;
 use super::support::{Job, entry, mount_tmpfs, sandbox, scratch, sh, tools};
 use super::{causes, fix_ids, json_from, shell, snippet};
 
@@ -147,5 +148,28 @@ for batch in torch.utils.data.DataLoader([torch.zeros(4)] * 3000, num_workers=1)
         assert!(pile["cause"] == "fd_limit" && pile["summary"].to_string().contains(&format!("pid {}", job.pid())));
         assert!(pile["evidence"][0].to_string().contains("received from other processes"), "{pile:#}");
         assert_eq!(fix_ids(&pile)[0], "copy_tensors");
+    });
+}
+
+#[test]
+fn a_full_extra_mount_drains_no_node() {
+    sandbox::run(|| {
+        make_healthy();
+        mount_tmpfs("/run/extra", "size=1m");
+        std::fs::write(scratch("config.toml"), "[scan]\nextra_mounts = ['/run/extra']").unwrap();
+        let (result, status) = doctor("fallocate -l 1M /run/extra/data", "--config config.toml");
+        assert!(status == 0 && finding(&result, "shm_full")["severity"] == "warning", "{result:#}");
+    });
+}
+
+#[test]
+fn another_users_files_are_not_called_unheld_without_a_look_at_their_holders() {
+    sandbox::run_as_root(|| {
+        mount_tmpfs("/dev/shm", "size=4m");
+        let _job = Job::python("fd = create('torch_31000_16', 4 * 2**20 // PAGE)\npause()");
+        let result = json_from(&shmwarden_as(1000, &["doctor", "--json"]).output().unwrap());
+        let full = finding(&result, "shm_full");
+        assert!(full["evidence"].to_string().contains("out of sight") && !fix_ids(&full).contains(&"gc"), "{full:#}");
+        assert!(!causes(&result).iter().any(|cause| ["stale_name", "orphans"].contains(cause)), "{result:#}");
     });
 }

@@ -27,6 +27,7 @@ impl Checkup<'_> {
         for (segment, judgement) in self.analysis.segments() {
             let certainty = match judgement.reason {
                 Reason::Orphan(_) => Certainty::Confirmed,
+                _ if self.is_closed(segment) => continue,
                 Reason::Young { .. } => Certainty::Likely,
                 Reason::Kernel(KernelAnswer::Denied | KernelAnswer::LeasesUnusable) => Certainty::Likely,
                 Reason::PartialView | Reason::HiddenProcesses => Certainty::Possible,
@@ -60,19 +61,25 @@ impl Checkup<'_> {
         let stale = Vec::from_iter(self.analysis.segments().filter(|(segment, judgement)| {
             let is_needed = judgement.verdict() == Verdict::InUse
                 || matches!(judgement.reason, Reason::Creator(_) | Reason::Custodian { .. });
-            !is_needed && TorchName::parse(segment.name.bytes()).is_some_and(|name| name.recurs)
+            let may_be_held = self.is_closed(segment) && judgement.verdict() != Verdict::Orphan;
+            !is_needed && !may_be_held && TorchName::parse(segment.name.bytes()).is_some_and(|name| name.recurs)
         }));
         if stale.is_empty() {
             return None;
         }
         let summary =
             format!("PyTorch 1.10 left {} that it will choose again.", text::counted(stale.len() as u64, "name"));
+        let in_doubt = stale
+            .iter()
+            .all(|(segment, judgement)| self.is_shared_with_outside(segment) && judgement.verdict() != Verdict::Orphan);
+        let (nobody, certainty) =
+            if in_doubt { ("Nobody in this container", Certainty::Possible) } else { ("Nobody", Certainty::Confirmed) };
         let evidence = vec![
-            format!("Nobody holds {}.", some_of(stale.iter().map(|(segment, _)| segment.name.text().into()))),
+            format!("{nobody} holds {}.", some_of(stale.iter().map(|(segment, _)| segment.name.text().into()))),
             "A process that gets such a pid fails, seemingly at random, with \"unable to open shared memory object\"."
                 .into(),
         ];
         let young = stale.iter().any(|(_, judgement)| matches!(judgement.reason, Reason::Young { .. }));
-        Some(warning(Cause::StaleName, summary, evidence, fixes::for_stale_torch_names(young)))
+        Some(Finding { certainty, ..warning(Cause::StaleName, summary, evidence, fixes::for_stale_torch_names(young)) })
     }
 }

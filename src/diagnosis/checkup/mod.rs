@@ -15,7 +15,7 @@ pub use piles::Piles;
 use super::{Case, Certainty, Finding, Fix, Measured, Place, Severity, advice};
 use crate::analysis::Analysis;
 use crate::forecast::Outlook;
-use crate::model::{Cause, Resource, Scope, WorkloadId, WorkloadKind};
+use crate::model::{BlindSpot, Cause, Resource, Scope, Segment, WorkloadId, WorkloadKind};
 use crate::text;
 
 const WARNING_RATIO: f64 = 0.75;
@@ -65,6 +65,19 @@ impl Checkup<'_> {
             memory_shared_bytes: limited.map(|memory| memory.shared_bytes),
             ..self.here.clone()
         }
+    }
+
+    /// Whether it is another user's, whose processes this one cannot look into.
+    fn is_closed(&self, segment: &Segment) -> bool {
+        let snapshot = &self.analysis.snapshot;
+        let is_shut_out = snapshot.view.processes_hidden || snapshot.blind_spots.count(BlindSpot::DeniedProcesses) > 0;
+        is_shut_out && segment.uid() != Some(snapshot.view.uid)
+    }
+
+    /// Whether processes outside this container may use its mount.
+    fn is_shared_with_outside(&self, segment: &Segment) -> bool {
+        let view = &self.analysis.snapshot.view;
+        !view.whole_node && view.private_shm != Some(segment.id.device)
     }
 
     fn outlook(&self, resource: Resource, scope: &Scope) -> Option<&Outlook> {

@@ -52,11 +52,18 @@ impl Checkup<'_> {
         let summary = format!("{} has used {} of its {unit}: {amount}.", mount.id, text::percent(usage.ratio()));
         let evidence = [self.fillers(mount, resource), self.hidden_bytes(mount, resource), forecast];
         let evidence = evidence.into_iter().flatten().collect();
-        let finding = match mount.origin {
+        let mut finding = match mount.origin {
             MountOrigin::Configured => warning(cause, summary, evidence, vec![fixes::find_segments(), fixes::gc()]),
             _ => usual_warning(cause, summary, evidence, seen),
         };
-        let next_job_gets_it = mount.workload.is_none() || self.here.shm_device == Some(mount.device);
+        let segments = &self.analysis.snapshot.inventory.segments;
+        let unheld = segments.iter().filter(|segment| segment.id.device == mount.device && segment.holders.is_empty());
+        if unheld.map(|segment| self.is_closed(segment)).min() == Some(true) {
+            // This user's gc could prove none of them.
+            finding.fixes.retain(|fix| fix.id != "gc");
+        }
+        let is_the_hosts = mount.workload.is_none() && mount.origin == MountOrigin::DevShm;
+        let next_job_gets_it = is_the_hosts || self.here.shm_device == Some(mount.device);
         Some(critical_if(next_job_gets_it && usage.ratio() >= CRITICAL_RATIO, finding))
     }
 
@@ -66,15 +73,18 @@ impl Checkup<'_> {
         for segment in snapshot.inventory.segments.iter().filter(|segment| segment.id.device == mount.device) {
             let holder = snapshot.inventory.holders_of(segment).next().map(|holder| &holder.workload);
             let amount = if resource.is_bytes() { segment.known_bytes() } else { 1 };
-            *shares.entry((holder, segment.uid().filter(|_| holder.is_none()))).or_default() += amount;
+            let unseen = holder.is_none() && (self.is_closed(segment) || self.is_shared_with_outside(segment));
+            *shares.entry((holder, segment.uid().filter(|_| holder.is_none()), unseen)).or_default() += amount;
         }
         let mut shares = Vec::from_iter(shares.into_iter().filter(|&(_, amount)| amount > 0));
         shares.sort_by_key(|&(_, amount)| Reverse(amount));
-        let told = shares.iter().map(|&((holder, owner), amount)| {
+        let told = shares.iter().map(|&((holder, owner, unseen), amount)| {
             let amount = if resource.is_bytes() { text::bytes(amount) } else { text::counted(amount, "file") };
+            let user = || snapshot.user(owner.unwrap_or_default());
             match holder {
                 Some(workload) => format!("{amount} held by {workload}"),
-                None => format!("{amount} of user {} that nobody holds", snapshot.user(owner.unwrap_or_default())),
+                None if unseen => format!("{amount} of user {} whose holders, if any, are out of sight", user()),
+                None => format!("{amount} of user {} that nobody holds", user()),
             }
         });
         (!shares.is_empty()).then(|| format!("It has {}.", some_of(told)))

@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Outcome {
         Err(error) => return Ok(user.cannot_start(&error)),
     };
     if !finished.reported {
-        let trouble = user.store(&Report::bare(finished.exit.into()));
+        let trouble = user.store(&Report::bare(finished.exit.into()), [true; 2]);
         let _ = writeln!(io::stderr(), "{trouble}shmwarden: the watcher failed, so nothing is known of this job.");
     }
     Ok(finished.exit.imitate())
@@ -96,15 +96,15 @@ impl User<'_> {
     /// With the statuses that a shell gives.
     fn cannot_start(&self, error: &io::Error) -> ExitCode {
         let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-        let trouble = self.store(&Report::bare(Ending::Exited(status.into())));
+        let trouble = self.store(&Report::bare(Ending::Exited(status.into())), [false; 2]);
         let program = text::from_bytes(self.args.command[0].as_bytes());
         let _ = writeln!(io::stderr(), "{trouble}shmwarden: cannot run {}: {error}", text::printable(&program));
         status.into()
     }
 
     /// Returns a line for each file that could not be written.
-    fn store(&self, report: &Report) -> String {
-        let errors = self.files.iter().filter_map(|file| file.write(report).err());
+    fn store(&self, report: &Report, mid_line: [bool; 2]) -> String {
+        let errors = self.files.iter().filter_map(|file| file.write(report, mid_line).err());
         errors.map(|error| format!("shmwarden: cannot write the report: {error}\n")).collect()
     }
 }
@@ -125,7 +125,8 @@ impl Client for User<'_> {
         let mut out = anstream::AutoStream::new(Vec::new(), anstream::AutoStream::choice(&io::stderr()));
         let mut is_wanted = true;
         if let News::Error(report) | News::Ended { report, .. } = news {
-            let _ = write!(out, "{}", self.store(report));
+            let mid_line = if let News::Ended { mid_line, .. } = news { mid_line } else { [true; 2] };
+            let _ = write!(out, "{}", self.store(report, mid_line));
             is_wanted = !self.args.quiet || report.state == State::Running || !report.diagnosis.findings.is_empty();
         }
         if is_wanted {

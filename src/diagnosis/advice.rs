@@ -2,10 +2,14 @@
 
 use super::Check;
 use super::log::Sighting;
+use super::torch_name::is_generated;
 use crate::model::{Cause, Resource};
 
 pub const PINNING: &str = "The error is in the pin_memory thread because that thread receives the batches. Some see it only \
     with pin_memory=True, for no known reason, so count the mappings before you blame pinning.";
+
+pub const OTHER_MAPPED_FILE: &str = "The bus error came from a mapped file outside /dev/shm, such as one that was truncated, or is \
+    on a full disk or a failing network share.";
 
 /// `None` where only the error text can say.
 pub fn summary(cause: Cause) -> Option<&'static str> {
@@ -22,7 +26,7 @@ pub fn summary(cause: Cause) -> Option<&'static str> {
         Cause::RemovedExternally => "Something removed the job's files from /dev/shm while it ran.",
         Cause::Permission => "The job may not create or open its files in /dev/shm.",
         Cause::EmptyTensor => "The job tried to share a tensor that has no elements.",
-        Cause::ShmMissing => "There is no /dev/shm where the job runs.",
+        Cause::ShmMissing => "There is no usable /dev/shm where the job runs.",
         Cause::SysvLimit => "The job reached a limit on System V shared memory, which is separate from /dev/shm.",
         Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => return None,
     })
@@ -64,6 +68,10 @@ pub fn check(cause: Cause, sightings: &[&Sighting]) -> Option<Check> {
         Cause::StaleName => (
             format!("ls -l {}", path("NAME")),
             "Where the job ran, see whether the file is there and older than the job",
+        ),
+        Cause::RemovedExternally if name.is_some_and(|name| !is_generated(name)) => (
+            "ls -l /dev/shm".into(),
+            "While the job runs, see whether the name is spelled as it was made, and is made before it is opened",
         ),
         Cause::RemovedExternally => (
             "systemd-analyze cat-config systemd/logind.conf | grep RemoveIPC".into(),

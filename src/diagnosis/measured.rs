@@ -46,6 +46,8 @@ pub struct Measured {
     pub files: Vec<ShmFile>,
     /// Names from the log that are not in /dev/shm.
     pub absent_files: Vec<String>,
+    /// Those of them that the watcher saw there earlier.
+    pub vanished_files: Vec<String>,
     /// Refusals and OOM kills that are known to be this job's.
     pub hits: Vec<Hit>,
     /// Those from about the time of the log that may be another job's.
@@ -176,6 +178,11 @@ impl Place {
 impl Measured {
     pub fn file(&self, name: &str) -> Option<&ShmFile> {
         self.files.iter().find(|file| file.name == name)
+    }
+
+    /// The watched job's own part of `shm_bytes`.
+    pub fn own_shm_bytes(&self) -> Option<u64> {
+        Some(self.shm_bytes?.used.saturating_sub(self.shm_bytes_of_others?))
     }
 
     pub fn fd_limit(&self) -> Option<u64> {

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use super::fixes::Case;
 use super::log::{Log, Role, Sighting};
 use super::weigh::{self, Lean};
-use super::{Certainty, Diagnosis, Finding, Measured, RuledOut, Severity, advice};
+use super::{Certainty, Diagnosis, Ending, Finding, Measured, RuledOut, Severity, advice};
 use crate::model::{Cause, Resource, Usage};
 use crate::text;
 
@@ -17,6 +17,7 @@ struct Candidate<'a> {
     certainty: Certainty,
     sightings: Vec<&'a Sighting>,
     evidence: Vec<String>,
+    against: Vec<String>,
     /// It comes from the first error, and so competes with that error's other readings.
     of_first_error: bool,
     doubted: bool,
@@ -24,11 +25,27 @@ struct Candidate<'a> {
 
 impl<'a> Candidate<'a> {
     fn new(cause: Cause, certainty: Certainty, sightings: Vec<&'a Sighting>) -> Self {
-        Self { cause, certainty, sightings, evidence: Vec::new(), of_first_error: false, doubted: false }
+        Self {
+            cause,
+            certainty,
+            sightings,
+            evidence: Vec::new(),
+            against: Vec::new(),
+            of_first_error: false,
+            doubted: false,
+        }
     }
 
     fn is_proved_by_text(&self) -> bool {
         self.sightings.iter().any(|sighting| sighting.role == Role::Error && sighting.message.proves(self.cause))
+    }
+
+    /// Whether a watched job's own words confirm it. An errno's words alone may be anyone's, so they
+    /// must come as Python's exception does, and agree with the measurements.
+    fn is_confirmed_by_printing(&self, lean: Lean) -> bool {
+        let is_enough =
+            |one: &&Sighting| !one.message.is_bare_errno() || lean != Lean::Doubts && one.quote.contains("[Errno ");
+        self.of_first_error && self.is_proved_by_text() && self.sightings.iter().any(is_enough)
     }
 }
 
@@ -39,21 +56,25 @@ pub fn diagnose(log: &Log, measured: &Measured) -> Diagnosis {
     add_from_measurements(&mut candidates, log, measured);
     candidates.retain_mut(|candidate| {
         let weight = weigh::weigh(candidate.cause, &candidate.sightings, measured);
-        let printed_here = measured.job.is_some() && candidate.of_first_error && candidate.is_proved_by_text();
+        let watched = measured.job.is_some();
+        let only_an_errno = candidate.sightings.iter().all(|sighting| sighting.message.is_bare_errno());
         match weight.lean {
-            _ if printed_here => candidate.certainty = Certainty::Confirmed,
+            _ if watched && candidate.is_confirmed_by_printing(weight.lean) => {
+                candidate.certainty = Certainty::Confirmed
+            }
             Lean::Confirms => candidate.certainty = Certainty::Confirmed,
             Lean::Supports => candidate.certainty = Certainty::Likely,
             // The log may be from another day or machine.
-            _ if candidate.is_proved_by_text() => {}
+            _ if candidate.is_proved_by_text() && !(watched && only_an_errno) => {}
             Lean::Neutral => {}
             Lean::Doubts => (candidate.certainty, candidate.doubted) = (Certainty::Possible, true),
             Lean::RulesOut => {
-                diagnosis.ruled_out.push(RuledOut { cause: candidate.cause, reason: weight.evidence.join(" ") });
+                diagnosis.ruled_out.push(RuledOut { cause: candidate.cause, reason: weight.against.join(" ") });
                 return false;
             }
         }
         candidate.evidence.extend(weight.evidence);
+        candidate.against = weight.against;
         true
     });
     candidates.sort_by_key(|candidate| (candidate.certainty, candidate.doubted));
@@ -64,6 +85,12 @@ pub fn diagnose(log: &Log, measured: &Measured) -> Diagnosis {
         diagnosis.notes.push(advice::PINNING.into());
     }
     diagnosis.findings = candidates.into_iter().map(|candidate| finding(candidate, log, measured)).collect();
+    if let Some(symptom) = first_error(log).filter(|first| first.role == Role::Symptom) {
+        let quote = quote(symptom, measured);
+        if !diagnosis.findings.iter().any(|finding| finding.evidence.contains(&quote)) {
+            diagnosis.notes.insert(0, format!("{quote} {}", symptom.message.meaning));
+        }
+    }
     diagnosis
 }
 
@@ -95,18 +122,34 @@ fn cause_of(resource: Resource) -> Cause {
     }
 }
 
+/// A name that was closed or taken leads to none of the errors that leave no doubt. So if one of
+/// those comes later, the job went on.
+fn was_survived(sighting: &Sighting, log: &Log) -> bool {
+    let usual = sighting.message.causes().next().map(|(cause, _)| cause);
+    let is_another_error = |later: &Sighting| {
+        let proves_another = |(cause, _)| later.message.proves(cause) && Some(cause) != usual;
+        later.role == Role::Error && !later.message.is_errno() && later.message.causes().any(proves_another)
+    };
+    sighting.message.is_errno()
+        && usual.is_some_and(|cause| {
+            matches!(cause, Cause::Permission | Cause::StaleName) && !sighting.message.proves(cause)
+        })
+        && log.sightings.iter().skip_while(|other| !std::ptr::eq(*other, sighting)).any(is_another_error)
+}
+
+/// Of equal roles this takes the earliest.
+fn first_error(log: &Log) -> Option<&Sighting> {
+    log.sightings.iter().filter(|sighting| !was_survived(sighting, log)).min_by_key(|sighting| sighting.role)
+}
+
 fn from_text<'a>(log: &'a Log, measured: &Measured, notes: &mut Vec<String>) -> Vec<Candidate<'a>> {
-    // Of equal roles this takes the earliest.
-    let Some(first) = log.sightings.iter().min_by_key(|sighting| sighting.role) else { return Vec::new() };
+    let Some(first) = first_error(log) else { return Vec::new() };
     let unknown = log.sightings.iter().find(|sighting| sighting.role == Role::Unknown);
     let unknown = unknown.filter(|unknown| match first.role {
         Role::Error => false,
         Role::FollowOn | Role::Symptom => unknown.line <= first.line,
         _ => true,
     });
-    if first.role == Role::Symptom {
-        notes.push(format!("{} {}", quote(first, measured), first.message.meaning));
-    }
     if let Some(unknown) = unknown {
         notes.push(format!("{} {}", quote(unknown, measured), unknown.message.meaning));
         if first.role >= Role::Symptom {
@@ -120,7 +163,7 @@ fn from_text<'a>(log: &'a Log, measured: &Measured, notes: &mut Vec<String>) -> 
     }
     let later =
         log.sightings.iter().filter(|sighting| !std::ptr::eq(*sighting, first) && sighting.role < Role::Symptom);
-    for sighting in later {
+    for sighting in later.filter(|sighting| !was_survived(sighting, log)) {
         let Some((cause, certainty)) = sighting.message.causes().next() else { continue };
         match candidates.iter().position(|candidate| candidate.cause == cause) {
             Some(index) => {
@@ -151,6 +194,15 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, measured: &
     let unexplained = candidates.is_empty() && !log.sightings.iter().any(|sighting| sighting.role == Role::Unknown);
     let silent = !log.sightings.iter().any(|sighting| sighting.role == Role::Error);
     let has_symptom = log.sightings.iter().any(|sighting| sighting.role < Role::Unknown);
+    let of_shm = candidates.iter().find(|candidate| candidate.cause == Cause::ShmFull);
+    let bus_errors = of_shm.map(|candidate| candidate.sightings.clone()).unwrap_or_default();
+    if (silent || of_shm.is_some())
+        && weigh::is_bus_error(&bus_errors, measured)
+        && weigh::lean_of_idle_shm(measured) != Lean::Neutral
+        && candidates.iter().all(|candidate| candidate.cause != Cause::NotSharedMemory)
+    {
+        candidates.push(Candidate::new(Cause::NotSharedMemory, Certainty::Possible, bus_errors));
+    }
     let mut add = |cause, certainty| {
         if !candidates.iter().any(|candidate| candidate.cause == cause) {
             candidates.push(Candidate::new(cause, certainty, Vec::new()));
@@ -163,6 +215,17 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, measured: &
     if job.ending.by_signal(Signal::SIGBUS) {
         add(Cause::ShmFull, Certainty::Likely);
     }
+    if job.ending.by_signal(Signal::SIGINT) {
+        return;
+    }
+    // 124 is timeout(1)'s. A job that was stopped may have hung on a limit, but did not die of one.
+    let stopped = job.ending == Ending::Exited(124)
+        || [Signal::SIGTERM, Signal::SIGHUP].into_iter().any(|signal| job.ending.by_signal(signal));
+    let took_no_part = |cause| match cause {
+        Cause::ShmFull => measured.own_shm_bytes() == Some(0),
+        Cause::ShmInodes => measured.shm_inodes.map(|peak| peak.used) <= measured.shm_inodes_at_start,
+        _ => false,
+    };
     let killed = job.ending.by_signal(Signal::SIGKILL);
     let of_process = |process: &Option<super::ProcessUsage>| process.as_ref().map(|process| process.usage);
     let peaks = [
@@ -174,7 +237,10 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, measured: &
         (Cause::NodeMemory, measured.node_memory.filter(|_| killed)),
     ];
     for (cause, _) in peaks.into_iter().filter(|(_, peak)| peak.map_or(0.0, Usage::ratio) >= weigh::FULL) {
-        add(cause, if unexplained { Certainty::Likely } else { Certainty::Possible });
+        add(
+            cause,
+            if unexplained && !stopped && !took_no_part(cause) { Certainty::Likely } else { Certainty::Possible },
+        );
     }
 }
 
@@ -197,7 +263,7 @@ fn drop_rivals_of_confirmed(candidates: &mut Vec<Candidate>, ruled_out: &mut Vec
         let beaten = candidate.certainty != Certainty::Confirmed
             && (candidate.of_first_error && explains_first_error || only_a_guess);
         if beaten && !only_a_guess {
-            let reason = if candidate.doubted { candidate.evidence.join(" ") } else { explained.clone() };
+            let reason = if candidate.doubted { candidate.against.join(" ") } else { explained.clone() };
             ruled_out.push(RuledOut { cause: candidate.cause, reason });
         }
         !beaten
@@ -207,10 +273,17 @@ fn drop_rivals_of_confirmed(candidates: &mut Vec<Candidate>, ruled_out: &mut Vec
 fn finding(candidate: Candidate, log: &Log, measured: &Measured) -> Finding {
     let Candidate { cause, certainty, sightings, .. } = candidate;
     let meaning = sightings.first().map(|first| first.message.meaning.clone());
-    let summary = advice::summary(cause).map(String::from).or(meaning.clone()).unwrap_or_default();
-    let mut evidence: Vec<String> = sightings.iter().take(QUOTES).map(|sighting| quote(sighting, measured)).collect();
+    let other_file = cause == Cause::NotSharedMemory && weigh::is_bus_error(&sightings, measured);
+    let summary = if other_file { Some(advice::OTHER_MAPPED_FILE) } else { advice::summary(cause) };
+    let summary = summary.map(String::from).or(meaning.clone()).unwrap_or_default();
+    // One line can hold several messages, such as a program's words and their errno.
+    let mut quoted = sightings.clone();
+    quoted.dedup_by(|later, earlier| later.quote == earlier.quote || later.line == earlier.line);
+    let mut evidence: Vec<String> = quoted.iter().take(QUOTES).map(|sighting| quote(sighting, measured)).collect();
     // The meaning argues for the text's first reading, and would mislead beside another.
-    let is_first_reading = |first: &&Sighting| first.message.causes().next().is_some_and(|(usual, _)| usual == cause);
+    let is_first_reading = |first: &&Sighting| {
+        first.role == Role::Symptom || first.message.causes().next().is_some_and(|(usual, _)| usual == cause)
+    };
     evidence.extend(meaning.filter(|meaning| *meaning != summary && sightings.first().is_some_and(is_first_reading)));
     evidence.extend(candidate.evidence);
     let confirmed = certainty == Certainty::Confirmed;

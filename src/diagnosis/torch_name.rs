@@ -30,6 +30,15 @@ impl TorchName {
     }
 }
 
+/// Whether a library chose `name`. Such a name is no typo, and is passed on only once its file is made.
+pub fn is_generated(name: &str) -> bool {
+    let random = |prefix, length| name.strip_prefix(prefix).is_some_and(|rest| rest.len() == length);
+    TorchName::parse(name.as_bytes()).is_some()
+        || random("psm_", 8) && name[4..].bytes().all(|byte| byte.is_ascii_hexdigit())
+        || random("nccl-", 6)
+        || random("mp-", 8)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 
 use super::log::{Role, Sighting};
 use super::measured::{bytes_of, number_of};
+use super::torch_name::is_generated;
 use super::{Measured, ProcessUsage, ShmFile};
 use crate::model::{Cause, Usage};
 use crate::text;
@@ -17,6 +18,10 @@ pub const FULL: f64 = 0.95;
 pub const NEARLY_FULL: f64 = 0.8;
 /// More descriptors, mappings or files than a job gains between two samples.
 const OUT_OF_REACH: u64 = 20_000;
+/// More descriptors than a process opens without one sample showing the climb.
+const UNSEEN_FDS: u64 = 4096;
+/// Less room than this can be filled and freed between two samples; the second only with bad luck.
+const UNSEEN_BYTES: [u64; 2] = [32 << 20, 1 << 30];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lean {
@@ -32,6 +37,8 @@ pub enum Lean {
 pub struct Weight {
     pub lean: Lean,
     pub evidence: Vec<String>,
+    /// The part of the evidence that speaks against the cause.
+    pub against: Vec<String>,
 }
 
 struct Scales<'a> {
@@ -63,14 +70,37 @@ pub fn weigh(cause: Cause, sightings: &[&Sighting], measured: &Measured) -> Weig
         Cause::RemovedExternally => scales.removed(),
         Cause::Permission => scales.permission(),
         Cause::ShmMissing => scales.missing(),
+        Cause::NotSharedMemory => scales.other_mapped_file(),
         _ => {}
     }
     scales.weight
 }
 
+/// Whether a bus error is all that points at a cause.
+pub fn is_bus_error(sightings: &[&Sighting], measured: &Measured) -> bool {
+    let mut telling = sightings.iter().filter(|sighting| sighting.role < Role::Symptom).peekable();
+    match telling.peek() {
+        Some(_) => telling.all(|sighting| sighting.message.bus_error),
+        None => measured.job.is_some_and(|job| job.ending.by_signal(Signal::SIGBUS)),
+    }
+}
+
+/// What a /dev/shm that the watched job left all but untouched says of its having been full.
+pub fn lean_of_idle_shm(measured: &Measured) -> Lean {
+    let is_idle = |usage: &Usage| usage.ratio() < 0.5 && measured.own_shm_bytes().is_some_and(|own| own < 1 << 20);
+    match measured.shm_bytes.filter(is_idle).map(Usage::free) {
+        Some(free) if free >= UNSEEN_BYTES[1] => Lean::RulesOut,
+        Some(free) if free >= UNSEEN_BYTES[0] => Lean::Doubts,
+        _ => Lean::Neutral,
+    }
+}
+
 impl<'a> Scales<'a> {
     fn add(&mut self, lean: Lean, evidence: String) {
         self.weight.lean = self.weight.lean.max(lean);
+        if matches!(lean, Lean::Doubts | Lean::RulesOut) {
+            self.weight.against.push(evidence.clone());
+        }
         self.weight.evidence.push(evidence);
     }
 
@@ -122,7 +152,11 @@ impl<'a> Scales<'a> {
         let lean = if bus_error && usage.ratio() >= NEARLY_FULL { Lean::Confirms } else { self.lean_of_usage(usage) };
         if self.watched() {
             let roomy = lean == Lean::Neutral && usage.free() > 8 << 30 && usage.ratio() < 0.25;
-            self.add(if roomy { Lean::Doubts } else { lean }, format!("/dev/shm peaked at {}.", bytes_of(usage)));
+            let idle = if is_bus_error(self.sightings, self.measured) { lean_of_idle_shm(self.measured) } else { lean };
+            self.add(
+                idle.max(if roomy { Lean::Doubts } else { lean }),
+                format!("/dev/shm peaked at {}.", bytes_of(usage)),
+            );
         } else {
             self.add(lean, format!("/dev/shm here now holds {}.", bytes_of(usage)));
         }
@@ -145,6 +179,18 @@ impl<'a> Scales<'a> {
             let lean = if self.watched() { Lean::Confirms } else { Lean::Supports };
             self.add(lean, format!("The job asked for {} at once, more than all of /dev/shm.", text::bytes(asked)));
         }
+    }
+
+    fn other_mapped_file(&mut self) {
+        let Some(usage) = self.measured.shm_bytes.filter(|_| is_bus_error(self.sightings, self.measured)) else {
+            return;
+        };
+        let lean = match lean_of_idle_shm(self.measured) {
+            Lean::RulesOut => Lean::Supports,
+            Lean::Doubts => Lean::Neutral,
+            _ => return,
+        };
+        self.add(lean, format!("The job got SIGBUS, yet /dev/shm was never seen above {}.", bytes_of(usage)));
     }
 
     fn asked_bytes(&self) -> Option<u64> {
@@ -172,6 +218,16 @@ impl<'a> Scales<'a> {
     fn descriptors(&mut self) {
         let (process, limit) = (self.measured.fds.as_ref(), self.measured.fd_limit());
         self.per_process(process, limit, "open files", "ulimit -n", 64);
+        let only_an_errno = !self.sightings.is_empty() && self.sightings.iter().all(|one| one.message.is_bare_errno());
+        let usage = limit.map(|limit| Usage { used: process.map_or(0, |process| process.usage.used), limit });
+        let far_off = usage.is_some_and(|usage| usage.free() > UNSEEN_FDS && usage.ratio() < 0.05);
+        if self.watched() && only_an_errno && self.weight.lean < Lean::Supports {
+            // Never ruled out: a process too brief to be seen may have had a lower limit.
+            self.weight.lean = Lean::Neutral;
+            if far_off {
+                self.add(Lean::Doubts, "No process of the job was seen anywhere near that limit.".into());
+            }
+        }
     }
 
     fn mappings(&mut self) {
@@ -213,8 +269,11 @@ impl<'a> Scales<'a> {
         if let Some(process) = &self.measured.address_space {
             let wanted = Usage { used: process.usage.used.saturating_add(asked), ..process.usage };
             let usage = bytes_of(process.usage);
+            // A request of unknown size meets this limit before it meets the memory's.
+            let is_tighter = self.measured.memory_ceiling().is_some_and(|memory| wanted.limit < memory);
+            let least = if asked == 0 && is_tighter { Lean::Supports } else { Lean::Neutral };
             self.add(
-                self.lean_of_usage(wanted),
+                self.lean_of_usage(wanted).max(least),
                 format!("{process} was seen with {usage} of address space (ulimit -v)."),
             );
         } else if let Some(limit) = self.measured.limits.address_space {
@@ -280,11 +339,17 @@ impl<'a> Scales<'a> {
         if let Some(file) = self.named_files().next() {
             self.add(
                 Lean::Doubts,
-                format!("/dev/shm/{} exists here, so perhaps the process has another /dev/shm.", file.name),
+                format!("/dev/shm/{} is still here, so nothing removed it from this /dev/shm.", file.name),
             );
         } else if let Some(name) = self.absent_name().filter(|_| text_says_so && self.measured.shm_bytes.is_some()) {
-            let lean = if self.watched() { Lean::Confirms } else { Lean::Neutral };
-            self.add(lean, format!("/dev/shm is mounted here, and {name} is not in it."));
+            if self.measured.vanished_files.contains(name) {
+                self.add(Lean::Confirms, format!("/dev/shm/{name} was there while the job ran, and then was not."));
+            } else if is_generated(name) {
+                let lean = if self.watched() { Lean::Confirms } else { Lean::Neutral };
+                self.add(lean, format!("/dev/shm is mounted here, and {name} is not in it."));
+            } else {
+                self.add(Lean::Doubts, format!("/dev/shm/{name} is not here, but nothing shows that it ever was."));
+            }
         }
         if let Some(source) = &self.measured.remove_ipc {
             let evidence =
@@ -314,7 +379,7 @@ impl<'a> Scales<'a> {
 
 /// What a process's descriptors or mappings are, if a fair part of them are tensors.
 pub fn tensors_of(process: &ProcessUsage) -> Option<String> {
-    let tensors = process.tensors.filter(|&tensors| tensors > process.usage.used / 4)?;
+    let tensors = process.tensors.filter(|&tensors| tensors > (process.usage.used / 4).min(OUT_OF_REACH))?;
     let origin = match process.received_tensors {
         Some(received) if received > tensors / 2 => "received from other processes and still referenced",
         Some(_) => "that it moved to shared memory itself",

@@ -96,6 +96,24 @@ fn the_first_real_error_wins() {
     sandbox::run(|| {
         for (parts, expected) in [
             ([ANCDATA, GPU], &["fd_limit", "not_shared_memory"][..]),
+            (["du: cannot read directory '/dev/shm/alice': Permission denied\n", ANCDATA], &["fd_limit"]),
+            (["could not tidy /dev/shm/alice: Permission denied\nepoch 1\n", ANCDATA], &["fd_limit"]),
+            ([&format!("{GPU}Batch size 64 failed, trying batch size 32\n"), ANCDATA], &["fd_limit"]),
+            ([&format!("{GPU}Try reducing the batch size\n"), "exitcode: -9"], &["not_shared_memory"]),
+            (
+                [
+                    "ncclSystemError: System call failed. Last error:\n",
+                    "socketStartConnect: Connect to 10.0.0.7<4321> failed",
+                ],
+                &["not_shared_memory"],
+            ),
+            (
+                [
+                    "RuntimeError: An attempt has been made to start a new process before\n",
+                    "DataLoader worker (pid(s) 12) exited unexpectedly",
+                ],
+                &["not_shared_memory"],
+            ),
             ([GPU, "exitcode: -9"], &["not_shared_memory"]),
             (["CUDA out of memory, retrying with batch size 8\n", ANCDATA], &["fd_limit"]),
             (["The object store is using /tmp instead of /dev/shm\n", ANCDATA], &["fd_limit"]),
@@ -130,7 +148,34 @@ fn it_says_when_it_does_not_know() {
         }
         let symptom = offline("RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly");
         assert_first(&symptom, "shm_full", "possible");
-        assert!(symptom["notes"][0].as_str().unwrap().contains("Look earlier"));
+        assert!(symptom["findings"][0]["evidence"].to_string().contains("Look earlier"));
+    });
+}
+
+#[test]
+fn a_line_is_quoted_once() {
+    sandbox::run(|| {
+        for text in [
+            "RuntimeError: unable to write to file </torch_1_2>: No space left on device (28)",
+            "RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly",
+        ] {
+            let printed = String::from_utf8(explain(text, "--offline").stdout).unwrap();
+            assert_eq!(printed.matches("Line 1:").count(), 1, "{printed}");
+        }
+    });
+}
+
+#[test]
+fn only_what_speaks_against_a_cause_rules_it_out() {
+    sandbox::run(|| {
+        sh("touch /dev/shm/torch_31000_16");
+        let result =
+            json_from(&explain("unable to open shared memory object </torch_31000_16> in read-write mode", "--json"));
+        let removal = super::support::entry(&result, "ruled_out", "cause", "removed_externally");
+        assert_eq!(
+            removal["reason"],
+            "/dev/shm/torch_31000_16 is still here, so nothing removed it from this /dev/shm."
+        );
     });
 }
 

@@ -36,7 +36,8 @@ fn shared_memory_objects_of_any_name_are_recognised() {
         };
         sh("touch /dev/shm/frames");
         assert_first(&python().explained(&open("'frames', create=True, size=9")), "stale_name", "confirmed");
-        assert_first(&python().explained(&open("'other'")), "removed_externally", "likely");
+        assert_first(&python().explained(&open("'typo'")), "removed_externally", "possible");
+        assert_first(&python().explained(&open("'psm_5f3a9c01'")), "removed_externally", "likely");
 
         let too_large = open("create=True, size=99 << 20") + "kept.buf[:] = bytes(99 << 20)";
         let result = Program { setup: "export PYTHONFAULTHANDLER=1", ..python() }.explained(&too_large);

@@ -5,6 +5,7 @@ mod guest;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod blame;
 mod faults;
 mod launchers;
 mod memory;

@@ -59,10 +59,14 @@ fn sharing_a_few_models_runs_out_of_descriptors() {
 #[test]
 fn keeping_a_pools_results_runs_out_of_mappings_and_hangs() {
     let Some(python) = tools::torch() else { return };
-    if std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim() != "65530" {
-        return sandbox::cannot_run("vm.max_map_count is not 65530");
+    let limit: u64 = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap();
+    if !(65_530..=2 << 20).contains(&limit) {
+        return sandbox::cannot_run("vm.max_map_count is below the kernel's default, or too high to reach");
     }
+    // The job runs fix.py first, so this leaves it the kernel's default on any machine.
+    let fill = format!("import mmap\nspare = [mmap.mmap(-1, 4096) for _ in range({})]\n", limit - 65_530);
     sandbox::run(|| {
+        std::fs::write(scratch("fix.py"), &fill).unwrap();
         mount_tmpfs("/dev/shm", "size=1g");
         let mut job = Job::start(&mut command(Command::new("env"), &python, "exec 2>said", "keep_pool_results"));
         while job.line() != "20000" {}
@@ -78,7 +82,7 @@ fn keeping_a_pools_results_runs_out_of_mappings_and_hangs() {
         job.wait();
         assert_eq!(read_report()["findings"][0]["cause"], "map_count");
 
-        std::fs::write(scratch("fix.py"), printed_fix(&report, &said, "copy_tensors")).unwrap();
+        std::fs::write(scratch("fix.py"), fill.clone() + &printed_fix(&report, &said, "copy_tensors")).unwrap();
         mount_tmpfs("/dev/shm", "size=1g");
         assert_passes(&run(&python, "", "keep_pool_results"));
     });

@@ -202,3 +202,19 @@ fn a_report_on_standard_output_follows_the_jobs_own() {
         }
     });
 }
+
+#[test]
+fn a_report_on_a_shared_stream_has_a_line_of_its_own() {
+    sandbox::run(|| {
+        for rest in [
+            "--json -- printf abc | cat",
+            "--json -- printf abc >out; cat out",
+            "--json -- printf abc 2>&1",
+            "--json --direct-output -- printf abc",
+            "--report /dev/stderr -- sh -c 'printf abc >&2' 2>&1 >/dev/null",
+        ] {
+            let printed = sh(&format!("{BINARY} run --quiet {rest}"));
+            assert!(printed.starts_with("abc\n{\"version\""), "{rest}: {printed}");
+        }
+    });
+}

@@ -11,27 +11,30 @@ pub struct ReportFile {
     file: File,
     /// A file of its own can take a first report while the job hangs, and the last one later.
     rewritable: bool,
+    /// Which of standard output and standard error it is, if either.
+    stream: Option<usize>,
 }
 
 impl ReportFile {
     pub fn create(path: &Path) -> io::Result<Self> {
         // A path such as /dev/stderr may be the job's log, which must not be emptied.
         let identity = |facts: std::fs::Metadata| (facts.dev(), facts.ino());
-        for stream in [io::stdout().as_fd(), io::stderr().as_fd()] {
+        for (index, stream) in [io::stdout().as_fd(), io::stderr().as_fd()].into_iter().enumerate() {
             let file = File::from(stream.try_clone_to_owned()?);
             if path.metadata().map(identity).ok() == Some(identity(file.metadata()?)) {
-                return Ok(Self { file, rewritable: false });
+                return Ok(Self { file, rewritable: false, stream: Some(index) });
             }
         }
         let file = File::create(path)?;
-        Ok(Self { rewritable: file.metadata()?.is_file(), file })
+        Ok(Self { rewritable: file.metadata()?.is_file(), file, stream: None })
     }
 
     pub fn on_stdout() -> io::Result<Self> {
-        Ok(Self { file: io::stdout().as_fd().try_clone_to_owned()?.into(), rewritable: false })
+        Ok(Self { file: io::stdout().as_fd().try_clone_to_owned()?.into(), rewritable: false, stream: Some(0) })
     }
 
-    pub fn write(&self, report: &Report) -> io::Result<()> {
+    /// `mid_line` says which of the two streams the job left in the middle of a line.
+    pub fn write(&self, report: &Report, mid_line: [bool; 2]) -> io::Result<()> {
         if self.rewritable {
             let json = serde_json::to_string_pretty(report)? + "\n";
             self.file.write_all_at(json.as_bytes(), 0)?;
@@ -39,7 +42,8 @@ impl ReportFile {
         } else if report.state == State::Running {
             Ok(())
         } else {
-            match (&self.file).write_all((serde_json::to_string(report)? + "\n").as_bytes()) {
+            let start = if self.stream.is_some_and(|stream| mid_line[stream]) { "\n" } else { "" };
+            match (&self.file).write_all(format!("{start}{}\n", serde_json::to_string(report)?).as_bytes()) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
                 result => result,
             }

@@ -31,7 +31,7 @@ pub fn write(out: &mut impl Write, news: News, width: Option<usize>) -> io::Resu
             headline(out, "the job printed an error and is still running. It may hang now.")?;
             findings::write_diagnosis(out, &report.diagnosis, width)
         }
-        News::Ended { report, just_told } => write_end(out, report, just_told, width),
+        News::Ended { report, just_told, .. } => write_end(out, report, just_told, width),
     }
 }
 

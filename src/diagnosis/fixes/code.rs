@@ -51,7 +51,18 @@ def share_as_one(model):  # in place of model.share_memory()
         )
 }
 
-pub fn close_what_is_done() -> Fix {
+pub fn keep_mapped_files() -> Fix {
+    let summary = "Do not truncate or rewrite a file that the job has mapped, such as a dataset or a library; write a new one and rename it";
+    Fix::advice("keep_mapped_files", summary)
+}
+
+pub fn close_what_is_done(still_runs: bool) -> Fix {
+    if !still_runs {
+        return Fix::advice(
+            "close_unused",
+            "Close or reuse the files, sockets and mappings that the program keeps opening",
+        );
+    }
     Fix::advice("close_unused", "Close or reuse what the program keeps opening; this shows what the process holds")
         .shell("shmwarden ps")
 }

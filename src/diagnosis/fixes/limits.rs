@@ -16,7 +16,7 @@ impl Case<'_> {
         if self.place == Place::Unknown { usual.to_vec() } else { vec![self.place.clone()] }
     }
 
-    fn in_container(&self) -> bool {
+    pub(super) fn in_container(&self) -> bool {
         matches!(self.place, Place::Docker | Place::Compose | Place::Podman | Place::Kubernetes | Place::Airflow)
     }
 

@@ -8,7 +8,7 @@ mod limits;
 
 use super::log::{Log, Sighting};
 use super::sizing::{self, Loaders};
-use super::{Fix, Language, Measured, Place};
+use super::{Ending, Fix, Language, Measured, Place, weigh};
 use crate::model::Cause;
 
 const GIB: u64 = 1 << 30;
@@ -68,6 +68,9 @@ impl<'a> Case<'a> {
             Cause::EmptyTensor => code::for_empty_tensor(),
             Cause::SysvLimit => self.sysv_limits(),
             Cause::Orphans => vec![self.gc()],
+            Cause::NotSharedMemory if weigh::is_bus_error(self.sightings, self.measured) => {
+                vec![code::keep_mapped_files()]
+            }
             Cause::NotSharedMemory | Cause::LibraryFault | Cause::AgentLimited => Vec::new(),
         });
         fixes
@@ -113,9 +116,17 @@ impl<'a> Case<'a> {
         self.hinted("share_memory") || own.unwrap_or(false)
     }
 
+    /// Whether there is a process left to look at.
+    fn still_runs(&self) -> bool {
+        match self.measured.job {
+            Some(job) => job.ending == Ending::Running,
+            None => self.log.is_none() || self.measured.fds.is_some() || self.measured.mappings.is_some(),
+        }
+    }
+
     fn release_tensors(&self) -> Vec<Fix> {
         if !self.is_pytorch() {
-            return vec![code::close_what_is_done()];
+            return vec![code::close_what_is_done(self.still_runs())];
         }
         if self.shares_on_purpose() {
             return vec![code::share_one_buffer()];
@@ -207,17 +218,24 @@ impl<'a> Case<'a> {
     }
 
     fn for_removal(&self) -> Vec<Fix> {
-        let mut fixes = self.keep_ipc();
-        fixes.push(Fix::advice(
+        let mut others = vec![Fix::advice(
             "stop_cleaners",
             "Look for a cron job, a Slurm epilog or another job's script that empties /dev/shm, and have it run `shmwarden gc --apply` instead, which keeps what is in use",
-        ));
-        fixes.push(Fix::advice(
+        )];
+        others.extend(self.is_pytorch().then(code::file_descriptor_strategy));
+        let mut logind = self.keep_ipc();
+        logind.push(Fix::advice(
             "stay_logged_in",
             "If logind is the cause and you are not root, keep one login to the node open while the job runs",
         ));
-        fixes.extend(self.is_pytorch().then(code::file_descriptor_strategy));
-        fixes
+        let is_known = self.is_here && self.measured.shm_bytes.is_some();
+        match self.measured.remove_ipc {
+            Some(_) if is_known => [logind, others].concat(),
+            // The host's logind is out of sight, and reaches only a container that shares its /dev/shm.
+            _ if self.in_container() => [others, logind].concat(),
+            None if is_known || self.place == Place::HostedNotebook => others,
+            _ => [logind, others].concat(),
+        }
     }
 
     fn do_without_shm(&self) -> Fix {

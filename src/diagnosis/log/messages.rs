@@ -23,12 +23,15 @@ pub struct Message {
     #[serde(default)]
     pub(super) errno: Vec<Errno>,
     pub(super) before: Option<Pattern>,
+    pub(super) not_before: Option<Pattern>,
     pub(super) under: Option<Pattern>,
     #[serde(default)]
     pub(super) whole_line: bool,
     pub(super) path: Option<PathKind>,
     pub(super) bytes: Option<(u64, u64)>,
     pub(super) counter: Option<(u64, u64)>,
+    #[serde(default)]
+    pub bus_error: bool,
     #[serde(default)]
     pub role: Role,
     certain: Option<Cause>,
@@ -91,6 +94,16 @@ impl Message {
     pub fn causes(&self) -> impl Iterator<Item = (Cause, Certainty)> + '_ {
         let first = self.certain.or(self.likely).map(|cause| (cause, Certainty::Likely));
         first.into_iter().chain(self.possible.iter().map(|&cause| (cause, Certainty::Possible)))
+    }
+
+    /// Whether it is known by an errno, and not by any program's own words.
+    pub fn is_errno(&self) -> bool {
+        self.text.is_empty()
+    }
+
+    /// Whether it is an errno with nothing around it to say that a call failed.
+    pub fn is_bare_errno(&self) -> bool {
+        self.is_errno() && self.before.is_none() && self.under.is_none() && self.path.is_none()
     }
 
     /// Whether the text leaves no doubt, so that seeing a watched job print it confirms the cause.

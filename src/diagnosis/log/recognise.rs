@@ -17,6 +17,7 @@ const LONGEST_MESSAGE: usize = 500;
 const ERRNO_AFTER: usize = 60;
 const SAME_MESSAGE_BEFORE: usize = 140;
 const TRACEBACK_BEFORE: usize = 600;
+const RETRY_AFTER: usize = 1000;
 
 /// Words shorter than this could be part of others, so they must start and end where a word does.
 const SHORT_WORDS: usize = 12;
@@ -28,6 +29,10 @@ struct Shapes {
     source_file: Regex,
     source_code: Regex,
     carried_on: Regex,
+    retry: Regex,
+    housekeeper: Regex,
+    glob: Regex,
+    passed_test: Regex,
 }
 
 static SHAPES: LazyLock<Shapes> = LazyLock::new(|| Shapes {
@@ -41,6 +46,13 @@ static SHAPES: LazyLock<Shapes> = LazyLock::new(|| Shapes {
         r##"(?:^|\s)raise [\w.]+\(|errno\.$|^(?:-+>|\xe2\x9d\xb1) *\d+ |^\d+ (?:\W*#|[^:]*["'][^:]*$)"##,
     ),
     carried_on: compile(r"(?i)retrying|trying again|skipping|falling back|reducing (the )?batch|Warning: "),
+    // With a number, since a fatal error is often followed by the advice to try a smaller batch.
+    retry: compile(
+        r"(?:trying|reducing|halving|decreasing|lowering)(?:again|with|the|a|smaller)*batch_?size(?:to|of|from|[=:])?\d",
+    ),
+    housekeeper: compile(r"(?:rm|rmdir|ls|du|df|find|stat|chmod|chown|chgrp|lsof|fuser):[^:]*:$"),
+    glob: compile(r"/shm/[\w./-]*\*"),
+    passed_test: compile(r"[\])\w] (?:PASSED|SKIPPED|XFAIL)\b|^(?:PASSED|SKIPPED|XFAIL) | \.\.\. ok$"),
 });
 
 /// A window's text in both forms. Positions are in the dense one.
@@ -71,7 +83,7 @@ impl Text<'_> {
             let Some((end, sighting)) = self.matches(trigger, start) else { continue };
             match message.role {
                 Role::Hint => drop(log.hints.insert(&message.id)),
-                _ if self.is_source_code(start) => return end,
+                _ if self.is_source_code(start) || self.is_noise(start, &sighting) => return end,
                 _ => {
                     log.add(sighting);
                     return end;
@@ -110,6 +122,9 @@ impl Text<'_> {
                 return None;
             }
         }
+        if message.not_before.as_ref().is_some_and(|pattern| pattern.floating().is_match(behind(SAME_MESSAGE_BEFORE))) {
+            return None;
+        }
         let path = self.path(start..end, captures.is_none());
         if message.path.is_some_and(|wanted| !wanted.admits(path.as_ref().map(|path| path.kind))) {
             return None;
@@ -128,7 +143,7 @@ impl Text<'_> {
         let quote = self.quote(start..end);
         let sighting = Sighting {
             message,
-            role: role_of(message, &quote),
+            role: role_of(message, &quote, &self.dense[end..self.dense.len().min(end + RETRY_AFTER)]),
             line: position.0,
             position,
             quote,
@@ -245,6 +260,18 @@ impl Text<'_> {
         SHAPES.source_code.is_match(&self.window.text[line..at])
     }
 
+    /// A test's name, or a script that tidies /dev/shm and meets nothing, or what is not its own.
+    fn is_noise(&self, start: usize, sighting: &Sighting) -> bool {
+        let (message, quote) = (sighting.message, sighting.quote.as_bytes());
+        let from = start.saturating_sub(SAME_MESSAGE_BEFORE);
+        let by_housekeeper = || {
+            SHAPES.housekeeper.find(&self.dense[from..start]).is_some_and(|tool| self.is_word_edge(from + tool.start()))
+        };
+        let is_absent_or_closed = message.errno.iter().any(|errno| matches!(errno, Errno::Enoent | Errno::Eacces));
+        SHAPES.passed_test.is_match(quote)
+            || message.is_errno() && is_absent_or_closed && (by_housekeeper() || SHAPES.glob.is_match(quote))
+    }
+
     /// The lines that hold a message, or as much of them around it as is worth showing.
     fn quote(&self, message: Range<usize>) -> String {
         let (first, last) = (self.origins[message.start], self.origins[message.end - 1]);
@@ -258,9 +285,11 @@ impl Text<'_> {
 }
 
 /// Programs catch some errors and go on, such as a search for the largest batch that fits the GPU.
-fn role_of(message: &Message, quote: &str) -> Role {
-    let often_caught = message.text.is_empty() || message.proves(Cause::NotSharedMemory);
-    if message.role == Role::Error && often_caught && SHAPES.carried_on.is_match(quote.as_bytes()) {
+fn role_of(message: &Message, quote: &str, ahead: &[u8]) -> Role {
+    let is_elsewhere = message.proves(Cause::NotSharedMemory);
+    let caught = (message.is_errno() || is_elsewhere) && SHAPES.carried_on.is_match(quote.as_bytes())
+        || is_elsewhere && SHAPES.retry.is_match(ahead);
+    if message.role == Role::Error && caught {
         return Role::Warning;
     }
     message.role

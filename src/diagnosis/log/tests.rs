@@ -167,6 +167,14 @@ fn healthy_lines_are_not_errors() {
         "Could not load dynamic library 'libcudart.so.11.0'; dlerror: cannot open shared object file: No such file or directory",
         "killed 3 idle workers\n2 were killed",
         "mkdir: cannot create directory '/opt/logs': Permission denied",
+        "rm: cannot remove '/dev/shm/torch_1_2_3': Operation not permitted",
+        "/bin/ls: cannot access '/dev/shm/cache':\nNo such file or directory",
+        "du: cannot read directory '/dev/shm/alice': Permission denied",
+        "find: ‘/dev/shm/alice’: Permission denied",
+        "cat: '/dev/shm/torch_*': No such file or directory",
+        "test_handles[Too many open files] PASSED",
+        "pcieport 0000:00:01.0: PCIe Bus Error: severity=Corrected",
+        "D-Bus error: no session",
     ] {
         assert_eq!(ids(&scan(line)), [""; 0], "{line}");
     }

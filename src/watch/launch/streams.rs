@@ -45,6 +45,7 @@ pub struct Tap {
     pub is_log_file: bool,
     /// The watcher's own messages go to the same place.
     pub is_stderr: bool,
+    pub is_stdout: bool,
 }
 
 #[derive(Default)]
@@ -69,6 +70,7 @@ impl Streams {
         }
         streams.for_job[0] = if (out.dev(), out.ino()) == (err.dev(), err.ino()) {
             // Only one channel for both keeps their lines in order.
+            streams.taps.iter_mut().for_each(|tap| tap.is_stdout = true);
             streams.for_job[1].as_ref().map(OwnedFd::try_clone).transpose()?
         } else {
             streams.add(stdout, false)?
@@ -82,7 +84,7 @@ impl Streams {
         if kind.is_file()
             && let Ok(file) = read_behind(&destination)
         {
-            self.taps.push(Tap { file, is_log_file: true, is_stderr });
+            self.taps.push(Tap { file, is_log_file: true, is_stderr, is_stdout: !is_stderr });
             return Ok(None);
         }
         let (source, for_job, terminal) = if destination.is_terminal() {
@@ -99,7 +101,7 @@ impl Streams {
         let (copy, tap) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         self.relayed
             .push(Channel { stream: Relayed { source: source.into(), terminal, destination }, tap: tap.into() });
-        self.taps.push(Tap { file: copy.into(), is_log_file: false, is_stderr });
+        self.taps.push(Tap { file: copy.into(), is_log_file: false, is_stderr, is_stdout: !is_stderr });
         Ok(Some(for_job))
     }
 }

@@ -49,6 +49,8 @@ pub fn measure(
             // What is in shmwarden's own /dev/shm says nothing of a container that the job started.
             (measured.files, measured.absent_files) = Default::default();
         }
+        measured.vanished_files =
+            measured.absent_files.iter().filter(|&name| shm.seen_names.contains(name)).cloned().collect();
     }
     measured.files.extend(new_files.iter().filter_map(shm_file));
 

@@ -51,6 +51,8 @@ pub enum News<'a> {
     Ended {
         report: &'a Report,
         just_told: bool,
+        /// Whether standard output and standard error may have stopped in the middle of a line.
+        mid_line: [bool; 2],
     },
 }
 
@@ -102,6 +104,8 @@ pub fn watch(post: Post, catalogue: Catalogue, client: &dyn Client) {
     };
     watcher.sampler.let_file_times_catch_up();
     post.link.send(Progress::Ready);
+    // Until the first event, which follows the exec, the job is still a copy of the supervisor.
+    while !post.is_replacement && matches!(post.link.receive(Duration::from_secs(60)), Ok(None)) {}
     let mut job_runs = true;
     loop {
         let mut sources = vec![post.link.as_fd()];
@@ -207,7 +211,8 @@ impl Watcher<'_> {
         let report = self.report(ending);
         let just_told = self.output.bytes_since_speaking < SCREENFUL
             && report.diagnosis.findings.first().is_some_and(|first| self.told.last() == Some(&first.cause));
-        self.output.say(self.client.tell(News::Ended { report: &report, just_told }));
+        let mid_line = self.output.mid_line();
+        self.output.say(self.client.tell(News::Ended { report: &report, just_told, mid_line }));
     }
 
     fn measure(&mut self, log: &Log, new_files: &[Segment], ending: Ending) -> Measured {

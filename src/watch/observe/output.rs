@@ -21,7 +21,6 @@ pub struct Output<'a> {
     changes: Option<File>,
     /// What the job has printed since the watcher last spoke.
     pub bytes_since_speaking: usize,
-    mid_line: bool,
     /// The watcher's own words, which it will meet again in a log file.
     echoes: Vec<Vec<u8>>,
 }
@@ -32,6 +31,7 @@ struct Stream<'a> {
     chunk: Vec<u8>,
     length: usize,
     ended: bool,
+    mid_line: bool,
 }
 
 impl<'a> Output<'a> {
@@ -46,11 +46,17 @@ impl<'a> Output<'a> {
         Self {
             streams: taps
                 .iter()
-                .map(|tap| Stream { tap, scanner: LogScanner::new(), chunk: vec![0; CHUNK], length: 0, ended: false })
+                .map(|tap| Stream {
+                    tap,
+                    scanner: LogScanner::new(),
+                    chunk: vec![0; CHUNK],
+                    length: 0,
+                    ended: false,
+                    mid_line: false,
+                })
                 .collect(),
             changes: taps.iter().any(|tap| tap.is_log_file).then(follow_files).flatten(),
             bytes_since_speaking: 0,
-            mid_line: false,
             echoes: Vec::new(),
         }
     }
@@ -80,8 +86,8 @@ impl<'a> Output<'a> {
     pub fn scan(&mut self) {
         for stream in &mut self.streams {
             let mut bytes = &stream.chunk[..stream.length];
+            stream.mid_line = bytes.last().map_or(stream.mid_line, |&last| last != b'\n');
             if stream.tap.is_stderr {
-                self.mid_line = bytes.last().map_or(self.mid_line, |&last| last != b'\n');
                 self.echoes.retain(|echo| {
                     let Some(start) = memchr::memmem::find(bytes, echo) else { return true };
                     stream.scanner.feed(&bytes[..start]);
@@ -109,6 +115,13 @@ impl<'a> Output<'a> {
         }
     }
 
+    /// Whether standard output and standard error stand in the middle of a line, as one that is not read may.
+    pub fn mid_line(&self) -> [bool; 2] {
+        let of =
+            |is_it: fn(&Tap) -> bool| self.streams.iter().find(|one| is_it(one.tap)).is_none_or(|one| one.mid_line);
+        [of(|tap| tap.is_stdout), of(|tap| tap.is_stderr)]
+    }
+
     pub fn log(&self) -> Log {
         let mut log = Log::default();
         self.streams.iter().for_each(|stream| log.merge(stream.scanner.log()));
@@ -121,7 +134,7 @@ impl<'a> Output<'a> {
             return;
         }
         self.catch_up();
-        if std::mem::take(&mut self.mid_line) {
+        if self.streams.iter_mut().any(|stream| stream.tap.is_stderr && std::mem::take(&mut stream.mid_line)) {
             words.insert(0, b'\n');
         }
         let _ = io::stderr().write_all(&words);

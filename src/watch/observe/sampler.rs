@@ -32,6 +32,7 @@ const RECOUNT_INTERVAL: Duration = Duration::from_millis(200);
 /// A census of more files, descriptors and mappings than this would blind the watcher for too long.
 const LARGEST_CENSUS: u64 = leftovers::MOST_FILES as u64;
 const MOST_MOUNTS: usize = 8;
+const MOST_NAMES: usize = 4096;
 
 pub struct Sampler {
     pub started: WallTime,
@@ -212,13 +213,16 @@ impl Sampler {
             return None;
         }
         let mut held = Held::new(shm.mount.device);
-        for file in leftovers::new_files(self, shm) {
+        let files = leftovers::new_files(self, shm);
+        for file in &files {
             held.add(file.id.device, file.id.inode, file.facts?.size_bytes, file.known_bytes());
         }
         let limit = self.memory.node.max_map_count;
         self.tree.members.values_mut().for_each(|member| member.inspect_fds(Some(&mut held)));
         self.tree.members.values_mut().for_each(|member| member.count_mappings(limit, Some(&mut held)));
         let shm = &mut self.mounts[index];
+        let room = MOST_NAMES - shm.seen_names.len();
+        shm.seen_names.extend(files.iter().take(room).map(|file| file.name.text().into()));
         let total = shm.look()?.min(before);
         shm.share.note_census(held.bytes(), total, peak_before, Instant::now());
         shm.largest_segment_bytes = shm.largest_segment_bytes.max(held.largest_bytes);

@@ -8,7 +8,7 @@
 use std::time::{Duration, Instant};
 
 use super::climb::Climb;
-use crate::model::{Mount, Route};
+use crate::model::{HashSet, Mount, Route};
 use crate::probe::route::OpenTmpfs;
 
 /// The least difference that is not put down to the census's own error.
@@ -23,6 +23,8 @@ pub struct Shm {
     pub inodes_at_start: Option<u64>,
     pub share: Share,
     pub largest_segment_bytes: u64,
+    /// Names that a census found, as proof that a missing file once existed.
+    pub seen_names: HashSet<String>,
 }
 
 impl Shm {
@@ -38,6 +40,7 @@ impl Shm {
             inodes_at_start: inodes.map(|inodes| inodes.used),
             share,
             largest_segment_bytes: 0,
+            seen_names: HashSet::default(),
         };
         shm.look();
         shm

@@ -114,3 +114,40 @@ fn impossible_figures_are_refused() {
         }
     });
 }
+
+#[test]
+fn what_does_not_fit_gets_the_limit_in_the_way_and_a_way_out() {
+    sandbox::run(|| {
+        for (flags, short_of, words) in [
+            ("--shm-size 64m --batch-bytes 147MiB", "shm", "No worker fits: one takes 588 MiB."),
+            ("--workers 1 --batch-bytes 147MiB --place notebook", "shm", "/dev/shm is too small"),
+            ("--batch-bytes 1MiB --tensors 10000", "open_fds", "one keeps 40,000 files open"),
+            ("--workers 64 --batch-bytes 1TiB --ranks 8 --place docker", "memory", "too little memory"),
+        ] {
+            let size = |more| shell(&format!("ulimit -Sn 1024; shmwarden size {flags} {more}"));
+            let (result, text) = (json_from(&size("--json")), String::from_utf8(size("").stdout).unwrap());
+            assert!(result["fits"] == false && result["short_of"] == short_of, "{flags}: {result:#}");
+            assert!(text.contains(words) && text.contains("num_workers="), "{text}");
+            assert!(short_of == "shm" || !text.contains("--shm-size"), "{text}");
+        }
+        assert_eq!(json(&["size", "--workers", "0", "--batch-bytes", "147MiB"])["fits"], true);
+        let text = stdout_of(&mut shmwarden(&["size", "--shm-size", "8g", "--batch-bytes", "147MiB"]));
+        assert!(text.contains("no room to spare") && text.contains("keeps are extra"), "{text}");
+    });
+}
+
+#[test]
+fn a_small_size_without_a_unit_gets_a_hint_and_an_answer() {
+    sandbox::run(|| {
+        for (flags, hint) in
+            [("--batch-bytes 147", "147MiB"), ("--batch-bytes 1MiB --shm-size 8", "8GiB"), ("--batch-bytes 147B", "")]
+        {
+            let output = shell(&format!("shmwarden size {flags}"));
+            let [text, said] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+            assert!(output.status.success() && said.contains(hint) && said.is_empty() == hint.is_empty(), "{said}");
+            let rows = text.lines().skip_while(|line| !line.starts_with("The most")).skip(1).take(4);
+            let columns = Vec::from_iter(rows.map(|row| row.find(char::is_alphabetic)));
+            assert!(columns.iter().all(|column| *column == columns[0]), "{text}");
+        }
+    });
+}

@@ -5,9 +5,11 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::failure::{Failure, Outcome};
+use super::filters::allows;
 use super::options::{ConfigFlag, JsonFlag, RowFlags};
 use super::output::{self, HEADING, QUIET};
 use super::table::{Cell, Column, Table};
+use crate::config::Glob;
 use crate::forecast::History;
 use crate::incidents::{self, Incident};
 use crate::model::{Cause, Pid, WallTime};
@@ -22,9 +24,9 @@ pub struct Args {
     /// Only those of the last DURATION, such as 2h
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     since: Option<Duration>,
-    /// Only those of this workload, or of this batch job's number
-    #[arg(long, value_name = "NAME")]
-    workload: Option<String>,
+    /// Only those of this workload: its name, pod, container or job number, or a pattern such as 'vision/*'
+    #[arg(long, short, value_name = "NAME")]
+    workload: Vec<Glob>,
     /// Only those with this cause, such as memory_limit
     #[arg(long, value_parser = parse_cause)]
     cause: Option<Cause>,
@@ -53,8 +55,7 @@ impl Args {
         self.since.is_none_or(|since| now.since(incident.time) <= since)
             && self.cause.is_none_or(|cause| cause == incident.cause)
             && self.pid.is_none_or(|pid| Some(pid) == incident.party.pid())
-            && (self.workload.as_ref())
-                .is_none_or(|name| workload.is_some_and(|id| [&id.name, &id.hpc_job].contains(&name)))
+            && allows(&self.workload, |name| workload.is_some_and(|id| name.matches_workload(id)))
     }
 }
 

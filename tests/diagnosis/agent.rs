@@ -21,6 +21,8 @@ fn an_incident_confirms_what_the_machine_no_longer_shows() {
         assert!(result["findings"][0]["evidence"].to_string().contains("The agent recorded"), "{result:#}");
         assert_first(&explain("--offline"), "shm_full", "likely");
 
+        assert_eq!(json_from(&shell("shmwarden incidents --json -w 'nobody/*'"))["incidents"], serde_json::json!([]));
+
         // Its records outlast it.
         agent.job.signal(nix::sys::signal::SIGTERM);
         agent.job.wait();

@@ -151,7 +151,7 @@ fn strip_prefixes(mut line: &[u8]) -> (Option<u64>, &[u8]) {
     loop {
         line = trim_frame(line);
         let Some(prefix) = PREFIXES.any.find(line) else { return (writer, line) };
-        let names_writer = !PREFIXES.stamp.is_match(line) && !(writer.is_some() && PREFIXES.library.is_match(line));
+        let names_writer = !(PREFIXES.stamp.is_match(line) || writer.is_some() && PREFIXES.library.is_match(line));
         if names_writer {
             let mix = |hash: u64, byte: &u8| hash.wrapping_mul(10).wrapping_add((*byte).into());
             writer = Some(prefix.as_bytes().trim_ascii().iter().fold(writer.unwrap_or(0), mix));

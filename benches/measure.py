@@ -80,7 +80,9 @@ def watch_scrapes(watchers: Mapping[str, Agent], seconds: int) -> None:
     """Scrapes so often that some fall within every inventory, and that the oldest data is seen."""
     exporters = {**watchers, "peer": node_exporter()}
     times: dict[str, list[float]] = {name: [] for name in exporters}
-    ages: dict[tuple[str, str], list[float]] = {(data, name): [] for data in ("holders", "listing") for name in watchers}
+    ages: dict[tuple[str, str], list[float]] = {
+        (data, name): [] for data in ("holders", "listing") for name in watchers
+    }
     for _ in every(0.13, int(seconds / 0.13)):
         for name, exporter in exporters.items():
             scrape = exporter.scrape()

@@ -16,18 +16,18 @@ const LEAST_PART: f64 = 0.1;
 const LEAD: f64 = 1.5;
 
 #[derive(Clone, Copy)]
-pub enum Question {
-    WhoGrows(Growth),
-    WhoHasMost,
+pub enum Who {
+    Grows(Growth),
+    HasMost,
     /// Who gained most in the last half minute, even if it has ended since.
-    WhoSurged,
+    Surged,
 }
 
 pub struct Search<'a> {
     pub shares: &'a Shares,
     pub snapshot: &'a Snapshot,
     pub limit: &'a Limit,
-    pub question: Question,
+    pub question: Who,
     pub previous: Option<&'a Party>,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Search<'a> {
 
     /// Whether most of what `party` gains is shared memory.
     pub fn gains_shared_memory(&self, party: &Party) -> bool {
-        let Question::WhoGrows(growth) = self.question else { return false };
+        let Who::Grows(growth) = self.question else { return false };
         let keys = [party.workload.clone().map(SubjectKey::Workload), party.process.map(SubjectKey::Process)];
         let share = keys.iter().flatten().find_map(|key| self.shares.get(Measure::SharedMemory, key));
         share.is_some_and(|share| share.rate(growth.span_seconds) >= 0.5 * growth.per_second)
@@ -80,10 +80,7 @@ impl<'a> Search<'a> {
             .or(mount.workload.as_ref())
             // The only workload there is may have started after the files were left, unless they still grow.
             .or_else(|| {
-                workloads
-                    .first()
-                    .copied()
-                    .filter(|_| workloads.len() == 1 && !matches!(self.question, Question::WhoHasMost))
+                workloads.first().copied().filter(|_| workloads.len() == 1 && !matches!(self.question, Who::HasMost))
             });
         Party { workload: workload.cloned(), ..Party::of_user(uid, self.snapshot) }
     }
@@ -135,10 +132,10 @@ impl<'a> Search<'a> {
         let used = self.limit.usage.used as f64;
         let (part, score) = match self.question {
             // The last straw can be small.
-            Question::WhoSurged => (10.0 * share.surge() / used, share.surge()),
+            Who::Surged => (10.0 * share.surge() / used, share.surge()),
             _ if share.amount == 0 => return None,
-            Question::WhoHasMost => (share.amount as f64 / used, share.amount as f64),
-            Question::WhoGrows(growth) => {
+            Who::HasMost => (share.amount as f64 / used, share.amount as f64),
+            Who::Grows(growth) => {
                 (share.rate(growth.span_seconds) / growth.per_second, share.steady_rate(growth.span_seconds))
             }
         };

@@ -29,7 +29,7 @@ pub use recent::Recent;
 pub use tally::Measure;
 
 use crate::model::{Cause, HashMap, Limit, Mount, ProcessId, Resource, Scope, Snapshot, WorkloadId};
-use culprit::{Question, Search};
+use culprit::{Search, Who};
 use processes::{Growing, ProcessTrends};
 use shares::Shares;
 use track::Track;
@@ -99,7 +99,7 @@ impl Forecaster {
         let in_sight: u64 = shares.filter(|share| share.subject.as_process().is_none()).map(|share| share.amount).sum();
         // Where much came and went between two inventories, whoever has most is only a bystander.
         let is_explained = in_sight >= limit.usage.used / 10 * 9;
-        ask(Question::WhoSurged).or_else(|| ask(Question::WhoHasMost).filter(|_| is_explained))
+        ask(Who::Surged).or_else(|| ask(Who::HasMost).filter(|_| is_explained))
     }
 
     /// The most that each process, and each owner of unheld files, had in the last 10 to 20

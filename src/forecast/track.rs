@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::culprit::{Question, Search};
+use super::culprit::{Search, Who};
 use super::processes::Growing;
 use super::recent::Recent;
 use super::shares::Shares;
@@ -119,7 +119,7 @@ impl Track {
         }
         // Having most is no evidence of growing.
         let previous = self.culprit.take().filter(|_| same_question || !growing);
-        let question = growth.map_or(Question::WhoHasMost, Question::WhoGrows);
+        let question = growth.map_or(Who::HasMost, Who::Grows);
         let search = Search { shares, snapshot, limit, question, previous: previous.as_ref() };
         let found = search.culprit();
         if matches!(limit.resource, Resource::CgroupMemory | Resource::NodeMemory) {

@@ -41,7 +41,6 @@ impl Judgement {
 
 /// An object that has passed every test but the kernel's. Only this module can make one.
 #[derive(Clone, Debug)]
-#[expect(clippy::manual_non_exhaustive, reason = "the attribute would not bind this crate")]
 pub struct Candidate {
     pub object: Object,
     pub rule: RuleId,

@@ -97,6 +97,28 @@ fn pdb_edits_lines_and_pages_help() {
 }
 
 #[test]
+fn a_line_editor_that_starts_as_a_pager_ends_gets_its_keys() {
+    let script = "
+import termios, tty
+before_pager = termios.tcgetattr(1)
+tty.setcbreak(1)
+while termios.tcgetattr(0)[3] & termios.ICANON:
+    time.sleep(0.01)
+time.sleep(0.2)
+before_editor = termios.tcgetattr(0)
+termios.tcsetattr(0, termios.TCSANOW, [before_editor[0] & ~termios.ICRNL, *before_editor[1:]])
+termios.tcsetattr(1, termios.TCSANOW, before_pager)
+print('prompt')
+print('got', os.read(0, 1))
+termios.tcsetattr(0, termios.TCSANOW, before_editor)";
+    in_terminal("", script, |terminal| {
+        terminal.wait_for("prompt");
+        terminal.press(&["Enter"]);
+        terminal.wait_for(r"got b'\r'");
+    });
+}
+
+#[test]
 fn an_interactive_shell_has_job_control() {
     in_terminal("", "", |terminal| {
         terminal.wait_for("succeeded");

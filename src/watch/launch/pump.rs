@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileTypeExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::libc::PIPE_BUF;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -21,18 +21,21 @@ const CHUNK: usize = 64 << 10;
 const FLUSH_BYTES: usize = 1 << 20;
 /// Nothing announces that a terminal's modes have changed.
 const TERMINAL_INTERVAL: Duration = Duration::from_millis(40);
+/// A program gives its modes up just after its last output, and the next one starts soon after.
+const INTERVAL_AFTER_OUTPUT: Duration = Duration::from_millis(1);
 
 pub struct Pump<'a> {
     stream: &'a Relayed,
     mirror: Option<Mirror<'a>>,
     to_pipe: bool,
     chunk: Vec<u8>,
+    last_output: Instant,
 }
 
 impl<'a> Pump<'a> {
     pub fn new(stream: &'a Relayed) -> Self {
         let to_pipe = stream.destination.metadata().is_ok_and(|facts| facts.file_type().is_fifo());
-        Self { stream, mirror: Mirror::new(stream), to_pipe, chunk: vec![0; CHUNK] }
+        Self { stream, mirror: Mirror::new(stream), to_pipe, chunk: vec![0; CHUNK], last_output: Instant::now() }
     }
 
     /// Waits for output or for `interruption`, and passes on what came. Breaks when either side has
@@ -46,11 +49,15 @@ impl<'a> Pump<'a> {
             PollFd::new(backlog.tap.as_fd(), PollFlags::POLLOUT),
         ];
         let count = polled.len() - usize::from(backlog.is_empty());
-        let _ = poll(&mut polled[..count], timeout(self.mirror.as_ref().map(|_| TERMINAL_INTERVAL)));
+        let interval = self.mirror.as_ref().map(|mirror| {
+            let may_be_ending = mirror.is_altered() && self.last_output.elapsed() < TERMINAL_INTERVAL;
+            if may_be_ending { INTERVAL_AFTER_OUTPUT } else { TERMINAL_INTERVAL }
+        });
+        let _ = poll(&mut polled[..count], timeout(interval));
         if polled[0].any() == Some(true) {
             return Break(());
         }
-        self.copy(job, backlog)?;
+        self.copy(job, backlog, false)?;
         Continue(())
     }
 
@@ -58,7 +65,7 @@ impl<'a> Pump<'a> {
     pub fn flush(&mut self, job: Option<Pid>, backlog: &mut Backlog) -> ControlFlow<()> {
         let mut copied = 0;
         while copied <= FLUSH_BYTES {
-            match self.copy(job, backlog)? {
+            match self.copy(job, backlog, true)? {
                 0 => break,
                 length => copied += length,
             }
@@ -66,17 +73,20 @@ impl<'a> Pump<'a> {
         Continue(())
     }
 
-    fn copy(&mut self, job: Option<Pid>, backlog: &mut Backlog) -> ControlFlow<(), usize> {
-        let read = (&self.stream.source).read(&mut self.chunk);
+    fn copy(&mut self, job: Option<Pid>, backlog: &mut Backlog, flushing: bool) -> ControlFlow<(), usize> {
+        let read = match (&self.stream.source).read(&mut self.chunk) {
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Continue(0),
+            Ok(0) | Err(_) => Break(()),
+            Ok(length) => Continue(length),
+        };
         // After the read, so that modes set before this output apply to it.
         if let Some(mirror) = &mut self.mirror {
-            mirror.update(job);
+            mirror.update(job, flushing || read.is_break());
         }
-        let length = match read {
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => 0,
-            Ok(0) | Err(_) => return Break(()),
-            Ok(length) => length,
-        };
+        let length = read?;
+        if length > 0 {
+            self.last_output = Instant::now();
+        }
         let delivery = self.deliver(&self.chunk[..length]);
         backlog.add(&self.chunk[..length]);
         delivery.map_continue(|()| length)

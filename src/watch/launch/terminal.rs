@@ -38,6 +38,9 @@ pub struct Mirror<'a> {
     path: &'a Path,
     /// The stand-in's modes when they were last carried over.
     modes: Termios,
+    first_modes: Termios,
+    /// The real terminal's modes just after that.
+    left: Option<Termios>,
     /// The real terminal, opened not to block, if it is the controlling one.
     keyboard: Option<File>,
 }
@@ -45,15 +48,22 @@ pub struct Mirror<'a> {
 impl<'a> Mirror<'a> {
     pub fn new(stream: &'a Relayed) -> Option<Self> {
         let keyboard = tcgetpgrp(&stream.destination).ok().and_then(|_| open_without_blocking("/dev/tty".as_ref()));
-        Some(Self { stream, path: stream.terminal.as_deref()?, modes: tcgetattr(&stream.source).ok()?, keyboard })
+        let (path, modes) = (stream.terminal.as_deref()?, tcgetattr(&stream.source).ok()?);
+        Some(Self { stream, path, first_modes: modes.clone(), modes, left: None, keyboard })
     }
 
-    pub fn update(&mut self, job: Option<Pid>) {
+    /// A program has set modes on the stand-in, and may give them up at any moment.
+    pub fn is_altered(&self) -> bool {
+        self.modes != self.first_modes
+    }
+
+    /// `at_end` says that there may be no later chance.
+    pub fn update(&mut self, job: Option<Pid>, at_end: bool) {
         self.copy_size();
         // In the background the terminal is another program's.
         let is_ours = |group| group == getpgrp() || job.is_some_and(|job| getpgid(Some(job)) == Ok(group));
         if tcgetpgrp(&self.stream.destination).ok().is_none_or(is_ours) {
-            let _ = self.copy_modes();
+            let _ = self.copy_modes(at_end);
             self.pass_keys();
         }
     }
@@ -70,12 +80,17 @@ impl<'a> Mirror<'a> {
     }
 
     /// Carries over only what changed, since the job may set other modes through its input.
-    fn copy_modes(&mut self) -> nix::Result<()> {
+    fn copy_modes(&mut self, at_end: bool) -> nix::Result<()> {
         let (old, new) = (&self.modes, tcgetattr(&self.stream.source)?);
         if new == *old {
             return Ok(());
         }
         let mut real = tcgetattr(&self.stream.destination)?;
+        // A pager has ended, and a line editor took the real terminal before that was noticed. It
+        // would wait for ever if the pager's parting modes came on top of its own.
+        if !at_end && new == self.first_modes && self.left.as_ref().is_some_and(|left| *left != real) {
+            return Ok(());
+        }
         real.input_flags ^= (real.input_flags ^ new.input_flags) & (old.input_flags ^ new.input_flags);
         real.local_flags ^= (real.local_flags ^ new.local_flags) & (old.local_flags ^ new.local_flags);
         let changed = (old.output_flags ^ new.output_flags) - OutputFlags::OPOST;
@@ -86,7 +101,9 @@ impl<'a> Mirror<'a> {
             }
         }
         self.modes = new;
-        tcsetattr(&self.stream.destination, SetArg::TCSANOW, &real)
+        tcsetattr(&self.stream.destination, SetArg::TCSANOW, &real)?;
+        self.left = tcgetattr(&self.stream.destination).ok();
+        Ok(())
     }
 
     /// Hands typed keys to a program that waits for them on the stand-in, and takes none otherwise.

@@ -35,6 +35,9 @@ GREEDY = "import time; time.sleep(6); kept = [bytearray(b'x') * (1 << 20) for _ 
 
 
 def start_agents():
+    # A debug build under emulation is hundreds of times slower, so the default budget would buy no inventory.
+    os.makedirs("/etc/shmwarden", exist_ok=True)
+    Path("/etc/shmwarden/config.toml").write_text("[scan]\ncpu_percent = 15\n")
     subprocess.run(["systemd-run", "--quiet", "--unit=agent", "shmwarden", "serve"], check=True)
     procfs = ["shmwarden", "serve", "--probe=procfs", "--web.listen-address=127.0.0.1:10747"]
     subprocess.Popen(procfs, env={**os.environ, **PROCFS_AGENT}, stdout=subprocess.DEVNULL)

@@ -47,11 +47,13 @@ mount -o remount,size=400m /dev/shm
 eventually "and resumes it afterwards" node_is idle
 scontrol update NodeName=guest State=drain Reason='new fan'
 /usr/share/shmwarden/slurm/health-check
-check "it leaves another's drain alone" drain_reason_is 'new fan'
+sleep 25
+check "it leaves another's drain alone, also when slurmd runs it" drain_reason_is 'new fan'
+scontrol update NodeName=guest State=resume
 
 sed -i '/^Epilog=/d' /etc/slurm/slurm.conf
 systemctl restart slurmctld slurmd
-eventually "Slurm is back without the epilog" scontrol update NodeName=guest State=resume
+eventually "Slurm is back without the epilog" node_is idle
 configure_gc enforce
 add_drop_in enforce.conf
 job=$(submit)

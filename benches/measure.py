@@ -26,6 +26,8 @@ from programs import (
 
 SEGMENTS = 19_200 * int(os.environ.get("SHMWARDEN_SCALE", "1"))
 SCRAPE_INTERVAL = 15
+# The agent looks more closely at processes in their first minute, and here all are that young.
+WARM_UP = 60
 
 
 def report(measure: str, subject: str, value: float) -> None:
@@ -118,7 +120,7 @@ def race(watchers: Mapping[str, Agent]) -> dict[str, float]:
 def steady() -> None:
     Node().get_busy()
     watchers, peer = agents(), process_exporter()
-    time.sleep(10)
+    time.sleep(WARM_UP)
     watch_cost("busy", {**watchers, "peer": peer}, scrapes=8)
     peer.end()
     watch_scrapes(watchers, seconds=90)
@@ -130,7 +132,7 @@ def steady() -> None:
 def idle() -> None:
     Node()
     exporters = {**agents(), "peer": process_exporter()}
-    time.sleep(10)
+    time.sleep(WARM_UP)
     watch_cost("idle", exporters, scrapes=3)
 
 

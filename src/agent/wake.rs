@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use notify::{Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::shared::Shared;
-use crate::model::{Device, HashMap, Mount, Usage};
+use crate::model::{Device, HashMap, Mount, Usage, WallTime};
 use crate::probe::route;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -22,7 +22,8 @@ const MOST_WATCHES: usize = 128;
 
 struct Watched {
     device: Device,
-    totals: [Option<Usage>; 2],
+    /// Its totals and its time of change, at the last look.
+    state: Option<([Option<Usage>; 2], WallTime)>,
     armed: bool,
     not_before: Instant,
 }
@@ -68,10 +69,10 @@ impl Waker {
         for mount in mounts.iter().filter(|mount| !mount.behind_link).take(MOST_WATCHES) {
             let path = PathBuf::from(route::root_path(mount.route.through));
             let path = path.join(mount.route.path.strip_prefix("/").unwrap_or(&mount.route.path));
-            let totals = [mount.bytes, mount.inodes];
-            let fresh = Watched { device: mount.device, totals: [None; 2], armed: false, not_before: Instant::now() };
+            let state = ([mount.bytes, mount.inodes], mount.changed);
+            let fresh = Watched { device: mount.device, state: None, armed: false, not_before: Instant::now() };
             let mut watched = Watched { device: mount.device, ..earlier.remove(&path).unwrap_or(fresh) };
-            let still = std::mem::replace(&mut watched.totals, totals) == totals;
+            let still = watched.state.replace(state) == Some(state);
             if still && !watched.armed && Instant::now() >= watched.not_before {
                 watched.armed = self.watcher.watch(&path, RecursiveMode::NonRecursive).is_ok();
             }

@@ -53,7 +53,7 @@ impl Default for Scan {
     fn default() -> Self {
         Self {
             inventory_interval: Span(Duration::from_secs(5)),
-            cpu_percent: 1.5,
+            cpu_percent: 2.0,
             extra_mounts: Vec::new(),
             docker_roots: vec!["/var/lib/docker".into()],
             max_files_per_user: 200_000,

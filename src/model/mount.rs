@@ -58,6 +58,8 @@ pub struct Mount {
     pub workload: Option<Arc<WorkloadId>>,
     /// tmpfs has birth times from Linux 5.18.
     pub born: Option<WallTime>,
+    /// When a name in its root last came or went.
+    pub changed: WallTime,
     /// `None` for a mount without a limit, whose usage the kernel does not count.
     pub bytes: Option<Usage>,
     pub inodes: Option<Usage>,

@@ -68,8 +68,8 @@ pub fn recount(processes: &mut Processes, max_map_count: Option<u64>, guard: &mu
     let mut due: Vec<_> = processes.tracked.values().filter_map(rank).collect();
     due.sort_unstable();
 
-    let allowance = Allowance::new(Some(CPU_EACH_TICK));
-    let count = move |id| allowance.spend(|| ProcessFolder::open_exactly(id)?.count_mappings());
+    let allowance = Allowance::new(CPU_EACH_TICK);
+    let count = move |id| allowance.spend(false, || ProcessFolder::open_exactly(id)?.count_mappings());
     for (id, result) in guard.run(due.into_iter().map(|(_, id)| (id, id)), count) {
         if let (Some(Some((count, cost))), Some(tracked)) = (result, processes.get_mut(id)) {
             tracked.record_mappings(count.ok(), cost, now);

@@ -13,6 +13,7 @@ mod mounts;
 pub mod node;
 mod pacing;
 pub mod proc;
+mod process_reading;
 mod processes;
 pub mod route;
 mod scanner;

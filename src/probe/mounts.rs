@@ -177,8 +177,17 @@ fn open_first(device: Device, routes: Vec<Route>) -> std::io::Result<Option<Moun
     let mut result = Ok(None);
     for route in routes {
         match OpenTmpfs::open(&route) {
-            Ok(Some(OpenTmpfs { device: found, behind_link, born, bytes, inodes, .. })) if found == device => {
-                return Ok(Some(Mount { device, route, behind_link, born, bytes, inodes, ..Mount::default() }));
+            Ok(Some(OpenTmpfs { device: found, behind_link, born, changed, bytes, inodes, .. })) if found == device => {
+                return Ok(Some(Mount {
+                    device,
+                    route,
+                    behind_link,
+                    born,
+                    changed,
+                    bytes,
+                    inodes,
+                    ..Mount::default()
+                }));
             }
             Err(error) if !sys::is_gone(&error) => result = Err(error),
             _ => {}

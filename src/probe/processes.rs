@@ -5,19 +5,23 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::fs::CWD;
+
 use super::bpf::{Iterators, Task};
 use super::guard::Guard;
 use super::mapping_counts::CountHistory;
-use super::proc::{self, ProcessFolder};
-use super::route::OpenTmpfs;
+use super::proc::{self, PidList};
+use super::process_reading::{Job, Read, Reading, read};
 use super::sys::{self, FileStatus};
 use super::tasks::{Details, Marks};
 use super::{Depth, ProbeError};
-use crate::model::{Exit, Pid, Process, ProcessId, ShmMount, Uid};
+use crate::model::{Exit, Pid, Process, ProcessId, Uid};
 use crate::text;
 
-/// Others can change a process's cgroup and limits while it sleeps, so even then it is read this often.
 const LONGEST_DETAILS_AGE: Duration = Duration::from_secs(60);
+/// Others can change a process's cgroup and limits while it sleeps. So /proc is asked even then, but
+/// after this many times the usual wait.
+const WAITS_WHILE_ASLEEP: u32 = 4;
 /// An exited process may still have to be matched to a file that no listing has shown yet.
 const EXITS_KEPT_FOR: Duration = Duration::from_secs(180);
 const MOST_EXITS_KEPT: usize = 2048;
@@ -31,9 +35,24 @@ pub struct Tracked {
     pub counts: CountHistory,
     /// Present if BPF supplies its figures, the count of mappings among them.
     pub marks: Option<Marks>,
-    details_due: Duration,
+    details_read: Duration,
     /// It has run since its details were read, so it may have another title or another /dev/shm.
     stale_details: bool,
+}
+
+impl Tracked {
+    fn are_details_due(&self, has_run: bool, depth: Depth, now: Duration) -> bool {
+        // A process sets itself up when it is young, so it is read again each time its age doubles.
+        // The pid spreads the later reads over the seconds.
+        let id = self.process.id;
+        let longest = LONGEST_DETAILS_AGE - Duration::from_secs((id.pid % 16).into());
+        let wait = self.details_read.saturating_sub(id.started()).min(longest);
+        match has_run || self.stale_details {
+            true => depth == Depth::Thorough || now >= self.details_read + wait,
+            // BPF's marks show what others do to it.
+            false => self.marks.is_none() && now >= self.details_read + wait * WAITS_WHILE_ASLEEP,
+        }
+    }
 }
 
 pub struct Processes {
@@ -46,27 +65,8 @@ pub struct Processes {
     /// System calls go by this process's own pids, which /proc may not share.
     pub pids_are_own: bool,
     pub iterators: Option<Arc<Iterators>>,
+    pid_list: PidList,
     guard: Guard<Pid>,
-}
-
-struct Job {
-    pid: Pid,
-    cpu: Option<Duration>,
-    known: Option<Arc<Process>>,
-    with_details: bool,
-    task: Option<Box<Task>>,
-}
-
-enum Reading {
-    Process(Read),
-    KernelThread,
-}
-
-struct Read {
-    process: Arc<Process>,
-    thread: Pid,
-    with_details: bool,
-    marks: Option<Marks>,
 }
 
 impl Processes {
@@ -79,6 +79,7 @@ impl Processes {
             watched_since: sys::now().uptime,
             pids_are_own,
             iterators: iterators.map(Arc::new),
+            pid_list: PidList::default(),
             guard: Guard::default(),
         }
     }
@@ -96,6 +97,9 @@ impl Processes {
         let tasks = self.iterators.as_ref().and_then(|iterators| iterators.tasks().ok());
         let pids = match &tasks {
             Some(tasks) => tasks.iter().map(|task| task.pid).collect(),
+            None if depth == Depth::Routine && self.pids_are_own => {
+                self.pid_list.read(now).map_err(ProbeError::Proc)?
+            }
             None => proc::pids().map_err(ProbeError::Proc)?,
         };
         if pids.is_empty() {
@@ -133,8 +137,7 @@ impl Processes {
             return (!same_kernel_thread).then_some(Job { pid, cpu, known: None, with_details: true, task: None });
         };
         let has_run = cpu.is_none() || cpu != tracked.cpu;
-        let with_details =
-            now >= tracked.details_due || ((has_run || tracked.stale_details) && depth == Depth::Thorough);
+        let with_details = tracked.are_details_due(has_run, depth, now);
         (has_run || with_details).then(|| Job {
             pid,
             cpu,
@@ -163,8 +166,7 @@ impl Processes {
             }
             let renamed = has_run && *tracked.process.command != text::from_bytes(task.command());
             tracked.stale_details |= has_run;
-            let due = now >= tracked.details_due || (tracked.stale_details && depth == Depth::Thorough);
-            if !due && !renamed && tracked.marks == Some(task.marks()) {
+            if !tracked.are_details_due(has_run, depth, now) && !renamed && tracked.marks == Some(task.marks()) {
                 return None;
             }
             known = Some(tracked.process.clone());
@@ -174,15 +176,11 @@ impl Processes {
 
     fn store(&mut self, read: Read, cpu: Option<Duration>, now: Duration) {
         let Read { process, thread, with_details, marks } = read;
-        // A process sets itself up when it is young, so it is read again each time its age doubles.
-        // The pid spreads the later reads over the seconds.
-        let spread = Duration::from_secs((process.id.pid % 16).into());
-        let details_due = now + now.saturating_sub(process.id.started()).min(LONGEST_DETAILS_AGE - spread);
         if let Some(tracked) = self.get_mut(process.id) {
             (tracked.process, tracked.thread, tracked.cpu, tracked.marks) = (process, thread, cpu, marks);
             tracked.stale_details = !with_details;
             if with_details {
-                tracked.details_due = details_due;
+                tracked.details_read = now;
             }
             return;
         }
@@ -190,7 +188,8 @@ impl Processes {
         self.note_exit(pid, now);
         self.kernel_threads.remove(&pid);
         let counts = CountHistory::default();
-        self.tracked.insert(pid, Tracked { process, thread, cpu, counts, marks, details_due, stale_details: false });
+        self.tracked
+            .insert(pid, Tracked { process, thread, cpu, counts, marks, details_read: now, stale_details: false });
     }
 
     fn note_exit(&mut self, pid: Pid, now: Duration) {
@@ -198,7 +197,7 @@ impl Processes {
     }
 
     fn note_unread(&mut self, pid: Pid) {
-        match FileStatus::of_entry(rustix::fs::CWD, format!("/proc/{pid}")) {
+        match FileStatus::of_entry(CWD, format!("/proc/{pid}")) {
             Err(error) if sys::is_gone(&error) => {}
             owner => self.unread.push((pid, owner.map_or(0, |status| status.facts().uid))),
         }
@@ -212,62 +211,5 @@ impl Processes {
             self.watched_since = ended;
             self.exited.pop_front();
         }
-    }
-}
-
-fn read(job: Job, details: Option<&Details>) -> io::Result<Reading> {
-    let folder = ProcessFolder::open(job.pid)?;
-    if folder.stat.kernel_thread {
-        return Ok(Reading::KernelThread);
-    }
-    let mut process = match job.known {
-        Some(known) if known.id == folder.id => Arc::unwrap_or_clone(known),
-        _ => Process { id: folder.id, ..Process::default() },
-    };
-    if let Some((task, details)) =
-        job.task.zip(details).filter(|(task, _)| task.id() == folder.id && folder.thread == task.pid)
-    {
-        details.read(&task, &folder, &mut process)?;
-        let marks = Some(task.marks());
-        return Ok(Reading::Process(Read { process: process.into(), thread: task.pid, with_details: true, marks }));
-    }
-    let renamed = *process.command != folder.stat.command;
-    let with_details = job.with_details || renamed || process.cgroup.is_empty();
-    if renamed {
-        process.command = folder.stat.command.as_str().into();
-    }
-    process.parent = folder.stat.parent;
-    process.virtual_bytes = folder.stat.virtual_bytes;
-    process.resident_bytes = folder.stat.resident_bytes;
-
-    let open_fds = unless_denied(folder.open_fds())?;
-    if with_details || open_fds != process.open_fds {
-        let limits = folder.limits()?;
-        process.open_fds = open_fds;
-        process.open_fds_limit = limits.open_fds;
-        process.open_fds_hard_limit = limits.open_fds_hard;
-        process.address_space_limit = limits.address_space;
-    }
-    if with_details {
-        read_details(&folder, &mut process)?;
-    }
-    Ok(Reading::Process(Read { process: process.into(), thread: folder.thread, with_details, marks: None }))
-}
-
-fn read_details(folder: &ProcessFolder, process: &mut Process) -> io::Result<()> {
-    let status = folder.status()?;
-    (process.uid, process.own_pid) = (status.uid, status.own_pid);
-    process.cgroup = folder.cgroup()?.into();
-    process.command_line = folder.command_line()?.into();
-    process.pid_namespace = folder.namespace(c"ns/pid");
-    process.ipc_namespace = folder.namespace(c"ns/ipc");
-    process.shm = OpenTmpfs::shm_of(folder).unwrap_or(ShmMount::Unknown);
-    Ok(())
-}
-
-fn unless_denied<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
-        result => result.map(Some),
     }
 }

@@ -21,6 +21,7 @@ pub struct OpenTmpfs {
     pub device: Device,
     pub behind_link: bool,
     pub born: Option<WallTime>,
+    pub changed: WallTime,
     pub bytes: Option<Usage>,
     pub inodes: Option<Usage>,
 }
@@ -59,6 +60,7 @@ impl OpenTmpfs {
             device: status.device(),
             behind_link,
             born: status.birth(),
+            changed: status.facts().touched,
             bytes: usage(totals.f_blocks, totals.f_bfree, totals.f_bsize as u64),
             inodes: usage(totals.f_files, totals.f_ffree, 1),
         }))

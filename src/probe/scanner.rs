@@ -4,7 +4,7 @@ use std::time::Duration;
 use super::inventory::{Choice, Inventories};
 use super::limit_hits::LimitHits;
 use super::mounts::Mounts;
-use super::pacing::{Demand, Pacing};
+use super::pacing::{Allowance, Demand, Pacing};
 use super::processes::Processes;
 use super::workloads::Workloads;
 use super::{Depth, Options, ProbeChoice, ProbeError, bpf, guard, mapping_counts, node, sys, view};
@@ -97,7 +97,7 @@ impl Scanner {
         let before = guard::cpu_spent();
         self.view = view::read();
         self.read_limits(Depth::Thorough)?;
-        self.take_inventory(Depth::Thorough, None)?;
+        self.take_inventory(Depth::Thorough, Allowance::new(Duration::MAX))?;
         self.cost.inventory += guard::cpu_spent() - before;
         Ok(self.snapshot())
     }
@@ -119,7 +119,7 @@ impl Scanner {
             ..self.inventories.holders.demand(&self.processes, self.node.max_map_count)
         };
         if let Some(allowance) = self.pacing.allowance(&self.options, demand, began) {
-            let on_processes = self.take_inventory(Depth::Routine, Some(allowance))?;
+            let on_processes = self.take_inventory(Depth::Routine, allowance)?;
             let total = guard::cpu_spent() - between;
             self.pacing.charge(total, on_processes, began);
             self.cost.inventory += total;
@@ -150,17 +150,19 @@ impl Scanner {
     }
 
     /// Returns the CPU time that went on reading what processes hold.
-    fn take_inventory(&mut self, depth: Depth, allowance: Option<Duration>) -> Result<Duration, ProbeError> {
+    fn take_inventory(&mut self, depth: Depth, allowance: Allowance) -> Result<Duration, ProbeError> {
         let mut draft = self.inventories.begin(&mut self.mounts, &self.processes, &self.options, depth);
         self.read_processes(depth)?;
-        let choice = Choice { allowance, only_new: false, max_map_count: self.node.max_map_count };
+        let max_map_count = self.node.max_map_count;
+        let choice = Choice { allowance, only_new: false, max_map_count };
         let before = guard::cpu_spent();
         self.inventories.read_holders(&mut draft, &mut self.processes, choice);
         let on_processes = guard::cpu_spent() - before;
         if depth == Depth::Thorough {
             // A holder may have started a custodian, or a child, and let go while the others were read.
             self.read_processes(depth)?;
-            self.inventories.read_holders(&mut draft, &mut self.processes, Choice { only_new: true, ..choice });
+            let choice = Choice { allowance: Allowance::new(Duration::MAX), only_new: true, max_map_count };
+            self.inventories.read_holders(&mut draft, &mut self.processes, choice);
         }
         self.inventories.finish(draft, &self.processes);
         self.workloads.users.learn(self.inventories.latest.segments.iter().filter_map(Segment::uid));

@@ -1,10 +1,10 @@
 use std::io::Read;
 use std::os::unix::net::UnixDatagram;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use crate::support::agent::{ADDRESS, get, request};
+use crate::support::agent::{ADDRESS, EAGER, get, request};
 use crate::support::product::BINARY;
 use crate::support::{Agent, Job, Scrape, eventually, json, sandbox, scratch, sh, shm, shmwarden};
 
@@ -92,6 +92,24 @@ fn a_scrape_starts_no_scan_and_a_change_in_a_quiet_mount_does() {
         shm::leave("new");
         agent.wait_for("shmwarden_segments", &[], 1.0);
         assert_eq!(sh(&watches), "1", "a mount in use is still watched");
+    });
+}
+
+#[test]
+fn a_listing_is_as_new_as_it_says_also_when_files_are_replaced_one_for_one() {
+    sandbox::run(|| {
+        shm::leave("file");
+        let agent = Agent::start(EAGER);
+        for (name, producer) in [("nccl-Ab12Cd", "nccl"), ("torch_77777_1_1", "torch"), ("file", "other")] {
+            sh(&format!("mv /dev/shm/* /dev/shm/{name}"));
+            // A reading that began before the change may end after it.
+            let changed = Instant::now();
+            let scrape = eventually("there is a later listing", || {
+                let (since, scrape) = (changed.elapsed().as_secs_f64(), agent.scrape());
+                (scrape.sum("shmwarden_data_age_seconds", &[("data", "listing")]) + 2.0 < since).then_some(scrape)
+            });
+            assert_eq!(scrape.sum("shmwarden_segments", &[("producer", producer)]), 1.0, "{name}");
+        }
     });
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::holdings::Round;
 use crate::model::{BlindSpot, BlindSpots, HashMap, Holder, ProcessId, Segment, SegmentId};
 use crate::probe::guard::Guard;
-use crate::probe::pacing::{Allowance, Demand};
+use crate::probe::pacing::{Allowance, Demand, LAST_CHANCE_AGE};
 use crate::probe::processes::{Processes, Tracked};
 use crate::probe::sys;
 
@@ -90,11 +90,15 @@ impl Holders {
         // Siblings in a row, since they have the most descriptors in common.
         due.sort_by_key(|&(overdue, parent, ..)| (std::cmp::Reverse(overdue), parent));
 
-        let (round, allowance) = (round.clone(), Allowance::new(choice.allowance));
-        let held_before = |id| self.known.get(&id).map_or(0, |known| known.segments.len());
-        let jobs = due.into_iter().map(|(_, _, id, ipc_namespace)| (id, (id, ipc_namespace, held_before(id))));
-        let read =
-            move |(id, ipc_namespace, held_before)| allowance.spend(|| round.read(id, ipc_namespace, held_before));
+        let (round, allowance) = (round.clone(), choice.allowance);
+        let jobs = due.into_iter().map(|(_, _, id, ipc_namespace)| {
+            let known = self.known.get(&id);
+            let is_last_chance = known.is_some_and(|known| now >= known.read_at + LAST_CHANCE_AGE);
+            (id, (id, ipc_namespace, known.map_or(0, |known| known.segments.len()), is_last_chance))
+        });
+        let read = move |(id, ipc_namespace, held_before, is_last_chance)| {
+            allowance.spend(is_last_chance, || round.read(id, ipc_namespace, held_before))
+        };
         let mut stuck = 0;
         for (id, result) in self.guard.run(jobs, read) {
             let Some(tracked) = processes.get_mut(id) else { continue };
@@ -142,10 +146,8 @@ impl Holders {
 }
 
 /// Which processes a refresh reads.
-#[derive(Clone, Copy)]
 pub struct Choice {
-    /// `None` reads them all.
-    pub allowance: Option<Duration>,
+    pub allowance: Allowance,
     pub only_new: bool,
     pub max_map_count: Option<u64>,
 }

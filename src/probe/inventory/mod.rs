@@ -31,7 +31,7 @@ use crate::model::{
     WallTime,
 };
 
-/// A rename or a write in place changes no total, so even a quiet mount is listed this often.
+/// A write in place, or a rename in a folder, leaves no trace on the mount, so even a quiet mount is listed this often.
 const LONGEST_LISTING_AGE: Duration = Duration::from_secs(30);
 /// A process may open a file on a new mount, and be read, before that mount is discovered.
 const DISCOVERY_LAG: Duration = Duration::from_secs(10);
@@ -49,6 +49,8 @@ pub struct Inventories {
 struct LastListing {
     at: Duration,
     born: Option<WallTime>,
+    /// Files that are replaced one for one leave the totals as they were, but not this.
+    changed: WallTime,
     totals: BytesAndInodes,
     /// The totals changed while it was being listed or just before, so they may hide more change.
     busy: bool,
@@ -154,10 +156,10 @@ impl Inventories {
 
         let most = options.max_files_per_user;
         let room = Room::new(room::most_segments(most), files.len());
-        let list = move |(mount, before): (Mount, _)| (listing::list_within(&mount, most, &room), mount.born, before);
+        let list = move |(mount, before): (Mount, _)| (listing::list_within(&mount, most, &room), mount, before);
         for (device, result) in self.mount_guard.run(jobs, list) {
             match result {
-                Some((Ok(mut listed), born, before)) => {
+                Some((Ok(mut listed), Mount { born, changed, .. }, before)) => {
                     mounts.set_totals(device, listed.totals);
                     if files.len() < listed.files.len() {
                         std::mem::swap(&mut files, &mut listed.files);
@@ -167,7 +169,7 @@ impl Inventories {
                     let busy = before != Some(totals);
                     self.listed.insert(
                         device,
-                        LastListing { at: now, born, totals, busy, listing, blind_spots: listed.blind_spots },
+                        LastListing { at: now, born, changed, totals, busy, listing, blind_spots: listed.blind_spots },
                     );
                 }
                 Some((Err(error), ..)) if sys::is_gone(&error) => {}
@@ -249,6 +251,7 @@ impl LastListing {
     fn still_holds(&self, mount: &Mount, now: Duration) -> bool {
         // A mount without limits has no totals to go by.
         let same_totals = mount.bytes.is_some() && mount.inodes.is_some() && self.totals == (mount.bytes, mount.inodes);
-        same_totals && !self.busy && self.born == mount.born && now < self.at + LONGEST_LISTING_AGE
+        let same_times = (self.born, self.changed) == (mount.born, mount.changed);
+        same_totals && same_times && !self.busy && now < self.at + LONGEST_LISTING_AGE
     }
 }

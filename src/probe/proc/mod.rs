@@ -8,12 +8,14 @@ mod fields;
 #[cfg(test)]
 mod fuzzed;
 pub mod maps;
+mod pid_list;
 
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub use fields::{Limits, Stat, Status};
+pub use pid_list::{PidList, latest_pid, pids};
 use rustix::fs::{CWD, SeekFrom};
 use rustix::path::DecInt;
 
@@ -22,18 +24,6 @@ use crate::model::{Pid, ProcessId};
 
 /// Enough for an interpreter's long path and the module that it runs.
 const COMMAND_LINE_BYTES: usize = 1024;
-
-/// Every process that /proc lists, in order of pid.
-pub fn pids() -> io::Result<Vec<Pid>> {
-    numbered_entries(sys::open_folder(CWD, c"/proc")?)
-}
-
-/// The pid last given out in this namespace, which tells in one read whether anything has started.
-pub fn latest_pid() -> Option<Pid> {
-    let buffer = &mut [0; 128];
-    let last_word = sys::words(sys::read_once(CWD, c"/proc/loadavg", buffer).ok()?).last()?;
-    Some(sys::leading_number(last_word)? as Pid)
-}
 
 /// Visits the numbers in a freshly opened `fd` folder, and a few that are not there. `visit` says
 /// whether it found the descriptor open.

@@ -56,10 +56,15 @@ def cold_ls(probe: str, runs: int, segments: int = SEGMENTS) -> Cost:
 
 
 def cold() -> None:
+    """They take turns, so that a drift in the machine's speed falls on all alike."""
     Node()
-    report("cold", "peer", statistics.median(cost_of("lsof", "-nP", "/dev/shm").cpu_seconds for _ in range(3)))
-    for probe in PROBES:
-        report("cold", probe, cold_ls(probe, runs=7).cpu_seconds)
+    seconds: dict[str, list[float]] = {subject: [] for subject in ("peer", *PROBES)}
+    for _ in range(5):
+        seconds["peer"].append(cost_of("lsof", "-nP", "/dev/shm").cpu_seconds)
+        for probe in PROBES:
+            seconds[probe].append(cold_ls(probe, runs=3).cpu_seconds)
+    for subject, taken in seconds.items():
+        report("cold", subject, statistics.median(taken))
 
 
 def watch_cost(measure: str, exporters: Mapping[str, Exporter], scrapes: int) -> None:
@@ -167,55 +172,56 @@ def scale() -> None:
 def flood() -> None:
     enlarge_shm()
     Talker("subject", "flood").line()
-    scratch("eager.toml").write_text("[scan]\ncpu_percent = 100\n[gc]\nmin_age = 0\ninterval = '5s'\n")
+    # The worst case: a pass of the collector has an inventory of its own, and this one never gets through.
+    collecting = "mode = 'enforce'\nmin_age = 0\ninterval = '5s'\nmax_objects_per_pass = 100"
+    scratch("eager.toml").write_text(f"[scan]\ncpu_percent = 100\n[gc]\n{collecting}\n")
     for probe in PROBES:
         # Its peak comes when one inventory replaces another, which at the default share takes minutes.
         agent = Agent(probe, f"--config={scratch('eager.toml')}")
-        time.sleep(20)
-        if not agent.scrape().values("blind_spots", "unlisted_files"):
+        while agent.scrape().values("gc_removed_total", "torch") < [200]:
+            time.sleep(1)
+        if not any(agent.scrape().values("blind_spots", "unlisted_files")):
             raise RuntimeError(f"{probe} does not say that it left anything out")
         report("flood", probe, agent.peak_bytes())
         agent.end()
 
 
 def loader() -> None:
-    """The agents take turns, so that a drift in the machine's speed falls on all alike."""
+    """The agent is stopped and continued every few seconds, since the machine's speed drifts by more than it costs.
+
+    It catches up on its inventory after each stop, so the figure is an upper bound.
+    """
     Node().get_busy()
     job = Talker("/usr/bin/python3", str(Path(__file__).with_name("loader.py")))
     job.line()
-    watchers = agents()
 
-    def rate(seconds: int) -> float:
-        job.tell(seconds)
+    def rate(agent: Agent, state: signal.Signals) -> float:
+        agent.process.send_signal(state)
+        job.tell(2)
         return float(job.line())
 
-    turns = ["peer", *PROBES]
-    rates: dict[str, list[float]] = {turn: [] for turn in turns}
-    for cycle in range(len(turns)):
-        for turn in turns[cycle:] + turns[:cycle]:
-            for probe, agent in watchers.items():
-                agent.process.send_signal(signal.SIGCONT if probe == turn else signal.SIGSTOP)
-            # An agent that was stopped first spends the CPU time that it has saved up.
-            rate(2)
-            rates[turn].append(rate(18))
-    alone = statistics.mean(rates["peer"])
-    report("loader", "peer", alone)
-    # Two standard errors of the difference between two of the means.
-    variance = statistics.mean(map(statistics.variance, rates.values()))
-    report("loader_noise", "peer", 2 * (2 * variance / len(turns)) ** 0.5 / alone)
+    alone, noise = [], []
     for probe in PROBES:
-        report("loader", probe, statistics.mean(rates[probe]) / alone - 1)
+        agent = Agent(probe)
+        pairs = [(rate(agent, signal.SIGSTOP), rate(agent, signal.SIGCONT)) for _ in range(30)]
+        agent.end()
+        changes = [watched / unwatched - 1 for unwatched, watched in pairs]
+        report("loader", probe, statistics.mean(changes))
+        alone += [unwatched for unwatched, _ in pairs]
+        # Two standard errors of that mean.
+        noise.append(2 * statistics.stdev(changes) / len(changes) ** 0.5)
+    report("loader", "peer", statistics.mean(alone))
+    report("loader_noise", "peer", max(noise))
 
 
 def hooks() -> None:
     def report_calls(subject: str) -> None:
-        took = subprocess.check_output(["subject", "calls"]).split()
-        for call, nanoseconds in zip(("open", "mmap"), took, strict=True):
-            report(call, subject, int(nanoseconds) / 1e9)
+        runs = [map(int, subprocess.check_output(["subject", "calls"]).split()) for _ in range(3)]
+        for call, nanoseconds in zip(("open", "mmap"), zip(*runs, strict=True), strict=True):
+            report(call, subject, min(nanoseconds) / 1e9)
 
     # Emulation is slow, and these processes are meant to be gone at once.
     Path("/proc/sys/vm/max_map_count").write_text("500")
-    report_calls("peer")
     for probe in PROBES:
         agent = Agent(probe)
         report_calls(probe)
@@ -223,6 +229,8 @@ def hooks() -> None:
         time.sleep(12)
         report("hits", probe, len(crashed & agent.incident_pids()))
         agent.end()
+    # Last, when the machine has long finished booting.
+    report_calls("peer")
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def rows(noise: float) -> list[Row]:
         Row("scale_time", "ten times the node: CPU of `ls --json`", times, twelve),
         Row("scale_peak", "ten times the node: peak memory of `ls --json`", times, twelve),
         Row("scale_agent", "ten times the node: the agent's memory", times, twelve),
-        Row("flood", "the agent's peak memory in a flood", megabytes, at_most("512 MB", 512e6, 512e6)),
+        Row("flood", "the agent's peak memory in a flood", megabytes, at_most("1.5 GiB", 3 << 29, 3 << 29)),
         Row("loader", "a DataLoader's throughput", formatted("{:+.1%}"), unslowed, "no agent", rate),
         Row("stall", "longest stall of a process that maps and unmaps", milliseconds, None, "no scan"),
         Row("open", "added to `open` and `close` (emulated)", added, None, "no agent", microseconds),

@@ -134,7 +134,7 @@ fn one_users_million_files_hide_nobody_elses() {
         assert_eq!(scrape.sum("shmwarden_segments", &[("producer", "torch")]), 200_000.0);
         assert_eq!(scrape.sum("shmwarden_blind_spots", &[("reason", "unlisted_files")]), 800_000.0);
         let peak: u64 = sh(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", agent.job.pid())).parse().unwrap();
-        assert!(peak < 512 << 10, "{peak} KiB is past the unit's MemoryMax");
+        assert!(peak < 512 << 10, "{peak} KiB is past a third of the unit's MemoryMax");
     });
 }
 

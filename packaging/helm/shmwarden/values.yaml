@@ -41,7 +41,7 @@ resources:
     cpu: 0
     memory: 0
   limits:
-    memory: 512Mi
+    memory: 1536Mi
 
 nodeSelector:
   kubernetes.io/os: linux

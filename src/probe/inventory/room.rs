@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Together these keep the agent well within its unit's 512 MB.
+/// Together these keep the agent within its unit's MemoryMax.
 const MOST_SEGMENTS: usize = 400_000;
 /// A holding is one process's hold on one segment.
 pub const MOST_HOLDINGS: usize = 4_000_000;

@@ -24,15 +24,20 @@ use crate::model::{Pid, ProcessId};
 
 /// Enough for an interpreter's long path and the module that it runs.
 const COMMAND_LINE_BYTES: usize = 1024;
+/// After this many closed descriptors in a row, any further ones are listed instead of tried.
+const LONGEST_GAP: u32 = 4;
 
 /// Visits the numbers in a freshly opened `fd` folder, and a few that are not there. `visit` says
 /// whether it found the descriptor open.
 pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(u32, &CStr) -> bool) -> io::Result<()> {
     // The lowest free number is always the next to be used, so counting up finds nearly all of
     // them, and saves the listing's own lookup of each.
-    let (mut number, mut misses) = (0, 0);
-    while misses <= number / 16 {
-        misses += u32::from(!visit(number, DecInt::new(number).as_c_str()));
+    let (mut number, mut misses, mut last_found) = (0, 0, 0);
+    while misses <= number / 16 && number <= last_found + LONGEST_GAP {
+        match visit(number, DecInt::new(number).as_c_str()) {
+            true => last_found = number,
+            false => misses += 1,
+        }
         number += 1;
     }
     // A descriptor's place in the folder is its number, after `.` and `..`.

@@ -37,7 +37,9 @@ def keep_pool_results():
         samples = []
         for start in range(0, 23_000, 1000):
             samples += map(keep, pool.map(featurise, range(start, start + 1000), chunksize=100))
-            print(len(samples), flush=True)
+            if len(samples) == 19_000:
+                print("paused", flush=True)
+                sys.stdin.readline()
     assert samples[-1][2][0] == 22_999
 
 

@@ -69,9 +69,11 @@ fn keeping_a_pools_results_runs_out_of_mappings_and_hangs() {
         std::fs::write(scratch("fix.py"), &fill).unwrap();
         mount_tmpfs("/dev/shm", "size=1g");
         let mut job = Job::start(&mut command(Command::new("env"), &python, "exec 2>said", "keep_pool_results"));
-        while job.line() != "20000" {}
-        // The pool's thread dies of the error, and the main one waits for it for ever.
+        // It waits near the limit, since a job that has already failed gets no warning.
+        job.expect("paused");
         eventually("the warning comes", || said().contains("map_count (warning)").then_some(()));
+        job.resume();
+        // The pool's thread dies of the error, and the main one waits for it for ever.
         let said =
             eventually("the diagnosis comes", || Some(said()).filter(|said| said.contains("What will not help")));
         let report = read_report();

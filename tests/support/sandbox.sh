@@ -7,6 +7,13 @@ mount -t tmpfs -o size=64m shm /dev/shm
 for folder in /sys/fs/cgroup /run /var/log /var/lib/shmwarden /etc/shmwarden; do
     if [ -d "$folder" ]; then mount -t tmpfs -o mode=755 hidden "$folder"; fi
 done
+# A remount repeats the mount's uid= as the host knows it, which a user namespace refuses.
+if ! grep -q 4294967295 /proc/self/uid_map; then
+    mkdir /run/bin
+    printf '#!/bin/sh\nexec %s --options-mode=ignore "$@"\n' "$(command -v mount)" >/run/bin/mount
+    chmod +x /run/bin/mount
+    PATH=/run/bin:$PATH
+fi
 ip link set lo up
 chmod 755 "${SHMWARDEN_TEST_SCRATCH:?}"
 "$@"

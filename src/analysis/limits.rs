@@ -11,7 +11,8 @@ pub fn of(snapshot: &Snapshot) -> Vec<Limit> {
     add(Resource::SystemFds, Scope::Node, snapshot.node.fds, None);
     for mount in &snapshot.mounts {
         add(Resource::ShmBytes, Scope::Mount(mount.id.clone()), mount.bytes, None);
-        add(Resource::ShmInodes, Scope::Mount(mount.id.clone()), mount.inodes, None);
+        let inodes = mount.inodes.filter(|inodes| !inodes.allows_no_files());
+        add(Resource::ShmInodes, Scope::Mount(mount.id.clone()), inodes, None);
     }
     let worst = worst_processes(snapshot);
     for workload in &snapshot.workloads {

@@ -81,6 +81,8 @@ struct Entry<'a> {
     /// Segments whose size could not be read, and is missing from the bytes.
     unsized_segments: Option<u64>,
     #[serde(skip)]
+    fd_usage: Option<Usage>,
+    #[serde(skip)]
     nearest_limit_ratio: f64,
 }
 
@@ -136,6 +138,7 @@ impl<'a> Entry<'a> {
             shm_bytes: sized.map(|share| share.bytes),
             shm_exclusive_bytes: sized.map(|share| share.exclusive_bytes),
             unsized_segments: share.map(|share| share.unsized_segments),
+            fd_usage: process.fd_usage(),
             nearest_limit_ratio: process.nearest_limit_ratio(snapshot.node.max_map_count),
         }
     }
@@ -156,7 +159,6 @@ fn print(entries: &[Entry], most: usize, analysis: &Analysis) -> io::Result<()> 
         Right("OF LIMIT"),
         Left("WORKLOAD"),
     ]);
-    let of_limit = |used: Option<u64>, limit| Cell::ratio(used.zip(limit).map(|(used, limit)| Usage { used, limit }));
     for entry in entries.iter().take(most) {
         let at_least = if entry.unsized_segments > Some(0) { ">" } else { "" };
         let bytes = |bytes| format!("{at_least}{}", text::bytes(bytes));
@@ -168,9 +170,9 @@ fn print(entries: &[Entry], most: usize, analysis: &Analysis) -> io::Result<()> 
             Cell::known(entry.shm_exclusive_bytes, bytes),
             Cell::known(entry.shm_segments, text::number),
             Cell::known(entry.open_fds, text::number),
-            of_limit(entry.open_fds, entry.open_fds_limit),
+            Cell::ratio(entry.fd_usage),
             Cell::known(entry.mappings, text::number),
-            of_limit(entry.mappings, entry.mappings_limit),
+            Cell::ratio(entry.mappings.zip(entry.mappings_limit).map(|(used, limit)| Usage { used, limit })),
             entry.workload.into(),
         ]);
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::gauge::{Brink, Gauge};
 use super::{Holding, Incident, MOST_HOLDERS, Source};
 use crate::forecast::{Forecaster, Measure, Outlook, Party, resource_of};
-use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot, Usage};
+use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot};
 
 /// A mount that filled in a second is put on record once the inventory shows by whom, or after this.
 const WAIT_FOR_INVENTORY: Duration = Duration::from_secs(7);
@@ -105,9 +105,7 @@ impl Reached {
                 (Cause::MapCount, process.mapping_usage(snapshot.node.max_map_count)),
             ];
             for (cause, usage) in usages {
-                // Sandboxes, such as OpenSSH's, lower the limit beneath what they have open on purpose.
-                let matters = |usage: &Usage| usage.ratio() >= WATCHED_RATIO && usage.limit >= 2 * PROCESS_SLACK;
-                let Some(usage) = usage.filter(matters) else { continue };
+                let Some(usage) = usage.filter(|usage| usage.ratio() >= WATCHED_RATIO) else { continue };
                 let forecast = resource_of(cause).and_then(|resource| forecasts.get(&(process.id, resource)).copied());
                 let brink = || Brink {
                     time: snapshot.time,

@@ -23,6 +23,30 @@ impl Usage {
     pub fn free(self) -> u64 {
         self.limit.saturating_sub(self.used)
     }
+
+    /// For descriptors: none is free, or so few that the limit may have been set from a count of
+    /// them. Listing /proc/self/fd counts one too many.
+    pub fn is_at_fd_limit(self) -> bool {
+        self.free() <= 2
+    }
+
+    /// For descriptors: whether the limit was set to forbid new ones, as OpenSSH's sandbox does,
+    /// and was not filled. The kernel does not record which came first, so this goes by the numbers.
+    pub fn is_lowered_fd_limit(self) -> bool {
+        // A few more than the limit can be open in a job that filled it: those inherited with high numbers.
+        let far_above = self.used > self.limit.saturating_add(self.limit / 4);
+        // People choose 32, 50 or 65,535. A limit such as 43 is a count of what was open.
+        let chosen = self.limit.is_multiple_of(8) || self.limit.is_multiple_of(10) || self.limit >= 255;
+        self.limit < Self::MIN_USABLE_FDS || far_above || (self.is_at_fd_limit() && !chosen)
+    }
+
+    /// No job runs under a lower limit on descriptors. POSIX promises 20.
+    pub const MIN_USABLE_FDS: u64 = 16;
+
+    /// For inodes: the mount's root takes the only one, as where a runtime masks a path.
+    pub fn allows_no_files(self) -> bool {
+        self.limit <= 1
+    }
 }
 
 /// Something that a job can run out of.

@@ -66,11 +66,32 @@ pub struct Process {
     pub open_fds: Option<u64>,
     pub open_fds_limit: Option<u64>,
     pub open_fds_hard_limit: Option<u64>,
+    /// Whether `open_fds_limit` was seen lowered to what was open, or seen being filled. `None` if neither.
+    pub fd_limit_lowered: Option<bool>,
     pub mappings: Option<u64>,
 }
 
 impl Process {
+    /// `None` also where the process has forbidden itself new descriptors, which is no risk.
     pub fn fd_usage(&self) -> Option<Usage> {
+        self.fds_as_read().filter(|usage| !self.fd_limit_lowered.unwrap_or_else(|| usage.is_lowered_fd_limit()))
+    }
+
+    /// Takes a new reading, and notes whether the limit moved to the count or the count to the limit.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the probes set the fields directly"))]
+    pub fn set_fds(&mut self, open: Option<u64>, limit: Option<u64>) {
+        let before = self.fds_as_read();
+        (self.open_fds, self.open_fds_limit) = (open, limit);
+        let Some((before, now)) = before.zip(self.fds_as_read()) else { return };
+        if now.limit != before.limit {
+            let met_the_count = now.is_at_fd_limit() && Usage { used: before.used, ..now }.is_at_fd_limit();
+            self.fd_limit_lowered = (now.limit < before.limit && met_the_count).then_some(true);
+        } else if now.used > before.used && !before.is_at_fd_limit() {
+            self.fd_limit_lowered = Some(false);
+        }
+    }
+
+    fn fds_as_read(&self) -> Option<Usage> {
         Some(Usage { used: self.open_fds?, limit: self.open_fds_limit? })
     }
 
@@ -96,4 +117,34 @@ pub struct Holder {
     pub libraries: u32,
     /// The last uptime at which these figures were known to hold.
     pub true_at: Duration,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_a_risk(readings: &[(u64, u64)]) -> bool {
+        let mut process = Process::default();
+        readings.iter().for_each(|&(open, limit)| process.set_fds(Some(open), Some(limit)));
+        process.nearest_limit_ratio(None) > 0.5
+    }
+
+    #[test]
+    fn one_reading_tells_a_lowered_limit_by_its_numbers() {
+        for lowered in [(3, 0), (3, 1), (3, 3), (4, 5), (8, 8), (43, 43), (43, 44), (44, 32), (900, 256)] {
+            assert!(!is_a_risk(&[lowered]), "{lowered:?}");
+        }
+        for filled in [(16, 16), (20, 20), (31, 32), (33, 32), (64, 64), (100, 100), (30, 37), (1023, 1023)] {
+            assert!(is_a_risk(&[filled]), "{filled:?}");
+        }
+    }
+
+    #[test]
+    fn what_was_seen_to_happen_outranks_the_numbers() {
+        assert!(!is_a_risk(&[(3, 1024), (64, 1024), (64, 64), (63, 64), (64, 64)]));
+        assert!(is_a_risk(&[(3, 37), (37, 37), (37, 37)]));
+        assert!(is_a_risk(&[(3, 1024), (64, 64)]), "it opened files after the limit was lowered");
+        assert!(is_a_risk(&[(64, 1024), (64, 64), (3, 64), (64, 64)]));
+        assert!(!is_a_risk(&[(3, 37), (30, 37), (30, 1)]));
+    }
 }

@@ -7,7 +7,7 @@ use super::mounts::Mounts;
 use super::processes::Processes;
 use super::sys;
 use super::workloads::Workloads;
-use crate::model::{LimitHit, Moment, Node, WallTime};
+use crate::model::{Cause, LimitHit, Moment, Node, WallTime};
 
 /// Long enough for a scrape to see it.
 const DROPS_SHOWN_FOR: Duration = Duration::from_secs(120);
@@ -38,14 +38,18 @@ impl LimitHits {
         self.count_drops(now.uptime);
         let hits = reports.into_iter().filter_map(|hit| {
             let (cause, usage) = hit.limit(node.max_map_count)?;
+            let known = processes.get(hit.process).map(|tracked| &tracked.process);
+            if cause == Cause::FdLimit && known.is_some_and(|process| process.fd_limit_lowered == Some(true)) {
+                return None;
+            }
             // A full /run or /tmp is no shared memory. A container's may be gone before any scan saw it.
             let is_watched = |device| mounts.iter().any(|mount| mount.device == device);
             if hit.device.is_some_and(|device| !hit.mounted_as_shm && !is_watched(device)) {
                 return None;
             }
             // The process may have moved since it was read. A path that is too long comes as the root's.
-            let workload = match processes.get(hit.process).filter(|_| hit.cgroup == "/") {
-                Some(tracked) => tracked.process.workload.clone(),
+            let workload = match known.filter(|_| hit.cgroup == "/") {
+                Some(process) => process.workload.clone(),
                 None => workloads.at(&hit.cgroup, hit.uid, Some(hit.pid_namespace)).0,
             };
             let ago = now.uptime.saturating_sub(hit.uptime);

@@ -9,5 +9,6 @@ mod agent;
 mod incidents;
 mod kills;
 mod lead_times;
+mod lowered_limits;
 mod socket;
 mod state;

@@ -44,6 +44,11 @@ impl Checkup<'_> {
             Resource::ShmBytes => (Cause::ShmFull, mount.bytes?, "space"),
             _ => (Cause::ShmInodes, mount.inodes?, "inodes"),
         };
+        // A masked /dev/shm harms only a job that starts in it, and `unusable_shm` reports a read-only one.
+        let blocks_next_job = self.here.shm_device == Some(mount.device) && self.here.shm_closed_by.is_none();
+        if cause == Cause::ShmInodes && usage.allows_no_files() && !blocks_next_job {
+            return None;
+        }
         let forecast = self.forecast(resource, &Scope::Mount(mount.id.clone()));
         if usage.ratio() < WARNING_RATIO && forecast.is_none() {
             return None;

@@ -60,18 +60,18 @@ impl Hit {
     }
 
     /// `None` for a mapping that was refused for a reason that is no limit of ours, as when a
-    /// program tries how much address space there is.
+    /// program tries how much address space there is. Also for a limit that only a sandbox sets.
     pub fn limit(&self, max_map_count: Option<u64>) -> Option<(Cause, Option<Usage>)> {
         let page = rustix::param::page_size() as u64;
         let full = |limit| Some(Usage { used: limit, limit });
         Some(match self.kind {
-            FD_LIMIT => (Cause::FdLimit, full(self.amount)),
+            FD_LIMIT if self.amount >= Usage::MIN_USABLE_FDS => (Cause::FdLimit, full(self.amount)),
             SYSTEM_FDS => (Cause::SystemFdLimit, None),
             MAPPING => {
                 let space = Usage { used: self.virtual_pages * page, limit: self.address_space_limit };
                 match max_map_count {
                     Some(limit) if self.amount >= limit => (Cause::MapCount, Some(Usage { used: self.amount, limit })),
-                    _ if space.limit != u64::MAX && self.wanted_bytes > space.free() => {
+                    _ if ![0, u64::MAX].contains(&space.limit) && self.wanted_bytes > space.free() => {
                         (Cause::AddressSpace, Some(space))
                     }
                     _ => return None,
@@ -79,7 +79,7 @@ impl Hit {
             }
             // A request larger than the whole mount says nothing of how full that is.
             TMPFS_FULL => (Cause::ShmFull, full(self.amount * page).filter(|mount| self.wanted_bytes <= mount.limit)),
-            TMPFS_INODES => (Cause::ShmInodes, full(self.amount)),
+            TMPFS_INODES => (Cause::ShmInodes, Some(full(self.amount).filter(|inodes| !inodes.allows_no_files())?)),
             CGROUP_OOM => (Cause::MemoryLimit, None),
             NODE_OOM => (Cause::NodeMemory, None),
             _ => return None,
@@ -101,5 +101,14 @@ mod tests {
         assert_eq!(cause(100, 2 << 30, 1 << 30), Some(Cause::AddressSpace));
         assert_eq!(cause(65_529, 4096, 1 << 30), None);
         assert_eq!(cause(100, u64::MAX, u64::MAX), None);
+    }
+
+    #[test]
+    fn a_refusal_in_a_sandbox_is_no_limit_hit() {
+        let counts = |kind, amount| Hit { kind, amount, wanted_bytes: 1, ..Hit::default() }.limit(None).is_some();
+        for (kind, amount) in [(FD_LIMIT, 0), (FD_LIMIT, 1), (FD_LIMIT, 4), (TMPFS_INODES, 1), (MAPPING, 100)] {
+            assert!(!counts(kind, amount), "{kind}, {amount}");
+        }
+        assert!(counts(FD_LIMIT, 32) && counts(FD_LIMIT, 37) && counts(TMPFS_INODES, 5));
     }
 }

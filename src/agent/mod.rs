@@ -12,6 +12,7 @@
 pub mod client;
 mod collecting;
 mod heap;
+mod http_viewer;
 mod listener;
 mod logging;
 mod protocol;

@@ -4,18 +4,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::http_viewer::HttpViewers;
 use crate::config::Config;
 use crate::export::report::{Health, Report};
 use crate::export::web_config::WebConfig;
 use crate::export::{http, metrics};
 use crate::forecast::Forecaster;
-use crate::model::{Device, HashSet};
+use crate::model::{Device, HashSet, Uid};
 use crate::probe;
 
 const UNHEALTHY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Shared {
     web_config: WebConfig,
+    http_viewers: HttpViewers,
     config: Mutex<Arc<Config>>,
     report: Mutex<Option<Arc<Report>>>,
     health: Mutex<Health>,
@@ -28,6 +30,7 @@ impl Shared {
     pub fn new(config: Config, web_config: WebConfig) -> Self {
         let shared = Self {
             web_config,
+            http_viewers: HttpViewers::new(),
             config: Mutex::default(),
             report: Mutex::default(),
             health: Mutex::default(),
@@ -93,8 +96,12 @@ impl Shared {
 }
 
 impl http::Site for Shared {
-    fn metrics(&self) -> Vec<u8> {
-        metrics::encode(self.report().as_deref(), &self.whole_health(), probe::now())
+    fn viewer(&self, connection: http::Endpoints) -> Uid {
+        self.http_viewers.of(connection)
+    }
+
+    fn metrics(&self, viewer: Uid) -> Vec<u8> {
+        metrics::encode(self.report().as_deref(), &self.whole_health(), viewer, probe::now())
     }
 
     fn is_ready(&self) -> bool {

@@ -3,4 +3,5 @@
 pub mod http;
 pub mod metrics;
 pub mod report;
+pub mod visibility;
 pub mod web_config;

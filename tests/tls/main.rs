@@ -7,6 +7,7 @@ mod support;
 mod certificates;
 mod config_file;
 mod encryption;
+mod hidepid;
 mod overload;
 mod pages;
 mod passwords;

@@ -5,25 +5,27 @@ use serde::Serialize;
 use crate::agent::protocol::{Condition, Request};
 use crate::agent::shared::Shared;
 use crate::export::report::Report;
+use crate::export::visibility::{self, ROOT, Visible};
 use crate::forecast::{LimitHistory, Outlook};
-use crate::model::{BlindSpot, Scope, Uid};
+use crate::model::{BlindSpot, Uid};
 use crate::probe;
 
 type Items<'a> = Box<dyn Iterator<Item = Vec<u8>> + Send + 'a>;
 
 /// Each item is made as it is sent, so a slow reader holds little memory.
 pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a Shared) -> Items<'a> {
+    let outlooks = || Visible::to(viewer, report).outlooks();
     match request {
         Request::Condition => encoded(std::iter::once(condition(viewer, report, shared))),
-        Request::Outlooks => encoded(outlooks(viewer, report)),
-        Request::Histories => encoded(outlooks(viewer, report).filter_map(|Outlook { resource, scope, .. }| {
+        Request::Outlooks => encoded(outlooks()),
+        Request::Histories => encoded(outlooks().filter_map(|Outlook { resource, scope, .. }| {
             Some(LimitHistory { history: shared.forecaster().history(resource, &scope)?, resource, scope })
         })),
-        Request::Incidents => encoded(report.incidents.iter().filter_map(move |incident| incident.seen_by(viewer))),
+        Request::Incidents => encoded(visibility::incidents(viewer, report)),
         Request::Sightings { pid_namespace } => {
             let same_pids = probe::own_pid_namespace() == Some(pid_namespace);
             let sightings = report.analysis.ledger.sightings.iter();
-            encoded(sightings.filter(move |(_, sighting)| same_pids && (viewer == 0 || viewer == sighting.uid)))
+            encoded(sightings.filter(move |(_, sighting)| same_pids && (viewer == ROOT || viewer == sighting.uid)))
         }
     }
 }
@@ -32,23 +34,11 @@ fn encoded<'a>(items: impl Iterator<Item = impl Serialize> + Send + 'a) -> Items
     Box::new(items.filter_map(|item| serde_json::to_vec(&item).ok()))
 }
 
-fn outlooks(viewer: Uid, report: &Report) -> impl Iterator<Item = Outlook> + Send {
-    let snapshot = &report.analysis.snapshot;
-    let is_visible = move |outlook: &&Outlook| match &outlook.scope {
-        Scope::Workload(id) => viewer == 0 || snapshot.workload(id).is_some_and(|workload| workload.uid == viewer),
-        Scope::Node | Scope::Mount(_) => true,
-    };
-    report.outlooks.iter().filter(is_visible).map(move |outlook| Outlook {
-        culprit: outlook.culprit.clone().filter(|culprit| culprit.is_visible_to(viewer)),
-        ..outlook.clone()
-    })
-}
-
 fn condition(viewer: Uid, report: &Report, shared: &Shared) -> Condition {
     let (snapshot, health) = (&report.analysis.snapshot, shared.whole_health());
     // A failure may name another user's file, and a config error may quote the config.
     let for_viewer = |detail: Option<String>, gist: &str| {
-        detail.map(|detail| if viewer == 0 { detail } else { format!("{gist}; its log says why") })
+        detail.map(|detail| if viewer == ROOT { detail } else { format!("{gist}; its log says why") })
     };
     let config_error = health.config_error.map(|error| format!("the agent keeps its previous config: {error}"));
     let troubles = [

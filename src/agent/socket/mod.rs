@@ -16,14 +16,15 @@ use tokio::time::timeout;
 
 use super::protocol::{self, SOCKET_NAME};
 use super::shared::Shared;
+use crate::export::visibility::ROOT;
 use crate::model::Uid;
 use crate::paths;
 
-const LONGEST_REQUEST: u64 = 1024;
-const TIME_FOR_REQUEST: Duration = Duration::from_secs(2);
-const TIME_FOR_ANSWER: Duration = Duration::from_secs(10);
-const MOST_CONNECTIONS: usize = 64;
-const MOST_OF_ONE_USER: usize = 8;
+const MAX_REQUEST_BYTES: u64 = 1024;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS_PER_USER: usize = 8;
 
 /// The agent's claim to its runtime folder. Dropping it removes the socket.
 pub struct Socket {
@@ -103,10 +104,10 @@ async fn accept(listener: UnixListener, shared: Arc<Shared>) {
         connections.retain(|(_, task)| !task.is_finished());
         let count = |user: Uid| connections.iter().filter(|(uid, _)| *uid == user).count();
         // Hanging up costs nothing, where answering a flood would keep all others in the backlog.
-        if count(uid) >= MOST_OF_ONE_USER {
+        if count(uid) >= MAX_CONNECTIONS_PER_USER {
             continue;
         }
-        if connections.len() >= MOST_CONNECTIONS {
+        if connections.len() >= MAX_CONNECTIONS {
             let oldest_of_the_busiest = (0..connections.len()).rev().max_by_key(|&index| count(connections[index].0));
             let (_, task) = connections.remove(oldest_of_the_busiest.unwrap_or(0));
             task.abort();
@@ -117,9 +118,11 @@ async fn accept(listener: UnixListener, shared: Arc<Shared>) {
     }
 }
 
-async fn converse(mut stream: UnixStream, viewer: Uid, shared: Arc<Shared>) -> io::Result<()> {
+async fn converse(mut stream: UnixStream, peer: Uid, shared: Arc<Shared>) -> io::Result<()> {
+    // The agent's own user can read its memory and its state folder anyway.
+    let viewer = if peer == rustix::process::geteuid().as_raw() { ROOT } else { peer };
     let mut line = Vec::new();
-    timeout(TIME_FOR_REQUEST, BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_until(b'\n', &mut line))
+    timeout(REQUEST_TIMEOUT, BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line))
         .await??;
     let (request, Some(report)) = (serde_json::from_slice(&line)?, shared.report()) else { return Ok(()) };
     let write = async {
@@ -132,5 +135,5 @@ async fn converse(mut stream: UnixStream, viewer: Uid, shared: Arc<Shared>) -> i
         out.write_all(b"\n").await?;
         out.flush().await
     };
-    timeout(TIME_FOR_ANSWER, write).await?
+    timeout(ANSWER_TIMEOUT, write).await?
 }

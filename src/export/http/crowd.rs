@@ -10,6 +10,8 @@ use rustix::process::{Resource, getrlimit};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::AbortHandle;
 
+use super::Endpoints;
+
 const MAX_CONNECTIONS: u64 = 128;
 
 /// The most that answers may take while they wait for clients to read them.
@@ -20,6 +22,8 @@ const IDLE: Duration = Duration::from_secs(2);
 
 /// The other end of one connection.
 pub struct Client {
+    pub endpoints: Endpoints,
+    /// The same for all of loopback.
     pub address: IpAddr,
     /// One permit, shared by the connections from this address.
     pub login_turn: Arc<Semaphore>,
@@ -44,17 +48,18 @@ pub struct Crowd(Mutex<Vec<Connection>>);
 
 impl Crowd {
     /// Makes room for a connection, and spawns the task that serves it.
-    pub fn admit<F>(&self, address: IpAddr, serve: impl FnOnce(Arc<Client>) -> F)
+    pub fn admit<F>(&self, endpoints: Endpoints, serve: impl FnOnce(Arc<Client>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
         // A local user can connect from any of 127.0.0.0/8.
-        let address = address.to_canonical();
+        let address = endpoints.client.ip().to_canonical();
         let address = if address.is_loopback() { Ipv4Addr::LOCALHOST.into() } else { address };
         let mut connections = self.open();
         while connections.len() >= capacity() && close_one(&mut connections, |_| true) {}
         let neighbour = connections.iter().map(|connection| &connection.client).find(|other| other.address == address);
         let client = Arc::new(Client {
+            endpoints,
             address,
             login_turn: neighbour.map_or_else(|| Arc::new(Semaphore::new(1)), |other| other.login_turn.clone()),
             active: watch::Sender::new(Instant::now()),

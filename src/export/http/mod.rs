@@ -7,21 +7,32 @@ mod connection;
 mod crowd;
 mod pages;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpListener;
 
 use super::web_config::{RateLimit, WebConfig};
+use crate::model::Uid;
 use crowd::Crowd;
 
 /// A failed accept leaves the listener readable, so trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// The two ends of a TCP connection.
+#[derive(Clone, Copy)]
+pub struct Endpoints {
+    pub client: SocketAddr,
+    pub server: SocketAddr,
+}
+
 /// What the pages say.
 pub trait Site: Send + Sync + 'static {
+    /// The user whose view of the node a client without a password or certificate gets.
+    fn viewer(&self, connection: Endpoints) -> Uid;
     /// In Prometheus's text format.
-    fn metrics(&self) -> Vec<u8>;
+    fn metrics(&self, viewer: Uid) -> Vec<u8>;
     fn is_ready(&self) -> bool;
     fn is_healthy(&self) -> bool;
 }
@@ -51,8 +62,10 @@ pub async fn serve(listener: TcpListener, web_config: WebConfig, site: Arc<dyn S
     let server = Arc::new(Server { site, web_config, crowd: Crowd::default(), encoder: Default::default(), warnings });
     loop {
         match listener.accept().await {
-            Ok((stream, address)) => {
-                server.crowd.admit(address.ip(), |client| connection::serve(stream, client, server.clone()));
+            Ok((stream, client)) => {
+                let Ok(local) = stream.local_addr() else { continue };
+                let endpoints = Endpoints { client, server: local };
+                server.crowd.admit(endpoints, |client| connection::serve(stream, client, server.clone()));
                 // Lets the newcomer speak before others can push it out, and the one it pushed out close.
                 tokio::task::yield_now().await;
             }
@@ -78,7 +91,10 @@ mod tests {
     struct Ailing;
 
     impl Site for Ailing {
-        fn metrics(&self) -> Vec<u8> {
+        fn viewer(&self, _: Endpoints) -> Uid {
+            0
+        }
+        fn metrics(&self, _: Uid) -> Vec<u8> {
             vec![b'#'; PAGE_BYTES]
         }
         fn is_ready(&self) -> bool {

@@ -13,6 +13,7 @@ use hyper::{Method, StatusCode};
 
 use super::Server;
 use super::crowd::Client;
+use crate::export::visibility::ROOT;
 use crate::export::web_config::Settings;
 
 type Response = hyper::Response<Full<Bytes>>;
@@ -38,7 +39,7 @@ pub(super) async fn answer(request: &Parts, client: &Client, server: &Server) ->
     let settings = server.web_config.current();
     let mut response = match refusal(request, client, server, &settings).await {
         Some(refusal) => refusal,
-        None => page(request, client, server).await,
+        None => page(request, client, server, &settings).await,
     };
     response.headers_mut().extend(settings.headers.clone());
     response
@@ -63,9 +64,9 @@ async fn refusal(request: &Parts, client: &Client, server: &Server, settings: &S
 }
 
 /// For HEAD, hyper leaves the body out.
-async fn page(request: &Parts, client: &Client, server: &Server) -> Response {
+async fn page(request: &Parts, client: &Client, server: &Server, settings: &Settings) -> Response {
     match request.uri.path() {
-        "/metrics" => metrics(accepts_gzip(&request.headers), client, server).await,
+        "/metrics" => metrics(accepts_gzip(&request.headers), client, server, settings).await,
         "/" => content(HTML, LANDING_PAGE.into()),
         "/-/healthy" if server.site.is_healthy() => text(StatusCode::OK, "Healthy.\n"),
         "/-/healthy" => text(StatusCode::SERVICE_UNAVAILABLE, "Not healthy: the scans have stopped.\n"),
@@ -75,11 +76,13 @@ async fn page(request: &Parts, client: &Client, server: &Server) -> Response {
     }
 }
 
-async fn metrics(compress: bool, client: &Client, server: &Server) -> Response {
+async fn metrics(compress: bool, client: &Client, server: &Server, settings: &Settings) -> Response {
     // One encoding for each round of the runtime, so that a flood of scrapes holds up nothing else.
     let _encoder = server.encoder.lock().await;
     tokio::task::yield_now().await;
-    let plain = server.site.metrics();
+    // A client that has logged in could ask from another machine as well.
+    let viewer = if settings.authenticates_clients() { ROOT } else { server.site.viewer(client.endpoints) };
+    let plain = server.site.metrics(viewer);
     let page = |bytes| with(content(METRICS, server.crowd.hold(client, bytes)), header::VARY, "Accept-Encoding");
     match compress.then(|| gzip(&plain)) {
         Some(Ok(compressed)) => with(page(compressed), header::CONTENT_ENCODING, "gzip"),

@@ -1,5 +1,7 @@
 //! Limits that are near, and limits that were hit.
 
+use std::borrow::Borrow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::labels::Labels;
@@ -7,33 +9,53 @@ use super::selection::Selection;
 use super::sheet::Sheet;
 use super::table::*;
 use crate::export::report::Report;
-use crate::forecast::Party;
+use crate::forecast::{Outlook, Party};
+use crate::incidents::Incident;
 use crate::model::{HashSet, Moment};
 
 const INCIDENT_SHOWN_FOR: Duration = Duration::from_secs(3600);
-const MOST_INCIDENTS: usize = 32;
+const MAX_INCIDENTS: usize = 32;
 
 pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Moment) {
     for outlook in &report.outlooks {
-        let labels = selection.labels(&outlook.scope);
-        let labels = labels.and("resource", outlook.resource.as_str()).and("scope", outlook.scope.as_str());
-        sheet.put(&LIMIT_RATIO, &labels, outlook.usage.ratio());
-        sheet.put(&LIMIT_PEAK, &labels, outlook.peak_ratio);
-        if let Some(forecast) = outlook.forecast {
-            sheet.put(&LIMIT_EXHAUSTION, &labels, forecast.exhaustion_seconds);
-        }
-        if let Some(culprit) = outlook.culprit.as_ref().filter(|_| selection.has(&outlook.scope)) {
-            sheet.count(&LIMIT_CULPRIT, &and_culprit(labels, culprit), 1);
-        }
+        write_limit(sheet, outlook, selection);
     }
 
     for (cause, &count) in &report.incident_counts {
         sheet.count(&INCIDENTS, &Labels::of("cause", cause.as_str()), count);
     }
+    write_recent_incidents(sheet, report.incidents.iter().map(Arc::as_ref), now);
+}
+
+pub fn write_limit(sheet: &mut Sheet, outlook: &Outlook, selection: &Selection) {
+    let labels = selection.labels(&outlook.scope);
+    let labels = labels.and("resource", outlook.resource.as_str()).and("scope", outlook.scope.as_str());
+    sheet.put(&LIMIT_RATIO, &labels, outlook.usage.ratio());
+    sheet.put(&LIMIT_PEAK, &labels, outlook.peak_ratio);
+    if let Some(forecast) = outlook.forecast {
+        sheet.put(&LIMIT_EXHAUSTION, &labels, forecast.exhaustion_seconds);
+    }
+    if let Some(culprit) = outlook.culprit.as_ref().filter(|_| selection.has(&outlook.scope)) {
+        sheet.count(&LIMIT_CULPRIT, &and_culprit(labels, culprit), 1);
+    }
+}
+
+/// `incidents` has the oldest first.
+pub fn write_recent_incidents(
+    sheet: &mut Sheet,
+    incidents: impl DoubleEndedIterator<Item = impl Borrow<Incident>>,
+    now: Moment,
+) {
     let mut shown = HashSet::default();
-    let recent = report.incidents.iter().rev().filter(|incident| now.wall.since(incident.time) < INCIDENT_SHOWN_FOR);
-    let latest = recent.filter(|incident| shown.insert((incident.cause, &incident.mount, &incident.party.workload)));
-    for incident in latest.take(MOST_INCIDENTS) {
+    for incident in incidents.rev() {
+        let incident = incident.borrow();
+        if shown.len() == MAX_INCIDENTS {
+            break;
+        }
+        let is_recent = now.wall.since(incident.time) < INCIDENT_SHOWN_FOR;
+        if !is_recent || !shown.insert((incident.cause, incident.mount.clone(), incident.party.workload.clone())) {
+            continue;
+        }
         let labels = Labels::of("cause", incident.cause.as_str()).and("mount", incident.mount.as_deref().unwrap_or(""));
         let (labels, user) = (and_process(labels, &incident.party), incident.party.user.as_deref().unwrap_or(""));
         let labels = match &incident.party.workload {

@@ -4,8 +4,9 @@ use super::labels::{Labels, OTHER};
 use super::selection::Selection;
 use super::sheet::Sheet;
 use super::table::*;
+use crate::analysis::Analysis;
 use crate::export::report::Report;
-use crate::model::{Moment, Scope};
+use crate::model::{Moment, Mount, Scope};
 
 /// Users choose their files' names, and so how many producers and owners a mount has.
 const MOST_CLASSES: usize = 160;
@@ -14,18 +15,7 @@ const MOST_LEAKS: usize = 32;
 pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Moment) {
     let analysis = &report.analysis;
     for mount in &analysis.snapshot.mounts {
-        let (labels, split, scope) =
-            (selection.mount(mount.device), analysis.split(mount), Scope::Mount(mount.id.clone()));
-        if selection.has(&scope) {
-            sheet.count(&MOUNT_INFO, &selection.labels(&scope).and("device", &mount.device.to_string()), 1);
-        }
-        sheet.count(&MOUNT_SIZE, &labels, mount.bytes.map(|bytes| bytes.limit));
-        sheet.count(&MOUNT_USED, &labels, split.used);
-        sheet.count(&MOUNT_NAMED, &labels, split.named);
-        sheet.count(&MOUNT_UNLINKED, &labels, split.unlinked);
-        sheet.count(&MOUNT_UNATTRIBUTED, &labels, split.unattributed);
-        sheet.count(&MOUNT_INODES, &labels, mount.inodes.map(|inodes| inodes.limit));
-        sheet.count(&MOUNT_INODES_USED, &labels, mount.inodes.map(|inodes| inodes.used));
+        write_mount(sheet, mount, analysis, selection);
     }
 
     let (breakdown, catalogue) = (&analysis.ledger.breakdown, &analysis.ledger.catalogue);
@@ -63,4 +53,18 @@ pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Mom
     ] {
         sheet.count(&FOLDED, &Labels::of("what", what), count as u64);
     }
+}
+
+pub fn write_mount(sheet: &mut Sheet, mount: &Mount, analysis: &Analysis, selection: &Selection) {
+    let (labels, split, scope) = (selection.mount(mount.device), analysis.split(mount), Scope::Mount(mount.id.clone()));
+    if selection.has(&scope) {
+        sheet.count(&MOUNT_INFO, &selection.labels(&scope).and("device", &mount.device.to_string()), 1);
+    }
+    sheet.count(&MOUNT_SIZE, &labels, mount.bytes.map(|bytes| bytes.limit));
+    sheet.count(&MOUNT_USED, &labels, split.used);
+    sheet.count(&MOUNT_NAMED, &labels, split.named);
+    sheet.count(&MOUNT_UNLINKED, &labels, split.unlinked);
+    sheet.count(&MOUNT_UNATTRIBUTED, &labels, split.unattributed);
+    sheet.count(&MOUNT_INODES, &labels, mount.inodes.map(|inodes| inodes.limit));
+    sheet.count(&MOUNT_INODES_USED, &labels, mount.inodes.map(|inodes| inodes.used));
 }

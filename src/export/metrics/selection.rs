@@ -16,6 +16,10 @@ pub struct Selection {
 
 impl Selection {
     pub fn of(report: &Report) -> Self {
+        Self::among(report, |_| true)
+    }
+
+    pub fn among(report: &Report, is_candidate: impl Fn(&Scope) -> bool) -> Self {
         let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
         let mut risks: HashMap<&Scope, u32> = HashMap::default();
         for outlook in &report.outlooks {
@@ -28,12 +32,14 @@ impl Selection {
         // Ranks are coarse and ties keep their order, so that the choice seldom changes.
         let rank = |scope: &Scope, bytes: u64| Reverse((risks.get(scope).copied().unwrap_or(0), bytes.checked_ilog(4)));
         let mut mounts: Vec<_> = snapshot.mounts.iter().map(|mount| (Scope::Mount(mount.id.clone()), mount)).collect();
+        mounts.retain(|(scope, _)| is_candidate(scope));
         mounts.sort_by_cached_key(|(scope, mount)| (mount.workload.is_some(), rank(scope, analysis.split(mount).used)));
         let folded_mounts = mounts.split_off(mounts.len().min(report.bounds.max_mounts));
         let mut workloads: Vec<_> =
             snapshot.workloads.iter().map(|one| (Scope::Workload(one.id.clone()), one)).collect();
+        workloads.retain(|(scope, _)| is_candidate(scope));
         workloads.sort_by_cached_key(|(scope, workload)| rank(scope, analysis.share_of_workload(&workload.id).bytes));
-        workloads.truncate(report.bounds.max_workloads);
+        let folded_workloads = workloads.split_off(workloads.len().min(report.bounds.max_workloads)).len();
 
         let names = mounts.iter().map(|(_, mount)| (mount.device, Labels::of("mount", &mount.id)));
         let other_names = folded_mounts.iter().map(|(_, mount)| (mount.device, Labels::of("mount", OTHER)));
@@ -41,7 +47,7 @@ impl Selection {
             chosen: HashMap::default(),
             mount_names: names.chain(other_names).collect(),
             folded_mounts: folded_mounts.len(),
-            folded_workloads: snapshot.workloads.len() - workloads.len(),
+            folded_workloads,
         };
         for (scope, mount) in mounts {
             let labels = Labels::of("mount", &mount.id);

@@ -96,6 +96,8 @@ metrics! {
     DATA_AGE = "data_age_seconds", "data", Max, "The age of the limits, the listing and the stalest holders.";
     BLIND_SPOTS = "blind_spots", "reason", Sum, "How many things are out of sight in each way.";
     FOLDED = "folded", "what", Sum, "How many mounts, workloads and so on have no series of their own.";
+    SCRAPE_LIMITED = "scrape_limited", "", Max,
+        "1 if this scrape leaves out other users' details, because /proc hides them from the client.";
     ERRORS = "errors_total", "source", Sum, "Errors in the agent's own work.";
     CONFIG_SUCCESSFUL = "config_last_reload_successful", "", Min,
         "0 while the config on disk is refused and the last good one is in effect.";

@@ -19,7 +19,7 @@ fn scrape(scene: &mut Scene) -> String {
         scan_cost: Default::default(),
         footprint: Default::default(),
     };
-    String::from_utf8(encode(Some(&report), &Health::default(), scene.time)).unwrap()
+    String::from_utf8(encode(Some(&report), &Health::default(), ROOT, scene.time)).unwrap()
 }
 
 fn values(scrape: &str, name: &str) -> Vec<f64> {

@@ -6,22 +6,13 @@ use super::sheet::Sheet;
 use super::table::*;
 use crate::analysis::Analysis;
 use crate::export::report::Report;
-use crate::model::{Node, Process, Scope};
+use crate::model::{Node, Process, Scope, Workload};
 
 pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection) {
     let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
     write_node(sheet, &snapshot.node);
     for workload in &snapshot.workloads {
-        let scope = Scope::Workload(workload.id.clone());
-        let (labels, memory) = (selection.labels(&scope), workload.memory.as_ref());
-        let share = analysis.ledger.totals.by_workload.get(&workload.id);
-        sheet.count(&WORKLOAD_PROCESSES, &labels, u64::from(workload.processes));
-        sheet.count(&WORKLOAD_SEGMENTS, &labels, share.map(|share| share.segments));
-        sheet.count(&WORKLOAD_BYTES, &labels, share.map(|share| share.bytes));
-        sheet.count(&WORKLOAD_UNRECLAIMABLE, &labels, memory.map(|memory| memory.unreclaimable_bytes));
-        sheet.count(&WORKLOAD_SHARED, &labels, memory.map(|memory| memory.shared_bytes));
-        let limit = workload.tightest.as_ref().and_then(|memory| memory.limit_bytes);
-        sheet.count(&WORKLOAD_MEMORY_LIMIT, &labels, limit.filter(|_| selection.has(&scope)));
+        write_workload(sheet, workload, analysis, selection);
     }
     for process in report.spotlight.iter().filter_map(|&id| snapshot.process(id)) {
         write_process(sheet, process, analysis);
@@ -32,7 +23,7 @@ pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection) {
     sheet.count(&FOLDED, &Labels::of("what", "workloads"), selection.folded_workloads as u64);
 }
 
-fn write_node(sheet: &mut Sheet, node: &Node) {
+pub fn write_node(sheet: &mut Sheet, node: &Node) {
     sheet.count(&NODE_MEMORY, Labels::NONE, node.memory.map(|memory| memory.limit));
     sheet.count(&NODE_UNRECLAIMABLE, Labels::NONE, node.memory.map(|memory| memory.used));
     sheet.count(&NODE_SHARED, Labels::NONE, node.shared_bytes);
@@ -41,7 +32,7 @@ fn write_node(sheet: &mut Sheet, node: &Node) {
     sheet.count(&NODE_MAPPINGS_LIMIT, Labels::NONE, node.max_map_count);
 }
 
-fn write_process(sheet: &mut Sheet, process: &Process, analysis: &Analysis) {
+pub fn write_process(sheet: &mut Sheet, process: &Process, analysis: &Analysis) {
     let labels = Labels::of("pid", &process.id.pid.to_string())
         .and("command", &process.command)
         .and_workload(&process.workload, &analysis.snapshot.user(process.uid));
@@ -53,4 +44,17 @@ fn write_process(sheet: &mut Sheet, process: &Process, analysis: &Analysis) {
     sheet.count(&PROCESS_FDS, &labels, process.open_fds);
     sheet.count(&PROCESS_SHM_FDS, &labels, holder.map(|holder| holder.shm_fds.into()));
     sheet.count(&PROCESS_FDS_LIMIT, &labels, process.open_fds_limit);
+}
+
+pub fn write_workload(sheet: &mut Sheet, workload: &Workload, analysis: &Analysis, selection: &Selection) {
+    let scope = Scope::Workload(workload.id.clone());
+    let (labels, memory) = (selection.labels(&scope), workload.memory.as_ref());
+    let share = analysis.ledger.totals.by_workload.get(&workload.id);
+    sheet.count(&WORKLOAD_PROCESSES, &labels, u64::from(workload.processes));
+    sheet.count(&WORKLOAD_SEGMENTS, &labels, share.map(|share| share.segments));
+    sheet.count(&WORKLOAD_BYTES, &labels, share.map(|share| share.bytes));
+    sheet.count(&WORKLOAD_UNRECLAIMABLE, &labels, memory.map(|memory| memory.unreclaimable_bytes));
+    sheet.count(&WORKLOAD_SHARED, &labels, memory.map(|memory| memory.shared_bytes));
+    let limit = workload.tightest.as_ref().and_then(|memory| memory.limit_bytes);
+    sheet.count(&WORKLOAD_MEMORY_LIMIT, &labels, limit.filter(|_| selection.has(&scope)));
 }

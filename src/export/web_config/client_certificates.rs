@@ -17,6 +17,8 @@ use x509_cert::spki::ObjectIdentifier;
 
 use super::file::{self, choose};
 
+pub const VERIFIED_CLIENTS: &str = "RequireAndVerifyClientCert";
+
 const CLIENT_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2");
 
 #[derive(Clone, Copy)]
@@ -26,7 +28,7 @@ struct Policy {
 }
 
 const POLICIES: [(&str, Option<Policy>); 6] = [
-    ("RequireAndVerifyClientCert", Some(Policy { required: true, verified: true })),
+    (VERIFIED_CLIENTS, Some(Policy { required: true, verified: true })),
     ("VerifyClientCertIfGiven", Some(Policy { required: false, verified: true })),
     ("RequireAnyClientCert", Some(Policy { required: true, verified: false })),
     ("RequireClientCert", Some(Policy { required: true, verified: false })),
@@ -83,7 +85,7 @@ impl ClientCertificates {
     pub fn protections(&self) -> impl Iterator<Item = &'static str> {
         let verified = self.required && self.authorities.is_some();
         let named = !self.allowed_names.is_empty();
-        verified.then_some("RequireAndVerifyClientCert").into_iter().chain(named.then_some("client_allowed_sans"))
+        verified.then_some(VERIFIED_CLIENTS).into_iter().chain(named.then_some("client_allowed_sans"))
     }
 }
 

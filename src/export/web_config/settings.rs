@@ -4,6 +4,7 @@ use std::path::Path;
 use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
 
+use super::client_certificates::VERIFIED_CLIENTS;
 use super::file::{File, Switch, choose};
 use super::passwords::Users;
 use super::rate_limit::RateLimit;
@@ -49,6 +50,11 @@ impl Settings {
             headers: headers(&file.http_server_config.headers).map_err(within("http_server_config"))?,
             rate_limit: RateLimit::configured(&file.rate_limit).map_err(within("rate_limit"))?,
         })
+    }
+
+    /// Whether every request needs a password or a verified certificate.
+    pub fn authenticates_clients(&self) -> bool {
+        !self.users.is_empty() || self.tls.as_ref().is_some_and(|tls| tls.protections.contains(&VERIFIED_CLIENTS))
     }
 
     pub(super) fn protection_missing_from(&self, newer: &Self) -> Option<&'static str> {

@@ -1,0 +1,60 @@
+//! What one user may see of a report: the node, the host's mounts, and what is their own.
+//! The socket and HTTP both go by it.
+
+use std::sync::Arc;
+
+use super::report::Report;
+use crate::forecast::Outlook;
+use crate::incidents::Incident;
+use crate::model::{HashSet, Mount, Scope, ShmMount, Uid};
+
+/// As a viewer, it sees everything.
+pub const ROOT: Uid = 0;
+/// The viewer for a client that could not be identified. No process or file has this uid.
+pub const NO_USER: Uid = Uid::MAX;
+
+pub struct Visible<'a> {
+    report: &'a Report,
+    viewer: Uid,
+    mounts: HashSet<Arc<str>>,
+}
+
+impl<'a> Visible<'a> {
+    pub fn to(viewer: Uid, report: &'a Report) -> Self {
+        let snapshot = &report.analysis.snapshot;
+        let own_processes = snapshot.processes.iter().filter(|process| process.uid == viewer);
+        let in_use: HashSet<_> = own_processes
+            .filter_map(|process| if let ShmMount::On(device) = process.shm { Some(device) } else { None })
+            .collect();
+        let own_workloads = snapshot.workloads.iter().filter(|workload| workload.uid == viewer);
+        let own_jobs: HashSet<_> = own_workloads.map(|workload| (workload.id.kind, &workload.id.name)).collect();
+        let is_visible = |mount: &&Mount| {
+            in_use.contains(&mount.device)
+                || mount.workload.as_ref().is_none_or(|owner| own_jobs.contains(&(owner.kind, &owner.name)))
+        };
+        let mounts = snapshot.mounts.iter().filter(is_visible).map(|mount| mount.id.clone()).collect();
+        Self { report, viewer, mounts }
+    }
+
+    pub fn has(&self, scope: &Scope) -> bool {
+        match scope {
+            _ if self.viewer == ROOT => true,
+            Scope::Node => true,
+            Scope::Mount(id) => self.mounts.contains(id),
+            Scope::Workload(id) => self.report.analysis.snapshot.workload(id).is_some_and(|one| one.uid == self.viewer),
+        }
+    }
+
+    pub fn outlooks(self) -> impl Iterator<Item = Outlook> + Send + use<'a> {
+        let (outlooks, viewer) = (&self.report.outlooks, self.viewer);
+        outlooks.iter().filter(move |outlook| self.has(&outlook.scope)).map(move |outlook| Outlook {
+            culprit: outlook.culprit.clone().filter(|culprit| culprit.is_visible_to(viewer)),
+            ..outlook.clone()
+        })
+    }
+}
+
+/// Oldest first.
+pub fn incidents(viewer: Uid, report: &Report) -> impl DoubleEndedIterator<Item = Incident> + Send {
+    report.incidents.iter().filter_map(move |incident| incident.seen_by(viewer))
+}

@@ -37,6 +37,13 @@ admits_pod() {
         kubectl create --dry-run=server --filename -
 }
 
+# admits PEERS: the policy covers the DaemonSet's pods, and opens their port to these peers alone.
+admits() {
+    kubectl get daemonset,networkpolicy --output json | jq -e --argjson peers "$1" '.items | map(.spec) as [$agent, $policy]
+        | $policy == {podSelector: $agent.selector, policyTypes: ["Ingress"], ingress: [{from: $peers,
+            ports: [{protocol: "TCP", port: $agent.template.spec.containers[0].ports[0].containerPort}]}]}'
+}
+
 rule_names() {
     grep -hoE '(alert|record)"?: "?[A-Za-z0-9_:]+' "$@" | sed -E 's/^[a-z]+"?: "?//' | sort
 }
@@ -49,8 +56,12 @@ kubectl wait --for condition=Established --timeout 5m --all customresourcedefini
 check "helm lint passes" helm lint --strict "$chart"
 check "a misspelt value is refused by name" prints podmonitor helm template "$chart" --set podmonitor.enabled=true
 check "the chart installs with its defaults" helm install shmwarden "$chart"
-check "it makes a DaemonSet and its config, and asks for no API access" \
-    same "$(helm get manifest shmwarden | sed -n 's/^kind: //p' | sort | xargs)" "ConfigMap DaemonSet"
+check "it makes a DaemonSet, its config and its policy, and asks for no API access" \
+    same "$(helm get manifest shmwarden | sed -n 's/^kind: //p' | sort | xargs)" "ConfigMap DaemonSet NetworkPolicy"
+check "only its own namespace may connect" admits '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]'
+check "its notes say how to admit another" prints scraperNamespace helm get notes shmwarden
+check "the policy can be left out" not prints 'kind: NetworkPolicy' helm template "$chart" --set networkPolicy.enabled=false
+check "values without that key still get it" prints 'kind: NetworkPolicy' helm template "$chart" --set networkPolicy=null
 kubectl label namespace monitoring pod-security.kubernetes.io/enforce=baseline >/dev/null
 eventually "Pod Security's baseline level refuses its pod" prints 'violates PodSecurity' admits_pod
 kubectl label --overwrite namespace monitoring pod-security.kubernetes.io/enforce=privileged >/dev/null
@@ -58,6 +69,8 @@ eventually "the level that its notes ask for admits it" admits_pod
 
 cat >everything.yaml <<END
 config: {gc: {mode: enforce, min_age: 5m}, scan: {max_files_per_user: 2000000}}
+port: 9999
+networkPolicy: {scraperNamespace: metrics, extraFrom: [{ipBlock: {cidr: 192.0.2.0/24}}]}
 webConfigSecret: web
 sysAdmin: true
 hostPaths: {socket: /run/shmwarden}
@@ -67,6 +80,8 @@ prometheusRule: {enabled: true, runbookUrl: "https://wiki.example.org/shm"}
 dashboards: {enabled: true}
 END
 check "it upgrades with every option on" helm upgrade shmwarden "$chart" --values everything.yaml
+check "the policy follows the values" \
+    admits '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "metrics"}}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}]'
 helm get manifest shmwarden >manifest.yaml
 check "no object has an unknown field" kubectl replace --dry-run=server --validate=strict --filename manifest.yaml
 

@@ -14,6 +14,14 @@ config:
 
 port: 10746
 
+# The metrics name users, jobs and commands, so only the namespace that scrapes them may connect.
+networkPolicy:
+  enabled: true
+  # Where Prometheus runs. Empty means the release's namespace.
+  scraperNamespace: ""
+  # More entries for the policy's `from`, such as an ipBlock for a Prometheus outside the cluster.
+  extraFrom: []
+
 # The name of a Secret that holds web.yml, for TLS and authentication. Its files appear in
 # /etc/shmwarden-web. Tell the PodMonitor too, in podMonitor.endpoint.
 webConfigSecret: ""

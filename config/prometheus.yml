@@ -15,5 +15,6 @@ scrape_configs:
     scrape_interval: 15s
     # Where service discovery adds namespace, pod or container, the workload's own must win.
     honor_labels: true
+    # An agent listens on loopback until its config has listen_address = ":10746".
     static_configs:
       - targets: ["127.0.0.1:10746"]

@@ -40,7 +40,8 @@ build_tarball() {
     mv "$root"/usr/* "$root/"
     rmdir "$root/usr"
     sed -Ei 's,/usr/(bin|share|share/doc)/shmwarden,/usr/local/\1/shmwarden,' \
-        "$root"/lib/systemd/system/* "$root"/share/shmwarden/{systemd,slurm,prometheus,grafana/*}/*
+        "$root"/lib/systemd/system/* "$root"/share/shmwarden/{systemd,slurm,prometheus,grafana/*}/* \
+        "$root/share/shmwarden/install-message"
     install -m755 packaging/tarball/install "$root/"
     archive -C "$work" "$name" | gzip -n >"$out/$name.tar.gz"
     echo "$out/$name.tar.gz"

@@ -41,6 +41,7 @@ if [ -d /run/systemd/system ]; then
         systemctl try-restart shmwarden.service || true
     fi
 fi
+cat /usr/share/shmwarden/install-message || true
 
 %preun
 if [ "$1" = 0 ] && command -v systemctl >/dev/null; then

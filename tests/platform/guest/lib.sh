@@ -50,7 +50,17 @@ node_shared_mib() {
 
 # install_deb REVISION
 install_deb() {
-    dpkg --install /guest/dist/shmwarden_*-"$1"_*.deb >/dev/null
+    dpkg --install /guest/dist/shmwarden_*-"$1"_*.deb >install.log
+}
+
+listens_on() {
+    same "$(ss -Hltn 'sport = 10746' | awk '{ print $4 }')" "$1"
+}
+
+# Does what the message in install.log says.
+open_the_port() {
+    sed -i "s/^listen_address.*/$(sed -n 's/.*config.toml, set: //p' install.log)/" /etc/shmwarden/config.toml
+    eval "$(sed -n 's/.*Run: //p' install.log)"
 }
 
 # configure_gc MODE. Under emulation the default CPU budget would leave minutes between inventories.

@@ -11,9 +11,13 @@ paths_exist() {
 # try_package NAME PREFIX INSTALL UPGRADE REMOVE, where the last three are commands.
 try_package() {
     local name=$1 prefix=$2 pid
-    $3
+    $3 >install.log
     hash -r
     check "$name: one command gives metrics" metric_is 1 build_info
+    check "$name: it listens on loopback only" listens_on 127.0.0.1:10746
+    check "$name: the page that its message names exists" test -f "$(grep -o '/usr/.*tls.md' install.log)"
+    open_the_port
+    check "$name: the steps of that message open it" listens_on '*:10746'
     check "$name: it is enabled" systemctl is-enabled shmwarden
     check "$name: man finds its pages" prints min-age man shmwarden-gc
 

@@ -46,12 +46,32 @@ install_and_start() {
     install_deb 1
     check "the install enables it" systemctl is-enabled shmwarden
     check "it is ready when the install returns" curl -sSf "$agent_url/-/ready"
-    check "it listens on every address" prints '(\*|0\.0\.0\.0|\[::\]):10746' ss -Hltn
+    check "it listens on loopback only" listens_on 127.0.0.1:10746
     check "it runs as its own user" same "$(stat -c %U "/proc/$(agent_pid)")" shmwarden
     check "it sizes unlinked segments, open or only mapped" metric_is "$(mib 6)" mount_unlinked_bytes mount=/dev/shm
     check "it names a unit and reads its memory limit" \
         metric_is "$(mib 200)" workload_memory_limit_bytes workload=trainer.service
     exposure_is_low "as installed"
+    open_the_port
+    check "the steps of the install message open it" listens_on '*:10746'
+}
+
+# names_the_trainer COMMAND...: whether a curl that runs under this command is told of the researcher's job.
+names_the_trainer() {
+    local metrics
+    metrics=$("$@" curl -sSf "$agent_url/metrics") || failed "$* could not scrape"
+    grep -q trainer.service <<<"$metrics"
+}
+
+under_hidepid() {
+    local stranger=(setpriv --reuid 1002 --regid 1002 --clear-groups)
+    check "any user gets all metrics" names_the_trainer "${stranger[@]}"
+    mount -o remount,hidepid=2 /proc
+    check "under hidepid, another user does not" not names_the_trainer "${stranger[@]}"
+    check "the job's owner does" names_the_trainer runuser -u researcher --
+    check "so does root" names_the_trainer env
+    check "and a dynamic user" names_the_trainer systemd-run --quiet --pipe --property DynamicUser=yes
+    mount -o remount,hidepid=0 /proc
 }
 
 reload() {
@@ -134,6 +154,7 @@ purge() {
 mkdir /srv/ramdisk
 mount -t tmpfs -o size=32m ramdisk /srv/ramdisk
 install_and_start
+under_hidepid
 reload
 compare_with_root
 collect

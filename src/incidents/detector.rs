@@ -1,20 +1,20 @@
 use std::time::Duration;
 
 use super::Incident;
+use super::limits::LimitDetector;
 use super::oom::OomKills;
-use super::reached::Reached;
 use crate::forecast::{Forecaster, Outlook, Party};
 use crate::model::{Cause, Device, HashMap, ProcessId, Snapshot};
 
 /// A process that is refused again within this time is only retrying.
 const RETRY: Duration = Duration::from_secs(60);
-const MOST_REFUSED: usize = 8192;
+const MAX_REFUSED: usize = 8192;
 
 /// Finds incidents in successive snapshots. It reads neither kernel nor clock.
 #[derive(Default)]
 pub struct Detector {
     refused: HashMap<(Cause, ProcessId, Option<Device>), Duration>,
-    reached: Reached,
+    limits: LimitDetector,
     oom: OomKills,
 }
 
@@ -24,7 +24,7 @@ impl Detector {
     pub fn observe(&mut self, snapshot: &Snapshot, outlooks: &[Outlook], forecaster: &Forecaster) -> Vec<Incident> {
         let now = snapshot.time.uptime;
         self.refused.retain(|_, at| now < *at + RETRY);
-        if self.refused.len() > MOST_REFUSED {
+        if self.refused.len() > MAX_REFUSED {
             self.refused.retain(|(_, process, _), _| snapshot.process(*process).is_some());
         }
         for hit in &snapshot.limit_hits {
@@ -40,10 +40,10 @@ impl Detector {
             });
             match hit.cause {
                 Cause::MemoryLimit | Cause::NodeMemory => self.oom.killed(hit, party),
-                _ => self.reached.refused(hit, party, snapshot),
+                _ => self.limits.refused(hit, party, snapshot),
             }
         }
-        self.reached.read(snapshot, outlooks, forecaster);
+        self.limits.read(snapshot, outlooks);
         self.oom.read(snapshot);
         self.take(snapshot, forecaster, false)
     }
@@ -54,7 +54,7 @@ impl Detector {
     }
 
     fn take(&mut self, snapshot: &Snapshot, forecaster: &Forecaster, all: bool) -> Vec<Incident> {
-        let mut incidents = self.reached.take(snapshot, forecaster, all);
+        let mut incidents = self.limits.take(snapshot, forecaster, all);
         incidents.extend(self.oom.take(snapshot, forecaster, all));
         incidents.sort_by_key(|incident| incident.time);
         incidents

@@ -2,13 +2,13 @@
 //! what counts as one.
 
 mod detector;
+mod episodes;
 mod files;
 #[cfg(test)]
 mod fuzzed;
-mod gauge;
+mod limits;
 mod oom;
 mod oom_counters;
-mod reached;
 mod record;
 mod recorder;
 mod store;
@@ -21,4 +21,4 @@ pub use record::{Holding, Incident, Oom, OomReason, Source};
 pub use recorder::Recorder;
 pub use store::{KEEP, Store};
 
-const MOST_HOLDERS: usize = 5;
+const MAX_HOLDERS: usize = 5;

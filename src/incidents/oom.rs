@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::oom_counters::{Burst, OomCounters};
-use super::{Holding, Incident, MOST_HOLDERS, Oom, OomReason, Source};
+use super::{Holding, Incident, MAX_HOLDERS, Oom, OomReason, Source};
 use crate::forecast::{Forecaster, Measure, Party, is_within};
 use crate::model::{
     Cause, HashMap, HashSet, LimitHit, Moment, Process, Resource, Scope, Snapshot, Uid, Usage, WorkloadId,
@@ -19,6 +19,8 @@ const SETTLE: Duration = Duration::from_millis(1500);
 const WAIT_FOR_VICTIM: Duration = Duration::from_secs(8);
 /// A node this full is a likelier reason than a limit that is further off.
 const NODE_FULL: f64 = 0.8;
+/// Where no cgroup's count places a kill, a workload that ended this full is the likelier victim.
+const NEAR_LIMIT: f64 = 0.9;
 
 #[derive(Clone, Copy)]
 struct Reading {
@@ -183,6 +185,10 @@ impl OomKills {
                 continue;
             }
             suspects.retain(|id| all.iter().all(|kill| kill.party.workload.as_ref() != Some(id)));
+            // With more jobs than kills, naming one could blame a job that ended well.
+            if suspects.len() as u64 > count && suspects.iter().any(|id| !id.same_job(suspects[0])) {
+                suspects.clear();
+            }
             suspects.truncate(count as usize);
             let mut parties: Vec<Party> = (suspects.into_iter())
                 .map(|id| match victims.get(id) {
@@ -228,7 +234,7 @@ impl OomKills {
             .iter()
             .filter(|(id, seen)| victims.get(id).is_some_and(|victim| may_be(seen, victim)))
             .collect();
-        let near_limit = |seen: &Seen| ratio(seen.fullest.get()) >= 0.5;
+        let near_limit = |seen: &Seen| ratio(seen.fullest.get()) >= NEAR_LIMIT;
         if suspects.iter().any(|(_, seen)| near_limit(seen)) {
             suspects.retain(|(_, seen)| near_limit(seen));
             suspects.sort_by(|a, b| ratio(b.1.fullest.get()).total_cmp(&ratio(a.1.fullest.get())));
@@ -236,12 +242,9 @@ impl OomKills {
             suspects.sort_by_key(|(id, _)| std::cmp::Reverse(victims[id].bytes));
             suspects.truncate(1);
         } else {
-            // The memory went between two readings. With two candidates, naming one would be a guess.
+            // The memory went between two readings.
             let large = self.node.get().map_or(u64::MAX, |node| node.usage.limit / 4);
             suspects.retain(|(id, seen)| seen.fullest.get().is_some() || victims[id].bytes >= large);
-            if suspects.len() > 1 {
-                suspects.clear();
-            }
         }
         suspects.into_iter().map(|(id, _)| id).collect()
     }
@@ -295,7 +298,7 @@ impl OomKills {
                 shared_bytes: fullest.and_then(|fullest| fullest.shared_bytes),
                 reason,
             }),
-            holders: holders.into_iter().take(MOST_HOLDERS).map(|(party, amount)| Holding { party, amount }).collect(),
+            holders: holders.into_iter().take(MAX_HOLDERS).map(|(party, amount)| Holding { party, amount }).collect(),
             history: limit.and_then(|(resource, scope)| forecaster.history(resource, &scope)),
             ..Incident::new(kill.time.wall, kill.cause, kill.party, source)
         }

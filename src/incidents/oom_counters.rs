@@ -57,19 +57,27 @@ impl OomCounters {
             self.burst_at(snapshot.time).on_node += on_node;
         }
         let before = std::mem::take(&mut self.cgroups);
+        let (mut counted, mut first_seen) = (Vec::new(), Vec::new());
         for memory in snapshot.workloads.iter().flat_map(|workload| [&workload.memory, &workload.tightest]).flatten() {
             let Some(count) = memory.oom_kills else { continue };
             if self.cgroups.insert(memory.path.clone(), memory.clone()).is_some() {
                 continue;
             }
-            let kills = match before.get(&memory.path).and_then(|before| before.oom_kills) {
-                Some(before) if before <= count => count - before,
-                // A cgroup seen for the first time may have counted its kills long ago.
-                _ => count.min(on_node),
-            };
-            if kills > 0 {
-                *self.burst_at(snapshot.time).by_cgroup.entry(memory.path.clone()).or_default() += kills;
+            match before.get(&memory.path).and_then(|before| count.checked_sub(before.oom_kills?)) {
+                Some(0) => {}
+                Some(kills) => counted.push((&memory.path, kills)),
+                None => first_seen.push((&memory.path, count)),
             }
+        }
+        // A cgroup seen for the first time may have counted its kills long ago. It gets only those
+        // that the node has just counted, and no other branch of the hierarchy.
+        for (path, count) in first_seen {
+            let elsewhere = counted.iter().filter(|(other, _)| !is_within(path, other) && !is_within(other, path));
+            let kills = count.min(on_node.saturating_sub(elsewhere.map(|&(_, kills)| kills).max().unwrap_or(0)));
+            counted.extend((kills > 0).then_some((path, kills)));
+        }
+        for (path, kills) in counted {
+            *self.burst_at(snapshot.time).by_cgroup.entry(path.clone()).or_default() += kills;
         }
         self.read_at = [self.read_at[1], snapshot.time.uptime];
     }

@@ -41,7 +41,7 @@ pub enum Source {
     Reading,
     /// The kernel's count of OOM kills went up. The victim is the largest process that then ended.
     Counter,
-    /// A rise ended one step from the limit, which no reading showed reached. Not certain.
+    /// A rise ended near the limit, which is no evidence. Only read, from records of release 0.1.0.
     Inferred,
 }
 

@@ -103,6 +103,35 @@ except OSError: pause()",
 }
 
 #[test]
+fn a_job_that_ends_a_step_short_of_its_limits_is_no_incident() {
+    sandbox::run(|| {
+        mount_tmpfs("/dev/shm", "size=64m,nr_inodes=800");
+        let agent = Agent::start("");
+        let mut job = Job::python(
+            "
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+pause()
+for step in range(7):
+    create(f'large-{step}', (8 << 20) // PAGE)
+    for number in range(104): create(f'{step}-{number}', 0)
+    for _ in range(30): os.dup(0)
+    pause()",
+        );
+        for step in 1..=7 {
+            job.step();
+            agent.wait_for("shmwarden_mount_used_bytes", &[], f64::from(step << 23));
+        }
+        job.resume();
+        assert!(job.wait().success());
+        sh("rm /dev/shm/*");
+        agent.wait_for("shmwarden_mount_used_bytes", &[], 0.0);
+        stop(agent);
+        assert_eq!(list(&json(&["incidents"])), [] as [Value; 0]);
+    });
+}
+
+#[test]
 fn users_see_their_own_incidents_and_that_the_mount_was_full() {
     sandbox::run_as_root(|| {
         let _agent = Agent::start("");

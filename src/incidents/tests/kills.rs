@@ -7,27 +7,42 @@ use crate::incidents::{OomReason, Source};
 use crate::model::Cause;
 
 #[test]
-fn a_leak_that_kills_between_two_readings_is_inferred() {
+fn a_job_that_ends_at_its_memory_limit_without_a_kill_is_no_incident() {
     let mut node = Watched::new();
-    for fds in (20..1020).step_by(9) {
-        node.process(2).open_fds = Some(fds);
+    for shared in (0..=1000).step_by(20) {
+        node.charge("job", 0, shared, 0);
         node.wait(1);
     }
     node.end(2);
-    node.start(3, "job");
-    for _ in 0..99 {
-        node.segments.push((3, 10 * MIB));
-        node.wait(1);
+    assert_eq!(node.outcome(), []);
+}
+
+#[test]
+fn one_kill_among_jobs_that_end_together_blames_none_of_them() {
+    for (finished_mib, killed_mib) in [(875, 100), (990, 950)] {
+        let mut node = Watched::new();
+        node.start(3, "finished");
+        node.charge("finished", finished_mib, 0, 0);
+        node.charge("job", killed_mib, 0, 0);
+        node.wait(2);
+        node.end(2);
+        node.end(3);
+        node.count_kills(1);
+        assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, None)], "{finished_mib} MiB");
     }
-    node.end(3);
-    assert_eq!(
-        node.outcome(),
-        [(Cause::FdLimit, Source::Inferred, Some(2)), (Cause::ShmFull, Source::Inferred, Some(3))]
-    );
-    assert_eq!(
-        node.found[0].summary(),
-        "python (pid 2, container job): probably ran out of descriptors (last seen at 1,019 of 1,024)"
-    );
+}
+
+#[test]
+fn old_kills_of_a_cgroup_that_appears_during_another_kill_are_no_incident() {
+    let mut node = Watched::new();
+    node.start(3, "job");
+    node.charge("job", 990, 0, 0);
+    node.wait(2);
+    node.charge("other", 10, 0, 7);
+    node.charge("job", 10, 0, 1);
+    node.end(2);
+    node.count_kills(1);
+    assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, Some(2))]);
 }
 
 #[test]

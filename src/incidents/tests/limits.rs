@@ -1,7 +1,7 @@
 use super::Watched;
 use crate::forecast::testing::{MIB, SHM_SIZE};
 use crate::incidents::Source;
-use crate::model::Cause;
+use crate::model::{Cause, Usage};
 
 #[test]
 fn a_mount_that_stays_full_or_keeps_touching_its_limit_is_one_incident() {
@@ -64,42 +64,29 @@ fn a_hundred_short_lived_processes_are_a_hundred_incidents() {
 }
 
 #[test]
-fn a_leak_that_stops_dead_a_step_from_its_limit_is_inferred_though_the_process_lives() {
-    let mut node = Watched::new();
-    for fds in (20..1020).step_by(9).chain([1012; 30]) {
-        node.process(2).open_fds = Some(fds);
-        node.wait(1);
-    }
-    assert_eq!(node.outcome(), [(Cause::FdLimit, Source::Inferred, Some(2))]);
-    node.end(2);
-    assert_eq!(node.outcome().len(), 1);
-}
-
-#[test]
-fn a_leak_that_stumbles_and_then_catches_up_with_its_limit_is_inferred() {
-    let mut node = Watched::new();
-    for fds in (20..=1000).step_by(4).chain([1001, 1002]) {
-        node.process(2).open_fds = Some(fds);
-        node.wait(1);
-    }
-    node.end(2);
-    assert_eq!(node.outcome(), [(Cause::FdLimit, Source::Inferred, Some(2))]);
-}
-
-#[test]
-fn ending_near_a_limit_is_no_incident() {
-    let in_one_step = vec![1020; 3];
-    let well_short = (20..900).step_by(9).collect();
-    let long_after_a_quick_rise = (120..=1020).step_by(100).chain([1020; 15]).collect();
-    let at_its_usual_peak = [vec![1020], vec![900; 20], [900, 960, 1020].repeat(5)].concat();
-    for readings in [in_one_step, well_short, long_after_a_quick_rise, at_its_usual_peak] {
+fn no_way_of_growing_is_an_incident_short_of_the_limit() {
+    // In thousandths of the limit.
+    let shapes: [Vec<u64>; 5] = [
+        vec![999; 3],
+        (0..=875).step_by(125).collect(),
+        (9..=999).step_by(9).collect(),
+        (9..=999).step_by(9).chain([999; 30]).collect(),
+        [900, 960, 999].repeat(5),
+    ];
+    for (shape, ends) in shapes.iter().flat_map(|shape| [(shape, true), (shape, false)]) {
         let mut node = Watched::new();
-        for &fds in &readings {
-            node.process(2).open_fds = Some(fds);
+        for &part in shape {
+            node.segments = vec![(2, part * MIB)];
+            node.snapshot.mounts[0].inodes = Some(Usage { used: part, limit: 1000 });
+            node.snapshot.node.fds = Some(Usage { used: part, limit: 1000 });
+            node.process(2).open_fds = Some(part * 1024 / 1000);
+            node.process(2).mappings = Some(part * 65_530 / 1000);
             node.wait(1);
         }
-        node.end(2);
-        assert_eq!(node.outcome(), [], "{readings:?}");
+        if ends {
+            node.end(2);
+        }
+        assert_eq!(node.outcome(), [], "{shape:?}");
     }
 }
 
@@ -125,12 +112,12 @@ fn a_bystander_is_not_blamed_for_a_filler_that_no_inventory_saw() {
 #[test]
 fn the_holders_of_a_mount_that_ended_with_its_container_are_recorded() {
     let mut node = Watched::new();
-    for _ in 0..99 {
+    for _ in 0..100 {
         node.segments.push((2, 10 * MIB));
         node.wait(1);
     }
     node.end(2);
     node.snapshot.mounts.clear();
-    assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Inferred, Some(2))]);
-    assert_eq!((node.found[0].holders[0].party.pid(), node.found[0].holders[0].amount), (Some(2), 990 * MIB));
+    assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Reading, Some(2))]);
+    assert_eq!((node.found[0].holders[0].party.pid(), node.found[0].holders[0].amount), (Some(2), SHM_SIZE));
 }

@@ -1,20 +1,18 @@
 //! Incidents at every limit but memory's: mounts, descriptors, mappings and address space.
+//!
+//! Each rests on a refusal that the kernel reported, or on a reading with nothing left. Growth that
+//! ends near a limit is not evidence, since a job that fits looks the same.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::gauge::{Brink, Gauge};
-use super::{Holding, Incident, MOST_HOLDERS, Source};
+use super::episodes::Episodes;
+use super::{Holding, Incident, MAX_HOLDERS, Source};
 use crate::forecast::{Forecaster, Measure, Outlook, Party, resource_of};
-use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot};
+use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot, Usage};
 
 /// A mount that filled in a second is put on record once the inventory shows by whom, or after this.
 const WAIT_FOR_INVENTORY: Duration = Duration::from_secs(7);
-const KEPT_AFTER_END: Duration = Duration::from_secs(15);
-/// A process's limit is followed from this ratio up.
-const WATCHED_RATIO: f64 = 0.1;
-/// Receiving one tensor takes a few descriptors or mappings for an instant.
-const PROCESS_SLACK: u64 = 8;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Site {
@@ -27,17 +25,18 @@ enum Site {
 struct Draft {
     incident: Incident,
     site: Site,
+    /// Kept here, since a container's mount ends with it.
     mount: Option<Mount>,
     at: Duration,
 }
 
 #[derive(Default)]
-pub struct Reached {
-    gauges: HashMap<(Cause, Site), Gauge>,
+pub struct LimitDetector {
+    episodes: Episodes<(Cause, Site)>,
     drafts: Vec<Draft>,
 }
 
-impl Reached {
+impl LimitDetector {
     pub fn refused(&mut self, hit: &LimitHit, party: Party, snapshot: &Snapshot) {
         let now = snapshot.time.uptime;
         let mount = hit.device.and_then(|device| snapshot.mount(device));
@@ -48,12 +47,9 @@ impl Reached {
             _ => (Site::Process(hit.process), None),
         };
         let key = (hit.cause, site);
-        if key.1 != Site::Process(hit.process) || snapshot.process(hit.process).is_some() {
-            self.gauges.entry(key.clone()).or_default().seen = now;
-        }
         let incident =
             Incident { usage: hit.usage.or(read), ..Incident::new(hit.time.wall, hit.cause, party, Source::Hook) };
-        if !self.gauges.get_mut(&key).is_some_and(|gauge| gauge.refused(now, hit.process)) {
+        if self.episodes.refused(&key, now, hit.process) {
             self.drafts.push(Draft { incident, site: key.1, mount: mount.cloned(), at: hit.time.uptime });
         } else if let Some(draft) = self.drafts.iter_mut().find(|draft| {
             (draft.incident.cause, &draft.site) == (key.0, &key.1) && draft.incident.source != Source::Hook
@@ -62,72 +58,34 @@ impl Reached {
         }
     }
 
-    pub fn read(&mut self, snapshot: &Snapshot, outlooks: &[Outlook], forecaster: &Forecaster) {
+    pub fn read(&mut self, snapshot: &Snapshot, outlooks: &[Outlook]) {
         let now = snapshot.time.uptime;
         for outlook in outlooks {
-            let (cause, site) = match (outlook.resource, &outlook.scope) {
+            let key = match (outlook.resource, &outlook.scope) {
                 (Resource::ShmBytes, Scope::Mount(id)) => (Cause::ShmFull, Site::Mount(id.clone())),
                 (Resource::ShmInodes, Scope::Mount(id)) => (Cause::ShmInodes, Site::Mount(id.clone())),
                 (Resource::SystemFds, _) => (Cause::SystemFdLimit, Site::Node),
                 _ => continue,
             };
-            let (usage, culprit) = (outlook.usage, outlook.culprit.as_ref());
-            let brink = |party| {
-                let mount = snapshot.mounts.iter().find(|mount| matches!(&site, Site::Mount(id) if *id == mount.id));
-                Brink { time: snapshot.time, usage, party, foreseen: outlook.forecast.is_some(), mount: mount.cloned() }
-            };
-            let gauge = self.gauges.entry((cause, site.clone())).or_default();
-            if gauge.read(now, usage, culprit.and_then(|culprit| culprit.process)) {
+            let culprit = outlook.culprit.as_ref();
+            if self.episodes.read(&key, now, outlook.usage, culprit.and_then(|culprit| culprit.process)) {
                 // Whoever merely has most need not be who filled it, which is found out later.
-                let party = culprit.filter(|_| outlook.forecast.is_some() || site == Site::Node).cloned();
-                self.draft(cause, site.clone(), brink(party.unwrap_or_default()), Source::Reading);
-            } else if let Some(party) = culprit.filter(|_| gauge.is_at_the_brink(usage, 0, outlook.forecast)) {
-                gauge.stand_at(brink(party.clone()));
+                let party = culprit.filter(|_| outlook.forecast.is_some() || key.1 == Site::Node).cloned();
+                self.drafts.push(Draft::of_reading(key, outlook.usage, party.unwrap_or_default(), snapshot));
             }
         }
-        self.read_processes(snapshot, forecaster);
-
-        let has_ended = |id| snapshot.process(id).is_none();
-        let fallen =
-            self.gauges.iter_mut().filter_map(|(key, gauge)| Some((key.clone(), gauge.fallen(now, has_ended)?)));
-        for ((cause, site), brink) in fallen.collect::<Vec<_>>() {
-            self.draft(cause, site, brink, Source::Inferred);
-        }
-        self.gauges.retain(|_, gauge| now < gauge.seen + KEPT_AFTER_END);
-    }
-
-    fn read_processes(&mut self, snapshot: &Snapshot, forecaster: &Forecaster) {
-        let forecasts: HashMap<_, _> =
-            forecaster.process_forecasts().map(|(id, resource, forecast)| ((id, resource), forecast)).collect();
         for process in &snapshot.processes {
-            let usages = [
-                (Cause::FdLimit, process.fd_usage()),
-                (Cause::MapCount, process.mapping_usage(snapshot.node.max_map_count)),
-            ];
-            for (cause, usage) in usages {
-                let Some(usage) = usage.filter(|usage| usage.ratio() >= WATCHED_RATIO) else { continue };
-                let forecast = resource_of(cause).and_then(|resource| forecasts.get(&(process.id, resource)).copied());
-                let brink = || Brink {
-                    time: snapshot.time,
-                    usage,
-                    party: Party::of_process(process, snapshot),
-                    foreseen: forecast.is_some(),
-                    mount: None,
-                };
-                let gauge = self.gauges.entry((cause, Site::Process(process.id))).or_default();
-                if gauge.read(snapshot.time.uptime, usage, Some(process.id)) {
-                    self.draft(cause, Site::Process(process.id), brink(), Source::Reading);
-                } else if gauge.is_at_the_brink(usage, PROCESS_SLACK.min(usage.limit / 32), forecast) {
-                    gauge.stand_at(brink());
+            let mappings = process.mapping_usage(snapshot.node.max_map_count);
+            for (cause, usage) in [(Cause::FdLimit, process.fd_usage()), (Cause::MapCount, mappings)] {
+                let key = (cause, Site::Process(process.id));
+                if let Some(usage) = usage
+                    && self.episodes.read(&key, now, usage, Some(process.id))
+                {
+                    self.drafts.push(Draft::of_reading(key, usage, Party::of_process(process, snapshot), snapshot));
                 }
             }
         }
-    }
-
-    fn draft(&mut self, cause: Cause, site: Site, event: Brink, source: Source) {
-        let incident =
-            Incident { usage: Some(event.usage), ..Incident::new(event.time.wall, cause, event.party, source) };
-        self.drafts.push(Draft { incident, site, mount: event.mount, at: event.time.uptime });
+        self.episodes.expire(now, |id| snapshot.process(id).is_none());
     }
 
     /// The incidents that are ready, or with `all` every one.
@@ -145,6 +103,13 @@ impl Reached {
 }
 
 impl Draft {
+    fn of_reading((cause, site): (Cause, Site), usage: Usage, party: Party, snapshot: &Snapshot) -> Self {
+        let mount = snapshot.mounts.iter().find(|mount| matches!(&site, Site::Mount(id) if *id == mount.id)).cloned();
+        let incident =
+            Incident { usage: Some(usage), ..Incident::new(snapshot.time.wall, cause, party, Source::Reading) };
+        Self { incident, site, mount, at: snapshot.time.uptime }
+    }
+
     fn complete(
         self,
         snapshot: &Snapshot,
@@ -167,7 +132,7 @@ impl Draft {
         incident.history = forecaster.history(resource, &scope);
         if let Some(measure) = measure {
             let largest = || {
-                let largest = forecaster.holders(measure, snapshot).into_iter().take(MOST_HOLDERS);
+                let largest = forecaster.holders(measure, snapshot).into_iter().take(MAX_HOLDERS);
                 largest.map(|(party, amount)| Holding { party, amount }).collect()
             };
             incident.holders = holders.entry(measure).or_insert_with(largest).clone();

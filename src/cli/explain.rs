@@ -63,7 +63,7 @@ pub fn run(args: Args) -> Outcome {
 }
 
 fn measure(log: &Log, origin: LogOrigin, flags: &ScanFlags, config: &Config) -> Result<Measured, Failure> {
-    let mut measured = machine::measure(log);
+    let mut measured = Measured { gc_min_age: Some(config.gc.min_age.0), ..machine::measure(log) };
     if log.sightings.is_empty() {
         return Ok(measured);
     }

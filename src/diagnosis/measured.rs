@@ -54,6 +54,8 @@ pub struct Measured {
     pub nearby_hits: Vec<Hit>,
     /// Where logind's `RemoveIPC` is turned on, if it is and applies to this user.
     pub remove_ipc: Option<String>,
+    /// The configured `gc.min_age`. Without it, fixes assume the default.
+    pub gc_min_age: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

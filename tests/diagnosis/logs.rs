@@ -5,7 +5,7 @@ use std::process::Output;
 use serde_json::Value;
 
 use super::support::{sandbox, scratch, sh};
-use super::{assert_first, causes, fix_ids, json_from, shell};
+use super::{assert_first, causes, fix_ids, json_from, shell, snippet};
 
 /// A worker's error, and all that follows from it under torchrun.
 const LOG: &str = r#"Epoch 1:  12%|█▏        | 120/1000 [00:31<03:50,  3.81it/s]
@@ -236,5 +236,23 @@ fn input_that_cannot_be_read_is_named() {
         std::fs::write(scratch("plain"), LOG).unwrap();
         let cut = json_from(&shell("seq 9999 | cat plain - | gzip | head -c -99 | shmwarden explain --offline --json"));
         assert!(causes(&cut) == ["shm_inodes"] && cut["notes"].to_string().contains("Only part"), "{cut:#}");
+    });
+}
+
+#[test]
+fn the_advised_gc_shortens_the_configured_age_only_for_pytorch() {
+    sandbox::run(|| {
+        let advised = |min_age: &str, name: &str, error: &str| {
+            std::fs::write(scratch("job.log"), error.replace("NAME", name)).unwrap();
+            std::fs::write(scratch("config.toml"), format!("[gc]\nmin_age = '{min_age}'")).unwrap();
+            let explain = "touch job.log; shmwarden explain --json --config config.toml job.log";
+            let result = json_from(&shell(&format!("umask 077; touch /dev/shm/{name}; sleep 1.1; {explain}")));
+            snippet(&result["findings"][0], "gc")
+        };
+        let torch = "RuntimeError: unable to open shared memory object </NAME> in read-write mode: File exists (17)";
+        assert_eq!(advised("1h", "torch_812_16", torch), "shmwarden gc --apply --producer torch --min-age 0s");
+        assert_eq!(advised("1s", "torch_812_16", torch), "shmwarden gc --apply");
+        let nccl = "NCCL WARN Error while creating shared memory segment /dev/shm/NAME (size 9637888)";
+        assert_eq!(advised("1h", "nccl-aB3xZ9", nccl), "shmwarden gc --apply");
     });
 }

@@ -8,12 +8,12 @@ mod limits;
 
 use super::log::{Log, Sighting};
 use super::sizing::{self, Loaders};
+use super::torch_name::TorchName;
 use super::{Ending, Fix, Language, Measured, Place, weigh};
+use crate::config::Config;
 use crate::model::Cause;
 
 const GIB: u64 = 1 << 30;
-/// `gc`'s default, under which it would keep the file.
-const GC_MIN_AGE_SECONDS: u64 = 600;
 
 /// One failure or risk, as far as it is known.
 pub struct Case<'a> {
@@ -60,7 +60,7 @@ impl<'a> Case<'a> {
             Cause::AddressSpace => self.more_address_space().into_iter().chain([code::smaller_batches()]).collect(),
             Cause::MemoryLimit => [code::less_memory(), self.gc()].into_iter().chain(self.more_memory()).collect(),
             Cause::NodeMemory => vec![code::less_memory(), self.gc()],
-            Cause::StaleName if self.is_pytorch() => for_stale_torch_names(self.names_a_young_file()),
+            Cause::StaleName if self.is_pytorch() => for_stale_torch_names(self.names_a_young_torch_file()),
             Cause::StaleName => vec![code::unique_name(), self.gc()],
             Cause::RemovedExternally => self.for_removal(),
             Cause::Permission => self.open_shm().into_iter().chain([self.do_without_shm()]).collect(),
@@ -243,12 +243,15 @@ impl<'a> Case<'a> {
     }
 
     fn gc(&self) -> Fix {
-        gc_of(self.names_a_young_file())
+        gc_of(self.names_a_young_torch_file())
     }
 
-    fn names_a_young_file(&self) -> bool {
+    /// Whether the log names a file of PyTorch's that `gc` would keep for its age.
+    fn names_a_young_torch_file(&self) -> bool {
+        let min_age = self.measured.gc_min_age.unwrap_or_else(|| Config::default().gc.min_age.0);
         let names = self.sightings.iter().flat_map(|sighting| &sighting.names);
-        names.filter_map(|name| self.measured.file(name)).any(|file| file.age.as_secs() < GC_MIN_AGE_SECONDS)
+        let of_torch = names.filter(|name| TorchName::parse(name.as_bytes()).is_some());
+        of_torch.filter_map(|name| self.measured.file(name)).any(|file| file.age < min_age)
     }
 
     fn as_root(&self, command: &str) -> String {
@@ -260,8 +263,11 @@ pub fn gc() -> Fix {
     gc_of(false)
 }
 
-fn gc_of(young_files: bool) -> Fix {
-    let command = format!("shmwarden gc --apply{}", if young_files { " --min-age 0s" } else { "" });
+/// A live creator or manager keeps a PyTorch file at any age. For producers such as NCCL, age is all
+/// that protects a file which a peer has yet to open, so the minimum age is never lowered for them.
+fn gc_of(young_torch_files: bool) -> Fix {
+    let flags = if young_torch_files { " --producer torch --min-age 0s" } else { "" };
+    let command = format!("shmwarden gc --apply{flags}");
     Fix::advice("gc", "Remove what ended jobs left in /dev/shm; whatever is in use stays").shell(command)
 }
 

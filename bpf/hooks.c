@@ -21,7 +21,7 @@
 #define CGROUP_BYTES 512
 #define CGROUP_NAME_BYTES 256
 #define CGROUP_DEPTH 16
-#define MOST_COVERED_MOUNTS 4
+#define MAX_COVERED_MOUNTS 4
 
 enum kind { FD_LIMIT, SYSTEM_FDS, MAPPING, TMPFS_FULL, TMPFS_INODES, CGROUP_OOM, NODE_OOM, KINDS };
 
@@ -34,7 +34,7 @@ struct hit {
     u64 virtual_pages, address_space_limit;
     u32 kind, pid, uid, device;
     char command[16];
-    u32 pid_namespace;
+    u32 pid_namespace, own_pid;
     u16 mounted_as_shm, cgroup_length;
     // The names in its cgroup's path, innermost first, each ended by a zero.
     char cgroup[CGROUP_BYTES + CGROUP_NAME_BYTES];
@@ -143,6 +143,7 @@ static __always_inline struct hit *begin(struct task_struct *task, u32 kind, u64
     hit->uid = task->real_cred->fsuid.val;
     __builtin_memcpy(hit->command, leader->comm, sizeof(hit->command));
     hit->pid_namespace = pid_namespace_of(task);
+    hit->own_pid = pid_at(task, task->thread_pid->level).nr;
     read_cgroup(hit, task);
     return hit;
 }
@@ -190,7 +191,7 @@ static __always_inline int is_mounted_as_shm(struct super_block *tmpfs)
         mount = BPF_CORE_READ(tmpfs, s_mounts);
     // One that covers another is mounted on that one's root, which has no name.
     struct dentry *folder = BPF_CORE_READ(mount, mnt_mountpoint);
-    for (int covered = 0; covered < MOST_COVERED_MOUNTS && BPF_CORE_READ(folder, d_parent) == folder; covered++) {
+    for (int covered = 0; covered < MAX_COVERED_MOUNTS && BPF_CORE_READ(folder, d_parent) == folder; covered++) {
         mount = BPF_CORE_READ(mount, mnt_parent);
         folder = BPF_CORE_READ(mount, mnt_mountpoint);
     }

@@ -11,8 +11,8 @@ use super::findings::{self, PlaceFlag};
 use super::options::{JsonFlag, ScanFlags};
 use super::output;
 use crate::agent::client;
-use crate::config::Config;
-use crate::diagnosis::{self, Log, LogOrigin, Measured, machine};
+use crate::config::{Config, Glob};
+use crate::diagnosis::{self, JobLocation, Log, LogOrigin, Measured, machine};
 use crate::model::WallTime;
 use crate::{incidents, paths, probe};
 
@@ -29,6 +29,9 @@ pub struct Args {
     /// Use the text alone, as for a log from another machine
     #[arg(long)]
     offline: bool,
+    /// The workload that wrote the log, as `incidents` names it [default: where this command runs]
+    #[arg(long, short, value_name = "NAME", conflicts_with = "offline")]
+    workload: Option<Glob>,
     #[command(flatten)]
     place: PlaceFlag,
     #[command(flatten)]
@@ -40,7 +43,7 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let config = args.scan.config.load_if_given()?;
     let Input { log, origin, cut_short } = read(&args)?;
-    let mut measured = if args.offline { Measured::default() } else { measure(&log, origin, &args.scan, &config)? };
+    let mut measured = if args.offline { Measured::default() } else { measure(&log, origin, &args, &config)? };
     args.place.apply(&mut measured);
     let mut diagnosis = diagnosis::diagnose(&log, &measured);
     diagnosis.notes.extend(cut_short);
@@ -62,18 +65,23 @@ pub fn run(args: Args) -> Outcome {
     Ok(if diagnosis.findings.is_empty() { RECOGNISED_NOTHING.into() } else { ExitCode::SUCCESS })
 }
 
-fn measure(log: &Log, origin: LogOrigin, flags: &ScanFlags, config: &Config) -> Result<Measured, Failure> {
+fn measure(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -> Result<Measured, Failure> {
     let mut measured = Measured { gc_min_age: Some(config.gc.min_age.0), ..machine::measure(log) };
     if log.sightings.is_empty() {
         return Ok(measured);
     }
     measured.files.iter_mut().for_each(|file| file.too_young = file.born > origin.last_written);
     // Without /proc, the text and the rest of the machine still say much.
-    let snapshot = flags.monitor_with(config)?.scanner.scan().unwrap_or_default();
+    let snapshot = args.scan.monitor_with(config)?.scanner.scan().unwrap_or_default();
     measured.add_live_processes(log, &snapshot);
-    let shm = measured.shm_device.and_then(|device| snapshot.mount(device));
+    let location = JobLocation {
+        named: args.workload.as_ref(),
+        snapshot: &snapshot,
+        own: snapshot.process_with_pid(std::process::id()),
+        shm: measured.shm_device.and_then(|device| snapshot.mount(device)),
+    };
     let left_on_disk = || incidents::load(&paths::state_folder(), incidents::KEEP).incidents.into();
-    measured.add_incidents(&client::incidents().unwrap_or_else(left_on_disk), log, origin, shm.map(|mount| &*mount.id));
+    measured.add_incidents(&client::incidents().unwrap_or_else(left_on_disk), log, origin, location);
     Ok(measured)
 }
 

@@ -30,4 +30,4 @@ pub use fixes::Case;
 pub use log::{Log, LogScanner, read};
 pub use measured::{Ending, Hit, Limits, Measured, Place, ProcessUsage, ShmFile, WatchedJob};
 pub use rank::{diagnose, nearing};
-pub use recorded::LogOrigin;
+pub use recorded::{JobLocation, LogOrigin};

@@ -13,6 +13,9 @@ pub struct Party {
     pub uid: Option<Uid>,
     pub user: Option<Arc<str>>,
     pub process: Option<ProcessId>,
+    /// The pid that the process's own logs show, and the namespace that it is valid in.
+    pub own_pid: Option<Pid>,
+    pub pid_namespace: Option<u32>,
     pub command: Option<Arc<str>>,
 }
 
@@ -28,6 +31,8 @@ impl Party {
     pub fn of_process(process: &Process, snapshot: &Snapshot) -> Self {
         Self {
             process: Some(process.id),
+            own_pid: Some(process.own_pid),
+            pid_namespace: process.pid_namespace,
             command: Some(process.command.clone()),
             ..Self::of_workload(&process.workload, process.uid, snapshot)
         }
@@ -74,6 +79,10 @@ struct Fields {
     user: Option<Arc<str>>,
     pid: Option<Pid>,
     start_ticks: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    own_pid: Option<Pid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pid_namespace: Option<u32>,
     command: Option<Arc<str>>,
 }
 
@@ -93,6 +102,8 @@ impl From<Party> for Fields {
             user: party.user,
             pid: party.process.map(|process| process.pid),
             start_ticks: party.process.map(|process| process.start_ticks),
+            own_pid: party.own_pid,
+            pid_namespace: party.pid_namespace,
             command: party.command,
         }
     }
@@ -100,7 +111,7 @@ impl From<Party> for Fields {
 
 impl From<Fields> for Party {
     fn from(fields: Fields) -> Self {
-        let Fields { namespace, pod, container, hpc_job, uid, user, command, .. } = fields;
+        let Fields { namespace, pod, container, hpc_job, uid, user, own_pid, pid_namespace, command, .. } = fields;
         let kind = fields.workload_kind.unwrap_or_default();
         Self {
             workload: fields
@@ -109,6 +120,8 @@ impl From<Fields> for Party {
             process: fields.pid.map(|pid| ProcessId { pid, start_ticks: fields.start_ticks.unwrap_or(0) }),
             uid,
             user,
+            own_pid,
+            pid_namespace,
             command,
         }
     }

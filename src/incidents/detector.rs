@@ -35,6 +35,8 @@ impl Detector {
             let party = snapshot.process(hit.process).map(|process| Party::of_process(process, snapshot));
             let party = party.unwrap_or_else(|| Party {
                 process: Some(hit.process),
+                own_pid: Some(hit.own_pid),
+                pid_namespace: Some(hit.pid_namespace),
                 command: Some(hit.command.clone()),
                 ..Party::of_workload(&hit.workload, hit.uid, snapshot)
             });

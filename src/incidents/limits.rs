@@ -117,11 +117,13 @@ impl Draft {
         holders: &mut HashMap<Measure, Vec<Holding>>,
     ) -> Incident {
         let mut incident = self.incident;
+        if let Some(mount) = &self.mount {
+            incident.set_mount(mount);
+        }
         let Some(resource) = resource_of(incident.cause) else { return incident };
         let (scope, measure) = match self.site {
             Site::Node => (Scope::Node, Some(Measure::Fds)),
             Site::Mount(id) => {
-                incident.mount = Some(id.clone());
                 (Scope::Mount(id), self.mount.as_ref().map(|mount| Measure::of_mount(mount.device, resource)))
             }
             Site::Process(_) => match &incident.party.workload {

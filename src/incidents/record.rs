@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::forecast::{History, Party, amount_text, resource_of};
-use crate::model::{Cause, Uid, Usage, WallTime};
+use crate::model::{Cause, Device, Mount, Uid, Usage, WallTime};
 use crate::text;
 
 /// Goes up only when a field changes its meaning. Readers ignore fields that they do not know.
@@ -23,12 +23,24 @@ pub struct Incident {
     pub source: Source,
     /// The id of the mount that was full.
     pub mount: Option<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mount_owner: Option<MountOwner>,
+    /// The same in every container, which the id is not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mount_device: Option<Device>,
     /// The resource at the event, or at the last reading before it.
     pub usage: Option<Usage>,
     pub oom: Option<Oom>,
     /// The largest first.
     pub holders: Vec<Holding>,
     pub history: Option<History>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MountOwner {
+    Host,
+    Workload,
 }
 
 /// How an incident came to be known.
@@ -95,6 +107,8 @@ impl Incident {
             party,
             source,
             mount: None,
+            mount_owner: None,
+            mount_device: None,
             usage: None,
             oom: None,
             holders,
@@ -102,13 +116,22 @@ impl Incident {
         }
     }
 
+    pub fn set_mount(&mut self, mount: &Mount) {
+        let owner = if mount.workload.is_some() { MountOwner::Workload } else { MountOwner::Host };
+        (self.mount, self.mount_owner, self.mount_device) = (Some(mount.id.clone()), Some(owner), Some(mount.device));
+    }
+
+    fn is_in_host_mount(&self) -> bool {
+        // Older records have only the id: a path for the host, and `NAME:/dev/shm` or `POD:VOLUME` for a workload.
+        let by_id = || self.mount.as_ref().is_some_and(|id| id.starts_with('/') && !id.contains(":/dev/shm"));
+        self.mount_owner.map_or_else(by_id, |owner| owner == MountOwner::Host)
+    }
+
     /// As the user `viewer` may see it. A full node, or a full mount of the host's, affects
     /// everybody, so others learn that it happened, but not through whom.
     pub fn seen_by(&self, viewer: Uid) -> Option<Self> {
         let own = self.party.is_visible_to(viewer);
-        // The id of a workload's own mount begins with that workload's name and a colon.
-        let in_hosts_mount = self.mount.as_ref().is_some_and(|id| !id.contains(':'));
-        let common = in_hosts_mount || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
+        let common = self.is_in_host_mount() || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
         (own || common).then(|| Self {
             party: if own { self.party.clone() } else { Party::default() },
             holders: self.holders.iter().filter(|holder| holder.party.is_visible_to(viewer)).cloned().collect(),

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Moment, ProcessId, Uid, Usage, WorkloadId};
+use super::{Device, Moment, Pid, ProcessId, Uid, Usage, WorkloadId};
 
 /// Why a job failed, or will.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -64,6 +64,8 @@ pub struct LimitHit {
     pub time: Moment,
     pub cause: Cause,
     pub process: ProcessId,
+    pub own_pid: Pid,
+    pub pid_namespace: u32,
     pub command: Arc<str>,
     pub uid: Uid,
     pub workload: Arc<WorkloadId>,

@@ -57,6 +57,8 @@ impl LimitHits {
                 time: Moment { wall: WallTime(now.wall.0 - ago.as_nanos() as i64), uptime: hit.uptime },
                 cause,
                 process: hit.process,
+                own_pid: hit.own_pid,
+                pid_namespace: hit.pid_namespace,
                 command: hit.command.into(),
                 uid: hit.uid,
                 workload,

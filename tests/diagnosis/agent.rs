@@ -1,9 +1,12 @@
 //! What `explain` and `doctor` gain from a running agent.
 
+use serde_json::Value;
+
 use super::doctor::{doctor, make_healthy};
 use super::support::agent::EAGER;
+use super::support::job::container;
 use super::support::product::BINARY;
-use super::support::{Agent, Job, entry, eventually, mount_tmpfs, sandbox, scratch, sh};
+use super::support::{Agent, Job, entry, eventually, json, mount_tmpfs, sandbox, scratch, sh};
 use super::{assert_first, causes, json_from, shell, snippet};
 
 #[test]
@@ -29,6 +32,65 @@ fn an_incident_confirms_what_the_machine_no_longer_shows() {
         assert_first(&explain(""), "shm_full", "confirmed");
         sh("touch -d '1 hour ago' job.log");
         assert_first(&explain(""), "shm_full", "likely");
+    });
+}
+
+/// Runs `explain` on `error` in the container of `job`.
+fn explain_inside(job: &Job, error: &str) -> Value {
+    std::fs::write(scratch("job.log"), error).unwrap();
+    let (target, log) = (job.child_pid(), scratch("job.log"));
+    json_from(&shell(&format!("nsenter -t {target} --mount --pid shmwarden explain --json {}", log.display())))
+}
+
+fn only_incident() -> Value {
+    eventually("the agent records it", || json(&["incidents"])["incidents"].get(0).cloned())
+}
+
+const OWN_SHM: &str = "mount -t tmpfs -o size=8m shm /dev/shm";
+
+#[test]
+fn an_incident_confirms_only_in_its_own_container() {
+    sandbox::run(|| {
+        let _agent = Agent::start(EAGER);
+        let stranger = Job::python_under(container(OWN_SHM), "pause()");
+        let mut job = Job::python_under(
+            container(OWN_SHM),
+            "import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+try:
+    while True: os.dup(0)
+except OSError: pause()
+os.closerange(3, 64)
+pause()",
+        );
+        let incident = only_incident();
+        job.step();
+        let error = "RuntimeError: unable to open shared memory object </torch_1_5310> in read-write mode";
+        assert_eq!(explain_inside(&stranger, error)["findings"][0]["certainty"], "likely");
+        assert_first(&explain_inside(&job, error), "fd_limit", "confirmed");
+        assert_eq!([&incident["pid"], &incident["own_pid"]], [job.child_pid(), 1]);
+
+        let on_the_host = |flags: &str| json_from(&shell(&format!("shmwarden explain --json {flags} job.log")));
+        let flag = format!("--workload {}", incident["workload"].as_str().unwrap());
+        assert_first(&on_the_host(""), "fd_limit", "likely");
+        assert!(on_the_host("")["findings"][0]["evidence"].to_string().contains("--workload"));
+        assert_first(&on_the_host(&flag), "fd_limit", "confirmed");
+        assert_first(&on_the_host("--workload another"), "fd_limit", "likely");
+    });
+}
+
+#[test]
+fn a_full_mount_confirms_only_where_it_is_dev_shm() {
+    sandbox::run(|| {
+        mount_tmpfs("/dev/shm", "size=8m");
+        let _agent = Agent::start(EAGER);
+        let [private, sharing] = [OWN_SHM, ""].map(|setup| Job::python_under(container(setup), "pause()"));
+        sh("head -c 8M /dev/zero >/dev/shm/data");
+        only_incident();
+        sh("rm /dev/shm/data");
+        let error = "RuntimeError: DataLoader worker (pid 31000) is killed by signal: Bus error.";
+        assert_first(&explain_inside(&private, error), "shm_full", "likely");
+        assert_first(&explain_inside(&sharing, error), "shm_full", "confirmed");
     });
 }
 

@@ -36,4 +36,9 @@ fn real_cgroups_sysctls_and_kills_are_diagnosed() {
     assert_eq!(missing, json!(["file_leases", "descriptor_counts"]), "on Linux 6.1");
 
     assert_first(&result("killed"), "memory_limit", "confirmed");
+    assert_first(&result("container"), "memory_limit", "confirmed");
+    assert_first(&result("stranger"), "memory_limit", "likely");
+    let incidents = result("incidents");
+    assert_eq!(incidents["incidents"][0]["source"], "hook");
+    assert!(!incidents.to_string().contains("fd_limit"), "{incidents:#}");
 }

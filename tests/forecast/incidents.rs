@@ -3,6 +3,7 @@
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::support::job::container;
 use crate::support::product::{as_user, shmwarden_as};
 use crate::support::{Agent, Job, eventually, json, json_of, mount_tmpfs, sandbox, sh, shmwarden, stdout_of};
 
@@ -128,6 +129,20 @@ for step in range(7):
         agent.wait_for("shmwarden_mount_used_bytes", &[], 0.0);
         stop(agent);
         assert_eq!(list(&json(&["incidents"])), [] as [Value; 0]);
+    });
+}
+
+#[test]
+fn every_user_learns_of_a_full_host_mount_whose_path_has_a_colon() {
+    sandbox::run_as_root(|| {
+        mount_tmpfs("/run/pool:a", "size=1m");
+        let _agent = Agent::start("[scan]\nextra_mounts = ['/run/pool:a']");
+        let _private = Job::python_under(container("mount -t tmpfs -o size=1m shm /dev/shm"), FILL_MOUNT);
+        wait_for_incidents(1);
+        sh("head -c 1M /dev/zero >/run/pool:a/data");
+        wait_for_incidents(2);
+        let seen = list(&json_of(&mut shmwarden_as(1002, &["incidents"])));
+        assert_eq!(Vec::from_iter(seen.iter().map(|incident| &incident["mount"])), ["/run/pool:a"]);
     });
 }
 

@@ -57,6 +57,8 @@ impl Watched {
             time,
             cause,
             process,
+            own_pid: pid,
+            pid_namespace: 1,
             command,
             uid: 1000,
             workload,

@@ -7,7 +7,7 @@ use crate::forecast::{History, Party};
 use crate::incidents::files::{self, CURRENT};
 use crate::incidents::store::KEEP;
 use crate::incidents::{Holding, Incident, Recorder, Source, Store};
-use crate::model::{Cause, ProcessId, Usage, WallTime};
+use crate::model::{Cause, Mount, ProcessId, Usage, WallTime};
 
 const RETRY: Duration = Duration::from_millis(10);
 
@@ -18,6 +18,7 @@ fn incident(pid: u32) -> Incident {
         user: Some("ada".into()),
         process: Some(ProcessId { pid, start_ticks: 7 }),
         command: Some("python".into()),
+        ..Party::default()
     };
     Incident {
         mount: Some("/dev/shm".into()),
@@ -41,13 +42,18 @@ fn wait_until(condition: impl Fn() -> bool) {
 }
 
 #[test]
-fn a_record_of_version_1_stays_readable() {
-    let who = r#""workload":"a \"job\"\n","workload_kind":"container","uid":1000,"user":"ada","pid":5,"start_ticks":7,"command":"python""#;
-    let line = format!(
-        r#"{{"version":1,"time":"2023-11-14T22:13:20.250Z","cause":"shm_full",{who},"source":"reading","mount":"/dev/shm","usage":{{"used":9,"limit":9}},"oom":null,"holders":[{{{who},"amount":9}}],"history":{{"interval_seconds":5,"used":[1,9]}}}}"#
-    );
-    assert_eq!(serde_json::from_str::<Incident>(&line).unwrap(), incident(5));
-    assert_eq!(serde_json::to_string(&incident(5)).unwrap(), line);
+fn records_of_release_0_1_0_open_whole() {
+    let written = include_str!("release-0.1.0.jsonl");
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(CURRENT), written).unwrap();
+    let loaded = files::load(folder.path(), KEEP).incidents;
+    let served = Vec::from_iter(loaded.iter().map(|incident| serde_json::to_string(incident).unwrap()));
+    assert_eq!(served, Vec::from_iter(written.lines()));
+    for source in [Source::Hook, Source::Reading, Source::Counter, Source::Inferred] {
+        assert!(loaded.iter().any(|incident| incident.source == source), "{source:?}");
+    }
+    let seen_by_others = Vec::from_iter(loaded.iter().filter_map(|incident| incident.seen_by(4242)?.mount));
+    assert_eq!(seen_by_others, ["/mnt/pool:a".into(), "/dev/shm".into()]);
 }
 
 #[test]
@@ -116,5 +122,10 @@ fn others_learn_of_a_full_mount_but_not_through_whom() {
     assert_eq!(full.seen_by(1000).as_ref(), Some(&full));
     assert_eq!(full.seen_by(1001), Some(Incident { party: Party::default(), holders: Vec::new(), ..full.clone() }));
     assert_eq!(Incident { mount: Some("job:/dev/shm".into()), ..full.clone() }.seen_by(1001), None);
+    for (id, owner) in [("/mnt/a:/dev/shm", None), ("/dev/shm", Some(workload("job")))] {
+        let mut incident = full.clone();
+        incident.set_mount(&Mount { id: id.into(), workload: owner.clone(), ..Mount::default() });
+        assert_eq!(incident.seen_by(1001).is_some(), owner.is_none(), "{id}");
+    }
     assert_eq!(Incident { cause: Cause::FdLimit, mount: None, ..full }.seen_by(1001), None);
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::records::{Fields, process_id, until_zero};
-use crate::model::{Cause, Device, ProcessId, Uid, Usage};
+use crate::model::{Cause, Device, Pid, ProcessId, Uid, Usage};
 use crate::text;
 
 const FD_LIMIT: u32 = 0;
@@ -21,6 +21,7 @@ pub struct Hit {
     pub command: String,
     pub uid: Uid,
     pub pid_namespace: u32,
+    pub own_pid: Pid,
     /// From the hierarchy's true root, whatever cgroup namespace shmwarden is in.
     pub cgroup: String,
     pub device: Option<Device>,
@@ -39,7 +40,7 @@ impl Hit {
         let (time_ns, start_ns, amount, wanted_bytes) = (fields.u64()?, fields.u64()?, fields.u64()?, fields.u64()?);
         let (virtual_pages, address_space_limit) = (fields.u64()?, fields.u64()?);
         let (kind, pid, uid, device) = (fields.u32()?, fields.u32()?, fields.u32()?, fields.u32()?);
-        let (command, pid_namespace) = (fields.bytes(16)?, fields.u32()?);
+        let (command, pid_namespace, own_pid) = (fields.bytes(16)?, fields.u32()?, fields.u32()?);
         let (mounted_as_shm, cgroup_length) = (fields.u16()? != 0, fields.u16()?);
         let names = fields.bytes(cgroup_length as usize)?.rsplit(|&byte| byte == 0).skip(1);
         Some(Self {
@@ -48,6 +49,7 @@ impl Hit {
             command: text::from_bytes(until_zero(command)).into_owned(),
             uid,
             pid_namespace,
+            own_pid,
             cgroup: format!("/{}", names.map(text::from_bytes).collect::<Vec<_>>().join("/")),
             device: (device != 0).then_some(Device(device)),
             mounted_as_shm,

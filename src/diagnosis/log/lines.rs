@@ -73,6 +73,8 @@ const ESCAPES: &[(&str, &[u8])] = &[
 /// The escape character as it is, and as JSON, Python, syslog and `cat -v` write it.
 const ESCAPE_CHARACTERS: &[&str] = &["\x1b", "\\u001b", "\\u001B", "\\x1b", "\\033", "\\e", "#033", "^["];
 
+const MAX_COMMAND_BYTES: usize = 2048;
+
 #[derive(Clone, Default)]
 pub struct Cleaner {
     plain: Vec<u8>,
@@ -133,11 +135,21 @@ fn terminal_sequence(raw: &[u8]) -> Option<usize> {
     let (&kind, rest) = raw[start..].split_first()?;
     let length = match kind {
         b'[' => rest.iter().take(64).position(|byte| !(b' '..=b'?').contains(byte))? + 1,
-        b']' => rest.iter().take(2048).position(|&byte| byte == 7 || byte == b'\\')? + 1,
+        b']' => command_length(rest)?,
         b'(' if !rest.is_empty() => 1,
         _ => return None,
     };
     Some(start + 1 + length)
+}
+
+/// Of a command such as a link or a title, after its `ESC ]` and with its terminator.
+///
+/// The search stops where the next command starts, so a line of unfinished ones is read only once.
+fn command_length(rest: &[u8]) -> Option<usize> {
+    let follows_escape = |at: usize| ESCAPE_CHARACTERS.iter().any(|escape| rest[..at].ends_with(escape.as_bytes()));
+    let mut candidates = memchr::memchr3_iter(7, b'\\', b']', &rest[..rest.len().min(MAX_COMMAND_BYTES)]);
+    let end = candidates.find(|&at| rest[at] != b']' || follows_escape(at))?;
+    (rest[end] != b']').then_some(end + 1)
 }
 
 fn json_character(raw: &[u8]) -> Option<char> {
@@ -168,6 +180,25 @@ fn trim_frame(mut line: &[u8]) -> &[u8] {
             [0xe2, 0x94 | 0x95, _, rest @ ..] | [rest @ .., 0xe2, 0x94 | 0x95, _] => rest,
             [0xef, 0xbb, 0xbf, rest @ ..] | [0xc2, 0xa0, rest @ ..] => rest,
             _ => return line,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cleaned(raw: &str) -> String {
+        let mut text = Vec::new();
+        Cleaner::default().clean(raw.as_bytes(), |_, line| text.extend_from_slice(line));
+        String::from_utf8(text).unwrap()
+    }
+
+    #[test]
+    fn an_unfinished_terminal_command_is_not_searched_past_the_next() {
+        for escape in ["\x1b", "#033", "^["] {
+            let line = cleaned(&format!("{escape}] Bus error {escape}]8;;http://[::1]/\x07link"));
+            assert!(line.ends_with("] Bus error link"), "{line}");
         }
     }
 }

@@ -36,6 +36,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     safe.into()
 }
 
+/// A message that may quote a huge value, cut to its start and its end.
+pub fn shortened(message: &str) -> Cow<'_, str> {
+    const KEPT_BYTES: usize = 400;
+    if message.len() <= 2 * KEPT_BYTES {
+        return message.into();
+    }
+    let (head, tail) =
+        (message.floor_char_boundary(KEPT_BYTES), message.ceil_char_boundary(message.len() - KEPT_BYTES));
+    format!("{} ... {}", &message[..head], &message[tail..]).into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,11 +1,16 @@
+use std::process::Command;
+
 use crate::server::*;
+use crate::support::product::BINARY;
 use crate::support::{Job, scratch, sh, shmwarden};
 
 /// What `serve` says of this web config, which it must refuse.
 #[track_caller]
 fn refusal(path: &str) -> String {
     let log_file = std::fs::File::create(scratch("agent.log")).unwrap();
-    let status = Job::start(shmwarden(&["serve", "--web.config.file", path]).stderr(log_file)).wait();
+    let mut serve = Command::new("prlimit");
+    serve.args(["--as=2147483648", BINARY, "serve", "--web.config.file", path]);
+    let status = Job::start(serve.stderr(log_file)).wait();
     assert_eq!(status.code(), Some(2), "{}", log());
     log()
 }
@@ -20,15 +25,9 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
         let files = |cert, key| format!("tls_server_config: {{cert_file: {cert}, key_file: {key}}}");
         let verify = "client_auth_type: RequireAndVerifyClientCert";
         for (config, message) in [
-            ("basic_auth_user: {}".into(), "the key basic_auth_user is not supported; did you mean basic_auth_users?"),
-            (
-                "tls_server_config:\ncert_file: a".into(),
-                "the key cert_file at line 2 column 1 is not supported; use one of",
-            ),
-            (
-                tls("client_crl_file: a"),
-                "tls_server_config: the key client_crl_file at line 4 column 3 is not supported",
-            ),
+            ("basic_auth_user: {}".into(), "basic_auth_user: the key is not supported; did you mean basic_auth_users?"),
+            ("tls_server_config: {}\ncert_file: a".into(), "line 2: cert_file: the key is not supported; use one of"),
+            (tls("client_crl_file: a"), "line 4: tls_server_config.client_crl_file: the key is not supported"),
             ("http_server_config: {http2: true}".into(), "http2 is not supported"),
             ("http_server_config: {http2: maybe}".into(), "expected true or false"),
             ("http_server_config: {headers: {Server: x}}".into(), "headers: Server is not supported"),
@@ -56,15 +55,21 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
             (files("server.crt", "ca.key"), "key_file ca.key is not the key of"),
             (files("server.crt", "locked.key"), "key_file locked.key has a passphrase"),
             (files("server.crt", "p521.key"), "key_file p521.key is not supported"),
+            ("basic_auth_users: {ada:hunter2}".into(), "basic_auth_users.ada: put a space after the colon"),
             ("basic_auth_users: {ada: hunter2}".into(), "ada needs a bcrypt hash"),
-            ("basic_auth_users:\n  ada:".into(), "ada needs a bcrypt hash"),
-            ("basic_auth_users:\n  ada:hunter2".into(), "basic_auth_users: invalid type: text, expected a map"),
-            (format!("basic_auth_users: {{ada: {HASH}, ada: {HASH}}}"), "duplicate entry with key \"ada\""),
+            ("basic_auth_users:\n  ada:".into(), "basic_auth_users.ada: the key has no value"),
+            ("basic_auth_users:\n  ada:hunter2".into(), "line 2: basic_auth_users: expected indented lines"),
+            (format!("basic_auth_users: {{ada: {HASH}, ada: {HASH}}}"), "the key ada is given twice"),
             ("rate_limit: {interval: 1s}".into(), "burst must be at least 1"),
             ("rate_limit: {burst: 5}".into(), "burst has no effect without an interval"),
             ("rate_limit: {interval: 5, burst: 5}".into(), "interval: 5 has no unit"),
-            ("tls_server_config:\n\tcert_file: a".into(), "line 2 is indented with a tab"),
-            ("```yaml\nbasic_auth_users:\n```".into(), "line 1 is a Markdown fence"),
+            ("tls_server_config:\n\tcert_file: a".into(), "line 2: the line is indented with a tab"),
+            ("```yaml\nbasic_auth_users:\n```".into(), "line 1: the line is a Markdown fence"),
+            (tls("Key_File: ca.key"), "key_file"),
+            (format!("basic_auth_users:\n  “ada”: {HASH}"), "line 2: the line has curly quotes"),
+            (tls("client_allowed_sans: [a, ‘b’]"), "line 4: the line has curly quotes"),
+            (tls("min_version:\u{a0}TLS13"), "line 4: the line has the invisible character U+00A0"),
+            (format!("basic_auth_users:\n  \u{a0}ada: {HASH}"), "line 2: the line has the invisible character"),
         ] {
             write_web_config(&config);
             let said = refusal("web.yml");
@@ -80,13 +85,110 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
 }
 
 #[test]
-fn a_file_that_turns_nothing_on_means_plain_http() {
+fn an_empty_or_cut_off_file_is_refused_with_the_cause() {
     with_certificates(|| {
-        for config in ["", "# later\n", "---\n", "tls_server_config:\nbasic_auth_users:\nrate_limit: {interval: 0}\n"] {
-            let server = Server::start(config);
-            assert_eq!(curl("http", "/-/healthy", "").status, 200, "{config}");
-            server.wait_for_log("the web config turns on neither TLS nor passwords");
+        let users = format!("basic_auth_users:\n  ada: {HASH}\n");
+        let verified = format!("{TLS}  client_ca_file: ca.crt\n  client_auth_type: RequireAndVerifyClientCert\n");
+        let empty =
+            ["", " \n\n", "# later\n", "---\n", "null", "{}", "http_server_config: {}", "rate_limit: {interval: 0}"];
+        for (config, message) in
+            empty.map(|config| (config.to_owned(), "it is empty, or turns nothing on")).into_iter().chain([
+                ("basic_auth_users:\n".into(), "line 1: basic_auth_users: the key has no value"),
+                ("basic_auth_users:\n  # ada: hash\n".into(), "basic_auth_users: the key has no value"),
+                ("basic_auth_users: ~".into(), "basic_auth_users: the key has no value"),
+                ("tls_server_config:".into(), "tls_server_config: the key has no value"),
+                (format!("{TLS}basic_auth_users:"), "line 4: basic_auth_users: the key has no value"),
+                (format!("{TLS}basic_auth_users: {{}}"), "basic_auth_users: it names no user"),
+                (format!("tls_server_config:\n{users}"), "tls_server_config: the key has no value"),
+                (format!("{users}tls_server_config: {{}}"), "tls_server_config: cert_file or cert is missing"),
+                (format!("{users}tls_server_config: {{cert_file: ''}}"), "cert_file or cert is missing"),
+                (format!("{TLS}  client_auth_type:"), "client_auth_type: the key has no value"),
+                (format!("{verified}  client_allowed_sans:\n"), "client_allowed_sans: the key has no value"),
+                (format!("{users}rate_limit:"), "rate_limit: the key has no value"),
+            ])
+        {
+            write_web_config(&config);
+            let said = refusal("web.yml");
+            assert!(said.contains("web.yml: ") && said.contains(message), "{config}\n{said}");
         }
+        for length in 0..users.trim_end().len() {
+            write_web_config(&users[..length]);
+            refusal("web.yml");
+        }
+    });
+}
+
+#[test]
+fn a_file_with_only_a_rate_limit_means_plain_http_and_a_warning() {
+    with_certificates(|| {
+        let server = Server::start("rate_limit: {interval: 1s, burst: 100}");
+        assert_eq!(curl("http", "/-/healthy", "").status, 200);
+        server.wait_for_log("the web config turns on neither TLS nor passwords");
+        write_web_config("");
+        server.wait_for_log("keeping the previous web config: web.yml: it is empty");
+    });
+}
+
+#[test]
+fn a_file_that_would_cost_too_much_is_refused_at_a_limit() {
+    with_certificates(|| {
+        let tls = |more: String| format!("{TLS}  {more}");
+        let aliases = |count| format!("[{}]", "*a,".repeat(count));
+        let list = |count| format!("[{}]", "x,".repeat(count));
+        let merges =
+            (1..30).map(|level| format!("  - &a{level} {{<<: [{}]}}\n", format!("*a{},", level - 1).repeat(9)));
+        sh("for i in $(seq 300); do cat server.crt; done >long.crt");
+        for (config, message) in [
+            (format!("a: &a {}\nb: {}", list(20_000), aliases(20_000)), "the key is not supported"),
+            (
+                tls(format!("cipher_suites: &a {}\n  curve_preferences: {}", list(20_000), aliases(20_000))),
+                "expected a single value",
+            ),
+            (tls(format!("cert: &a x\n  client_allowed_sans: {}", aliases(20_000))), "more than 1,000 aliases"),
+            (
+                tls(format!("cert: &a {}\n  cipher_suites: {}", "x".repeat(500_000), aliases(900))),
+                "more than 2.0 MiB of text",
+            ),
+            (
+                format!("basic_auth_users:\n  <<:\n  - &a0 {{a: b}}\n{}", String::from_iter(merges)),
+                "more than 50,000 keys and values",
+            ),
+            (tls(format!("client_allowed_sans: {}", list(400_000))), "more than 50,000 keys and values"),
+            ("[".repeat(300_000), "nested more than 16 deep"),
+            (tls(format!("cipher_suites: {}", "[".repeat(300_000))), "nested more than 16 deep"),
+            ("? ".repeat(300_000), "nested more than 16 deep"),
+            (tls(format!("min_version: {}", "x".repeat(300_000))), "use one of TLS12, TLS13"),
+            (TLS.replace("server.crt", "long.crt"), "long.crt has more than 64 KiB of certificates"),
+            (format!("basic_auth_users: {{ada: {}}}", HASH.replace("$04$", "$31$")), "the maximum is 17"),
+        ] {
+            write_web_config(&config);
+            let said = refusal("web.yml");
+            assert!(said.contains(message) && said.len() < 2000, "{config:.200}\n{said:.2000}");
+        }
+    });
+}
+
+#[test]
+fn more_authorities_than_a_handshake_can_name_still_work() {
+    with_certificates(|| {
+        issue("client", "ca", "DNS:client");
+        certificate(&"n".repeat(60), "");
+        sh("yes nnn*.crt | head -n 1000 | xargs cat ca.crt >many.crt");
+        let _server =
+            Server::start(format!("{TLS}  client_ca_file: many.crt\n  client_auth_type: RequireAndVerifyClientCert"));
+        assert_eq!([https("--cert client.crt --key client.key"), https("")], [200, 0]);
+    });
+}
+
+#[test]
+fn keys_may_have_capitals_and_no_name_is_changed() {
+    with_certificates(|| {
+        let _server = Server::start(format!(
+            "Basic_Auth_Users:\n  \"Ada\u{a0}L\": &hash {SECOND_HASH}\n  o’neil: *hash # “quoted”\n{}",
+            TLS.replace("cert_file", "CERT_FILE")
+        ));
+        let statuses = ["Ada\u{a0}L", "o’neil", "Ada L"].map(|user| https(&format!("--user '{user}:second'")));
+        assert_eq!(statuses, [200, 200, 401]);
     });
 }
 
@@ -103,8 +205,7 @@ fn files_work_however_they_were_saved_or_pasted() {
         let utf16 = |text: &str| windows(text).encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
         std::fs::write(scratch("server.crt"), windows(&indented("server.crt"))).unwrap();
         std::fs::write(scratch("server.key"), utf16(&sh("cat server.key"))).unwrap();
-        let relaxed =
-            format!("{TLS}  min_version:\u{a0}tls13\n  client_ca_file: ''\nhttp_server_config: {{http2: Off}}");
+        let relaxed = format!("{TLS}  min_version: tls13\n  client_ca_file: ''\nhttp_server_config: {{http2: Off}}");
         for config in [inline.into_bytes(), windows(TLS).into_bytes(), utf16(TLS), relaxed.into_bytes()] {
             let _server = Server::start(config);
             assert_eq!(https(""), 200);
@@ -151,11 +252,13 @@ fn a_damaged_file_never_opens_the_door() {
         let named = format!("{verified}  client_allowed_sans: [client]\n");
         let server = Server::start(format!("{users}{named}"));
         for (config, message) in [
-            (String::new(), "no longer has tls_server_config"),
+            (String::new(), "it is empty"),
+            (format!("{named}basic_auth_users:\n"), "basic_auth_users: the key has no value"),
+            (users.clone(), "no longer has tls_server_config"),
             (format!("{users}{TLS}"), "no longer has RequireAndVerifyClientCert"),
             (format!("{users}{verified}"), "no longer has client_allowed_sans"),
             (named, "no longer has basic_auth_users"),
-            ("basic_auth_users: {".into(), "did not find expected"),
+            ("basic_auth_users: {".into(), "web.yml: line 1: "),
         ] {
             write_web_config(config);
             server.wait_for_log(message);

@@ -155,7 +155,7 @@ fn clients_cannot_take_the_descriptors_that_the_scan_needs() {
 #[test]
 fn without_a_descriptor_the_server_waits_and_then_goes_on() {
     sandbox::run(|| {
-        let server = Server::start("");
+        let server = Server::plain();
         eventually("the agent is ready", || request(ADDRESS, "GET /-/ready", "").filter(|answer| answer.status == 200));
         let limit_descriptors = |count| sh(&format!("prlimit --pid {} --nofile={count}:", server.0.pid()));
         limit_descriptors(3);
@@ -182,7 +182,7 @@ fn a_port_that_is_taken_is_named() {
         // The failed start left nothing in the way, and neither do the last agent's connections.
         drop(squatter);
         for _ in 0..2 {
-            let _server = Server::start("");
+            let _server = Server::plain();
             assert!(request(ADDRESS, "GET /-/healthy", "").is_some());
         }
     });

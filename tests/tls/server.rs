@@ -61,6 +61,10 @@ impl Server {
         Self::start_with(&mut shmwarden(&["serve", "--web.config.file", "web.yml"]))
     }
 
+    pub fn plain() -> Self {
+        Self::start_with(&mut shmwarden(&["serve"]))
+    }
+
     pub fn start_with(command: &mut Command) -> Self {
         let mut job = Job::start(command.stderr(File::create(scratch("agent.log")).unwrap()));
         eventually("the agent listens", || {

@@ -19,6 +19,9 @@ use super::file::{self, choose};
 
 pub const VERIFIED_CLIENTS: &str = "RequireAndVerifyClientCert";
 
+/// The handshake names the authorities to the client, in a field of 64 KiB. That hint is optional.
+const MAX_HINT_BYTES: usize = 32 << 10;
+
 const CLIENT_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2");
 
 #[derive(Clone, Copy)]
@@ -150,7 +153,11 @@ impl Authorities {
         for (number, certificate) in (1..).zip(&certificates) {
             roots.add(certificate.clone()).map_err(|error| format!("client authority {number}: {error}"))?;
         }
-        let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        let hint_bytes: usize = roots.subjects().iter().map(|subject| subject.as_ref().len()).sum();
+        let mut builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        if hint_bytes > MAX_HINT_BYTES {
+            builder = builder.clear_root_hint_subjects();
+        }
         let chains = (!certificates.is_empty()).then(|| builder.build()).transpose();
         Ok(Self { certificates, chains: chains.map_err(|error| format!("client authorities: {error}"))? })
     }

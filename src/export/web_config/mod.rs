@@ -6,11 +6,13 @@
 
 mod client_certificates;
 mod file;
+mod mapping;
 mod passwords;
 mod rate_limit;
 mod settings;
 mod sources;
 mod tls;
+mod yaml;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -111,7 +113,7 @@ impl Follower {
     fn reload(&mut self) -> Result<(), String> {
         self.sources = Sources::default();
         let settings = Settings::read(&self.path, &mut self.sources)?;
-        // An empty or cut-off file is valid, and a full disk must not open the door.
+        // A file that was cut off between two keys is valid, and must not turn a protection off.
         if let Some(protection) = self.settings.borrow().protection_missing_from(&settings) {
             return Err(format!("{} no longer has {protection}; restart to turn that off", self.path.display()));
         }

@@ -16,6 +16,9 @@ use ring::hmac;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+/// It is htpasswd's maximum too. Each step doubles the time of a hash, and first logins wait for each other.
+const MAX_COST: u32 = 17;
+
 /// After a wrong password, no hash is computed for this many times its CPU time.
 const REST_FACTOR: u32 = 9;
 
@@ -28,13 +31,24 @@ pub struct Users(BTreeMap<String, String>);
 
 impl Users {
     pub(super) fn new(mut hashes: BTreeMap<String, String>) -> Result<Self, String> {
+        if hashes.is_empty() {
+            return Err("it names no user; add one, or remove the key to ask for no password".into());
+        }
         for (user, hash) in &mut hashes {
             if user.contains(':') {
                 return Err("a user's name cannot have a colon; write each as `NAME: HASH`".into());
             }
             *hash = hash.trim().to_owned();
-            if !hash.parse::<bcrypt::HashParts>().is_ok_and(|parts| (4..=31).contains(&parts.get_cost())) {
-                return Err(format!("{user} needs a bcrypt hash, such as `htpasswd -nBC 10 \"\" | tr -d :` prints"));
+            match hash.parse::<bcrypt::HashParts>().map(|parts| parts.get_cost()) {
+                Ok(4..=MAX_COST) => {}
+                Ok(cost @ 4..) => {
+                    return Err(format!("the hash of {user} has the cost {cost}; the maximum is {MAX_COST}"));
+                }
+                _ => {
+                    return Err(format!(
+                        "{user} needs a bcrypt hash, such as `htpasswd -nBC 10 \"\" | tr -d :` prints"
+                    ));
+                }
             }
         }
         Ok(Self(hashes))

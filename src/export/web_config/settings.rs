@@ -6,10 +6,12 @@ use hyper::header::{HeaderName, HeaderValue};
 
 use super::client_certificates::VERIFIED_CLIENTS;
 use super::file::{File, Switch, choose};
+use super::mapping::{Names, Section};
 use super::passwords::Users;
 use super::rate_limit::RateLimit;
 use super::sources::Sources;
 use super::tls::Tls;
+use crate::text;
 
 /// The headers that the toolkit allows, with their values where it allows only some.
 const HEADERS: [(&str, &[&str]); 5] = [
@@ -36,20 +38,29 @@ impl Settings {
         let folder = path.parent().unwrap_or(Path::new(""));
         let settings =
             File::parse(&text).and_then(|file| Self::new(file, &mut |name| sources.read(&folder.join(name))));
-        settings.map_err(|error| format!("{}: {error}", path.display()))
+        settings.map_err(|error| format!("{}: {}", path.display(), text::shortened(&error)))
     }
 
     fn new(file: File, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
         let within = |section: &'static str| move |error| format!("{section}: {error}");
-        if file.http_server_config.http2 == Some(Switch(true)) {
+        let (Section(http), Section(rate_limit)) = (file.http_server_config, file.rate_limit);
+        if http.http2 == Some(Switch(true)) {
             return Err("http_server_config: http2 is not supported; leave it out or set it to false".into());
         }
-        Ok(Self {
-            tls: Tls::new(&file.tls_server_config, read).map_err(within("tls_server_config"))?,
-            users: Users::new(file.basic_auth_users).map_err(within("basic_auth_users"))?,
-            headers: headers(&file.http_server_config.headers).map_err(within("http_server_config"))?,
-            rate_limit: RateLimit::configured(&file.rate_limit).map_err(within("rate_limit"))?,
-        })
+        let tls = file.tls_server_config.map(|Section(tls)| Tls::new(&tls, read)).transpose();
+        let users = file.basic_auth_users.map(|Names(hashes)| Users::new(hashes)).transpose();
+        let settings = Self {
+            tls: tls.map_err(within("tls_server_config"))?,
+            users: users.map_err(within("basic_auth_users"))?.unwrap_or_default(),
+            headers: headers(&http.headers.0).map_err(within("http_server_config"))?,
+            rate_limit: RateLimit::configured(&rate_limit).map_err(within("rate_limit"))?,
+        };
+        if settings.protections().is_empty() && settings.headers.is_empty() && settings.rate_limit.is_none() {
+            return Err("it is empty, or turns nothing on; for plain HTTP without a password, leave out \
+                        --web.config.file"
+                .into());
+        }
+        Ok(settings)
     }
 
     /// Whether every request needs a password or a verified certificate.

@@ -13,6 +13,10 @@ use x509_cert::der::{Decode, Encode};
 
 use super::client_certificates::ClientCertificates;
 use super::file::{self, choose};
+use crate::text;
+
+/// Each handshake sends the whole chain, and clients refuse a much longer one.
+const MAX_CHAIN_BYTES: usize = 64 << 10;
 
 pub struct Tls {
     pub server: Arc<ServerConfig>,
@@ -22,14 +26,8 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// `None` if the section is empty. `read` gives the text of a file that the section names.
-    pub(super) fn new(
-        file: &file::Tls,
-        read: &mut dyn FnMut(&str) -> Result<String, String>,
-    ) -> Result<Option<Self>, String> {
-        if *file == file::Tls::default() {
-            return Ok(None);
-        }
+    /// `read` gives the text of a file that the section names.
+    pub(super) fn new(file: &file::Tls, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
         let chain = Pem::find("cert", &file.cert, &file.cert_file, read)?.ok_or("cert_file or cert is missing")?;
         let key = Pem::find("key", &file.key, &file.key_file, read)?.ok_or("key_file or key is missing")?;
         let authorities = Pem::find("client_ca", &file.client_ca, &file.client_ca_file, read)?;
@@ -53,7 +51,7 @@ impl Tls {
         // A resumed session would skip the check of the client's certificate.
         server.session_storage = Arc::new(NoServerSessionStorage {});
         server.send_tls13_tickets = 0;
-        Ok(Some(Self { server: Arc::new(server), expiry, protections }))
+        Ok(Self { server: Arc::new(server), expiry, protections })
     }
 }
 
@@ -80,7 +78,7 @@ impl Pem {
             ("", path) => (format!("{key}_file {path}"), read(path).map_err(|error| format!("{key}_file: {error}"))?),
             _ => return Err(format!("give {key} or {key}_file, not both")),
         };
-        // Pasting often indents it.
+        // PEM ignores space around its lines, but rustls does not.
         Ok(Some(Self { origin, text: text.lines().flat_map(|line| [line.trim(), "\n"]).collect() }))
     }
 
@@ -105,6 +103,9 @@ impl Pem {
 /// The server's certificate with its key, and when it ends.
 fn identity(chain: &Pem, key: &Pem, provider: &CryptoProvider) -> Result<(CertifiedKey, Duration), String> {
     let certificates = chain.certificates()?;
+    if certificates.iter().map(|certificate| certificate.len()).sum::<usize>() > MAX_CHAIN_BYTES {
+        return Err(format!("{} has more than {} of certificates", chain.origin, text::bytes(MAX_CHAIN_BYTES as u64)));
+    }
     let signer = provider.key_provider.load_private_key(key.private_key()?).map_err(|_| {
         format!("{} is not supported; use RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519", key.origin)
     })?;
@@ -138,7 +139,9 @@ fn provider(file: &file::Tls) -> Result<CryptoProvider, String> {
         provider.cipher_suites.retain(|suite| suite.tls13().is_some());
         for name in &file.cipher_suites {
             let suite = choose("cipher_suites", name, &known)?;
-            provider.cipher_suites.extend(suite.tls13().is_none().then_some(suite));
+            if !provider.cipher_suites.contains(&suite) {
+                provider.cipher_suites.push(suite);
+            }
         }
     }
     if !file.curve_preferences.is_empty() {

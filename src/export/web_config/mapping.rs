@@ -1,0 +1,105 @@
+//! How the web config reads a YAML mapping: a key without a value is an error.
+//!
+//! To YAML and to the toolkit such a key is the same as none. But it is how a cut-off file ends, and
+//! how a template renders a missing secret, and it would silently turn a protection off.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, Visitor};
+
+/// A struct, whose keys may be in any letter case.
+#[derive(Default)]
+pub struct Section<T>(pub T);
+
+/// Keys that the operator chooses, such as users' names. They stay as written.
+#[derive(Default)]
+pub struct Names(pub BTreeMap<String, String>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Section<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(MappingVisitor { lower_case: true, result: PhantomData }).map(Self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Names {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(MappingVisitor { lower_case: false, result: PhantomData }).map(Self)
+    }
+}
+
+struct MappingVisitor<T> {
+    lower_case: bool,
+    result: PhantomData<T>,
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for MappingVisitor<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a mapping")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, written: A) -> Result<T, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(Entries { written, lower_case: self.lower_case }))
+    }
+}
+
+struct Entries<A> {
+    written: A,
+    lower_case: bool,
+}
+
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for Entries<A> {
+    type Error = A::Error;
+
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, A::Error> {
+        self.written.next_key_seed(Key { seed, lower_case: self.lower_case })
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
+        self.written.next_value_seed(NotNull(seed))
+    }
+}
+
+struct Key<S> {
+    seed: S,
+    lower_case: bool,
+}
+
+impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Key<S> {
+    type Value = S::Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
+        let key = String::deserialize(deserializer)?;
+        self.seed.deserialize(if self.lower_case { key.to_ascii_lowercase() } else { key }.into_deserializer())
+    }
+}
+
+struct NotNull<S>(S);
+
+impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for NotNull<S> {
+    type Value = S::Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
+        deserializer.deserialize_option(self)
+    }
+}
+
+impl<'de, S: DeserializeSeed<'de>> Visitor<'de> for NotNull<S> {
+    type Value = S::Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a value")
+    }
+
+    fn visit_none<E: Error>(self) -> Result<S::Value, E> {
+        Err(E::custom("the key has no value; give it one, or remove it"))
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
+        self.0.deserialize(deserializer)
+    }
+}

@@ -1,0 +1,104 @@
+//! Parses YAML within limits. A message names the line and the key, but no value, which may be a secret.
+
+use serde::de::DeserializeOwned;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::granit_parser::{ErrorKind, Event, Parser, ScalarStyle};
+use serde_saphyr::{Error, ExternalMessageSource, MessageFormatter, UserMessageFormatter};
+
+use crate::text;
+
+/// A web config needs three.
+const MAX_NESTING: usize = 16;
+const MAX_ALIASES: usize = 1000;
+/// These two count what an alias stands for each time that it is used.
+const MAX_NODES: usize = 50_000;
+const MAX_TEXT_BYTES: usize = 2 << 20;
+
+pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    refuse_pasted_characters(text)?;
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_NESTING,
+            flow_nesting_limit: MAX_NESTING,
+            max_aliases: MAX_ALIASES,
+            max_nodes: MAX_NODES,
+            max_total_scalar_bytes: MAX_TEXT_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    let mut track = serde_path_to_error::Track::new();
+    let result = serde_saphyr::with_deserializer_from_str_with_options(text, options, |deserializer| {
+        T::deserialize(serde_path_to_error::Deserializer::new(deserializer, &mut track))
+    });
+    result.map_err(|error| {
+        let number = error.location().map_or(1, |location| location.line() as usize).max(1);
+        let key = track.path().to_string();
+        let key = key.trim_end_matches(['.', '?']);
+        // In `{ada:secret}` the secret is a part of the key.
+        if let Some((key, _)) = key.split_once(':') {
+            return format!("line {number}: {key}: put a space after the colon");
+        }
+        match line_fault(text, number).filter(|_| is_syntax_error(&error)) {
+            Some(fault) => fault,
+            None if key.is_empty() => format!("line {number}: {}", describe(&error)),
+            None => format!("line {number}: {key}: {}", describe(&error)),
+        }
+    })
+}
+
+/// To YAML they are part of an unquoted word, so `“ada”` would become a user who cannot log in.
+fn refuse_pasted_characters(text: &str) -> Result<(), String> {
+    let is_pasted = |word: &str| word.starts_with(text::CURLY_QUOTES) || word.contains(text::INVISIBLE_CHARACTERS);
+    let mut events = Parser::new_from_str(text).map_while(Result::ok);
+    let lines = events.find_map(|(event, span)| match event {
+        Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. } if is_pasted(&value) => {
+            Some(span.start.line()..=span.end.line())
+        }
+        _ => None,
+    });
+    let faults = text.lines().zip(1..).filter(|(_, number)| lines.as_ref().is_some_and(|lines| lines.contains(number)));
+    let fault = faults.filter_map(|(line, number)| Some(format!("line {number}: {}", text::paste_fault(line)?))).next();
+    fault.map_or(Ok(()), Err)
+}
+
+fn line_fault(text: &str, number: usize) -> Option<String> {
+    let line = text.lines().nth(number - 1)?;
+    let has_tab = line.trim_start_matches(' ').starts_with('\t');
+    let fault =
+        if has_tab { "the line is indented with a tab; YAML needs spaces".into() } else { text::paste_fault(line)? };
+    Some(format!("line {number}: {fault}"))
+}
+
+fn is_syntax_error(error: &Error) -> bool {
+    matches!(error, Error::ExternalMessage { .. })
+}
+
+fn describe(error: &Error) -> String {
+    let too_deep = || format!("lists and mappings are nested more than {MAX_NESTING} deep");
+    let too_many = |count: usize, what| format!("the file has more than {} {what}", text::number(count as u64));
+    match error.original_error() {
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => too_deep(),
+        Error::Budget { breach: BudgetBreach::Aliases { .. }, .. } => too_many(MAX_ALIASES, "aliases"),
+        Error::Budget { breach: BudgetBreach::Nodes { .. }, .. } => {
+            too_many(MAX_NODES, "keys and values, with its aliases expanded")
+        }
+        Error::Budget { breach: BudgetBreach::ScalarBytes { .. }, .. } => {
+            format!("the file has more than {} of text, with its aliases expanded", text::bytes(MAX_TEXT_BYTES as u64))
+        }
+        Error::SerdeUnknownField { field, expected, .. } => match text::closest(field, expected.iter().copied()) {
+            Some(choice) => format!("the key is not supported; did you mean {choice}?"),
+            None => format!("the key is not supported; use one of {}", expected.join(", ")),
+        },
+        Error::DuplicateMappingKey { key: Some(key), .. } => format!("the key {key} is given twice"),
+        Error::Unexpected { expected: "mapping start", .. } => "expected indented lines of `key: value`".into(),
+        Error::Unexpected { expected: "sequence start", .. } => "expected a list, such as [a, b]".into(),
+        Error::Unexpected { expected: "string scalar", .. } => "expected a single value".into(),
+        Error::ExternalMessage { source, .. } if is_nesting_error(source) => too_deep(),
+        other => UserMessageFormatter.format_message(other).into_owned(),
+    }
+}
+
+fn is_nesting_error(source: &ExternalMessageSource) -> bool {
+    matches!(source, ExternalMessageSource::Parser(error) if matches!(error.kind(), ErrorKind::RecursionLimitExceeded))
+}

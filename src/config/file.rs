@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use toml::de::{DeTable, DeValue};
 
-use super::Config;
+use super::{Config, document};
 use crate::text;
 
 const DEFAULT_PATH: &str = "/etc/shmwarden/config.toml";
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -47,8 +47,8 @@ impl ConfigSource {
     pub fn read(&self) -> Result<Option<String>, ConfigError> {
         let mut bytes = Vec::new();
         let unreadable = |source| Err(ConfigError::Unreadable { path: self.path.clone(), source });
-        match std::fs::File::open(&self.path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)) {
-            Ok(length) if length as u64 > LARGEST_FILE => unreadable(io::Error::other("it is larger than 1 MiB")),
+        match std::fs::File::open(&self.path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+            Ok(length) if length as u64 > MAX_BYTES => unreadable(io::Error::other("it is larger than 1 MiB")),
             Ok(_) => Ok(Some(text::decode(&bytes))),
             Err(error) if self.optional && error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => unreadable(error),
@@ -62,30 +62,23 @@ impl ConfigSource {
 
 impl Config {
     pub fn parse(text: &str) -> Result<Self, Fault> {
-        // Only a file that fails as written is tidied, so a valid one is never read differently.
-        Self::parse_as_written(text).or_else(|_| Self::parse_as_written(&tidied(text)))
-    }
-
-    fn parse_as_written(text: &str) -> Result<Self, Fault> {
-        let line_at =
-            |offset: usize| text.as_bytes()[..offset.min(text.len())].iter().filter(|&&byte| byte == b'\n').count() + 1;
-        let line_of = |error: &toml::de::Error| line_at(error.span().map_or(0, |span| span.start));
-        let document = toml::Deserializer::parse(text).map_err(|error| {
-            let line = line_of(&error);
-            let written = text.lines().nth(line - 1).unwrap_or_default().trim();
-            Fault {
-                line,
-                key: String::new(),
-                message: format!("{}, in: {}", error.message(), written.chars().take(80).collect::<String>()),
-            }
-        })?;
-        let config: Self = serde_path_to_error::deserialize(document).map_err(|error| Fault {
-            line: line_of(error.inner()),
-            key: error.path().to_string().trim_start_matches('.').into(),
-            message: with_suggestion(error.inner().message()),
-        })?;
+        let fault = |offset: usize, key: &str, message: &str| Fault {
+            line: text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1,
+            key: text::shortened(key).into(),
+            message: text::shortened(message).into(),
+        };
+        let root = document::parse(text).map_err(|error| fault(error.offset, "", &error.message))?;
+        let config: Self =
+            serde_path_to_error::deserialize(toml::Deserializer::from(root.clone())).map_err(|error| {
+                let offset = error.inner().span().map_or(0, |span| span.start);
+                fault(
+                    offset,
+                    error.path().to_string().trim_start_matches('.'),
+                    &with_suggestion(error.inner().message()),
+                )
+            })?;
         match config.fault() {
-            Some((key, message)) => Err(Fault { line: line_at(offset_of(text, &key).unwrap_or(0)), key, message }),
+            Some((key, message)) => Err(fault(offset_of(root.into_inner(), &key).unwrap_or(0), &key, &message)),
             None => Ok(config),
         }
     }
@@ -105,37 +98,12 @@ fn with_suggestion(message: &str) -> String {
 }
 
 /// Where the value of a key such as `gc.rules[0].producer` starts.
-fn offset_of(text: &str, key: &str) -> Option<usize> {
-    let root = DeTable::parse(text).ok()?;
-    let root = toml::Spanned::new(0..0, DeValue::Table(root.into_inner()));
+fn offset_of(root: DeTable, key: &str) -> Option<usize> {
+    let root = toml::Spanned::new(0..0, DeValue::Table(root));
     let mut steps = key.split(['.', '[', ']']).filter(|step| !step.is_empty());
     let value = steps.try_fold(&root, |value, step| match step.parse::<usize>() {
         Ok(index) => value.get_ref().get(index),
         Err(_) => value.get_ref().get(step),
     });
     Some(value?.span().start)
-}
-
-/// Undoes what word processors, web pages and habit do to a config: capitals in keys and in `True`,
-/// curly quotes, and spaces that only look like spaces.
-fn tidied(text: &str) -> String {
-    let tidy_line = |line: &str| {
-        let Some((key, value)) = line.split_once('=') else {
-            let is_header = line.trim_start().starts_with('[') && !line.contains(['"', '\'']);
-            return if is_header { line.to_lowercase() } else { line.to_owned() };
-        };
-        let word = value.split('#').next().unwrap_or_default().trim().to_lowercase();
-        let is_key = !key.contains(['"', '\'']);
-        match word.as_str() {
-            _ if !is_key => line.to_owned(),
-            "true" | "false" => format!("{}= {word}", key.to_lowercase()),
-            _ => format!("{}={value}", key.to_lowercase()),
-        }
-    };
-    let plain = text
-        .replace(['\u{a0}', '\u{202f}'], " ")
-        .replace('\u{200b}', "")
-        .replace(['“', '”'], "\"")
-        .replace(['‘', '’'], "'");
-    plain.lines().map(tidy_line).collect::<Vec<_>>().join("\n")
 }

@@ -1,5 +1,6 @@
 //! The settings, and their defaults. `config/config.toml` documents each.
 
+mod document;
 mod file;
 mod rules;
 #[cfg(test)]

@@ -55,8 +55,59 @@ fn the_settings_in_effect_read_back_the_same() {
 fn a_config_reads_as_its_author_meant() {
     let meant =
         Config::parse("[gc]\nmode = \"dry-run\"\nmin_age = \"90m\"\nassume_full_view = true\npressure = 0.8").unwrap();
-    let written = "[GC]\nMode\u{a0}= “DRY_RUN”\nmin_age = '1h 30m'\nassume_full_view = True # yes\npressure = '80%'";
+    let written = "[GC]\nMode = 'DRY_RUN'\nmin_age = '1h 30m'\n\"Assume_Full_View\" = true # ‘yes’\npressure = '80%'";
     assert_eq!(Config::parse(written).unwrap(), meant);
+}
+
+#[test]
+fn a_capital_in_a_key_changes_no_string() {
+    for name in ["Ada’s “Run”\u{a0}1\u{200b}*", "Run=True", "[A]"] {
+        let config = |action| Config::parse(&format!("[[gc.rules]]\n{action} = 'protect'\nname = '{name}'"));
+        assert_eq!(config("Action").unwrap(), config("action").unwrap());
+        assert!(config("Action").unwrap().gc.rules[0].name.0[0].to_string() == name);
+    }
+}
+
+#[test]
+fn tables_that_differ_only_in_letter_case_are_one_and_rules_keep_their_order() {
+    let config = |[first, second, third]: [&str; 3]| {
+        let rules = [first, second, third].into_iter().zip(1..);
+        let rules = rules.map(|(table, user)| format!("[[{table}]]\naction = 'protect'\nuser = {user}\n"));
+        Config::parse(&format!("[Gc]\nmode = 'off'\n{}", String::from_iter(rules))).unwrap()
+    };
+    assert_eq!(config(["gc.rules", "GC.Rules", "gc.rules"]), config(["Gc.rules"; 3]));
+}
+
+#[test]
+fn what_a_word_processor_put_in_is_refused_with_its_line() {
+    for (text, expected) in [
+        ("[gc]\n\nmode = “off”", "3: the line has curly quotes; use straight ones, in: mode = “off”"),
+        ("[gc]\nmode = 'off’\nmin_age = '1m'", "2: the line has curly quotes"),
+        ("[gc]\nmode\u{a0}= 'off'", "2: the line has the invisible character U+00A0"),
+        ("\u{200b}[gc]", "1: the line has the invisible character U+200B"),
+        ("[gc]\nassume_full_view = True", "2: invalid boolean, expected `true`"),
+        ("[gc]\nmode = 'off'\nMode = 'enforce'", "3: mode: the key is given twice"),
+    ] {
+        let message = Config::parse(text).unwrap_err().to_string();
+        assert!(message.starts_with(expected), "{text}\ngave: {message}");
+    }
+}
+
+#[test]
+fn a_config_past_a_limit_is_refused_in_a_short_message() {
+    // The toml crate limits dotted keys and braces each on their own, and their product overflows the stack.
+    let nested = format!("a = {}1{}", format!("{{{}a = ", "a.".repeat(78)).repeat(78), "}".repeat(78));
+    let names = format!("[[gc.rules]]\naction = 'protect'\nname = [{}]", "'a',".repeat(100_000));
+    for (text, expected) in [
+        (nested, "1: brackets are nested more than 8 deep"),
+        (format!("\na = {}", "[".repeat(300_000)), "2: brackets are nested more than 8 deep"),
+        (names, "3: the config has more than 20,000 values"),
+        (format!("[gc]\nmode = '{}'", "x".repeat(300_000)), "2: gc.mode: expected one of"),
+        (format!("{} = 1", "x".repeat(300_000)), "unknown key"),
+    ] {
+        let message = Config::parse(&text).unwrap_err().to_string();
+        assert!(message.contains(expected) && message.len() < 2000, "{expected}\ngave: {message:.2000}");
+    }
 }
 
 #[test]

@@ -4,14 +4,14 @@ use std::borrow::Borrow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::labels::Labels;
+use super::labels::{Labels, OTHER};
 use super::selection::Selection;
 use super::sheet::Sheet;
 use super::table::*;
 use crate::export::report::Report;
 use crate::forecast::{Outlook, Party};
 use crate::incidents::Incident;
-use crate::model::{HashSet, Moment};
+use crate::model::{HashMap, HashSet, Moment};
 
 const INCIDENT_SHOWN_FOR: Duration = Duration::from_secs(3600);
 const MAX_INCIDENTS: usize = 32;
@@ -46,16 +46,21 @@ pub fn write_recent_incidents(
     incidents: impl DoubleEndedIterator<Item = impl Borrow<Incident>>,
     now: Moment,
 ) {
-    let mut shown = HashSet::default();
-    for incident in incidents.rev() {
-        let incident = incident.borrow();
-        if shown.len() == MAX_INCIDENTS {
-            break;
-        }
-        let is_recent = now.wall.since(incident.time) < INCIDENT_SHOWN_FOR;
-        if !is_recent || !shown.insert((incident.cause, incident.mount.clone(), incident.party.workload.clone())) {
-            continue;
-        }
+    let incidents = Vec::from_iter(incidents.rev());
+    let recent =
+        incidents.iter().map(Borrow::borrow).filter(|one: &&Incident| now.wall.since(one.time) < INCIDENT_SHOWN_FOR);
+    let mut seen = HashSet::default();
+    let mut latest = Vec::from_iter(recent.filter(|one| seen.insert((one.cause, &one.mount, &one.party.workload))));
+    // Every user's latest comes before anybody's second, so that one user cannot take all the series.
+    let mut per_user: HashMap<_, usize> = HashMap::default();
+    latest.sort_by_cached_key(|one| *per_user.entry(one.party.uid).and_modify(|count| *count += 1).or_default());
+    let folded = latest.split_off(latest.len().min(MAX_INCIDENTS));
+    sheet.count(&FOLDED, &Labels::of("what", "incidents"), folded.len() as u64);
+    for incident in folded {
+        let labels = Labels::of("cause", incident.cause.as_str()).and("workload", OTHER);
+        sheet.put(&INCIDENT_TIME, &labels, incident.time.unix_seconds());
+    }
+    for incident in latest {
         let labels = Labels::of("cause", incident.cause.as_str()).and("mount", incident.mount.as_deref().unwrap_or(""));
         let (labels, user) = (and_process(labels, &incident.party), incident.party.user.as_deref().unwrap_or(""));
         let labels = match &incident.party.workload {

@@ -5,9 +5,11 @@ use super::*;
 use crate::analysis::spotlight::Spotlight;
 use crate::analysis::verdicts::scene::Scene;
 use crate::config::Metrics;
-use crate::forecast::Forecaster;
+use crate::forecast::{Forecaster, Party};
+use crate::incidents::{Incident, Source};
+use crate::model::{Cause, WorkloadId, WorkloadKind};
 
-fn scrape(scene: &mut Scene) -> String {
+fn scrape(scene: &mut Scene, incidents: Vec<Incident>) -> String {
     let (analysis, bounds) = (scene.analyse(), Metrics::default());
     let report = Report {
         outlooks: Forecaster::default().observe(&analysis.snapshot, &analysis.limits),
@@ -15,7 +17,7 @@ fn scrape(scene: &mut Scene) -> String {
         analysis,
         bounds,
         incident_counts: Default::default(),
-        incidents: Arc::new([]),
+        incidents: incidents.into_iter().map(Arc::new).collect(),
         scan_cost: Default::default(),
         footprint: Default::default(),
     };
@@ -35,12 +37,34 @@ fn a_thousand_owners_and_holders_are_folded_and_still_add_up() {
         let pid = scene.start_in(&format!("job-{number}"), "python");
         scene.create(pid, &format!("held-{number}"));
     }
-    let scrape = scrape(&mut scene);
+    let scrape = scrape(&mut scene, Vec::new());
     assert_eq!(values(&scrape, "orphans").iter().sum::<f64>(), 1000.0);
     assert_eq!(values(&scrape, "orphans").len(), 33);
     assert_eq!(values(&scrape, "segment_bytes").iter().sum::<f64>(), 2000.0 * 4096.0);
     assert_eq!(values(&scrape, "process_shm_bytes").len(), 24);
     assert!(scrape.contains("shmwarden_folded{what=\"processes\"} 976\n"), "{scrape}");
+}
+
+#[test]
+fn one_users_incidents_do_not_hide_anothers() {
+    let mut scene = Scene::new();
+    let incident = |uid, name: String| {
+        let workload = Some(WorkloadId::new(WorkloadKind::Container, name).into());
+        Incident::new(
+            scene.time.wall,
+            Cause::FdLimit,
+            Party { workload, uid: Some(uid), ..Party::default() },
+            Source::Hook,
+        )
+    };
+    let later = (0..100).map(|number| incident(1002, format!("noisy-{number}")));
+    let incidents = [incident(1001, "trainer".into())].into_iter().chain(later).collect();
+    let scrape = scrape(&mut scene, incidents);
+    for workload in ["trainer", "noisy-99", "(other)"] {
+        assert!(scrape.contains(&format!("seconds{{cause=\"fd_limit\",workload=\"{workload}\"")), "{scrape}");
+    }
+    assert_eq!(values(&scrape, "incident_timestamp_seconds").len(), 33);
+    assert!(scrape.contains("shmwarden_folded{what=\"incidents\"} 69\n"), "{scrape}");
 }
 
 #[test]

@@ -96,6 +96,10 @@ impl Shared {
 }
 
 impl http::Site for Shared {
+    fn local_user(&self, connection: http::Endpoints) -> Option<Uid> {
+        super::http_viewer::socket_owner::of_client(connection).ok()
+    }
+
     fn viewer(&self, connection: http::Endpoints) -> Uid {
         self.http_viewers.of(connection)
     }

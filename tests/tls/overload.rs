@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::server::*;
 use crate::support::agent::{ADDRESS, request};
-use crate::support::product::BINARY;
-use crate::support::{Agent, eventually, sandbox, sh, shmwarden};
+use crate::support::product::{BINARY, as_user};
+use crate::support::{Agent, Job, eventually, sandbox, sh, shmwarden};
 
 const REQUEST: &str = "GET /metrics HTTP/1.1\r\nHost: agent\r\n\r\n";
 const MAX_CONNECTIONS: usize = 128;
@@ -96,6 +96,22 @@ fn a_crowd_from_one_address_pushes_out_only_its_own() {
         assert!(request(ADDRESS, "GET /-/healthy", "").is_some());
         assert_eq!(rest_of(crowd.remove(0)), "");
         prometheus.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        assert!(rest_of(prometheus).contains("shmwarden_build_info"));
+    });
+}
+
+#[test]
+fn one_users_connections_on_loopback_push_out_only_their_own() {
+    sandbox::run_as_root(|| {
+        let _agent = Agent::start("");
+        let mut prometheus = connect_and_send(b"HEAD /-/healthy HTTP/1.1\r\nHost: agent\r\n\r\n");
+        let script = "
+import socket
+connections = [socket.create_connection(('127.0.0.1', 10746)) for _ in range(300)]
+pause()";
+        let _user = Job::python_under(as_user(1001), script);
+        assert!(request(ADDRESS, "GET /-/healthy", "").is_some());
+        let _ = prometheus.write_all(b"GET /metrics HTTP/1.0\r\n\r\n");
         assert!(rest_of(prometheus).contains("shmwarden_build_info"));
     });
 }

@@ -5,7 +5,7 @@
 
 mod accounts;
 mod local_addresses;
-mod socket_owner;
+pub mod socket_owner;
 
 use std::fs;
 use std::sync::Once;

@@ -11,6 +11,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::AbortHandle;
 
 use super::Endpoints;
+use crate::model::Uid;
 
 const MAX_CONNECTIONS: u64 = 128;
 
@@ -25,7 +26,8 @@ pub struct Client {
     pub endpoints: Endpoints,
     /// The same for all of loopback.
     pub address: IpAddr,
-    /// One permit, shared by the connections from this address.
+    local_user: Option<Uid>,
+    /// One permit, shared by the connections of this origin.
     pub login_turn: Arc<Semaphore>,
     /// When it connected, and then when it last sent a request.
     pub active: watch::Sender<Instant>,
@@ -33,6 +35,11 @@ pub struct Client {
 }
 
 impl Client {
+    /// Connections of one origin share its part of each limit. The node's users all have one address.
+    fn origin(&self) -> (IpAddr, Option<Uid>) {
+        (self.address, self.local_user)
+    }
+
     fn unsent_bytes(&self) -> usize {
         lock(&self.unsent).upgrade().map_or(0, |answer| answer.len())
     }
@@ -48,7 +55,7 @@ pub struct Crowd(Mutex<Vec<Connection>>);
 
 impl Crowd {
     /// Makes room for a connection, and spawns the task that serves it.
-    pub fn admit<F>(&self, endpoints: Endpoints, serve: impl FnOnce(Arc<Client>) -> F)
+    pub fn admit<F>(&self, endpoints: Endpoints, local_user: Option<Uid>, serve: impl FnOnce(Arc<Client>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -57,10 +64,14 @@ impl Crowd {
         let address = if address.is_loopback() { Ipv4Addr::LOCALHOST.into() } else { address };
         let mut connections = self.open();
         while connections.len() >= capacity() && close_one(&mut connections, |_| true) {}
-        let neighbour = connections.iter().map(|connection| &connection.client).find(|other| other.address == address);
+        let neighbour = connections
+            .iter()
+            .map(|connection| &connection.client)
+            .find(|other| other.origin() == (address, local_user));
         let client = Arc::new(Client {
             endpoints,
             address,
+            local_user,
             login_turn: neighbour.map_or_else(|| Arc::new(Semaphore::new(1)), |other| other.login_turn.clone()),
             active: watch::Sender::new(Instant::now()),
             unsent: Mutex::new(Weak::<[u8; 0]>::new()),
@@ -99,12 +110,12 @@ fn capacity() -> usize {
     getrlimit(Resource::Nofile).current.map_or(MAX_CONNECTIONS, |limit| MAX_CONNECTIONS.min(limit / 4)) as usize
 }
 
-/// Closes the longest idle candidate of the address that has the most. False if there is none.
+/// Closes the longest idle candidate of the origin that has the most. False if there is none.
 fn close_one(connections: &mut Vec<Connection>, is_candidate: impl Fn(&Client) -> bool) -> bool {
     let clients = connections.iter().map(|connection| &connection.client).enumerate();
     let candidates: Vec<_> = clients.filter(|(_, client)| is_candidate(client)).collect();
-    let from = |address| candidates.iter().filter(|(_, client)| client.address == address).count();
-    let chosen = candidates.iter().max_by_key(|(_, client)| (from(client.address), Reverse(*client.active.borrow())));
+    let from = |origin| candidates.iter().filter(|(_, client)| client.origin() == origin).count();
+    let chosen = candidates.iter().max_by_key(|(_, client)| (from(client.origin()), Reverse(*client.active.borrow())));
     let Some(&(index, _)) = chosen else { return false };
     connections.swap_remove(index).task.abort();
     true

@@ -29,6 +29,8 @@ pub struct Endpoints {
 
 /// What the pages say.
 pub trait Site: Send + Sync + 'static {
+    /// The owner of the client's socket, if that is on this node.
+    fn local_user(&self, connection: Endpoints) -> Option<Uid>;
     /// The user whose view of the node a client without a password or certificate gets.
     fn viewer(&self, connection: Endpoints) -> Uid;
     /// In Prometheus's text format.
@@ -65,7 +67,9 @@ pub async fn serve(listener: TcpListener, web_config: WebConfig, site: Arc<dyn S
             Ok((stream, client)) => {
                 let Ok(local) = stream.local_addr() else { continue };
                 let endpoints = Endpoints { client, server: local };
-                server.crowd.admit(endpoints, |client| connection::serve(stream, client, server.clone()));
+                server.crowd.admit(endpoints, server.site.local_user(endpoints), |client| {
+                    connection::serve(stream, client, server.clone())
+                });
                 // Lets the newcomer speak before others can push it out, and the one it pushed out close.
                 tokio::task::yield_now().await;
             }
@@ -91,6 +95,9 @@ mod tests {
     struct Ailing;
 
     impl Site for Ailing {
+        fn local_user(&self, _: Endpoints) -> Option<Uid> {
+            None
+        }
         fn viewer(&self, _: Endpoints) -> Uid {
             0
         }

@@ -61,6 +61,7 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
             ("basic_auth_users:\n  ada:hunter2".into(), "line 2: basic_auth_users: expected indented lines"),
             (format!("basic_auth_users: {{ada: {HASH}, ada: {HASH}}}"), "the key ada is given twice"),
             ("rate_limit: {interval: 1s}".into(), "burst must be at least 1"),
+            ("rate_limit: {burst: many}".into(), "rate_limit.burst: expected a whole number"),
             ("rate_limit: {burst: 5}".into(), "burst has no effect without an interval"),
             ("rate_limit: {interval: 5, burst: 5}".into(), "interval: 5 has no unit"),
             ("tls_server_config:\n\tcert_file: a".into(), "line 2: the line is indented with a tab"),
@@ -121,7 +122,7 @@ fn an_empty_or_cut_off_file_is_refused_with_the_cause() {
 #[test]
 fn a_file_with_only_a_rate_limit_means_plain_http_and_a_warning() {
     with_certificates(|| {
-        let server = Server::start("rate_limit: {interval: 1s, burst: 100}");
+        let server = Server::start("rate_limit: {interval: 1s, burst: '100'}");
         assert_eq!(curl("http", "/-/healthy", "").status, 200);
         server.wait_for_log("the web config turns on neither TLS nor passwords");
         write_web_config("");

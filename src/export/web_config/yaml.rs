@@ -18,6 +18,7 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     refuse_pasted_characters(text)?;
     let options = serde_saphyr::options! {
         with_snippet: false,
+        coerce_quoted_scalars: true,
         budget: serde_saphyr::budget! {
             max_depth: MAX_NESTING,
             flow_nesting_limit: MAX_NESTING,
@@ -94,6 +95,7 @@ fn describe(error: &Error) -> String {
         Error::Unexpected { expected: "mapping start", .. } => "expected indented lines of `key: value`".into(),
         Error::Unexpected { expected: "sequence start", .. } => "expected a list, such as [a, b]".into(),
         Error::Unexpected { expected: "string scalar", .. } => "expected a single value".into(),
+        Error::InvalidScalar { ty: "u32", .. } => "expected a whole number".into(),
         Error::ExternalMessage { source, .. } if is_nesting_error(source) => too_deep(),
         other => UserMessageFormatter.format_message(other).into_owned(),
     }

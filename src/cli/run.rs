@@ -61,22 +61,27 @@ pub fn run(args: Args) -> Outcome {
     let (client, elsewhere) = command::client_in(&args.command).unzip();
     if let Some(client) = client.filter(|_| !args.quiet) {
         notify(&format!(
-            "{client} runs the job out of sight, so only its output is read. For measurements, have {client} start `shmwarden run`."
+            "{client} runs the job elsewhere, so only its output is read. For measurements, have {client} start `shmwarden run`."
         ));
     }
     let user = User { args: &args, files, elsewhere };
     let plan = Plan {
         read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
-        watch: &|post| observe::watch(post, config.catalogue(), &user),
+        watch: &|context| observe::watch(context, config.catalogue(), &user),
         watchers_files: user.files.iter().map(AsRawFd::as_raw_fd).collect(),
+        unwatched: &|reason| {
+            let trouble = user.store(&Report::bare(Ending::Running), [false; 2]);
+            format!("{trouble}shmwarden: the job runs unwatched: {reason}.\n")
+        },
     };
     let finished = match launch::run(&args.command, &plan) {
         Ok(finished) => finished,
         Err(error) => return Ok(user.cannot_start(&error)),
     };
     if !finished.reported {
-        let trouble = user.store(&Report::bare(finished.exit.into()), [true; 2]);
-        let _ = writeln!(io::stderr(), "{trouble}shmwarden: the watcher failed, so nothing is known of this job.");
+        let report = Report::bare(finished.exit.into());
+        let words = user.tell(News::Ended { report: &report, just_told: false, mid_line: [true; 2] });
+        let _ = launch::print(io::stderr(), &words);
     }
     Ok(finished.exit.imitate())
 }
@@ -123,11 +128,12 @@ impl Client for User<'_> {
 
     fn tell(&self, news: News) -> Vec<u8> {
         let mut out = anstream::AutoStream::new(Vec::new(), anstream::AutoStream::choice(&io::stderr()));
-        let mut is_wanted = true;
+        let mut is_wanted = !(self.args.quiet && matches!(news, News::StderrClosed));
         if let News::Error(report) | News::Ended { report, .. } = news {
             let mid_line = if let News::Ended { mid_line, .. } = news { mid_line } else { [true; 2] };
             let _ = write!(out, "{}", self.store(report, mid_line));
-            is_wanted = !self.args.quiet || report.state == State::Running || !report.diagnosis.findings.is_empty();
+            let is_routine = report.state != State::Running && report.diagnosis.findings.is_empty();
+            is_wanted = !(self.args.quiet && is_routine && report.watched_throughout);
         }
         if is_wanted {
             let _ = summary::write(&mut out, news, findings::width_of(&io::stderr()));

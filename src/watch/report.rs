@@ -16,8 +16,10 @@ pub struct Report {
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     pub duration_seconds: Option<f64>,
-    /// False if a watcher died, so that peaks or errors may have been missed.
+    /// False if the watcher died or could not be started.
     pub watched_throughout: bool,
+    /// The job printed faster than the watcher could read, so an error may have been missed.
+    pub output_skipped: bool,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
     /// The limits that the job came near, in the order of their warnings.
@@ -53,6 +55,7 @@ impl Report {
             signal,
             duration_seconds: None,
             watched_throughout: false,
+            output_skipped: false,
             diagnosis: Diagnosis::default(),
             warnings: Vec::new(),
             peaks: Peaks::default(),

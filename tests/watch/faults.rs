@@ -1,11 +1,11 @@
-//! Whatever happens to a part of `run`, the job goes on.
+//! Whatever happens to a helper of `run`, the job goes on.
 
 use std::process::Stdio;
 
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 
-use crate::support::{Job, eventually, sandbox, scratch};
-use crate::{part_of, send, state_of, watched_python};
+use crate::support::{Job, eventually, sandbox, scratch, shmwarden};
+use crate::{part_of, read_report, said, send, state_of, watched_python};
 
 /// Writes far more than pipes and backlogs hold, at each step.
 const TALKER: &str = "
@@ -24,7 +24,7 @@ fn talker(steps: u32) -> Job {
 fn kill_part(job: &Job, name: &str) {
     let pid = part_of(job, name);
     send(pid, SIGKILL);
-    eventually("it is reaped", || state_of(pid).is_none().then_some(()));
+    eventually("it has died", || state_of(pid).is_none_or(|state| state == 'Z').then_some(()));
 }
 
 fn finish(job: &mut Job) {
@@ -33,10 +33,11 @@ fn finish(job: &mut Job) {
 }
 
 #[test]
-fn the_job_outlives_every_watcher_and_relay() {
+fn the_job_outlives_every_helper() {
     sandbox::run(|| {
         let mut job = talker(7);
-        for name in ["shmwarden-watch", "output-relay"].repeat(3) {
+        for name in ["output-relay", "shmwarden-watch", "output-relay", "signal-monitor", "job-parent", "output-relay"]
+        {
             kill_part(&job, name);
             job.step();
         }
@@ -49,15 +50,13 @@ fn the_job_outlives_every_watcher_and_relay() {
 fn a_stuck_watcher_does_not_hold_up_the_job() {
     sandbox::run(|| {
         let mut job = talker(3);
-        let watcher = part_of(&job, "shmwarden-watch");
+        let [watcher, python] = ["shmwarden-watch", "python3"].map(|name| part_of(&job, name));
         send(watcher, SIGSTOP);
         job.step();
         job.step();
         finish(&mut job);
         // Cuts short the wait for the report.
-        eventually("the job is reaped", || {
-            sandbox::sh(&format!("pgrep -P {} python3 || true", job.pid())).is_empty().then_some(())
-        });
+        eventually("the job is reaped", || state_of(python).is_none().then_some(()));
         job.signal(nix::sys::signal::Signal::SIGTERM);
         assert_eq!(job.wait().code(), Some(5));
         assert_eq!(state_of(watcher), None);
@@ -65,15 +64,16 @@ fn a_stuck_watcher_does_not_hold_up_the_job() {
 }
 
 #[test]
-fn the_job_and_its_output_outlive_everything_called_shmwarden() {
+fn a_dead_watcher_is_reported_with_the_jobs_status() {
     sandbox::run(|| {
-        let mut job = talker(2);
-        let relay = part_of(&job, "output-relay");
-        assert_eq!(sandbox::sh(&format!("ps -o args= -p {relay}")), "output-relay");
+        let mut command = shmwarden(&["run", "--report", "report.json", "--", "sh", "-c", "echo up; read a; exit 5"]);
+        let mut job = Job::start(command.stderr(std::fs::File::create(scratch("said")).unwrap()));
+        job.expect("up");
         kill_part(&job, "shmwarden-watch");
-        job.signal(SIGKILL);
-        job.step();
-        finish(&mut job);
+        job.resume();
+        assert_eq!(job.wait().code(), Some(5));
+        assert_eq!(said(), "shmwarden: the job failed with status 5. The watcher died, so nothing more is known.\n");
+        assert!(read_report()["exit_code"] == 5 && read_report()["watched_throughout"] == false);
     });
 }
 

@@ -8,8 +8,11 @@ mod support;
 mod blame;
 mod faults;
 mod launchers;
+mod limits;
 mod memory;
+mod parent;
 mod pytorch;
+mod readers;
 mod signals;
 mod streams;
 mod terminal;
@@ -35,6 +38,7 @@ fn same_as_alone(script: &str) -> String {
     let [alone, watched] = [String::new(), format!("{BINARY} run --")].map(|run| {
         let mut bash = Command::new("timeout");
         bash.args(["-s", "KILL", "120", "bash", "-c", script]).env("RUN", run).env("PYTHON", PYTHON);
+        bash.env("PRELUDE", include_str!("launcher.py"));
         let output = bash.current_dir(scratch("")).output().unwrap();
         eprintln!("{}", String::from_utf8_lossy(&output.stderr));
         assert!(output.status.success(), "{}", output.status);
@@ -44,10 +48,22 @@ fn same_as_alone(script: &str) -> String {
     watched
 }
 
-/// The pid of the child of `run` that has this name.
+/// The same for a Python script that has the helpers of `launcher.py`, and a folder of its own.
+#[track_caller]
+fn launched_same_as_alone(script: &str) -> String {
+    std::fs::write(scratch("script"), script).unwrap();
+    // Into files, since what a failed script leaves running would keep a pipe open.
+    same_as_alone(
+        r#"mkdir -p work; cd work; $PYTHON -uc "$PRELUDE$(cat ../script)" >>../out 2>>../err
+        status=$?; cat ../out; cat ../err >&2; rm ../out ../err; exit $status"#,
+    )
+}
+
+/// The pid of the child or grandchild of `run` that has this name.
 fn part_of(run: &Job, name: &str) -> i32 {
     eventually(&format!("{name} runs"), || {
-        support::sh(&format!("pgrep -r R,S,D,T -P {} -x {name} || true", run.pid())).parse().ok()
+        let parents = format!("{0},$(pgrep -d, -P {0})", run.pid());
+        support::sh(&format!("pgrep -r R,S,D,T -P {parents} -x {name} || true")).parse().ok()
     })
 }
 

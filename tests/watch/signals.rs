@@ -62,7 +62,8 @@ fn a_signal_to_the_process_group_is_not_doubled() {
 fn a_signal_to_each_process_in_turn_is_not_doubled() {
     sandbox::run(|| {
         let job = echoing_job("");
-        let parts = ["python3", "shmwarden-watch", "output-relay"].map(|name| part_of(&job, name));
+        let parts = ["python3", "shmwarden-watch", "output-relay", "job-parent", "signal-monitor"]
+            .map(|name| part_of(&job, name));
         parts.into_iter().chain([job.pid() as i32]).for_each(|pid| send(pid, SIGTERM));
         expect_once(&job, SIGTERM);
     });
@@ -88,7 +89,7 @@ fn run_stops_and_continues_with_the_job() {
         let (run, python) = (job.pid() as i32, part_of(&job, "python3"));
         let both_are =
             |state| eventually("both follow", || ([run, python].map(state_of) == [Some(state); 2]).then_some(()));
-        for (target, stop) in [(run, SIGTSTP), (python, SIGSTOP), (-run, SIGTSTP), (-run, SIGSTOP)] {
+        for (target, stop) in [(run, SIGTSTP), (run, SIGSTOP), (python, SIGSTOP), (-run, SIGTSTP), (-run, SIGSTOP)] {
             send(target, stop);
             both_are('T');
             send(target, SIGCONT);
@@ -111,10 +112,10 @@ def zombies():
     return os.popen('ps -o stat= --ppid 1').read().count('Z')
 while zombies():
     time.sleep(0.02)
-print(os.getppid(), flush=True)
+print('reaped', flush=True)
 time.sleep(600)";
         let mut job = Job::start(container("").args([BINARY, "run", "--", PYTHON, "-c", script]));
-        job.expect("1");
+        job.expect("reaped");
         send(job.child_pid() as i32, SIGTERM);
         assert_eq!(job.wait().code(), Some(143));
     });

@@ -25,6 +25,32 @@ fn both_streams_in_one_place_keep_their_order() {
 }
 
 #[test]
+fn a_copy_of_an_output_pipe_on_another_descriptor_keeps_the_order() {
+    sandbox::run(|| {
+        let printed = same_as_alone(r#"$RUN sh -c 'for i in $(seq 2000); do echo $i; echo c$i >&3; done' 3>&1 | cat"#);
+        assert!(printed.ends_with("2000\nc2000\n"));
+    });
+}
+
+#[test]
+fn a_socket_stays_a_socket_and_messages_stay_apart() {
+    sandbox::run(|| {
+        let printed = crate::launched_same_as_alone(
+            r#"
+for kind in [socket.SOCK_STREAM, socket.SOCK_SEQPACKET]:
+    ours, theirs = socket.socketpair(type=kind)
+    start('out = socket.socket(fileno=1); out.send(b"a"); out.send(b"b"); out.detach()', stdout=theirs).wait(60)
+    print(ours.recv(9))
+ours, theirs = socket.socketpair()
+job = start('out = socket.socket(fileno=1); out.send(out.recv(9)); out.detach()', stdin=theirs, stdout=theirs)
+ours.send(b'echo')
+print(job.wait(60), ours.recv(9))"#,
+        );
+        assert_eq!(printed, "b'ab'\nb'a'\n0 b'echo'\n");
+    });
+}
+
+#[test]
 fn lines_of_jobs_that_share_a_pipe_stay_whole() {
     sandbox::run(|| {
         let printed = same_as_alone(

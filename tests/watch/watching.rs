@@ -72,6 +72,26 @@ for _ in range(2):
 }
 
 #[test]
+fn a_descriptor_limit_that_a_process_lowers_to_forbid_new_ones_is_no_risk() {
+    sandbox::run(|| {
+        let script = "
+import resource, time
+for limit in [0, 1, 3]:
+    if os.fork() == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        time.sleep(600)
+time.sleep(1)
+sys.exit(1)";
+        let mut job = start(script);
+        assert_eq!(job.wait().code(), Some(1));
+        let report = read_report();
+        assert_eq!([&report["warnings"], &report["findings"]], [&json!([]); 2]);
+        assert_eq!(report["left_behind"]["processes"].as_array().unwrap().len(), 3);
+        assert!(report["peaks"]["open_fds"]["limit"].as_u64() > Some(3));
+    });
+}
+
+#[test]
 fn an_error_in_a_thread_is_explained_while_the_job_hangs() {
     sandbox::run(|| {
         let mut job = start(&format!(
@@ -169,6 +189,22 @@ fn an_error_is_found_after_a_flood_of_output_in_a_pipe_or_a_file() {
         // What an earlier job wrote is not this one's.
         sh(&format!("{BINARY} run --report report.json -- false >>log 2>&1 || true"));
         assert_eq!(read_report()["findings"], json!([]));
+    });
+}
+
+#[test]
+fn an_error_before_a_flood_in_a_file_is_found_and_skipped_output_is_reported() {
+    sandbox::run(|| {
+        let flood = "yes step 1 loss 0.5 | head -c 6000000";
+        // Stopped, the watcher is sure to fall behind.
+        let job = format!(
+            "pkill -STOP -x shmwarden-watch; seq 30000; echo RuntimeError: received 0 items of ancdata; {flood}; \
+             pkill -CONT -x shmwarden-watch; exit 1"
+        );
+        sh(&format!("{BINARY} run --report report.json -- sh -c '{job}' >log 2>said || true"));
+        assert_eq!(read_report()["findings"][0]["cause"], "fd_limit");
+        sh(&format!("{BINARY} run --report report.json -- sh -c '{job}' 2>said | tail -1"));
+        assert!(read_report()["output_skipped"] == true && said().contains("too fast to be searched"));
     });
 }
 

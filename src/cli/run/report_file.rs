@@ -1,10 +1,10 @@
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use crate::watch::{Report, State};
+use crate::watch::{Report, State, launch};
 
 /// Opened before the job starts, so that a bad path is not found out a week later.
 pub struct ReportFile {
@@ -43,7 +43,7 @@ impl ReportFile {
             Ok(())
         } else {
             let start = if self.stream.is_some_and(|stream| mid_line[stream]) { "\n" } else { "" };
-            match (&self.file).write_all(format!("{start}{}\n", serde_json::to_string(report)?).as_bytes()) {
+            match launch::print(&self.file, format!("{start}{}\n", serde_json::to_string(report)?).as_bytes()) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
                 result => result,
             }

@@ -18,7 +18,11 @@ use crate::watch::{LeftBehind, Peaks, ProcessPeak, Report, State};
 const EXAMPLES: usize = 2;
 
 pub fn write(out: &mut impl Write, news: News, width: Option<usize>) -> io::Result<()> {
-    if !matches!(news, News::Ended { report, .. } if report.diagnosis.findings.is_empty()) {
+    let has_finding = match news {
+        News::Ended { report, .. } => !report.diagnosis.findings.is_empty(),
+        _ => !matches!(news, News::StderrClosed),
+    };
+    if has_finding {
         // Sets a finding off from the traceback above it.
         writeln!(out)?;
     }
@@ -31,6 +35,10 @@ pub fn write(out: &mut impl Write, news: News, width: Option<usize>) -> io::Resu
             headline(out, "the job printed an error and is still running. It may hang now.")?;
             findings::write_diagnosis(out, &report.diagnosis, width)
         }
+        News::StderrClosed => headline(
+            out,
+            "the job closed its standard error, so its report will not be printed. --report FILE keeps it.",
+        ),
         News::Ended { report, just_told, .. } => write_end(out, report, just_told, width),
     }
 }
@@ -40,15 +48,18 @@ fn headline(out: &mut impl Write, words: &str) -> io::Result<()> {
 }
 
 fn write_end(out: &mut impl Write, report: &Report, just_told: bool, width: Option<usize>) -> io::Result<()> {
-    let seconds = report.duration_seconds.unwrap_or(0.0);
-    let time = if seconds < 10.0 { format!("{seconds:.1}s") } else { text::duration(Duration::from_secs_f64(seconds)) };
     let signal =
         report.signal.map(|signal| Signal::try_from(signal).map_or(format!("signal {signal}"), |s| s.to_string()));
     let ending = match (report.state, signal) {
-        (State::Succeeded, _) => format!("the job succeeded in {time}"),
-        (_, Some(signal)) => format!("the job was ended by {signal} after {time}"),
-        (_, None) => format!("the job failed with status {} after {time}", report.exit_code.unwrap_or(0)),
+        (State::Succeeded, _) => "the job succeeded".into(),
+        (_, Some(signal)) => format!("the job was ended by {signal}"),
+        (_, None) => format!("the job failed with status {}", report.exit_code.unwrap_or(0)),
     };
+    let Some(seconds) = report.duration_seconds else {
+        return headline(out, &format!("{ending}. The watcher died, so nothing more is known."));
+    };
+    let time = if seconds < 10.0 { format!("{seconds:.1}s") } else { text::duration(Duration::from_secs_f64(seconds)) };
+    let ending = format!("{ending} {} {time}", if report.state == State::Succeeded { "in" } else { "after" });
     match report.diagnosis.findings.first() {
         Some(first) if just_told => headline(out, &format!("{ending}. See {} above.", first.cause.as_str()))?,
         Some(_) => {
@@ -76,8 +87,8 @@ fn write_end(out: &mut impl Write, report: &Report, just_told: bool, width: Opti
         row("left behind", &files_text(left))?;
         processes_text(left).map_or(Ok(()), |words| row("still runs", &words))?;
     }
-    if !report.watched_throughout {
-        row("note", "The watcher was restarted, and knows nothing of the time before.")?;
+    if report.output_skipped {
+        row("note", "Some output came too fast to be searched. `shmwarden explain` reads all of a saved log.")?;
     }
     Ok(())
 }

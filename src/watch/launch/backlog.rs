@@ -8,18 +8,19 @@ use std::time::Duration;
 use super::helper::wait_to_write;
 
 /// How far the watcher may fall behind. Then the oldest goes, since errors come last.
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 /// A watcher that takes nothing for this long is stuck.
-const PATIENCE: Duration = Duration::from_secs(5);
+const WATCHER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Backlog<'a> {
-    pub tap: &'a File,
+pub struct Backlog {
+    pub tap: File,
     bytes: VecDeque<u8>,
+    pub has_skipped: bool,
 }
 
-impl<'a> Backlog<'a> {
-    pub fn new(tap: &'a File) -> Self {
-        Self { tap, bytes: VecDeque::new() }
+impl Backlog {
+    pub fn new(tap: File) -> Self {
+        Self { tap, bytes: VecDeque::new(), has_skipped: false }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -28,16 +29,23 @@ impl<'a> Backlog<'a> {
 
     /// Never waits.
     pub fn add(&mut self, new: &[u8]) {
-        self.bytes.drain(..(self.bytes.len() + new.len()).saturating_sub(MOST_BYTES));
-        self.bytes.extend(new);
+        let excess = (self.bytes.len() + new.len()).saturating_sub(MAX_BYTES);
+        self.bytes.drain(..excess);
+        // The job's limit on address space is the relay's too, and an abort would lose output.
+        let has_memory = self.bytes.try_reserve(new.len()).is_ok();
+        if has_memory {
+            self.bytes.extend(new);
+        }
+        self.has_skipped |= excess > 0 || !has_memory;
         self.offer();
     }
 
     /// Waits until the watcher has taken everything, or is stuck.
     pub fn hand_over(&mut self) {
-        while !self.is_empty() && wait_to_write(self.tap, Some(PATIENCE)) {
+        while !self.is_empty() && wait_to_write(&self.tap, Some(WATCHER_TIMEOUT)) {
             self.offer();
         }
+        self.has_skipped |= !self.is_empty();
         self.bytes.clear();
     }
 

@@ -2,14 +2,13 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use nix::libc::{SIGCHLD, SIGPIPE};
+use nix::libc::{SIGCHLD, SIGPIPE, SIGXFSZ};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-use nix::unistd::Pid;
+use nix::sys::signal::{SigSet, SigmaskHow};
 use serde::{Deserialize, Serialize};
 
 use super::sys;
@@ -37,7 +36,7 @@ impl Exit {
         if let Self::Signal(signal) = self {
             // A core file of ours would replace the job's.
             let _ = prctl::set_dumpable(false);
-            sys::suffer(signal);
+            sys::raise(signal);
         }
         self.status().into()
     }
@@ -52,61 +51,43 @@ impl From<Exit> for Ending {
     }
 }
 
-/// The inherited state that the supervisor has to change for itself.
-#[derive(Clone, Copy)]
-pub struct Inherited {
+/// The command, and the inherited state that the supervisor has to change for itself.
+pub struct Job<'a> {
+    arguments: &'a [OsString],
     blocked: SigSet,
     sigchld_ignored: bool,
-    dies_with_parent: bool,
 }
 
-impl Inherited {
+impl<'a> Job<'a> {
     /// Blocks every signal, so that each waits to be read, in the helpers too.
-    pub fn take_over_signals() -> io::Result<Self> {
-        let inherited = Self {
-            blocked: SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?,
-            sigchld_ignored: sys::is_ignored(SIGCHLD),
-            dies_with_parent: prctl::get_pdeathsig() == Ok(Some(Signal::SIGKILL)),
-        };
+    pub fn new(arguments: &'a [OsString]) -> io::Result<Self> {
+        let blocked = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        let job = Self { arguments, blocked, sigchld_ignored: sys::is_ignored(SIGCHLD) };
         // While it is ignored, the kernel throws exit statuses away.
         sys::set_ignored(SIGCHLD, false);
-        Ok(inherited)
-    }
-
-    /// Starts the job, with standard output and error replaced where given.
-    pub fn spawn(self, arguments: &[OsString], [stdout, stderr]: [Option<OwnedFd>; 2]) -> io::Result<Pid> {
-        let mut command = self.command(arguments);
-        if let Some(stdout) = stdout {
-            command.stdout(stdout);
-        }
-        if let Some(stderr) = stderr {
-            command.stderr(stderr);
-        }
-        Ok(Pid::from_raw(command.spawn()?.id() as i32))
+        Ok(job)
     }
 
     /// Turns this process into the job. Returns only if that fails.
-    pub fn exec(self, arguments: &[OsString]) -> io::Error {
-        self.command(arguments).exec()
-    }
-
-    fn command(self, arguments: &[OsString]) -> Command {
-        let mut command = Command::new(&arguments[0]);
-        command.args(&arguments[1..]);
+    pub fn exec(&self) -> io::Error {
+        let (blocked, sigchld_ignored) = (self.blocked, self.sigchld_ignored);
+        let dispositions =
+            [(SIGPIPE, sys::sigpipe_was_ignored()), (SIGCHLD, sigchld_ignored), (SIGXFSZ, sys::is_ignored(SIGXFSZ))];
         let restore = move || {
-            sys::set_ignored(SIGPIPE, sys::sigpipe_was_ignored());
-            sys::set_ignored(SIGCHLD, self.sigchld_ignored);
+            for (signal, ignored) in dispositions {
+                // Ignoring a signal discards it. Our own writes and children may have left these pending.
+                sys::set_ignored(signal, true);
+                sys::set_ignored(signal, ignored);
+            }
             for fd in (0..3).filter(|&fd| sys::was_closed(fd)) {
                 nix::unistd::close(fd)?;
             }
-            if self.dies_with_parent {
-                prctl::set_pdeathsig(Signal::SIGKILL)?;
-            }
-            Ok(self.blocked.thread_set_mask()?)
+            Ok(blocked.thread_set_mask()?)
         };
+        let mut command = Command::new(&self.arguments[0]);
         // SAFETY: the closure makes plain system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(restore) };
-        command
+        command.args(&self.arguments[1..]).exec()
     }
 }
 
@@ -118,18 +99,18 @@ pub fn open_descriptors() -> Vec<RawFd> {
     listed.into_iter().filter(|&fd| fd > 2 && std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok()).collect()
 }
 
-/// Closes `descriptors` and the standard streams in `streams`. The other end of a pipe or a lock
-/// learns that the job has let go of it only if no copy stays open here.
-pub fn let_go(descriptors: impl IntoIterator<Item = RawFd>, streams: &[RawFd]) {
+/// Whether this process holds a lock of `fcntl` or `lockf` through `fd`.
+pub fn has_record_lock(fd: RawFd) -> bool {
+    std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).is_ok_and(|info| info.contains(" POSIX "))
+}
+
+/// Closes `descriptors`, and points the standard streams in `streams` at /dev/null. The other end of
+/// a pipe or a lock learns that the job has closed it only if no copy stays open here.
+pub fn close(descriptors: impl IntoIterator<Item = RawFd>, streams: &[RawFd]) {
     for fd in descriptors {
         let _ = nix::unistd::close(fd);
     }
-    let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") else { return };
-    for stream in streams {
-        let _ = match stream {
-            0 => nix::unistd::dup2_stdin(&null),
-            1 => nix::unistd::dup2_stdout(&null),
-            _ => nix::unistd::dup2_stderr(&null),
-        };
+    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
+        streams.iter().for_each(|&stream| sys::replace_descriptor(stream, &null));
     }
 }

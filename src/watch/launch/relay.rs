@@ -1,167 +1,238 @@
-//! The process that carries the job's output. It lives for as long as anything writes to that, so
-//! neither a daemon that outlives the job nor a job that outlives the supervisor loses its output.
+//! The process that carries the job's output, and the supervisor's handle on it.
 //!
-//! It also does two things that the supervisor cannot do for itself. It tells whether a signal went
-//! to the whole job, since it then gets one too. And it wakes the supervisor when the two were
-//! stopped together and only the job was continued.
+//! It lives for as long as anything writes to that output, and in a session of its own. So no signal
+//! to the job's process group loses what the job has written, or what a daemon writes later.
 
-use std::io::{self, Read, Write};
-use std::ops::ControlFlow;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use nix::libc::SIGCONT;
+use nix::libc::{SIGCONT, SIGWINCH};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::backlog::Backlog;
-use super::helper::{Helper, Link, wait_for};
+use super::helper::{Helper, Link};
 use super::pump::Pump;
-use super::signals::{Arrival, Signals};
+use super::stop_and_kill::{self, StopAndKill};
 use super::streams::Channel;
 use super::{job, sys};
-use crate::probe::proc::ProcessFolder;
 
 pub const NAME: &str = "output-relay";
-/// A signal that the supervisor has not asked about by then was for the relay alone.
-const SIGNAL_MEMORY: Duration = Duration::from_secs(5);
-const STOPPED_JOB_INTERVAL: Duration = Duration::from_millis(100);
-/// What is written to the bell of a stream's thread.
-const FLUSH: u8 = 0;
-const FINISH: u8 = 1;
+/// Between two attempts to start a relay.
+pub const RESTART_INTERVAL: Duration = Duration::from_millis(200);
+const STACK_BYTES: usize = 256 << 10;
 
-#[derive(Serialize, Deserialize)]
-pub enum Request {
-    JobIs(i32),
-    /// Answered by [`Notice::Got`].
-    DidYouGet(Arrival),
-    /// Answered by a [`Notice::Flushed`] or [`Notice::Ended`] for each stream.
-    Flush,
-    /// The same, but the watcher too gets all of it first.
-    Finish,
-    Stopping,
-    Continued,
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Flush {
+    ToReader,
+    ToWatcherToo,
 }
 
+#[derive(Serialize, Deserialize)]
+enum Request {
+    /// Answered by a [`Notice::Flushed`] or [`Notice::Ended`] for each stream.
+    Flush(Flush),
+    /// The supervisor stops because the job has.
+    Stopping,
+    /// The supervisor runs again, and this process or group is owed a SIGCONT.
+    Continued(Option<i32>),
+    JobEnded,
+}
+
+/// About one stream. `has_skipped` says that the watcher's copy has a gap.
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
-    Ready,
-    Got(Arrival, bool),
-    Flushed(usize),
+    Flushed {
+        has_skipped: bool,
+    },
     /// The job or its reader has closed the stream, and the other must learn of that at once.
-    Closed(usize),
+    Closed,
     /// After that, the watcher has had all of it.
-    Ended(usize),
+    Ended {
+        has_skipped: bool,
+    },
+    /// The job's pseudo-terminal has a new size.
+    Resized,
 }
 
-pub type Relay = Helper<Request, Notice>;
-
-/// Starts a relay for those of `streams` that have not ended.
-pub fn start(streams: &mut [Option<Channel>]) -> io::Result<Relay> {
-    let keep: Vec<_> = streams.iter().flatten().flat_map(Channel::descriptors).collect();
-    let supervisor = Pid::this();
-    Helper::start(NAME, &keep, |link| {
-        // It may live long, and should pin nothing.
-        job::let_go([], &[2]);
-        let _ = std::env::set_current_dir("/");
-        let job = OnceLock::new();
-        std::thread::scope(|scope| {
-            let mut bells = Vec::new();
-            for (index, stream) in streams.iter_mut().enumerate() {
-                let Some(stream) = stream.take() else { continue };
-                let (bell, ringer) = or_give_up(UnixStream::pair());
-                or_give_up(bell.set_nonblocking(true).and(ringer.set_nonblocking(true)));
-                bells.push(ringer);
-                let (link, job) = (&link, &job);
-                // A thread each, since a reader that neglects one stream must not hold up the other.
-                or_give_up(std::thread::Builder::new().spawn_scoped(scope, move || {
-                    // The supervisor starts another relay when this one ends.
-                    or_give_up(catch_unwind(AssertUnwindSafe(|| carry(index, stream, &bell, link, job))));
-                }));
-            }
-            let signals = or_give_up(Signals::new());
-            link.send(Notice::Ready);
-            Assistant { link: &link, supervisor, job: &job, signals, got: Vec::new(), stopped: false }.serve(&bells);
-            // Pumps would spin on a closed bell.
-            std::mem::forget(bells);
-        });
-    })
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Ready,
+    Stream(usize, Notice),
 }
 
-fn or_give_up<T, E>(result: Result<T, E>) -> T {
-    result.unwrap_or_else(|_| std::process::exit(1))
+pub struct Relay {
+    process: Option<Helper<Request, Message>>,
+    started: Instant,
+    /// Kept so that the job's writes do not fail between one relay and the next. `None` once closed.
+    streams: Vec<Option<Channel>>,
+    /// The streams that the process has not finished with.
+    carried: Vec<usize>,
+    unflushed: Vec<usize>,
+    flush: Flush,
+    /// `None` once the job has ended.
+    stop_and_kill: Option<StopAndKill>,
+    job: Pid,
+    pub has_skipped: bool,
+    /// When the stream of standard error was closed, unless that is a terminal.
+    pub stderr_closed: Option<Instant>,
 }
 
-fn carry(index: usize, channel: Channel, mut bell: &UnixStream, link: &Link<Notice, Request>, job: &OnceLock<Pid>) {
-    let Channel { stream, tap } = channel;
-    let (mut pump, mut backlog) = (Pump::new(&stream), Backlog::new(&tap));
-    let mut turn = || {
-        pump.step(bell.as_fd(), job.get().copied(), &mut backlog)?;
-        let mut ring = [0];
-        if bell.read(&mut ring).is_ok() {
-            pump.flush(job.get().copied(), &mut backlog)?;
-            if ring == [FINISH] {
-                backlog.hand_over();
-            }
-            link.send(Notice::Flushed(index));
+impl Relay {
+    pub fn start(streams: Vec<Channel>, job: Pid, stop_and_kill: StopAndKill) -> io::Result<Self> {
+        let mut relay = Self {
+            process: None,
+            started: Instant::now(),
+            streams: streams.into_iter().map(Some).collect(),
+            carried: Vec::new(),
+            unflushed: Vec::new(),
+            flush: Flush::ToReader,
+            stop_and_kill: Some(stop_and_kill),
+            job,
+            has_skipped: false,
+            stderr_closed: None,
+        };
+        match relay.fork()?.link.wait() {
+            Some(_) => Ok(relay),
+            None => Err(io::Error::other("the process that carries its output did not start")),
         }
-        ControlFlow::Continue(())
-    };
-    while turn().is_continue() {}
-    drop(stream);
-    link.send(Notice::Closed(index));
-    backlog.hand_over();
-    link.send(Notice::Ended(index));
-}
+    }
 
-struct Assistant<'a> {
-    link: &'a Link<Notice, Request>,
-    supervisor: Pid,
-    job: &'a OnceLock<Pid>,
-    signals: Signals,
-    got: Vec<(Arrival, Instant)>,
-    stopped: bool,
-}
+    fn fork(&mut self) -> io::Result<&Helper<Request, Message>> {
+        self.started = Instant::now();
+        self.carried = (0..self.streams.len()).filter(|&index| self.streams[index].is_some()).collect();
+        let mut keep: Vec<_> = self.streams.iter().flatten().flat_map(Channel::descriptors).collect();
+        keep.extend(self.stop_and_kill.as_ref().map(AsRawFd::as_raw_fd));
+        let owners = [Pid::this(), self.job];
+        let work = |link| serve(&link, std::mem::take(&mut self.streams), self.stop_and_kill.take(), owners);
+        let process = Helper::start(NAME, &keep, work)?;
+        Ok(self.process.insert(process))
+    }
 
-impl Assistant<'_> {
-    /// Until the supervisor is gone.
-    fn serve(mut self, bells: &[UnixStream]) {
-        loop {
-            wait_for(&[self.link.as_fd(), self.signals.as_fd()], self.stopped.then_some(STOPPED_JOB_INTERVAL));
-            let Ok(request) = self.link.receive(Duration::ZERO) else { return };
-            self.note_signals();
-            match request {
-                Some(Request::JobIs(pid)) => drop(self.job.set(Pid::from_raw(pid))),
-                Some(Request::DidYouGet(arrival)) => {
-                    let found = self.got.iter().position(|(got, _)| *got == arrival);
-                    self.link.send(Notice::Got(arrival, found.map(|index| self.got.remove(index)).is_some()));
+    pub fn pid(&self) -> Option<Pid> {
+        self.process.as_ref().map(|process| process.pid)
+    }
+
+    pub fn link(&self) -> Option<BorrowedFd<'_>> {
+        self.process.as_ref().map(|process| process.link.as_fd())
+    }
+
+    /// Takes note of what the process has said, and replaces it if it has died.
+    pub fn update(&mut self) {
+        while let Some(process) = &self.process {
+            match process.link.receive(Duration::ZERO) {
+                Ok(Some(Message::Stream(index, notice))) => self.note(index, notice),
+                Ok(Some(Message::Ready)) => {}
+                Ok(None) => return,
+                Err(_) => self.process = None,
+            }
+        }
+        if self.started.elapsed() >= RESTART_INTERVAL && self.fork().is_ok() && !self.is_flushed() {
+            self.flush(self.flush);
+        }
+    }
+
+    fn note(&mut self, index: usize, notice: Notice) {
+        match notice {
+            Notice::Closed => {
+                if self.streams[index].take().is_some_and(|stream| stream.is_stderr && stream.mirror.is_none()) {
+                    self.stderr_closed = Some(Instant::now());
                 }
-                Some(Request::Flush) => bells.iter().for_each(|mut bell| drop(bell.write(&[FLUSH]))),
-                Some(Request::Finish) => bells.iter().for_each(|mut bell| drop(bell.write(&[FINISH]))),
-                Some(Request::Stopping) => self.stopped = true,
-                Some(Request::Continued) => self.stopped = false,
-                None if self.stopped && !self.job_is_stopped() => sys::send(self.supervisor, SIGCONT),
-                None => {}
+            }
+            Notice::Flushed { has_skipped } | Notice::Ended { has_skipped } => {
+                self.has_skipped |= has_skipped;
+                self.unflushed.retain(|&other| other != index);
+                self.carried.retain(|&other| other != index || matches!(notice, Notice::Flushed { .. }));
+            }
+            // The job had the kernel's signal already, and may have read the old size then.
+            Notice::Resized => sys::send(Pid::from_raw(0), SIGWINCH),
+        }
+    }
+
+    /// Asks for all that the job has written so far to be passed on.
+    pub fn flush(&mut self, flush: Flush) {
+        (self.flush, self.unflushed) = (flush, self.carried.clone());
+        self.tell(Request::Flush(flush));
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unflushed.is_empty()
+    }
+
+    pub fn is_stderr_unflushed(&self) -> bool {
+        self.unflushed.iter().any(|&index| self.streams[index].as_ref().is_some_and(|stream| stream.is_stderr))
+    }
+
+    /// Says that the supervisor is about to stop. The relay continues it when the job is continued.
+    pub fn announce_stop(&self) {
+        self.tell(Request::Stopping);
+    }
+
+    /// Says that the supervisor runs, and has `target` continued. The relay does that, because a
+    /// SIGCONT from here could arrive before a SIGSTOP that the relay is just passing on.
+    pub fn announce_continue(&self, target: Option<Pid>) {
+        self.tell(Request::Continued(target.map(Pid::as_raw)));
+        if let Some(target) = target.filter(|_| self.process.is_none()) {
+            sys::send(target, SIGCONT);
+        }
+    }
+
+    pub fn announce_end_of_job(&mut self) {
+        self.stop_and_kill = None;
+        self.tell(Request::JobEnded);
+    }
+
+    /// Ends the process, unless it still has output to carry.
+    pub fn finish(self) {
+        if !self.carried.is_empty() {
+            std::mem::forget(self.process);
+        }
+    }
+
+    fn tell(&self, request: Request) {
+        if let Some(process) = &self.process {
+            process.link.send(request);
+        }
+    }
+}
+
+fn serve(link: &Link<Message, Request>, streams: Vec<Option<Channel>>, mut job: Option<StopAndKill>, owners: [Pid; 2]) {
+    // It may live long, and should pin nothing.
+    job::close([], &[2]);
+    let _ = std::env::set_current_dir("/");
+    let _ = nix::unistd::setsid();
+    // Outlives the threads, which would spin on a closed link.
+    let mut pumps = Vec::new();
+    std::thread::scope(|scope| {
+        for (index, stream) in streams.into_iter().enumerate() {
+            let Some(stream) = stream else { continue };
+            let (pump, requests) = or_exit(Link::<Flush, ()>::pair());
+            pumps.push(pump);
+            // A thread each, since a reader that neglects one stream must not hold up the other.
+            or_exit(std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || {
+                let notify = |notice| link.send(Message::Stream(index, notice));
+                or_exit(catch_unwind(AssertUnwindSafe(|| Pump::new(stream, requests, &notify, owners).run())));
+            }));
+        }
+        link.send(Message::Ready);
+        while let Ok(request) = link.receive(stop_and_kill::POLL_INTERVAL) {
+            match (request, &mut job) {
+                (Some(Request::Flush(flush)), _) => pumps.iter().for_each(|pump| pump.send(flush)),
+                (Some(Request::JobEnded), _) => job = None,
+                (Some(Request::Stopping), Some(job)) => job.note_stop(),
+                (Some(Request::Continued(target)), Some(job)) => job.pass_continue_on(target.map(Pid::from_raw)),
+                (None, Some(job)) => job.poll(),
+                (_, None) => {}
             }
         }
-    }
-
-    fn note_signals(&mut self) {
-        let now = Instant::now();
-        if self.stopped {
-            // A stopped supervisor cannot ask.
-            self.got.iter_mut().for_each(|(_, time)| *time = now);
+        if let Some(job) = job {
+            job.pass_kill_on();
         }
-        self.got.retain(|(_, time)| now - *time < SIGNAL_MEMORY);
-        self.got.extend(self.signals.by_ref().map(|arrival| (arrival, now)));
-        self.got.drain(..self.got.len().saturating_sub(1024));
-    }
+    });
+}
 
-    fn job_is_stopped(&self) -> bool {
-        let folder = self.job.get().and_then(|job| ProcessFolder::open(job.as_raw() as u32).ok());
-        folder.is_none_or(|folder| matches!(folder.stat.state, b'T' | b't'))
-    }
+/// The supervisor starts another relay when this one ends.
+fn or_exit<T, E>(result: Result<T, E>) -> T {
+    result.unwrap_or_else(|_| std::process::exit(1))
 }

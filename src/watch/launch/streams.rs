@@ -4,37 +4,40 @@
 //! | --- | --- | --- |
 //! | a file | that file | the file, behind the job |
 //! | a terminal | a pseudo-terminal | the relay's copy |
-//! | a pipe or a socket | a pipe | the relay's copy |
+//! | a pipe | another pipe | the relay's copy |
+//! | a stream socket that is not also its input | another socket | the relay's copy |
+//! | any other socket or device | the same | nothing |
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::PathBuf;
+use std::os::unix::net::UnixStream;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::{SockType, getsockopt, sockopt};
 use nix::unistd::pipe2;
 
-use super::{sys, terminal};
+use super::destination::Destination;
+use super::sys;
+use super::terminal::Mirror;
 
 /// A stream that passes through the relay.
-pub struct Relayed {
-    /// What the job writes comes out here.
-    pub source: File,
-    /// The path of the job's end, if that is a pseudo-terminal.
-    pub terminal: Option<PathBuf>,
-    pub destination: File,
-}
-
-/// A relayed stream, and the pipe that takes the watcher's copy of it.
 pub struct Channel {
-    pub stream: Relayed,
+    /// What the job writes comes out here. Reading never blocks.
+    pub source: File,
+    pub destination: Destination,
+    /// Takes the watcher's copy.
     pub tap: File,
+    /// For a terminal.
+    pub mirror: Option<Mirror>,
+    pub is_stderr: bool,
 }
 
 impl Channel {
-    pub fn descriptors(&self) -> [RawFd; 3] {
-        [&self.stream.source, &self.stream.destination, &self.tap].map(AsRawFd::as_raw_fd)
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let own = [self.source.as_fd(), self.destination.as_fd(), self.tap.as_fd()].map(|fd| fd.as_raw_fd());
+        own.into_iter().chain(self.mirror.iter().flat_map(Mirror::descriptors))
     }
 }
 
@@ -48,61 +51,69 @@ pub struct Tap {
     pub is_stdout: bool,
 }
 
+/// What the job gets in place of these descriptors of the caller's.
+pub struct Replacement {
+    pub numbers: Vec<RawFd>,
+    pub file: OwnedFd,
+}
+
 #[derive(Default)]
 pub struct Streams {
-    /// What replaces the job's standard output and error.
-    pub for_job: [Option<OwnedFd>; 2],
+    pub for_job: Vec<Replacement>,
     pub relayed: Vec<Channel>,
     pub taps: Vec<Tap>,
 }
 
 impl Streams {
-    pub fn intercept() -> io::Result<Self> {
+    /// `others` are the caller's descriptors above the standard three.
+    pub fn intercept(others: &[RawFd]) -> io::Result<Self> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
-        let (out, err) = (stdout.metadata()?, stderr.metadata()?);
+        let reads_stdout = !sys::was_closed(1) && !is_null(&stdout.metadata()?);
+        // Only one channel for both keeps their lines in order.
+        let is_shared = reads_stdout && leads_to(1, &stderr.metadata()?);
         let mut streams = Self::default();
         if !sys::was_closed(2) {
-            streams.for_job[1] = streams.add(stderr, true)?;
+            streams.add(stderr, if is_shared { vec![1, 2] } else { vec![2] }, others)?;
         }
-        if sys::was_closed(1) || is_discarded(&stdout) {
-            return Ok(streams);
+        if reads_stdout && !is_shared {
+            streams.add(stdout, vec![1], others)?;
         }
-        streams.for_job[0] = if (out.dev(), out.ino()) == (err.dev(), err.ino()) {
-            // Only one channel for both keeps their lines in order.
-            streams.taps.iter_mut().for_each(|tap| tap.is_stdout = true);
-            streams.for_job[1].as_ref().map(OwnedFd::try_clone).transpose()?
-        } else {
-            streams.add(stdout, false)?
-        };
         Ok(streams)
     }
 
-    /// Returns what the job gets in place of `destination`.
-    fn add(&mut self, destination: File, is_stderr: bool) -> io::Result<Option<OwnedFd>> {
-        let kind = destination.metadata()?.file_type();
-        if kind.is_file()
+    fn add(&mut self, destination: File, mut numbers: Vec<RawFd>, others: &[RawFd]) -> io::Result<()> {
+        let (facts, is_stdout, is_stderr) = (destination.metadata()?, numbers.contains(&1), numbers.contains(&2));
+        if facts.is_file()
             && let Ok(file) = read_behind(&destination)
         {
-            self.taps.push(Tap { file, is_log_file: true, is_stderr, is_stdout: !is_stderr });
-            return Ok(None);
+            self.taps.push(Tap { file, is_log_file: true, is_stderr, is_stdout });
+            return Ok(());
         }
-        let (source, for_job, terminal) = if destination.is_terminal() {
+        let (mirror, source, for_job) = if destination.is_terminal() {
             // Where there are no pseudo-terminals to be had, the job keeps the real one.
-            let Ok((source, for_job, path)) = terminal::open_like(&destination) else { return Ok(None) };
-            (source, for_job, Some(path))
-        } else if kind.is_fifo() || kind.is_socket() || kind.is_file() || is_discarded(&destination) {
+            let Ok((mirror, source, for_job)) = Mirror::open(&destination) else { return Ok(()) };
+            (Some(mirror), source, for_job)
+        } else if getsockopt(&destination, sockopt::SockType) == Ok(SockType::Stream) && !leads_to(0, &facts) {
+            let (source, for_job) = UnixStream::pair()?;
+            (None, source.into(), for_job.into())
+        } else if facts.file_type().is_fifo() || facts.is_file() || is_null(&facts) {
             let (source, for_job) = pipe2(OFlag::O_CLOEXEC)?;
-            (source, for_job, None)
+            (None, source, for_job)
         } else {
-            return Ok(None);
+            return Ok(());
         };
+        if facts.file_type().is_fifo() {
+            // What the job writes to a copy, as from `3>&1`, must not overtake the rest.
+            numbers.extend(others.iter().filter(|&&fd| leads_to(fd, &facts) && sys::is_write_only(fd)));
+        }
         fcntl(&source, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         let (copy, tap) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-        self.relayed
-            .push(Channel { stream: Relayed { source: source.into(), terminal, destination }, tap: tap.into() });
-        self.taps.push(Tap { file: copy.into(), is_log_file: false, is_stderr, is_stdout: !is_stderr });
-        Ok(Some(for_job))
+        let destination = Destination::new(destination);
+        self.relayed.push(Channel { source: source.into(), destination, tap: tap.into(), mirror, is_stderr });
+        self.taps.push(Tap { file: copy.into(), is_log_file: false, is_stderr, is_stdout });
+        self.for_job.push(Replacement { numbers, file: for_job });
+        Ok(())
     }
 }
 
@@ -114,7 +125,11 @@ fn read_behind(mut written: &File) -> io::Result<File> {
     Ok(file)
 }
 
-fn is_discarded(file: &File) -> bool {
-    let null = nix::sys::stat::makedev(1, 3);
-    file.metadata().is_ok_and(|facts| facts.file_type().is_char_device() && facts.rdev() == null)
+fn leads_to(fd: RawFd, file: &Metadata) -> bool {
+    let facts = std::fs::metadata(format!("/proc/self/fd/{fd}"));
+    facts.is_ok_and(|facts| (facts.dev(), facts.ino()) == (file.dev(), file.ino()))
+}
+
+fn is_null(file: &Metadata) -> bool {
+    file.file_type().is_char_device() && file.rdev() == nix::sys::stat::makedev(1, 3)
 }

@@ -1,187 +1,276 @@
-//! The process that the caller knows as the job. It writes nothing and waits for nobody without a
+//! The process that the launcher knows as the job. It writes nothing and waits for nobody without a
 //! deadline while the job runs, so that signals always get through.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
-use nix::libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
-use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
+use nix::libc::{SIGCHLD, SIGCONT, SIGKILL, SIGWINCH};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::unistd::{Pid, getpgrp, getppid, tcgetpgrp, tcsetpgrp};
 use rustix::process::WaitOptions;
 
-use super::helper::{Helper, wait_for};
-use super::relay::{self, Notice, Relay, Request};
-use super::signals::{Arrival, Signals, own_group_of};
-use super::streams::{Channel, Streams, Tap};
-use super::{Event, Exit, Plan, Post, Progress, sys};
+use super::helper::{HELPER_TIMEOUT, Helper, Link, is_hung_up, wait_for};
+use super::job::{self, Job};
+use super::parent::{self, Forked, Notice, Parent};
+use super::relay::{self, Flush, Relay};
+use super::signals::{Arrival, Monitor, Signals, own_group_of};
+use super::stop_and_kill::is_stopped;
+use super::streams::Streams;
+use super::{Event, Exit, Plan, Progress, WATCHER_NAME, WatcherContext, process_limit, sys};
+use crate::probe::proc::ProcessFolder;
 
-pub const WATCHER_NAME: &str = "shmwarden-watch";
-/// systemd and Slurm signal a job's processes one by one. This is their time to reach the relay.
+/// systemd and Slurm signal a job's processes one by one. This is their time to reach the monitor.
 const SIGNAL_DELAY: Duration = Duration::from_millis(50);
-/// For a helper's answer while the job runs or waits to start.
-const PATIENCE: Duration = Duration::from_secs(2);
-const REPORT_PATIENCE: Duration = Duration::from_secs(20);
-/// For what nothing announces: a job that leaves the process group, or room to fork a relay again.
-const LOOK_INTERVAL: Duration = Duration::from_millis(200);
-const MOST_WATCHERS: u32 = 3;
+/// For a reader that has stalled, where the job would not have waited for it.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(20);
+/// For the report, once the launcher has asked for the end with a signal.
+const SIGNALLED_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Many programs close their standard error just before they exit.
+const STDERR_CLOSE_DELAY: Duration = Duration::from_secs(1);
+/// Nothing announces that the job has left the process group.
+const GROUP_INTERVAL: Duration = Duration::from_millis(200);
 
-pub struct Supervisor<'a> {
+pub struct Supervisor {
     signals: Signals,
-    /// Signals waiting out [`SIGNAL_DELAY`].
+    /// Signals that wait for [`SIGNAL_DELAY`] to pass.
     held: VecDeque<(Arrival, Instant)>,
-    job: Option<Pid>,
+    /// When the latest signal came that may have been meant to end the job.
+    signalled_at: Option<Instant>,
+    launcher: Pid,
+    job: Pid,
+    start: Link<bool, i32>,
+    has_started: bool,
+    /// The signal that has stopped the job, until the supervisor has stopped too.
+    job_stop: Option<i32>,
     exit: Option<Exit>,
-    /// Kept so that the job's writes do not fail between one relay and the next. `None` once ended.
-    streams: Vec<Option<Channel>>,
-    /// Closed streams of which the relay still has something for the watcher.
-    lingering: Vec<usize>,
-    unflushed: Vec<usize>,
-    relay: Option<Relay>,
-    relay_started: Instant,
-    taps: Vec<Tap>,
-    plan: &'a Plan<'a>,
+    parent: Option<Parent>,
+    monitor: Monitor,
+    relay: Relay,
     watcher: Option<Helper<Event, Progress>>,
-    watchers_started: u32,
+    reported: bool,
     /// The controlling terminal, if the supervisor leads a process group on it.
     terminal: Option<File>,
-    /// After the job's end: when to stop waiting, because the caller has sent a signal to say so.
-    leave_by: Option<Instant>,
 }
 
-impl<'a> Supervisor<'a> {
-    /// Starts the helpers. Also returns what the job gets as standard output and error.
-    pub fn prepare(plan: &'a Plan<'a>) -> io::Result<(Self, [Option<OwnedFd>; 2])> {
+impl Supervisor {
+    /// Starts the helpers and the job's process. If it fails, this process is as it was.
+    pub fn prepare(job: &Job, callers_descriptors: &[RawFd], plan: &Plan) -> io::Result<Self> {
+        let launcher = getppid();
         if std::fs::read_link("/proc/self").ok() != Some(Pid::this().to_string().into()) {
             return Err(io::Error::other("/proc is not mounted, or is that of another PID namespace"));
         }
+        // Some emulators lack subreapers. Found out here, that leaves no helper to be ended.
+        prctl::get_child_subreaper()?;
+        process_limit::check()?;
         let Streams { for_job, relayed, taps } =
-            if plan.read_output { Streams::intercept()? } else { Streams::default() };
-        let mut streams: Vec<_> = relayed.into_iter().map(Some).collect();
+            if plan.read_output { Streams::intercept(callers_descriptors)? } else { Streams::default() };
         let signals = Signals::new()?;
-        let relay = relay::start(&mut streams)?;
-        if relay.link.receive(PATIENCE).is_err() {
-            return Err(io::Error::other("the process that carries its output did not start"));
+        let mut keep = plan.watchers_files.clone();
+        keep.extend(taps.iter().map(|tap| tap.file.as_raw_fd()));
+        let watcher = Helper::start(WATCHER_NAME, &keep, |link| (plan.watch)(WatcherContext { link, taps: &taps }))?;
+        drop(taps);
+        let _ = watcher.link.receive(HELPER_TIMEOUT);
+        let Forked { job, start, stop_and_kill, parent, monitor } = parent::fork(job, for_job)?;
+        let relay = Relay::start(relayed, job, stop_and_kill)?;
+        // Adopts the job when its parent exits, and keeps its orphans in the tree that is watched.
+        prctl::set_child_subreaper(true)?;
+        if prctl::get_pdeathsig() == Ok(None) {
+            // Ends a wait when the launcher exits. A signal that the launcher has set does that too.
+            let _ = prctl::set_pdeathsig(Signal::SIGCHLD);
         }
-        let mut supervisor = Self {
+        Ok(Self {
             signals,
             held: VecDeque::new(),
-            job: None,
+            signalled_at: None,
+            launcher,
+            job,
+            start,
+            has_started: false,
+            job_stop: None,
             exit: None,
-            streams,
-            lingering: Vec::new(),
-            unflushed: Vec::new(),
-            relay: Some(relay),
-            relay_started: Instant::now(),
-            taps,
-            plan,
-            watcher: None,
-            watchers_started: 0,
+            parent: Some(parent),
+            monitor,
+            relay,
+            watcher: Some(watcher),
+            reported: false,
             terminal: File::open("/dev/tty").ok().filter(|_| getpgrp() == Pid::this()),
-            leave_by: None,
-        };
-        let _ = supervisor.start_watcher()?.link.receive(PATIENCE);
-        // Keeps the job's orphans in the tree that is watched.
-        let _ = nix::sys::prctl::set_child_subreaper(true);
-        Ok((supervisor, for_job))
+        })
+    }
+
+    /// Has the job's process execute the command.
+    pub fn start_job(&mut self) -> io::Result<()> {
+        // The process still blocks every signal, so one that it has had already is not doubled.
+        while let Some(arrival) = self.signals.next() {
+            if arrival.is_stop() {
+                // It would stop the process before its `exec`, which is waited for below.
+                self.hold(arrival);
+            } else if arrival.signal != SIGCHLD {
+                arrival.reached(&self.monitor);
+                sys::send(self.job, arrival.signal);
+            }
+        }
+        self.start.send(true);
+        if let Some(errno) = self.start.wait() {
+            return Err(io::Error::from_raw_os_error(errno));
+        }
+        self.has_started = true;
+        self.tell_watcher(Event::Started(self.job.as_raw() as u32));
+        Ok(())
     }
 
     /// Stands in for the job until it ends.
-    pub fn attend(&mut self, job: Pid) -> Exit {
-        self.job = Some(job);
-        self.tell_relay(Request::JobIs(job.as_raw()));
-        self.tell_watcher(Event::Started);
-        // What went to the group before the job was in it has not reached the job.
-        while let Some(arrival) = self.signals.next() {
-            if arrival.signal != SIGCHLD && arrival.sender != job.as_raw() {
-                self.relay_got(arrival);
-                sys::send(job, arrival.signal);
-            } else {
-                self.hold(arrival);
-            }
-        }
+    pub fn wait_for_job(&mut self) -> Exit {
         loop {
             self.reap();
             if let Some(exit) = self.exit {
-                self.take_terminal_back(job);
+                self.relay.announce_end_of_job();
+                self.hear_parent();
+                self.take_terminal_back();
                 return exit;
             }
-            self.hand_terminal_over(job);
-            self.pass_signals_on(job);
+            if getppid() != self.launcher {
+                self.parent = None;
+            }
+            self.hand_terminal_over();
+            self.pass_signals_on();
+            if self.stop_with_job() {
+                continue;
+            }
+            if self.relay.stderr_closed.take_if(|closed| closed.elapsed() >= STDERR_CLOSE_DELAY).is_some() {
+                self.close_stderr_with_job();
+            }
             let next_signal = self.held.front().map(|(_, due)| *due);
-            let next_look = self.terminal.as_ref().map(|_| Instant::now() + LOOK_INTERVAL);
-            self.wait_until(next_signal.or(next_look));
+            let next_group = self.terminal.as_ref().map(|_| Instant::now() + GROUP_INTERVAL);
+            let next_close = self.relay.stderr_closed.map(|closed| closed + STDERR_CLOSE_DELAY);
+            self.wait_until([next_signal, next_group, next_close].into_iter().flatten().min());
         }
     }
 
     /// Sees the job's last output delivered, then lets the watcher report. Returns whether it did.
-    pub fn wind_up(mut self, exit: Exit) -> bool {
+    pub fn finish(mut self, exit: Exit) -> bool {
+        let ended_at = Instant::now();
         self.tell_watcher(Event::Ending);
-        // The reader of the output is waited for as the job would have waited for it.
-        self.flush(None);
-        self.tell_watcher(Event::Ended(exit));
-        let deadline = Instant::now() + REPORT_PATIENCE;
-        let mut reported = false;
-        while let Some(watcher) = &self.watcher {
-            let pid = watcher.pid;
-            match watcher.link.receive(Duration::ZERO) {
-                Ok(Some(progress)) => reported |= matches!(progress, Progress::Reported),
-                Ok(None) if !self.is_past(Some(deadline)) => self.wait_until(Some(deadline)),
-                Ok(None) | Err(_) => {
-                    sys::send(pid, SIGKILL);
-                    self.watcher = None;
-                    bury(pid);
-                }
+        self.relay.flush(Flush::ToWatcherToo);
+        // A job that ends by itself would have waited for its reader, and one that is signalled would not.
+        self.wait_while(
+            |this| !this.relay.is_flushed(),
+            |this| {
+                let signalled_at = this.signalled_at.or(matches!(exit, Exit::Signal(_)).then_some(ended_at))?;
+                Some(signalled_at.max(ended_at) + FLUSH_TIMEOUT)
+            },
+        );
+        if self.has_started {
+            if self.relay.has_skipped {
+                self.tell_watcher(Event::OutputSkipped);
             }
+            if self.relay.is_stderr_unflushed() {
+                self.tell_watcher(Event::StderrStalled);
+            }
+            self.tell_watcher(Event::Ended(exit));
+            let deadline = Instant::now() + REPORT_TIMEOUT;
+            self.wait_while(
+                |this| this.watcher.is_some(),
+                |this| {
+                    let signalled_at = this.signalled_at.filter(|&time| time > ended_at);
+                    Some(signalled_at.map_or(deadline, |time| deadline.min(time + SIGNALLED_REPORT_TIMEOUT)))
+                },
+            );
         }
-        if let Some(relay) = self.relay.take_if(|_| self.streams.iter().all(Option::is_none)) {
-            drop(relay.link);
-            bury(relay.pid);
+        if let Some(watcher) = &self.watcher {
+            sys::send(watcher.pid, SIGKILL);
         }
-        reported
+        self.relay.finish();
+        self.reported
+    }
+
+    fn wait_while(&mut self, condition: impl Fn(&Self) -> bool, deadline: impl Fn(&Self) -> Option<Instant>) {
+        while condition(self) && deadline(self).is_none_or(|deadline| Instant::now() < deadline) {
+            self.wait_until(deadline(self));
+        }
     }
 
     /// Sleeps until something happens or until `deadline`, and takes note of what did.
     fn wait_until(&mut self, deadline: Option<Instant>) {
-        self.replace_relay();
-        let retry = self.relay.is_none().then(|| Instant::now() + LOOK_INTERVAL);
-        let deadline = [deadline, retry, self.leave_by].into_iter().flatten().min();
+        let restart = self.relay.link().is_none().then(|| Instant::now() + relay::RESTART_INTERVAL);
         let mut sources = vec![self.signals.as_fd()];
-        sources.extend(self.relay.as_ref().map(|relay| relay.link.as_fd()));
-        if self.exit.is_some() && self.unflushed.is_empty() {
-            sources.extend(self.watcher.as_ref().map(|watcher| watcher.link.as_fd()));
-        }
-        wait_for(&sources, deadline.map(|deadline| deadline - Instant::now()));
+        sources.extend(self.relay.link());
+        sources.extend(self.parent.as_ref().map(|parent| parent.link.as_fd()));
+        sources.extend(self.watcher.as_ref().map(|watcher| watcher.link.as_fd()));
+        wait_for(&sources, deadline.into_iter().chain(restart).min().map(|deadline| deadline - Instant::now()));
         while let Some(arrival) = self.signals.next() {
             self.hold(arrival);
         }
-        while self.hear_relay(Duration::ZERO).is_some() {}
-    }
-
-    fn is_past(&self, deadline: Option<Instant>) -> bool {
-        [deadline, self.leave_by].into_iter().flatten().any(|deadline| deadline <= Instant::now())
+        self.relay.update();
+        self.hear_parent();
+        self.hear_watcher();
     }
 
     fn hold(&mut self, arrival: Arrival) {
-        let wakes_us =
-            arrival.signal == SIGCONT && self.relay.as_ref().is_some_and(|r| r.pid.as_raw() == arrival.sender);
-        if self.exit.is_some() {
-            if matches!(arrival.signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM) {
-                // Not at once: this may be our copy of the signal that ended the job.
-                self.leave_by.get_or_insert(Instant::now() + PATIENCE);
+        // What the job sends to its group needs no passing on, and its parent reports the rest.
+        if arrival.signal == SIGCHLD || arrival.sender == self.job.as_raw() {
+            return;
+        }
+        let mut delay = if arrival.is_from_terminal() { Duration::ZERO } else { SIGNAL_DELAY };
+        if arrival.signal == SIGCONT {
+            // They may have been stopped with the group.
+            let helpers = [self.parent.as_ref().map(|one| one.pid), self.watcher.as_ref().map(|one| one.pid)];
+            let helpers = helpers.into_iter().chain([self.monitor_pid(), self.relay.pid()]).flatten();
+            helpers.for_each(|helper| sys::send(helper, SIGCONT));
+            // As the kernel does with pending ones.
+            self.held.retain(|(held, _)| !held.is_stop());
+            if self.relay.pid() == Some(Pid::from_raw(arrival.sender)) {
+                return self.relay.announce_continue(None);
             }
-        } else if arrival.signal != SIGCHLD && !wakes_us {
-            let delay = if arrival.is_from_terminal() { Duration::ZERO } else { SIGNAL_DELAY };
-            self.held.push_back((arrival, Instant::now() + delay));
+            delay = Duration::ZERO;
+        } else if !arrival.is_stop() && arrival.signal != SIGWINCH {
+            self.signalled_at = Some(Instant::now());
+        }
+        self.held.push_back((arrival, Instant::now() + delay));
+    }
+
+    /// `None` once it has died, when its pid may be another process's.
+    fn monitor_pid(&self) -> Option<Pid> {
+        (!is_hung_up(&self.monitor.link)).then_some(self.monitor.pid)
+    }
+
+    fn pass_signals_on(&mut self) {
+        while let Some((arrival, _)) = self.held.pop_front_if(|(_, due)| *due <= Instant::now()) {
+            let target = arrival.owed_to(self.job, &self.monitor);
+            if arrival.signal == SIGCONT {
+                self.job_stop.take_if(|_| target.is_some());
+                self.relay.announce_continue(target);
+            } else if let Some(target) = target {
+                sys::send(target, arrival.signal);
+            }
         }
     }
 
-    fn pass_signals_on(&mut self, job: Pid) {
-        while let Some((arrival, _)) = self.held.pop_front_if(|(_, due)| *due <= Instant::now()) {
-            let went_to_group = arrival.is_from_terminal() || self.relay_got(arrival);
-            if let Some(target) = arrival.owed_to(job, went_to_group) {
-                sys::send(target, arrival.signal);
+    fn hear_parent(&mut self) {
+        while let Some(parent) = &self.parent {
+            match parent.link.receive(Duration::ZERO) {
+                Ok(Some(Notice::JobStopped(signal))) => self.job_stop = Some(signal),
+                Ok(Some(Notice::SignalFromJob(arrival))) => {
+                    if arrival.reached(&self.monitor) == Some(false) && getppid().as_raw() > 1 {
+                        sys::send(getppid(), arrival.signal);
+                    }
+                }
+                Ok(_) => return,
+                Err(_) => self.parent = None,
+            }
+        }
+    }
+
+    fn hear_watcher(&mut self) {
+        while let Some(watcher) = &self.watcher {
+            match watcher.link.receive(Duration::ZERO) {
+                Ok(Some(progress)) => self.reported |= matches!(progress, Progress::Reported),
+                Ok(None) => return,
+                Err(_) => self.watcher = None,
             }
         }
     }
@@ -190,40 +279,44 @@ impl<'a> Supervisor<'a> {
     fn reap(&mut self) {
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
             let pid = Pid::from_raw(pid.as_raw_pid());
-            if let Some(signal) = status.stopping_signal() {
-                if Some(pid) == self.job {
-                    self.stop_with_job(pid, signal);
-                }
-            } else if Some(pid) == self.job {
+            if pid == self.job && status.stopped() {
+                self.job_stop = status.stopping_signal();
+            } else if pid == self.job {
                 let code = Exit::Code(status.exit_status().unwrap_or(0) as u8);
                 self.exit = Some(status.terminating_signal().map_or(code, Exit::Signal));
-            } else if self.watcher.take_if(|watcher| watcher.pid == pid).is_some()
-                && (self.watchers_started >= MOST_WATCHERS || self.start_watcher().is_err())
-            {
-                // Without a reader, the relay stops keeping a copy.
-                self.taps.clear();
+            } else if status.stopped() && self.parent.as_ref().is_some_and(|parent| parent.pid == pid) {
+                // It would keep the job's status to itself.
+                sys::send(pid, SIGCONT);
             }
         }
     }
 
-    /// A shell takes the terminal back only when its own child stops.
-    fn stop_with_job(&mut self, job: Pid, signal: i32) {
-        if self.hand_terminal_over(job) {
-            return;
+    /// A shell takes the terminal back only when its own child stops. Returns whether it waited.
+    fn stop_with_job(&mut self) -> bool {
+        let is_continuing = |this: &Self| this.held.iter().any(|(arrival, _)| arrival.signal == SIGCONT);
+        if self.job_stop.is_none() || is_continuing(self) {
+            return false;
         }
-        self.flush(Some(Instant::now() + PATIENCE));
-        // Passed on later, a stop would undo the `fg` that ends this one.
-        self.held.retain(|(arrival, _)| arrival.signal != signal);
-        if self.relay.is_some() {
-            self.tell_relay(Request::Stopping);
-            sys::suffer(signal);
-            self.tell_relay(Request::Continued);
+        self.relay.flush(Flush::ToReader);
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
+        self.wait_while(|this| !this.relay.is_flushed(), |_| Some(deadline));
+        if !is_continuing(self)
+            && let Some(signal) = self.job_stop.take()
+            && !self.hand_terminal_over()
+            && is_stopped(self.job)
+        {
+            // Passed on later, a stop would undo the `fg` that ends this one.
+            self.held.retain(|(arrival, _)| arrival.signal != signal);
+            self.relay.announce_stop();
+            sys::raise(signal);
+            self.relay.announce_continue(None);
         }
+        true
     }
 
     /// Gives the terminal to a job that has left for a group of its own. Returns whether it did.
-    fn hand_terminal_over(&self, job: Pid) -> bool {
-        let Some((terminal, group)) = self.terminal.as_ref().zip(own_group_of(job)) else { return false };
+    fn hand_terminal_over(&self) -> bool {
+        let Some((terminal, group)) = self.terminal.as_ref().zip(own_group_of(self.job)) else { return false };
         let handed = tcgetpgrp(terminal) == Ok(getpgrp()) && tcsetpgrp(terminal, group).is_ok();
         if handed {
             // Any of it that touched the terminal meanwhile was stopped for that.
@@ -232,86 +325,20 @@ impl<'a> Supervisor<'a> {
         handed
     }
 
-    fn take_terminal_back(&self, job: Pid) {
-        if let Some(terminal) = self.terminal.as_ref().filter(|terminal| tcgetpgrp(terminal) == Ok(job)) {
+    fn take_terminal_back(&self) {
+        if let Some(terminal) = self.terminal.as_ref().filter(|terminal| tcgetpgrp(terminal) == Ok(self.job)) {
             let _ = tcsetpgrp(terminal, getpgrp());
         }
     }
 
-    fn flush(&mut self, deadline: Option<Instant>) {
-        self.unflushed = (0..self.streams.len()).filter(|&index| self.streams[index].is_some()).collect();
-        if self.exit.is_some() {
-            self.unflushed.extend(&self.lingering);
-        }
-        self.ask_for_flush();
-        while !self.unflushed.is_empty() && !self.is_past(deadline) {
-            self.wait_until(deadline);
-        }
-        self.unflushed.clear();
-    }
-
-    fn ask_for_flush(&self) {
-        self.tell_relay(if self.exit.is_some() { Request::Finish } else { Request::Flush });
-    }
-
-    /// Without an answer it did not: a signal twice is better than none.
-    fn relay_got(&mut self, arrival: Arrival) -> bool {
-        self.tell_relay(Request::DidYouGet(arrival));
-        while let Some(notice) = self.hear_relay(PATIENCE) {
-            match notice {
-                Notice::Got(asked, got) if asked == arrival => return got,
-                _ => {}
-            }
-        }
-        false
-    }
-
-    fn hear_relay(&mut self, patience: Duration) -> Option<Notice> {
-        let heard = self.relay.as_ref()?.link.receive(patience);
-        let notice = heard.inspect_err(|_| self.relay = None).ok()??;
-        match notice {
-            Notice::Closed(index) => {
-                self.streams[index] = None;
-                self.lingering.push(index);
-            }
-            Notice::Flushed(index) | Notice::Ended(index) => {
-                self.unflushed.retain(|&other| other != index);
-                self.lingering.retain(|&other| other != index);
-            }
-            _ => {}
-        }
-        Some(notice)
-    }
-
-    fn replace_relay(&mut self) {
-        if self.relay.is_some() || self.relay_started.elapsed() < LOOK_INTERVAL {
-            return;
-        }
-        self.relay_started = Instant::now();
-        self.relay = relay::start(&mut self.streams).ok();
-        if let Some(job) = self.job {
-            self.tell_relay(Request::JobIs(job.as_raw()));
-        }
-        self.lingering.clear();
-        self.unflushed.retain(|&index| self.streams[index].is_some());
-        if !self.unflushed.is_empty() {
-            self.ask_for_flush();
-        }
-    }
-
-    fn start_watcher(&mut self) -> io::Result<&Helper<Event, Progress>> {
-        let (taps, is_replacement) = (&self.taps, self.watchers_started > 0);
-        self.watchers_started += 1;
-        let keep: Vec<_> =
-            taps.iter().map(|tap| tap.file.as_raw_fd()).chain(self.plan.watchers_files.iter().copied()).collect();
-        let watcher =
-            Helper::start(WATCHER_NAME, &keep, |link| (self.plan.watch)(Post { link, taps, is_replacement }))?;
-        Ok(self.watcher.insert(watcher))
-    }
-
-    fn tell_relay(&self, request: Request) {
-        if let Some(relay) = &self.relay {
-            relay.link.send(request);
+    /// A job that closes its standard error and runs on may be telling its launcher something. One
+    /// that only redirects it has descriptor 2 still, and one that is exiting has no memory.
+    fn close_stderr_with_job(&mut self) {
+        let Ok(folder) = ProcessFolder::open(self.job.as_raw() as u32) else { return };
+        let is_closed = rustix::fs::readlinkat(&folder, c"fd/2", Vec::new()) == Err(rustix::io::Errno::NOENT);
+        if is_closed && folder.stat.virtual_bytes > 0 {
+            self.tell_watcher(Event::StderrClosed);
+            job::close([], &[2]);
         }
     }
 
@@ -319,14 +346,5 @@ impl<'a> Supervisor<'a> {
         if let Some(watcher) = &self.watcher {
             watcher.link.send(event);
         }
-    }
-}
-
-/// Collects a helper that is ending, so that a container without an init gains no zombie.
-fn bury(helper: Pid) {
-    use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-    let deadline = Instant::now() + PATIENCE;
-    while waitpid(helper, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -1,6 +1,6 @@
 //! The few system calls that have no safe wrapper.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 use nix::libc::{self, c_int};
@@ -59,7 +59,7 @@ pub fn send(target: Pid, signal: c_int) {
 }
 
 /// Takes the signal's default action now, though it is blocked. Returns if that is not death.
-pub fn suffer(signal: c_int) {
+pub fn raise(signal: c_int) {
     set_ignored(signal, false);
     send(Pid::this(), signal);
     // SAFETY: the set is initialised by `sigemptyset` and outlives the calls that read it.
@@ -72,10 +72,27 @@ pub fn suffer(signal: c_int) {
     }
 }
 
-/// Only for the supervisor, which never starts a thread.
+/// Only for a process that has started no thread.
 pub fn fork() -> nix::Result<ForkResult> {
     // SAFETY: with one thread no lock is held across the fork, so the child may run any code.
     unsafe { nix::unistd::fork() }
+}
+
+/// Makes `number` a copy of `file`. No `OwnedFd` may have that number.
+pub fn replace_descriptor(number: RawFd, file: impl AsFd) {
+    // SAFETY: `dup2` touches no memory, and the number stays open.
+    unsafe { libc::dup2(file.as_fd().as_raw_fd(), number) };
+}
+
+pub fn is_write_only(fd: RawFd) -> bool {
+    // SAFETY: F_GETFL takes any number and touches no memory.
+    unsafe { libc::fcntl(fd, libc::F_GETFL) & libc::O_ACCMODE == libc::O_WRONLY }
+}
+
+/// Copies up to `length` bytes from one pipe to another, and leaves them in the first. Never blocks.
+pub fn tee(from: impl AsFd, to: impl AsFd, length: usize) {
+    // SAFETY: `tee` touches no memory of this process.
+    unsafe { libc::tee(from.as_fd().as_raw_fd(), to.as_fd().as_raw_fd(), length, libc::SPLICE_F_NONBLOCK) };
 }
 
 pub fn window_size(terminal: impl AsFd) -> Option<Winsize> {

@@ -9,7 +9,7 @@ use crate::watch::{LeftBehind, LeftFile, LeftProcess};
 use crate::{probe, watch};
 
 /// Past this many, files are not listed.
-pub const MOST_FILES: usize = 200_000;
+pub const MAX_FILES: usize = 200_000;
 
 /// The files in `shm` of the job's users that are younger than it, less those that name a living process
 /// outside it as their creator.
@@ -22,7 +22,7 @@ pub fn new_files(sampler: &Sampler, shm: &Shm) -> Vec<Segment> {
             !is_member && shm.mount.route.through.is_none() && ProcessFolder::open(pid).is_ok()
         })
     };
-    let mut files = probe::list_mount(&shm.mount, MOST_FILES).unwrap_or_default().files;
+    let mut files = probe::list_mount(&shm.mount, MAX_FILES).unwrap_or_default().files;
     files.retain(|file| {
         file.facts.is_some_and(|facts| facts.born >= sampler.started && sampler.tree.users.contains(&facts.uid))
             && !producer_of(sampler, file)

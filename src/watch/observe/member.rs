@@ -11,8 +11,8 @@ use crate::probe::proc::{Limits, ProcessFolder};
 use crate::probe::sys;
 
 /// A process sets itself up when young, so its details are read again each time its age doubles.
-const LONGEST_DETAILS_AGE: Duration = Duration::from_secs(10);
-const SHORTEST_DETAILS_AGE: Duration = Duration::from_millis(20);
+const MAX_DETAILS_AGE: Duration = Duration::from_secs(10);
+const MIN_DETAILS_AGE: Duration = Duration::from_millis(20);
 
 pub struct Member {
     pub id: ProcessId,
@@ -95,7 +95,7 @@ impl Member {
             return Ok(None);
         }
         self.command.clone_from(&folder.stat.command);
-        self.details_due = now + (now - self.found_at).clamp(SHORTEST_DETAILS_AGE, LONGEST_DETAILS_AGE);
+        self.details_due = now + (now - self.found_at).clamp(MIN_DETAILS_AGE, MAX_DETAILS_AGE);
         let status = folder.status()?;
         (self.own_pid, self.uid, self.cgroup) = (status.own_pid, Some(status.uid), folder.cgroup()?);
         self.command_line = folder.command_line()?;
@@ -103,8 +103,11 @@ impl Member {
     }
 
     fn note_fds(&mut self, now: Instant) {
-        if let Some(limit) = self.limits.open_fds.filter(|_| self.open_fds > 0) {
-            self.fds.note(Usage { used: self.open_fds, limit }, now);
+        let Some(limit) = self.limits.open_fds.filter(|_| self.open_fds > 0) else { return };
+        let usage = Usage { used: self.open_fds, limit };
+        // A process that has had room under this limit did not set it to forbid new descriptors.
+        if !usage.is_lowered_fd_limit() || self.fds.peak.is_some_and(|peak| peak.limit == limit) {
+            self.fds.note(usage, now);
         }
     }
 

@@ -20,7 +20,7 @@ use evidence::NamedFiles;
 use output::Output;
 use sampler::{NEAR, Sampler};
 
-use super::launch::{Event, Post, Progress, wait_for};
+use super::launch::{Event, Progress, WatcherContext, wait_for};
 use super::{Peaks, Report, State};
 use crate::analysis::producers::Catalogue;
 use crate::diagnosis::{self, Ending, Finding, Log, Measured, machine, sizing};
@@ -47,6 +47,8 @@ pub enum News<'a> {
     Warning(&'a Finding),
     /// The job has printed an error and still runs.
     Error(&'a Report),
+    /// The job has closed its standard error, and the watcher is about to close it too.
+    StderrClosed,
     /// With `just_told`, its diagnosis is the one that was printed last.
     Ended {
         report: &'a Report,
@@ -70,7 +72,6 @@ struct Watcher<'a> {
     client: &'a dyn Client,
     sampler: Sampler,
     output: Output<'a>,
-    from_the_start: bool,
     job_is_here: bool,
     /// For scanning output, so that a flood of it costs no more than this.
     reading: Budget,
@@ -86,14 +87,13 @@ struct Watcher<'a> {
 }
 
 /// Watches until the job ends or the supervisor is gone.
-pub fn watch(post: Post, catalogue: Catalogue, client: &dyn Client) {
+pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client) {
     let mut watcher = Watcher {
         client,
-        sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, post.is_replacement, catalogue),
-        output: Output::new(post.taps),
-        from_the_start: !post.is_replacement,
+        sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, catalogue),
+        output: Output::new(context.taps),
         job_is_here: client.job_is_here(),
-        reading: Budget::new(0.05, Duration::from_millis(200)),
+        reading: Budget::new(0.05, Duration::from_secs(2)),
         reacting: Budget::new(0.005, Duration::from_millis(50)),
         has_unseen_output: false,
         sightings: 0,
@@ -103,26 +103,33 @@ pub fn watch(post: Post, catalogue: Catalogue, client: &dyn Client) {
         warnings: Vec::new(),
     };
     watcher.sampler.let_file_times_catch_up();
-    post.link.send(Progress::Ready);
+    context.link.send(Progress::Ready);
     // Until the first event, which follows the exec, the job is still a copy of the supervisor.
-    while !post.is_replacement && matches!(post.link.receive(Duration::from_secs(60)), Ok(None)) {}
+    let Some(Event::Started(job)) = context.link.wait() else { return };
+    watcher.sampler.tree.add(job, Instant::now());
     let mut job_runs = true;
     loop {
-        let mut sources = vec![post.link.as_fd()];
+        let mut sources = vec![context.link.as_fd()];
         if watcher.reading.has_credit() || !job_runs {
             sources.extend(watcher.output.sources());
         }
-        wait_for(&sources, job_runs.then(|| watcher.patience()));
-        match post.link.receive(Duration::ZERO) {
+        wait_for(&sources, job_runs.then(|| watcher.timeout()));
+        match context.link.receive(Duration::ZERO) {
             Ok(Some(Event::Ending)) => {
                 job_runs = false;
                 watcher.sampler.gather_evidence();
             }
             Ok(Some(Event::Ended(exit))) => {
                 watcher.conclude(exit.into());
-                return post.link.send(Progress::Reported);
+                return context.link.send(Progress::Reported);
             }
-            Ok(Some(Event::Started) | None) if job_runs => watcher.step(),
+            Ok(Some(Event::OutputSkipped)) => watcher.output.has_skipped = true,
+            Ok(Some(Event::StderrStalled)) => watcher.output.stderr_is_stalled = true,
+            Ok(Some(Event::StderrClosed)) => {
+                watcher.output.say(client.tell(News::StderrClosed));
+                super::launch::close([], &[2]);
+            }
+            Ok(_) if job_runs => watcher.step(),
             // There is no job left to take CPU time from.
             Ok(_) => watcher.output.catch_up(),
             Err(_) => return,
@@ -131,7 +138,7 @@ pub fn watch(post: Post, catalogue: Catalogue, client: &dyn Client) {
 }
 
 impl Watcher<'_> {
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         let until_look = self.sampler.next_look - Instant::now();
         if self.output.is_behind() { until_look.min(self.reading.wait()) } else { until_look }
     }
@@ -232,7 +239,7 @@ impl Watcher<'_> {
 
         let mut report = Report::bare(ending);
         report.duration_seconds = Some(duration.as_secs_f64());
-        report.watched_throughout = self.from_the_start;
+        (report.watched_throughout, report.output_skipped) = (true, self.output.has_skipped);
         // A job that succeeds may print any number of symptoms and warnings, such as a test suite's.
         if report.state == State::Failed || log.has_error() {
             report.diagnosis = diagnosis::diagnose(&log, &measured);

@@ -1,18 +1,22 @@
 //! Reads what the job prints, and puts the watcher's own words between its lines.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use rustix::fs::inotify;
 
 use crate::diagnosis::{Log, LogScanner};
 use crate::probe::sys;
-use crate::watch::launch::Tap;
+use crate::watch::launch::{self, Tap};
 
 const CHUNK: usize = 64 << 10;
 /// How far behind a log file the watcher may fall before it skips ahead.
-const MOST_BEHIND: u64 = 4 << 20;
+const MAX_BEHIND: u64 = 256 << 20;
+/// How long it tries to catch up before it skips to the last [`TAIL_BYTES`].
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
+const TAIL_BYTES: u64 = 4 << 20;
 
 pub struct Output<'a> {
     /// Standard error first.
@@ -21,6 +25,10 @@ pub struct Output<'a> {
     changes: Option<File>,
     /// What the job has printed since the watcher last spoke.
     pub bytes_since_speaking: usize,
+    /// Whether some of the output was not read.
+    pub has_skipped: bool,
+    /// The job has ended, and the rest of its standard error waits for the reader.
+    pub stderr_is_stalled: bool,
     /// The watcher's own words, which it will meet again in a log file.
     echoes: Vec<Vec<u8>>,
 }
@@ -57,6 +65,8 @@ impl<'a> Output<'a> {
                 .collect(),
             changes: taps.iter().any(|tap| tap.is_log_file).then(follow_files).flatten(),
             bytes_since_speaking: 0,
+            has_skipped: false,
+            stderr_is_stalled: false,
             echoes: Vec::new(),
         }
     }
@@ -76,9 +86,9 @@ impl<'a> Output<'a> {
             let mut file = &stream.tap.file;
             let read = file.read(&mut stream.chunk);
             (stream.ended, stream.length) = (matches!(read, Ok(0)), read.unwrap_or(0));
-            if stream.tap.is_log_file && stream.length == CHUNK {
-                let _ = skip_ahead(file);
-            }
+        }
+        if self.is_behind() {
+            self.skip_to_last(MAX_BEHIND);
         }
         self.streams.iter().any(|stream| stream.length > 0)
     }
@@ -107,11 +117,28 @@ impl<'a> Output<'a> {
 
     /// Reads all that is waiting, but does not chase a daemon that keeps on writing.
     pub fn catch_up(&mut self) {
-        for _ in 0..=MOST_BEHIND as usize / CHUNK + 1 {
-            if !self.fetch() {
-                return;
-            }
+        let deadline = Instant::now() + CATCH_UP_TIMEOUT;
+        while self.fetch() {
             self.scan();
+            if !self.is_behind() {
+                return;
+            } else if Instant::now() >= deadline {
+                return self.read_tail();
+            }
+        }
+    }
+
+    fn read_tail(&mut self) {
+        self.skip_to_last(TAIL_BYTES);
+        for _ in 0..=TAIL_BYTES as usize / CHUNK {
+            self.fetch();
+            self.scan();
+        }
+    }
+
+    fn skip_to_last(&mut self, bytes: u64) {
+        for stream in self.streams.iter().filter(|stream| stream.tap.is_log_file) {
+            self.has_skipped |= skip_ahead(&stream.tap.file, bytes).unwrap_or(false);
         }
     }
 
@@ -133,11 +160,15 @@ impl<'a> Output<'a> {
         if words.is_empty() {
             return;
         }
+        if let Some(stream) = self.streams.iter().find(|stream| stream.tap.is_stderr && self.stderr_is_stalled) {
+            words.insert(0, b'\n');
+            return drop(launch::print_later(io::stderr(), &words, Some(&stream.tap.file)));
+        }
         self.catch_up();
         if self.streams.iter_mut().any(|stream| stream.tap.is_stderr && std::mem::take(&mut stream.mid_line)) {
             words.insert(0, b'\n');
         }
-        let _ = io::stderr().write_all(&words);
+        let _ = launch::print(io::stderr(), &words);
         self.bytes_since_speaking = 0;
         if self.streams.iter().any(|stream| stream.tap.is_log_file && stream.tap.is_stderr) {
             self.echoes.push(words);
@@ -145,10 +176,12 @@ impl<'a> Output<'a> {
     }
 }
 
-fn skip_ahead(mut file: &File) -> io::Result<()> {
-    let newest = file.metadata()?.len().saturating_sub(MOST_BEHIND);
-    if file.stream_position()? < newest {
-        file.seek(SeekFrom::Start(newest))?;
+/// Returns whether more than `keep` bytes were left to read.
+fn skip_ahead(mut file: &File, keep: u64) -> io::Result<bool> {
+    let start = file.metadata()?.len().saturating_sub(keep);
+    let is_behind = file.stream_position()? < start;
+    if is_behind {
+        file.seek(SeekFrom::Start(start))?;
     }
-    Ok(())
+    Ok(is_behind)
 }

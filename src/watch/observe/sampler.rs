@@ -25,14 +25,14 @@ const AT_LIMIT: f64 = 0.96;
 const ROUTINE_PACE: (Duration, u32) = (Duration::from_millis(20), 100);
 /// The same while something would reach its limit within [`IMMINENT`].
 const URGENT_PACE: (Duration, u32) = (Duration::from_millis(1), 10);
-const LONGEST_REST: Duration = Duration::from_secs(1);
+const MAX_INTERVAL: Duration = Duration::from_secs(1);
 const IMMINENT: Duration = Duration::from_millis(500);
 const MEMORY_PACE: (Duration, u32) = (Duration::from_millis(250), 200);
 const RECOUNT_INTERVAL: Duration = Duration::from_millis(200);
 /// A census of more files, descriptors and mappings than this would blind the watcher for too long.
-const LARGEST_CENSUS: u64 = leftovers::MOST_FILES as u64;
-const MOST_MOUNTS: usize = 8;
-const MOST_NAMES: usize = 4096;
+const MAX_CENSUS_ITEMS: u64 = leftovers::MAX_FILES as u64;
+const MAX_MOUNTS: usize = 8;
+const MAX_NAMES: usize = 4096;
 
 pub struct Sampler {
     pub started: WallTime,
@@ -49,17 +49,13 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(supervisor: Pid, job_has_started: bool, catalogue: Catalogue) -> Self {
+    pub fn new(supervisor: Pid, catalogue: Catalogue) -> Self {
         let (route, now) = (Route { through: None, path: "/dev/shm".into() }, Instant::now());
         let supervisor_folder = ProcessFolder::open(supervisor).ok();
-        let mut started = probe::now();
-        if let Some(folder) = supervisor_folder.as_ref().filter(|_| job_has_started) {
-            started.wall.0 -= started.uptime.saturating_sub(folder.id.started()).as_nanos() as i64;
-        }
         let mut sampler = Self {
-            started: started.wall,
+            started: probe::now().wall,
             catalogue,
-            tree: Tree::new(supervisor, job_has_started),
+            tree: Tree::new(supervisor),
             mounts: OpenTmpfs::open(&route).ok().flatten().map(|open| Shm::new(&open, route)).into_iter().collect(),
             memory: Memory::new(),
             own_cgroup: supervisor_folder.and_then(|folder| folder.cgroup().ok()).unwrap_or_default(),
@@ -95,7 +91,7 @@ impl Sampler {
             .into_iter()
             .any(|resource| self.climbs(resource).into_iter().any(is_imminent));
         let (least, times_cost) = if urgent { URGENT_PACE } else { ROUTINE_PACE };
-        self.next_look = Instant::now() + (cost * times_cost).clamp(least, LONGEST_REST);
+        self.next_look = Instant::now() + (cost * times_cost).clamp(least, MAX_INTERVAL);
         if Instant::now() >= self.memory_due {
             self.look_at_memory();
         }
@@ -115,7 +111,7 @@ impl Sampler {
             let Ok(Some(open)) = OpenTmpfs::open(&route) else { return };
             match mounts.iter().position(|shm| shm.mount.device == open.device) {
                 Some(known) if OpenTmpfs::reopen(&mounts[known].mount).is_err() => mounts[known].mount.route = route,
-                None if mounts.len() < MOST_MOUNTS => mounts.push(Shm::new(&open, route)),
+                None if mounts.len() < MAX_MOUNTS => mounts.push(Shm::new(&open, route)),
                 _ => {}
             }
         });
@@ -173,7 +169,7 @@ impl Sampler {
     fn look_at_memory(&mut self) {
         let paths = self.tree.members.values().map(|member| member.cgroup.as_str()).chain([self.own_cgroup.as_str()]);
         let ((), cost) = timed(|| self.memory.look(paths.filter(|path| !path.is_empty())));
-        self.memory_due = Instant::now() + (cost * MEMORY_PACE.1).clamp(MEMORY_PACE.0, LONGEST_REST);
+        self.memory_due = Instant::now() + (cost * MEMORY_PACE.1).clamp(MEMORY_PACE.0, MAX_INTERVAL);
     }
 
     /// Counting takes the lock that the job needs to map anything, so only what may have changed is
@@ -209,7 +205,7 @@ impl Sampler {
         let peak_before = shm.share.peak();
         let of_members: u64 =
             self.tree.members.values().map(|member| member.open_fds + member.last_mapping_count()).sum();
-        if of_members + shm.mount.inodes.map_or(0, |inodes| inodes.used) > LARGEST_CENSUS {
+        if of_members + shm.mount.inodes.map_or(0, |inodes| inodes.used) > MAX_CENSUS_ITEMS {
             return None;
         }
         let mut held = Held::new(shm.mount.device);
@@ -221,7 +217,7 @@ impl Sampler {
         self.tree.members.values_mut().for_each(|member| member.inspect_fds(Some(&mut held)));
         self.tree.members.values_mut().for_each(|member| member.count_mappings(limit, Some(&mut held)));
         let shm = &mut self.mounts[index];
-        let room = MOST_NAMES - shm.seen_names.len();
+        let room = MAX_NAMES - shm.seen_names.len();
         shm.seen_names.extend(files.iter().take(room).map(|file| file.name.text().into()));
         let total = shm.look()?.min(before);
         shm.share.note_census(held.bytes(), total, peak_before, Instant::now());

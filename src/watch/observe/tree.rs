@@ -1,5 +1,4 @@
-//! The job's processes. The supervisor adopts their orphans, so they are all of its descendants
-//! but the helpers.
+//! The job's processes: its first one, the orphans that the supervisor adopts, and their descendants.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -13,7 +12,7 @@ use crate::probe::sys;
 use crate::watch::launch::HELPER_NAMES;
 
 /// Trying each new pid is cheaper than listing /proc up to about this many.
-const MOST_PIDS_TRIED: u32 = 64;
+const MAX_PIDS_TRIED: u32 = 64;
 /// For a kernel or a container that does not tell the latest pid truly.
 const LISTING_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -34,12 +33,11 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// With `job_has_started` false, whatever runs now is known to be no part of it.
-    pub fn new(supervisor: Pid, job_has_started: bool) -> Self {
-        let strangers = if job_has_started { Vec::new() } else { proc::pids().unwrap_or_default() };
+    /// Whatever runs now is known to be no part of the job.
+    pub fn new(supervisor: Pid) -> Self {
         Self {
             supervisor,
-            strangers: strangers.into_iter().collect(),
+            strangers: proc::pids().unwrap_or_default().into_iter().collect(),
             members: BTreeMap::new(),
             past_peaks: Default::default(),
             users: HashSet::from_iter([nix::unistd::geteuid().as_raw()]),
@@ -49,6 +47,12 @@ impl Tree {
             listing_due: Instant::now(),
             listings: Budget::new(0.002, Duration::from_millis(50)),
         }
+    }
+
+    /// Adds the job's first process, whose parent is a helper.
+    pub fn add(&mut self, pid: Pid, now: Instant) {
+        self.strangers.remove(&pid);
+        self.members.extend(ProcessFolder::open(pid).map(|folder| (pid, Member::new(&folder, now))));
     }
 
     /// Finds new processes and looks at each. `introduce` sees a process again whenever it may have
@@ -84,7 +88,7 @@ impl Tree {
     fn discover(&mut self, now: Instant, surely: bool) {
         let (earlier, latest) = (self.latest_pid, proc::latest_pid().unwrap_or(0));
         self.latest_pid = latest;
-        if latest.wrapping_sub(earlier) <= MOST_PIDS_TRIED {
+        if latest.wrapping_sub(earlier) <= MAX_PIDS_TRIED {
             for pid in earlier + 1..=latest {
                 self.consider(pid, now);
             }

@@ -1,0 +1,90 @@
+//! A job that fits its limits alone fits them under `run`.
+
+use crate::guest::Guest;
+use crate::support::product::shmwarden_as;
+use crate::support::{sandbox, scratch, sh, stdout_of};
+use crate::{BINARY, read_report, said, same_as_alone};
+
+#[test]
+fn a_job_that_uses_its_whole_process_limit_passes() {
+    sandbox::run_as_root(|| {
+        // Copies the binary to where another user can run it.
+        stdout_of(&mut shmwarden_as(1000, &["--version"]));
+        // The kernel counts a user's processes on the whole machine, so the uid is one that nothing else has.
+        let uid = fastrand::u32(1 << 20..1 << 30);
+        let printed = same_as_alone(&format!(
+            r#"for pair in 4:4 4:5 4:6 4:7 4:8 60:60 4:300; do
+                prlimit --nproc=${{pair#*:}} setpriv --reuid={uid} --regid={uid} --clear-groups \
+                    ${{RUN:+./shmwarden run --}} $PYTHON -c "
+import os, sys
+reader, writer = os.pipe()
+for _ in range(${{pair%:*}} - 1):
+    if os.fork() == 0:
+        os.close(writer)
+        os._exit(len(os.read(reader, 1)))
+os.close(writer)
+print(sum(os.wait()[1] for _ in range(${{pair%:*}} - 1)), end=' ')"
+            done 2>said"#
+        ));
+        assert_eq!(printed, "0 ".repeat(7));
+        let said = said();
+        assert_eq!(said.matches("shmwarden: the job runs unwatched: its process limit (ulimit -u)").count(), 6);
+        assert_eq!(said.matches("shmwarden: the job succeeded").count(), 1, "{said}");
+    });
+}
+
+#[test]
+fn a_cgroup_with_room_for_few_processes_gets_none_of_runs() {
+    sandbox::run(|| {
+        let run = format!("exec {BINARY} run --report report.json -- sh -c 'echo $$' 2>said");
+        for (max, current, is_watched) in [("max", 2, true), ("4096", 2, true), ("8", 2, false), ("4096", 4090, false)]
+        {
+            // The sandbox has a tmpfs there. Cgroup v1 has the files in a folder of their own.
+            sh(&format!("cd /sys/fs/cgroup; ln -sfn . pids; echo {max} >pids.max; echo {current} >pids.current"));
+            let pids = sh(&format!("echo $$; {run}"));
+            let (launched, job) = pids.split_once('\n').unwrap();
+            assert_eq!(launched != job, is_watched, "{max}, {current}");
+            assert_eq!(said().contains("runs unwatched: its cgroup's process limit (pids.max)"), !is_watched);
+            assert_eq!(read_report()["watched_throughout"], is_watched);
+        }
+    });
+}
+
+#[test]
+#[ignore = "boots a guest"]
+fn in_a_guest_a_job_that_uses_its_whole_pids_max_passes() {
+    let printed = Guest::with_shmwarden().run("tests/watch/limits_guest.sh");
+    assert_eq!(printed.matches("passed").count(), 4, "{printed}");
+    assert_eq!(printed.matches("the job runs unwatched").count(), 3, "{printed}");
+    assert_eq!(printed.matches("the job succeeded").count(), 1, "{printed}");
+}
+
+#[test]
+fn a_job_passes_with_few_descriptors_and_has_no_children_of_runs() {
+    sandbox::run(|| {
+        let printed = same_as_alone(
+            r#"for limit in $(seq 4 32); do
+                prlimit --nofile=$limit $RUN grep -c . /proc/thread-self/children /etc/passwd 2>&1 | grep children:
+            done"#,
+        );
+        assert_eq!(printed, "/proc/thread-self/children:0\n".repeat(29));
+    });
+}
+
+#[test]
+fn a_job_passes_with_little_address_space_or_no_room_for_files() {
+    sandbox::run(|| {
+        // From the least that shmwarden itself can be loaded in.
+        let loads =
+            |mib: &u64| sh(&format!("prlimit --as={} {BINARY} run --help || true", mib << 20)).contains("Usage");
+        let least = (8..1024).find(loads).unwrap();
+        let printed = same_as_alone(&format!(
+            r#"for more in 1 2 3 4 6 8 12 16 64; do
+                prlimit --as=$(( ({least} + more) << 20 )) $RUN head -c 30000000 /dev/zero | wc -c; echo ${{PIPESTATUS[0]}}
+            done
+            for limit in --nofile=1024 --nofile=5; do prlimit --fsize=0 $limit $RUN true 2>said; echo $?; done"#
+        ));
+        assert_eq!(printed, "30000000\n0\n".repeat(9) + "0\n0\n");
+        assert!(!scratch("core").exists());
+    });
+}

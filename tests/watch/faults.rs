@@ -72,7 +72,10 @@ fn a_dead_watcher_is_reported_with_the_jobs_status() {
         kill_part(&job, "shmwarden-watch");
         job.resume();
         assert_eq!(job.wait().code(), Some(5));
-        assert_eq!(said(), "shmwarden: the job failed with status 5. The watcher died, so nothing more is known.\n");
+        assert_eq!(
+            said(),
+            "shmwarden: the job failed with status 5. The watcher died or hung, so nothing more is known.\n"
+        );
         assert!(read_report()["exit_code"] == 5 && read_report()["watched_throughout"] == false);
     });
 }

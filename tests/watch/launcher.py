@@ -6,7 +6,6 @@ import os
 import pty
 import resource
 import socket
-import stat
 import struct
 import subprocess
 import sys
@@ -22,9 +21,7 @@ def start(code, wrapper=(), **options):
     for name in os.listdir():
         os.unlink(name)
     command = [*wrapper, *os.environ["RUN"].split(), sys.executable, "-uc", os.environ["PRELUDE"] + code]
-    if not options.get("start_new_session"):
-        options.setdefault("preexec_fn", os.setpgrp)
-    return subprocess.Popen(command, **options)
+    return subprocess.Popen(command, preexec_fn=os.setpgrp, **options)
 
 
 def until(check):

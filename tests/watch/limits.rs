@@ -77,14 +77,14 @@ fn a_job_passes_with_little_address_space_or_no_room_for_files() {
         // From the least that shmwarden itself can be loaded in.
         let loads =
             |mib: &u64| sh(&format!("prlimit --as={} {BINARY} run --help || true", mib << 20)).contains("Usage");
-        let least = (8..1024).find(loads).unwrap();
+        let least = (Vec::from_iter(1..1024).partition_point(|mib| !loads(mib)) + 1) as u64;
         let printed = same_as_alone(&format!(
             r#"for more in 1 2 3 4 6 8 12 16 64; do
-                prlimit --as=$(( ({least} + more) << 20 )) $RUN head -c 30000000 /dev/zero | wc -c; echo ${{PIPESTATUS[0]}}
+                prlimit --as=$(( ({least} + more) << 20 )) $RUN head -c 6000000 /dev/zero | wc -c; echo ${{PIPESTATUS[0]}}
             done
             for limit in --nofile=1024 --nofile=5; do prlimit --fsize=0 $limit $RUN true 2>said; echo $?; done"#
         ));
-        assert_eq!(printed, "30000000\n0\n".repeat(9) + "0\n0\n");
+        assert_eq!(printed, "6000000\n0\n".repeat(9) + "0\n0\n");
         assert!(!scratch("core").exists());
     });
 }

@@ -56,7 +56,7 @@ fn write_end(out: &mut impl Write, report: &Report, just_told: bool, width: Opti
         (_, None) => format!("the job failed with status {}", report.exit_code.unwrap_or(0)),
     };
     let Some(seconds) = report.duration_seconds else {
-        return headline(out, &format!("{ending}. The watcher died, so nothing more is known."));
+        return headline(out, &format!("{ending}. The watcher died or hung, so nothing more is known."));
     };
     let time = if seconds < 10.0 { format!("{seconds:.1}s") } else { text::duration(Duration::from_secs_f64(seconds)) };
     let ending = format!("{ending} {} {time}", if report.state == State::Succeeded { "in" } else { "after" });

@@ -60,7 +60,7 @@ static long write_file(u32 index, struct output *output)
         walk.mount_flags = BPF_CORE_READ(mount, s_flags);
         walk.mount_device = BPF_CORE_READ(mount, s_dev);
     }
-    if (walk.mount_magic == TMPFS_MAGIC && (BPF_CORE_READ(inode, i_mode) & S_IFMT) == S_IFREG) {
+    if (is_shared_memory(walk.mount_magic) && (BPF_CORE_READ(inode, i_mode) & S_IFMT) == S_IFREG) {
         struct held held = {
             .head.tag = output->tag,
             .device = walk.mount_device,

@@ -7,3 +7,4 @@
 #include "glance.h"
 #include "processes.h"
 #include "segments.h"
+#include "sockets.h"

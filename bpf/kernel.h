@@ -18,6 +18,9 @@ typedef long long __s64, s64;
 #define RLIMIT_NOFILE 7
 #define RLIMIT_AS 9
 #define TMPFS_MAGIC 0x01021994
+#define HUGETLBFS_MAGIC 0x958458f6
+#define SOCKFS_MAGIC 0x534f434b
+#define AF_UNIX 1
 #define SB_KERNMOUNT (1 << 22)
 #define S_IFMT 0170000
 #define S_IFREG 0100000
@@ -65,6 +68,11 @@ struct file { u32 f_mode; struct path f_path; struct inode *f_inode; void *priva
 struct fdtable { u32 max_fds; struct file **fd; unsigned long *open_fds; };
 struct files_struct { struct fdtable *fdt; };
 struct fs_struct { struct path root; };
+
+struct socket { struct file *file; struct sock *sk; };
+struct sock_common { u16 skc_family; };
+struct sock { struct sock_common __sk_common; struct socket *sk_socket; };
+struct unix_sock { struct sock *peer; };
 
 // Namespaces and cgroups
 
@@ -150,6 +158,11 @@ static __always_inline void *address_of(const void *object)
     void *address;
     bpf_probe_read_kernel(&address, sizeof(address), &object);
     return address;
+}
+
+static __always_inline int is_shared_memory(u64 file_system)
+{
+    return file_system == TMPFS_MAGIC || file_system == HUGETLBFS_MAGIC;
 }
 
 // For a file on the kernel's own tmpfs: its IPC namespace if it is a System V segment, or 0. The

@@ -7,7 +7,7 @@
 #define NAME_BYTES 256
 #define FMODE_WRITE 2
 
-enum tag { END, PROCESS, THREAD, SEGMENT, FOLDER, OTHER_FILE, OPEN, MAPPED, GLANCE_END };
+enum tag { END, PROCESS, THREAD, SEGMENT, FOLDER, OTHER_FILE, OPEN, MAPPED, GLANCE_END, UNIX_SOCKET };
 
 struct head {
     u16 tag;
@@ -58,6 +58,13 @@ struct held {
     u32 device;
     u64 inode;
     u32 ipc_namespace, links;
+};
+
+// Its peer's inode is 0 if it has none.
+struct unix_socket {
+    struct head head;
+    u32 descriptor;
+    u64 inode, peer_inode;
 };
 
 // Where a glance starts or stopped.

@@ -51,7 +51,7 @@ static __always_inline s64 birth_of(struct inode *inode)
 
 static __always_inline int is_segment(struct inode *inode)
 {
-    return inode->i_sb->s_magic == TMPFS_MAGIC && (inode->i_mode & S_IFMT) == S_IFREG;
+    return is_shared_memory(inode->i_sb->s_magic) && (inode->i_mode & S_IFMT) == S_IFREG;
 }
 
 static __always_inline void write_segment(struct seq_file *seq, struct file *file, u64 position)
@@ -114,8 +114,12 @@ int mappings(struct bpf_iter__task_vma *context)
     if (!vma)
         return write_end(context->meta->seq);
     struct file *file = vma->vm_file;
-    if (!file)
+    // A read has the process's lock until it has enough output, so every mapping gives some.
+    if (!file) {
+        struct other_file nameless = { .head.tag = OTHER_FILE, .position = vma->vm_end - 1 };
+        bpf_seq_write(context->meta->seq, &nameless, sizeof(nameless));
         return 0;
+    }
     int segment = is_segment(file->f_inode);
     if (!segment || !(file->f_mode & FMODE_WRITE))
         write_other_file(context->meta->seq, file->f_path.dentry->d_name.name, vma->vm_end - 1);

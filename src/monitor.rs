@@ -3,37 +3,58 @@
 use std::sync::Arc;
 
 use crate::analysis::policy::Policy;
-use crate::analysis::verdicts::Sightings;
+use crate::analysis::producers::TORCH_MANAGER;
+use crate::analysis::verdicts::History;
 use crate::analysis::{Analysis, Analyst};
 use crate::config::Config;
 use crate::gc::Examiner;
-use crate::model::Snapshot;
-use crate::probe::{Options, ProbeChoice, ProbeError, Scanner, guard};
+use crate::model::{Device, SET_ASIDE_PREFIX, Snapshot};
+use crate::probe::{Depth, Options, ProbeChoice, ProbeError, Scanner};
 
 /// The most objects that one of the agent's inventories puts to the kernel: about a tenth of a second's worth.
 const LEASES_EACH_INVENTORY: usize = 5000;
+/// The same for one of its passes, which then removes them in about a second.
+const LEASES_EACH_PASS: usize = 20_000;
 
 pub struct Monitor {
     pub scanner: Scanner,
     pub analyst: Analyst,
-    probe: ProbeChoice,
     examiner: Examiner,
 }
 
+pub fn probe_options(config: &Config) -> Options {
+    let catalogue = config.catalogue();
+    Options {
+        extra_mounts: config.scan.extra_mounts.clone(),
+        docker_roots: config.scan.docker_roots.clone(),
+        libraries: catalogue.libraries().to_vec(),
+        servers: vec![TORCH_MANAGER.into()],
+        is_producer_name: Arc::new(move |name| catalogue.may_collect(name) || name.starts_with(SET_ASIDE_PREFIX)),
+        max_files_per_user: config.scan.max_files_per_user,
+        inventory_interval: config.scan.inventory_interval.0,
+        cpu_share: config.scan.cpu_percent / 100.0,
+    }
+}
+
 impl Monitor {
-    /// `sightings` is what is already known of the node's objects.
-    pub fn new(config: &Config, probe: ProbeChoice, sightings: Arc<Sightings>) -> Result<Self, ProbeError> {
+    /// `history` is what is already known of the node's objects.
+    pub fn new(config: &Config, probe: ProbeChoice, history: History) -> Result<Self, ProbeError> {
+        let (catalogue, policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
         Ok(Self {
-            scanner: Scanner::new(Options { probe, ..config.probe_options() })?,
-            analyst: Analyst::new(config.catalogue(), Policy::new(&config.gc), sightings),
-            probe,
+            scanner: Scanner::new(probe_options(config), probe)?,
+            analyst: Analyst { catalogue, policy, history: history.into() },
             examiner: Examiner::default(),
         })
     }
 
+    /// For another thread. The two have the same processes and history.
+    pub fn share(&self) -> Self {
+        Self { scanner: self.scanner.share(), analyst: self.analyst.clone(), examiner: Examiner::default() }
+    }
+
     pub fn reconfigure(&mut self, config: &Config) {
-        self.scanner.set_options(Options { probe: self.probe, ..config.probe_options() });
-        self.analyst = Analyst::new(config.catalogue(), Policy::new(&config.gc), self.analyst.sightings.clone());
+        self.scanner.set_options(probe_options(config));
+        (self.analyst.catalogue, self.analyst.policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
     }
 
     /// Everything, read now. See [`Scanner::scan`].
@@ -43,22 +64,36 @@ impl Monitor {
         Ok(self.analyse(snapshot, usize::MAX))
     }
 
-    /// Limits now, and the inventory within its budget. See [`Scanner::tick`].
-    pub fn tick(&mut self) -> Result<Analysis, ProbeError> {
-        let snapshot = self.scanner.tick()?;
-        let before = guard::cpu_spent();
-        let analysis = self.analyse(snapshot, LEASES_EACH_INVENTORY);
-        self.scanner.charge_analysis(guard::cpu_spent() - before);
-        Ok(analysis)
+    /// See [`Scanner::scan_for_orphans`].
+    pub fn scan_for_orphans(&mut self, devices: &[Device], depth: Depth) -> Result<Analysis, ProbeError> {
+        let snapshot = self.scanner.scan_for_orphans(devices, depth)?;
+        if depth == Depth::Thorough {
+            self.examiner.forget();
+        }
+        Ok(self.analyse(snapshot, LEASES_EACH_PASS))
     }
 
-    /// Judges a scan again, knowing what an agent has seen.
-    pub fn reconsider(&mut self, analysis: Analysis, sightings: Sightings) -> Analysis {
-        self.analyst.believe(sightings);
+    /// A newer inventory, if its budget allows one.
+    pub fn next_inventory(&mut self) -> Result<Option<Analysis>, ProbeError> {
+        let Self { scanner, analyst, examiner } = self;
+        scanner.next_inventory(|snapshot| {
+            analyst
+                .analyse(snapshot, |snapshot, candidates| examiner.examine(snapshot, candidates, LEASES_EACH_INVENTORY))
+        })
+    }
+
+    /// The limits as they are now, with the inventory of `latest`.
+    pub fn read_limits(&mut self, latest: &Analysis) -> Result<Analysis, ProbeError> {
+        Ok(Analysis::new(self.scanner.read_limits(latest.snapshot.inventory.clone())?, latest.ledger.clone()))
+    }
+
+    /// Judges a scan again, after the policy or the history has been replaced.
+    pub fn reconsider(&mut self, analysis: Analysis) -> Analysis {
+        self.examiner.forget();
         self.analyse(analysis.snapshot, usize::MAX)
     }
 
-    fn analyse(&mut self, snapshot: Snapshot, most_leases: usize) -> Analysis {
-        self.analyst.analyse(snapshot, |snapshot, candidates| self.examiner.examine(snapshot, candidates, most_leases))
+    fn analyse(&mut self, snapshot: Snapshot, max_leases: usize) -> Analysis {
+        self.analyst.analyse(snapshot, |snapshot, candidates| self.examiner.examine(snapshot, candidates, max_leases))
     }
 }

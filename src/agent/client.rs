@@ -1,27 +1,35 @@
-//! Asks a running agent. Each function gives `None` if there is none, or it does not answer.
+//! Asks a running agent. A function gives `None` if there is none and, unless it can fail, if
+//! that does not answer.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 use serde::de::DeserializeOwned;
 
 use super::protocol::{self, Condition, Request};
-use crate::analysis::verdicts::Sightings;
+use crate::analysis::verdicts::History;
+use crate::config::Config;
 use crate::forecast::{LimitHistory, Outlook};
 use crate::incidents::Incident;
 use crate::{paths, probe};
 
 /// Every command works without the agent, so none waits long for one that has been stopped.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_millis(50);
+/// A command asks several questions, and should not wait for each. `top` lives long enough to try again.
+const SILENCE_REMEMBERED_FOR: Duration = Duration::from_secs(10);
 
-/// An agent kept this command waiting, and is not asked again.
-static GIVEN_UP: AtomicBool = AtomicBool::new(false);
+/// The agents that kept this command waiting, and when.
+static TIMED_OUT: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
+
+#[derive(Debug, thiserror::Error)]
+#[error("the agent with its socket in {} does not answer", .0.display())]
+pub struct NoAnswer(PathBuf);
 
 pub fn condition() -> Option<Condition> {
     ask(Request::Condition)?.pop()
@@ -40,37 +48,66 @@ pub fn incidents() -> Option<Vec<Incident>> {
     ask(Request::Incidents)
 }
 
-pub fn sightings() -> Option<Sightings> {
-    ask(Request::Sightings { pid_namespace: probe::own_pid_namespace()? }).map(Sightings::told)
+pub fn object_history() -> Result<Option<History>, NoAnswer> {
+    let Some(pid_namespace) = probe::own_pid_namespace() else { return Ok(None) };
+    let records = folders().find_map(|folder| ask_at(&folder, Request::ObjectHistory { pid_namespace }).transpose());
+    Ok(records.transpose()?.map(History::from_agent))
+}
+
+/// Of the user's own agent and of the system's, as far as they run.
+pub fn policies() -> Vec<Result<Config, NoAnswer>> {
+    let policy_at = |folder: PathBuf| {
+        let answer = ask_at::<String>(&folder, Request::Policy).transpose()?;
+        Some(answer.and_then(|texts| texts.first().and_then(|text| Config::parse(text).ok()).ok_or(NoAnswer(folder))))
+    };
+    folders().filter_map(policy_at).collect()
 }
 
 /// The user's own agent, or else the system's.
 fn ask<T: DeserializeOwned>(request: Request) -> Option<Vec<T>> {
-    let folders = [paths::runtime_folder(), PathBuf::from(paths::SYSTEM_RUNTIME_FOLDER)];
-    folders.iter().take_while(|_| !GIVEN_UP.load(Ordering::Relaxed)).find_map(|folder| ask_at(folder, request))
+    folders().find_map(|folder| ask_at(&folder, request).ok().flatten())
 }
 
-fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Option<Vec<T>> {
+fn folders() -> impl Iterator<Item = PathBuf> {
+    let (own, system) = (paths::runtime_folder(), PathBuf::from(paths::SYSTEM_RUNTIME_FOLDER));
+    (own != system).then_some(own).into_iter().chain([system])
+}
+
+/// `None` if no agent that this user can trust listens there.
+fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Result<Option<Vec<T>>, NoAnswer> {
+    let mut timed_out = probe::lock(&TIMED_OUT);
+    timed_out.retain(|(_, at)| at.elapsed() < SILENCE_REMEMBERED_FOR);
+    if timed_out.iter().any(|(silent, _)| silent == folder) {
+        return Err(NoAnswer(folder.into()));
+    }
     let began = Instant::now();
-    while began.elapsed() < PATIENCE {
+    while began.elapsed() < TIMEOUT {
         match connect(folder).and_then(|stream| converse(stream, request)).map_err(|error| error.kind()) {
+            Ok(answer) => return Ok(Some(answer)),
+            Err(
+                ErrorKind::NotFound
+                | ErrorKind::NotADirectory
+                | ErrorKind::ConnectionRefused
+                | ErrorKind::PermissionDenied,
+            ) => {
+                return Ok(None);
+            }
             // The agent hangs up while it starts, and on a user who has many commands asking at once.
             Err(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
                 std::thread::sleep(RETRY_AFTER);
             }
-            Err(ErrorKind::WouldBlock) => break,
-            answer => return answer.ok(),
+            Err(_) => break,
         }
     }
-    GIVEN_UP.store(true, Ordering::Relaxed);
-    None
+    timed_out.push((folder.into(), Instant::now()));
+    Err(NoAnswer(folder.into()))
 }
 
 fn connect(folder: &Path) -> io::Result<UnixStream> {
     let stream = UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
     // Set first, since connecting waits too while the agent's backlog is full.
-    stream.set_write_timeout(Some(PATIENCE))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     protocol::at_socket(folder, |path| {
         Ok(socket::connect(std::os::fd::AsRawFd::as_raw_fd(&stream), &UnixAddr::new(path)?)?)
     })?;

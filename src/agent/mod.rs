@@ -4,15 +4,17 @@
 //! | thread | job |
 //! | --- | --- |
 //! | main | HTTP, signals and the watchdog |
-//! | `scanning` | a report each second |
+//! | `scanning` | the limits and a report, each second |
+//! | `inventory` | who holds which segment |
 //! | `collecting` | passes of the collector |
 //! | `socket` | answers to the commands |
-//! | `reload`, `wake` | changes to the config, and to quiet mounts |
+//! | `reload` | changes to the config |
 
 pub mod client;
 mod collecting;
 mod heap;
 mod http_viewer;
+mod inventory;
 mod listener;
 mod logging;
 mod protocol;
@@ -20,7 +22,6 @@ mod reload;
 mod scanning;
 mod shared;
 mod socket;
-mod wake;
 
 use std::io;
 use std::path::PathBuf;
@@ -34,9 +35,11 @@ use tokio::sync::mpsc;
 
 pub use protocol::Condition;
 
+use crate::analysis::verdicts::History;
 use crate::config::{ConfigSource, ListenAddress};
 use crate::export::http;
 use crate::export::web_config::WebConfig;
+use crate::monitor::Monitor;
 use crate::probe::ProbeChoice;
 use crate::{gc, paths};
 use reload::Reloader;
@@ -92,11 +95,14 @@ async fn run(options: Options) -> Result<(), AgentError> {
     tokio::spawn(http::serve(listener, web_config, shared.clone()));
     tokio::spawn(feed_watchdog(shared.clone()));
     let reload = reloader.follow(shared.clone())?;
-    wake::start(shared.clone())?;
+    let monitor = Monitor::new(&shared.config(), options.probe, History::for_agent());
+    let monitor = monitor.map_err(|error| AgentError::Failed(error.to_string()))?;
+    let (for_inventory, for_collector) = (monitor.share(), monitor.share());
     let (ended, mut endings) = mpsc::unbounded_channel();
     let workers = [
-        spawn_worker("scanning", &shared, ended.clone(), move |shared| scanning::run(shared, options.probe))?,
-        spawn_worker("collecting", &shared, ended, move |shared| collecting::run(shared, options.probe))?,
+        spawn_worker("scanning", &shared, ended.clone(), move |shared| scanning::run(shared, monitor))?,
+        spawn_worker("inventory", &shared, ended.clone(), move |shared| inventory::run(shared, for_inventory))?,
+        spawn_worker("collecting", &shared, ended, move |shared| collecting::run(shared, for_collector))?,
     ];
 
     let result = loop {

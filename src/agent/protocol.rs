@@ -20,10 +20,12 @@ pub enum Request {
     Outlooks,
     Histories,
     Incidents,
-    /// Sightings name processes by pid, so they mean something only in the agent's own namespace.
-    Sightings {
+    /// Records name processes by pid, so they mean something only in the agent's own namespace.
+    ObjectHistory {
         pid_namespace: u32,
     },
+    /// The part of its config that decides what is removed, as TOML.
+    Policy,
 }
 
 /// How the agent is doing. It is for every user, so it names no file and no process.
@@ -41,6 +43,8 @@ pub struct Condition {
     pub blind_spots: Vec<String>,
     /// What an operator should mend, each as a sentence.
     pub troubles: Vec<String>,
+    /// Under systemd, this gives it a privilege that its config calls for and that it lacks.
+    pub privilege_command: Option<String>,
 }
 
 /// Binds or connects to the socket in `folder`, whose path may be too long for a socket's address.

@@ -11,38 +11,32 @@ use super::logging::Told;
 use super::shared::Shared;
 use crate::analysis::Analysis;
 use crate::analysis::spotlight::Spotlight;
-use crate::analysis::verdicts::Sightings;
 use crate::config::Config;
 use crate::export::report::{Footprint, Report};
 use crate::incidents::{Detector, Incident, Recorder, Store};
 use crate::model::{BlindSpot, Snapshot};
 use crate::monitor::Monitor;
-use crate::probe::ProbeChoice;
 use crate::{paths, text};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a tick that overran, the jobs still get the CPU for this long.
 const SHORTEST_REST: Duration = Duration::from_millis(250);
+const FIRST_INVENTORY_POLL: Duration = Duration::from_millis(10);
 const SAVING_RETRIED_EVERY: Duration = Duration::from_secs(10);
 
-pub fn run(shared: &Shared, probe: ProbeChoice) -> Result<(), String> {
-    let mut config = shared.config();
-    let mut monitor = Monitor::new(&config, probe, Sightings::for_agent().into()).map_err(|error| error.to_string())?;
+pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
     monitor.scanner.watch_limit_hits();
     let mut reporter = Reporter::new(shared);
     let mut errors = Told::default();
     let mut due = Instant::now();
     while shared.sleep_until(due) {
-        if !Arc::ptr_eq(&config, &shared.config()) {
-            config = shared.config();
-            monitor.reconfigure(&config);
-        }
-        let changed = std::mem::take(&mut *shared.changed_mounts());
-        changed.into_iter().for_each(|device| monitor.scanner.wake(device));
-        let spent_on_inventories = monitor.scanner.cost().inventory;
-        match monitor.tick() {
-            Ok(analysis) => reporter.report(analysis, &monitor, &config),
-            Err(error) if shared.report().is_none() => return Err(error.to_string()),
+        let Some(inventory) = shared.inventory() else {
+            due = Instant::now() + FIRST_INVENTORY_POLL;
+            continue;
+        };
+        let is_new = shared.report().is_none_or(|report| !Arc::ptr_eq(&report.analysis.ledger, &inventory.ledger));
+        match monitor.read_limits(&inventory) {
+            Ok(analysis) => reporter.report(analysis, &monitor, &shared.config()),
             Err(error) => {
                 shared.health().errors.scan += 1;
                 if errors.is_news(error.to_string()) {
@@ -50,7 +44,7 @@ pub fn run(shared: &Shared, probe: ProbeChoice) -> Result<(), String> {
                 }
             }
         }
-        if monitor.scanner.cost().inventory != spent_on_inventories {
+        if is_new {
             heap::release_unused();
         }
         due = (due + TICK).max(Instant::now() + SHORTEST_REST);

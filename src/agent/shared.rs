@@ -1,17 +1,18 @@
 //! What the agent's threads share. A scrape takes no lock that is held for longer than a copy.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::http_viewer::HttpViewers;
+use crate::analysis::Analysis;
 use crate::config::Config;
 use crate::export::report::{Health, Report};
 use crate::export::web_config::WebConfig;
 use crate::export::{http, metrics};
 use crate::forecast::Forecaster;
-use crate::model::{Device, HashSet, Uid};
-use crate::probe;
+use crate::model::Uid;
+use crate::probe::{self, lock};
 
 const UNHEALTHY_AFTER: Duration = Duration::from_secs(60);
 
@@ -22,7 +23,7 @@ pub struct Shared {
     report: Mutex<Option<Arc<Report>>>,
     health: Mutex<Health>,
     forecaster: Mutex<Forecaster>,
-    changed_mounts: Mutex<HashSet<Device>>,
+    inventory: Mutex<Option<Arc<Analysis>>>,
     pub stopping: Arc<AtomicBool>,
 }
 
@@ -35,7 +36,7 @@ impl Shared {
             report: Mutex::default(),
             health: Mutex::default(),
             forecaster: Mutex::default(),
-            changed_mounts: Mutex::default(),
+            inventory: Mutex::default(),
             stopping: Arc::default(),
         };
         shared.set_config(config);
@@ -79,8 +80,14 @@ impl Shared {
         lock(&self.forecaster)
     }
 
-    pub fn changed_mounts(&self) -> MutexGuard<'_, HashSet<Device>> {
-        lock(&self.changed_mounts)
+    /// The latest inventory with its verdicts, which the next report will have.
+    pub fn inventory(&self) -> Option<Arc<Analysis>> {
+        lock(&self.inventory).clone()
+    }
+
+    pub fn set_inventory(&self, analysis: Analysis) {
+        let earlier = lock(&self.inventory).replace(analysis.into());
+        drop(earlier);
     }
 
     /// Returns false as soon as the agent is stopping.
@@ -115,8 +122,4 @@ impl http::Site for Shared {
     fn is_healthy(&self) -> bool {
         self.report().is_none_or(|report| probe::now().since(report.analysis.snapshot.time) < UNHEALTHY_AFTER)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -15,9 +15,9 @@ pub use breakdown::{Amount, Breakdown, Leak, Origin};
 use policy::Policy;
 use producers::{Catalogue, Producer};
 pub use totals::{Share, Totals};
-use verdicts::{Candidate, Judgement, KernelAnswer, Sightings, Verdicts};
+use verdicts::{Candidate, Examined, History, Judgement, Verdicts};
 
-use crate::model::{Inventory, Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
+use crate::model::{Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
 
 /// A snapshot with all that follows from it.
 #[derive(Clone)]
@@ -32,12 +32,17 @@ pub struct Ledger {
     pub totals: Totals,
     pub breakdown: Breakdown,
     pub verdicts: Verdicts,
-    pub sightings: Arc<Sightings>,
+    pub history: Arc<History>,
     pub catalogue: Arc<Catalogue>,
     pub policy: Arc<Policy>,
 }
 
 impl Analysis {
+    /// The ledger must be of the snapshot's inventory.
+    pub fn new(snapshot: Snapshot, ledger: Arc<Ledger>) -> Self {
+        Self { limits: limits::of(&snapshot), snapshot, ledger }
+    }
+
     pub fn segments(&self) -> impl Iterator<Item = (&Segment, &Judgement)> {
         self.snapshot.inventory.segments.iter().zip(&self.ledger.verdicts.by_segment)
     }
@@ -73,46 +78,23 @@ impl Analysis {
 }
 
 /// Analyses one snapshot after another, and remembers what only watching can tell.
+#[derive(Clone)]
 pub struct Analyst {
     pub catalogue: Arc<Catalogue>,
     pub policy: Arc<Policy>,
-    pub sightings: Arc<Sightings>,
-    latest: Option<(Arc<Inventory>, Arc<Ledger>)>,
+    pub history: Arc<History>,
 }
 
 impl Analyst {
-    pub fn new(catalogue: Catalogue, policy: Policy, sightings: Arc<Sightings>) -> Self {
-        Self { catalogue: catalogue.into(), policy: policy.into(), sightings, latest: None }
-    }
-
-    /// Takes another's word for what has been seen, so the same inventory is judged afresh.
-    pub fn believe(&mut self, sightings: Sightings) {
-        (self.sightings, self.latest) = (sightings.into(), None);
-    }
-
     /// `ask_kernel` answers for each candidate that has passed every other test.
     pub fn analyse(
-        &mut self,
+        &self,
         snapshot: Snapshot,
-        ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<KernelAnswer>,
+        ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<Examined>,
     ) -> Analysis {
-        let ledger = match self.latest.take().filter(|(inventory, _)| Arc::ptr_eq(inventory, &snapshot.inventory)) {
-            Some((_, ledger)) => ledger,
-            None => {
-                let (verdicts, sightings) =
-                    verdicts::judge(&snapshot, &self.catalogue, &self.policy, &self.sightings, ask_kernel);
-                self.sightings = sightings.into();
-                Arc::new(Ledger {
-                    totals: Totals::of(&snapshot.inventory),
-                    breakdown: Breakdown::of(&snapshot.inventory, &verdicts),
-                    verdicts,
-                    sightings: self.sightings.clone(),
-                    catalogue: self.catalogue.clone(),
-                    policy: self.policy.clone(),
-                })
-            }
-        };
-        self.latest = Some((snapshot.inventory.clone(), ledger.clone()));
-        Analysis { limits: limits::of(&snapshot), snapshot, ledger }
+        let Self { catalogue, policy, history } = self.clone();
+        let verdicts = verdicts::judge(&snapshot, &catalogue, &policy, &history, ask_kernel);
+        let (totals, breakdown) = (Totals::of(&snapshot.inventory), Breakdown::of(&snapshot.inventory, &verdicts));
+        Analysis::new(snapshot, Arc::new(Ledger { totals, breakdown, verdicts, history, catalogue, policy }))
     }
 }

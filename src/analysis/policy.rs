@@ -3,31 +3,36 @@
 use std::time::Duration;
 
 use super::producers::{Collected, Producer};
-use crate::config::{Action, Gc, Rule};
-use crate::model::{Uid, WorkloadId};
+use crate::config::{Action, Gc, Glob, Rule};
+use crate::model::{Mount, Snapshot, Uid, Usage, WorkloadId, WorkloadKind};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub settings: Gc,
     /// Given on the command line: it replaces the built-in ages, and no rule goes below it.
     pub min_age: Option<Duration>,
+    /// Other policies in force on the node, each with whose it is. What they protect is kept too.
+    pub others: Vec<(String, Policy)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RuleId {
     /// By its position in the config.
     Configured(u16),
+    /// The same, in one of the other policies.
+    Other(u8, u16),
     UnderPressure,
     Default,
 }
 
 /// What rules can ask about an object.
+#[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub producer: &'a Producer,
     pub name: &'a str,
     pub uid: Uid,
     pub user: Option<&'a str>,
-    pub mount: &'a str,
+    pub mount: Option<&'a Mount>,
     pub workload: Option<&'a WorkloadId>,
     /// How full its mount is, from 0 to 1.
     pub pressure: f64,
@@ -47,11 +52,23 @@ pub enum Decision {
 
 impl Policy {
     pub fn new(settings: &Gc) -> Self {
-        Self { settings: settings.clone(), min_age: None }
+        Self { settings: settings.clone(), min_age: None, others: Vec::new() }
+    }
+
+    pub fn decide(&self, subject: &Subject) -> Decision {
+        let of_others = self.others.iter().zip(0..).find_map(|((_, other), index)| match other.decide(subject) {
+            Decision::Protect(RuleId::Configured(rule)) => Some(Decision::Protect(RuleId::Other(index, rule))),
+            Decision::Undecided(RuleId::Configured(rule)) => Some(Decision::Undecided(RuleId::Other(index, rule))),
+            _ => None,
+        });
+        match self.decide_alone(subject) {
+            own @ Decision::Collect { .. } => of_others.unwrap_or(own),
+            own => own,
+        }
     }
 
     /// The first rule that matches decides, and the built-in rules come last.
-    pub fn decide(&self, subject: &Subject) -> Decision {
+    fn decide_alone(&self, subject: &Subject) -> Decision {
         let collected = subject.producer.collected;
         if collected == Collected::Never {
             return Decision::NotCovered;
@@ -89,17 +106,28 @@ impl Policy {
     pub fn rule_name(&self, id: RuleId) -> String {
         match id {
             RuleId::Configured(index) => format!("rule {}", index + 1),
+            RuleId::Other(policy, index) => format!("rule {} of {}", index + 1, self.others[usize::from(policy)].0),
             RuleId::UnderPressure => "the pressure rule".into(),
             RuleId::Default => "the default rule".into(),
         }
     }
 
-    pub fn is_for_pressure(&self, id: RuleId) -> bool {
-        match id {
-            RuleId::Configured(index) => self.settings.rules[usize::from(index)].pressure.is_some(),
-            id => id == RuleId::UnderPressure,
-        }
+    /// The least pressure at which some rule begins to apply.
+    pub fn lowest_pressure(&self) -> f64 {
+        let of_rules = self.settings.rules.iter().filter_map(|rule| rule.pressure);
+        of_rules.map(|pressure| pressure.0).fold(self.settings.pressure.0, f64::min)
     }
+}
+
+/// How full a mount is: of its bytes, its inodes, or the memory that its workload may use.
+pub fn pressure(mount: &Mount, snapshot: &Snapshot) -> f64 {
+    let own = snapshot
+        .workloads
+        .iter()
+        .filter(|workload| mount.workload.as_ref().is_some_and(|id| id.same_job(&workload.id)));
+    let memory_limit = own.filter_map(|workload| workload.tightest.as_ref()?.limit_bytes).min();
+    let of_memory = mount.bytes.zip(memory_limit).map(|(bytes, limit)| Usage { limit, ..bytes });
+    [mount.bytes, mount.inodes, of_memory].into_iter().flatten().map(Usage::ratio).fold(0.0, f64::max)
 }
 
 /// `None` when that depends on something unknown.
@@ -107,31 +135,46 @@ fn applies(rule: &Rule, subject: &Subject) -> Option<bool> {
     let conditions = [
         Some(rule.producer.allows(|producer| producer.eq_ignore_ascii_case(&subject.producer.name))),
         Some(rule.name.allows(|name| name.matches(subject.name))),
-        Some(rule.mount.allows(|mount| mount.matches(subject.mount))),
+        rule.mount.may_allow(|pattern| subject.mount.map_or(Some(false), |mount| matches_mount(pattern, mount))),
         Some(rule.pressure.is_none_or(|pressure| subject.pressure >= pressure.0)),
         rule.user.may_allow(|user| user.is(subject.uid, subject.user)),
-        rule.workload.may_allow(|workload| Some(workload.matches_workload(subject.workload?))),
+        rule.workload.may_allow(|pattern| matches_workload(pattern, subject.workload?)),
     ];
     if conditions.contains(&Some(false)) { Some(false) } else { conditions.iter().all(Option::is_some).then_some(true) }
 }
 
+/// A mount's id begins with its workload's name.
+fn matches_mount(pattern: &Glob, mount: &Mount) -> Option<bool> {
+    let may_be_renamed = !pattern.as_str().starts_with('/') && mount.workload.as_ref().is_some_and(|id| !id.is_named());
+    if pattern.matches(&mount.id) { Some(true) } else { (!may_be_renamed).then_some(false) }
+}
+
+fn matches_workload(pattern: &Glob, id: &WorkloadId) -> Option<bool> {
+    // A container's name has no slash.
+    let may_be_container = id.kind == WorkloadKind::Pod && id.container.is_empty() && !pattern.as_str().contains('/');
+    if pattern.matches_workload(id) { Some(true) } else { (id.is_named() && !may_be_container).then_some(false) }
+}
+
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::config::Config;
-    use crate::model::WorkloadKind;
+    use crate::model::{CgroupMemory, Workload};
 
     fn decide(config: &str, name: &str, change: impl FnOnce(&mut Subject, &mut Policy)) -> Decision {
         let config = Config::parse(config).unwrap();
         let (catalogue, mut policy) = (config.catalogue(), Policy::new(&config.gc));
-        let workload = WorkloadId::new(WorkloadKind::Pod, "vision/train-7");
+        let workload = WorkloadId { pod: "train-7".into(), ..WorkloadId::new(WorkloadKind::Pod, "vision/train-7") };
+        let mount = Mount { id: "/dev/shm".into(), ..Mount::default() };
         let producer = catalogue.get(catalogue.recognise(name.as_bytes()));
         let mut subject = Subject {
             producer,
             name,
             uid: 1000,
             user: None,
-            mount: "/dev/shm",
+            mount: Some(&mount),
             workload: Some(&workload),
             pressure: 0.0,
         };
@@ -197,6 +240,47 @@ mod tests {
             decide(&rule("action = 'collect'\nmin_age = 0"), "torch_1_2", unknown),
             collect(RuleId::Default, 600)
         );
+    }
+
+    #[test]
+    fn a_workload_whose_name_was_not_found_may_be_the_protected_one() {
+        let unnamed: &_ = Box::leak(Box::new(Arc::new(WorkloadId::new(WorkloadKind::Container, "0123456789ab"))));
+        let mount: &_ = Box::leak(Box::new(Mount { workload: Some(Arc::clone(unnamed)), ..Mount::default() }));
+        for (condition, expected) in [
+            ("workload = 'web'", Decision::Undecided(RuleId::Configured(0))),
+            ("mount = 'web:*'", Decision::Undecided(RuleId::Configured(0))),
+            ("mount = '/dev/shm'", collect(RuleId::Default, 600)),
+        ] {
+            let rule = format!("[[gc.rules]]\naction = 'protect'\n{condition}");
+            let decision = decide(&rule, "torch_1_2", |subject, _| {
+                (subject.workload, subject.mount) = (Some(&**unnamed), Some(mount))
+            });
+            assert_eq!(decision, expected, "{condition}");
+        }
+    }
+
+    #[test]
+    fn another_policy_can_protect_but_not_collect() {
+        let beside = |rule: &str| {
+            let other = Policy::new(&Config::parse(&format!("[[gc.rules]]\n{rule}")).unwrap().gc);
+            move |_: &mut Subject, policy: &mut Policy| policy.others.push(("the agent".into(), other))
+        };
+        assert_eq!(decide("", "torch_1_2", beside("action = 'protect'")), Decision::Protect(RuleId::Other(0, 0)));
+        assert_eq!(
+            decide("", "psm_01234567", beside("action = 'collect'\nproducer = 'python-shm'")),
+            Decision::NotCovered
+        );
+    }
+
+    #[test]
+    fn a_mount_larger_than_its_pods_memory_is_under_pressure_sooner() {
+        let id = Arc::new(WorkloadId::new(WorkloadKind::Pod, "a/b"));
+        let mount =
+            Mount { workload: Some(id.clone()), bytes: Some(Usage { used: 60, limit: 1000 }), ..Mount::default() };
+        let tightest = Some(Arc::new(CgroupMemory { limit_bytes: Some(100), ..Default::default() }));
+        let snapshot =
+            Snapshot { workloads: vec![Workload { id, tightest, ..Default::default() }], ..Snapshot::default() };
+        assert_eq!((pressure(&mount, &Snapshot::default()), pressure(&mount, &snapshot)), (0.06, 0.6));
     }
 
     #[test]

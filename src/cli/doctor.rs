@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
+use super::in_effect::InEffect;
 use super::options::{JsonFlag, ScanFlags};
 use super::output::{self, HEADING};
 use super::sight::{self, OutOfSight};
@@ -45,8 +46,8 @@ struct Report {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args.scan.config.load()?;
-    let (analysis, piles) = watch(args.scan.monitor_with(&config)?)?;
+    let in_effect = InEffect::load(&args.scan.config)?;
+    let (analysis, piles) = watch(args.scan.monitor(&in_effect)?)?;
     let mut here = machine::measure(&Log::default());
     args.place.apply(&mut here);
     if here.is_root {
@@ -60,7 +61,7 @@ pub fn run(args: Args) -> Outcome {
     let missing_features = machine::missing_features(has_bpf);
     let outlooks = client::outlooks().unwrap_or_default();
     let mut findings = Checkup { analysis: &analysis, here: &here, piles: &piles, outlooks: &outlooks }.findings();
-    findings.extend(diagnosis::agent_trouble(agent.as_ref(), config.gc.mode, Rights::own(), &missing_features));
+    findings.extend(diagnosis::agent_trouble(agent.as_ref(), &in_effect.config.gc, Rights::own(), &missing_features));
     let (probe, blind_spots) = (analysis.snapshot.probe.clone(), sight::blind_spots(&analysis.snapshot));
     let report = Report { findings, probe, blind_spots, missing_features, agent };
     if args.json.json {

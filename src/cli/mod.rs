@@ -7,6 +7,7 @@ mod failure;
 mod filters;
 mod findings;
 mod gc;
+mod in_effect;
 mod incidents;
 mod ls;
 mod manual;

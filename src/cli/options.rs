@@ -1,12 +1,12 @@
 //! Flags that several commands share.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use super::failure::Failure;
+use super::in_effect::InEffect;
 use crate::agent::client;
 use crate::analysis::Analysis;
-use crate::analysis::verdicts::Verdict;
+use crate::analysis::verdicts::{History, KernelAnswer, Reason, Verdict};
 use crate::config::{Config, ConfigSource};
 use crate::monitor::Monitor;
 use crate::probe::ProbeChoice;
@@ -67,27 +67,32 @@ pub struct ScanFlags {
 }
 
 impl ScanFlags {
-    pub fn monitor(&self) -> Result<Monitor, Failure> {
-        self.monitor_with(&self.config.load()?)
+    pub fn monitor(&self, in_effect: &InEffect) -> Result<Monitor, Failure> {
+        let mut monitor = self.monitor_with(&in_effect.config)?;
+        monitor.analyst.policy = in_effect.policy().into();
+        Ok(monitor)
     }
 
     pub fn monitor_with(&self, config: &Config) -> Result<Monitor, Failure> {
-        Monitor::new(config, self.probe, Arc::default()).map_err(Failure::failed)
+        Monitor::new(config, self.probe, History::default()).map_err(Failure::failed)
     }
 
     /// Everything, read now. Where that leaves a verdict open, a running agent may have seen more.
     pub fn scan(&self) -> Result<Analysis, Failure> {
-        let mut monitor = self.monitor()?;
+        let mut monitor = self.monitor(&InEffect::load(&self.config)?)?;
         let analysis = monitor.scan().map_err(Failure::failed)?;
         Ok(Self::with_the_agents_help(&mut monitor, analysis))
     }
 
     pub fn with_the_agents_help(monitor: &mut Monitor, analysis: Analysis) -> Analysis {
         let has = |verdict| analysis.ledger.breakdown.with_verdict(verdict).count > 0;
-        let is_open = [Verdict::Waiting, Verdict::Orphan, Verdict::Unknown].into_iter().any(has);
-        match is_open.then(client::sightings).flatten() {
-            Some(sightings) => monitor.reconsider(analysis, sightings),
-            None => analysis,
-        }
+        let is_ambiguous =
+            || analysis.segments().any(|(_, one)| one.reason == Reason::Kernel(KernelAnswer::AmbiguousName));
+        let is_open = [Verdict::Waiting, Verdict::Orphan, Verdict::Unknown].into_iter().any(has) || is_ambiguous();
+        let Some(history) = is_open.then(client::object_history).and_then(Result::ok).flatten() else {
+            return analysis;
+        };
+        monitor.analyst.history = history.into();
+        monitor.reconsider(analysis)
     }
 }

@@ -23,6 +23,7 @@ use nix::sys::signal::Signal;
 use ratatui::crossterm::event::KeyEvent;
 
 use super::failure::{Failure, Outcome};
+use super::in_effect::InEffect;
 use super::options::ScanFlags;
 use crate::text;
 use cells::Glyphs;
@@ -59,7 +60,7 @@ fn parse_interval(given: &str) -> Result<Duration, String> {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args.scan.config.load()?;
+    let in_effect = InEffect::load(&args.scan.config)?;
     if !io::stdout().is_terminal() {
         return Err(Failure::usage("top needs a terminal. For a file or a pipe use `shmwarden status` or `ps`."));
     }
@@ -67,7 +68,7 @@ pub fn run(args: Args) -> Outcome {
     let trouble = |error: io::Error| Failure::failed(format!("cannot use the terminal: {error}"));
     // Before any other thread starts, since each inherits the blocked signals.
     screen::send_signals(sender.clone()).map_err(trouble)?;
-    let feed = Feed::new(args.scan.monitor_with(&config)?);
+    let feed = Feed::new(args.scan.monitor(&in_effect)?);
     let mut screen = Screen::open().map_err(trouble)?;
     screen::send_keys(sender.clone());
     std::thread::spawn(move || feed.run(args.interval, &sender));

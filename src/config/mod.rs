@@ -2,6 +2,7 @@
 
 mod document;
 mod file;
+mod protect;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,6 @@ use serde::{Deserialize, Serialize};
 pub use values::{Glob, ListenAddress, Ratio, Size, Span, User};
 
 use crate::analysis::producers::Catalogue;
-use crate::probe::{self, ProbeChoice};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -129,17 +129,5 @@ impl Default for Gc {
 impl Config {
     pub fn catalogue(&self) -> Catalogue {
         Catalogue::new(self.producers.iter().map(AddedProducer::to_producer))
-    }
-
-    pub fn probe_options(&self) -> probe::Options {
-        probe::Options {
-            probe: ProbeChoice::Auto,
-            extra_mounts: self.scan.extra_mounts.clone(),
-            docker_roots: self.scan.docker_roots.clone(),
-            libraries: self.catalogue().libraries().to_vec(),
-            max_files_per_user: self.scan.max_files_per_user,
-            inventory_interval: self.scan.inventory_interval.0,
-            cpu_share: self.scan.cpu_percent / 100.0,
-        }
     }
 }

@@ -6,10 +6,11 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::values::{AnyOf, as_text, keywords};
-use super::{Config, GcMode, Glob, Ratio, Span, User};
-use crate::analysis::producers::{Catalogue, Collected, Custodian, Producer};
+use super::{Config, GcMode, Glob, Ratio, Span, User, protect};
+use crate::analysis::producers::{Catalogue, Collected, Custodians, Producer};
 
 const MOST_ENTRIES: usize = 1000;
+const MAX_PATTERN_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -67,14 +68,15 @@ pub struct AddedProducer {
 impl AddedProducer {
     pub fn to_producer(&self) -> Producer {
         let mut producer = Producer::new(&self.name, &self.pattern);
-        let by_command = self.custodian_command.0.iter().cloned().map(Custodian::Command);
-        producer.custodians =
-            by_command.chain(self.custodian_argument.0.iter().cloned().map(Custodian::Argument)).collect();
+        let (commands, arguments) = (self.custodian_command.0.clone(), self.custodian_argument.0.clone());
+        if !(commands.is_empty() && arguments.is_empty()) {
+            producer.custodians = Custodians::Programs { commands, arguments };
+        }
         producer.folder = self.folder;
         producer.mode = self.mode.map_or(if self.folder { 0o755 } else { 0o600 }, |mode| mode.0);
         producer.collected = if self.collect { Collected::ByDefault } else { Collected::OnRequest };
         producer.caution = "its entry in the config does not say collect = true";
-        producer.creator_library = self.creator_library.clone();
+        producer.creator_libraries.extend(self.creator_library.clone());
         producer
     }
 
@@ -132,6 +134,9 @@ impl Config {
                 return Some((key.into(), format!("expected at most {MOST_ENTRIES} entries")));
             }
         }
+        if self.producers.iter().map(|producer| producer.pattern.len()).sum::<usize>() > MAX_PATTERN_BYTES {
+            return Some(("producers".into(), "expected at most 64 KiB of patterns in all".into()));
+        }
         let built_in = Catalogue::new([]);
         for (index, producer) in self.producers.iter().enumerate() {
             if let Some((key, message)) = producer.fault(&built_in) {
@@ -160,9 +165,10 @@ impl Config {
                 warnings.push(format!("rule {number} names the user \"{user}\", whom this machine does not know"));
             }
         }
+        warnings.extend(self.protect_warnings());
         for added in &self.producers {
-            let matches =
-                |name: &str| Producer::compile(&added.pattern).is_ok_and(|regex| regex.is_match(name.as_bytes()));
+            let regex = Producer::compile(&added.pattern);
+            let matches = |name: &str| regex.as_ref().is_ok_and(|regex| regex.is_match(name.as_bytes()));
             if ["torch_model.pt", "imagenet", "x"].into_iter().any(matches) {
                 warnings.push(format!(
                     "the pattern of producer \"{}\" matches everything or nearly, so it claims users' data",
@@ -185,6 +191,9 @@ fn rule_fault(rule: &Rule, catalogue: &Catalogue) -> Option<(&'static str, Strin
             "min_age",
             "a protect rule keeps for ever; to keep for a time, use action = \"collect\" with this min_age".into(),
         ));
+    }
+    if let Some(fault) = (rule.action == Action::Protect).then(|| protect::fault(rule)).flatten() {
+        return Some(fault);
     }
     let message = rule.producer.0.iter().find_map(|name| match catalogue.named(name) {
         Err(message) => Some(message),

@@ -205,6 +205,10 @@ as_text!(ListenAddress, "an address such as \"127.0.0.1:10746\"");
 pub struct Glob(glob::Pattern);
 
 impl Glob {
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+
     /// A name such as LSF's `42[2]` also matches itself.
     pub fn matches(&self, text: &str) -> bool {
         self.0.as_str() == text || self.0.matches(text)
@@ -289,7 +293,7 @@ impl<T> AnyOf<T> {
         self.0.is_empty()
     }
 
-    pub fn allows(&self, matches: impl Fn(&T) -> bool) -> bool {
+    pub fn allows(&self, matches: impl FnMut(&T) -> bool) -> bool {
         self.is_empty() || self.0.iter().any(matches)
     }
 

@@ -1,5 +1,6 @@
 //! The audit log: a JSON line before each removal, and one after. `docs/safety.md` has the format.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 use super::Outcome;
 use super::target::Target;
 use crate::analysis::Analysis;
-use crate::analysis::verdicts::{Candidate, Shape};
+use crate::analysis::verdicts::{Candidate, Exclusion, Shape};
 use crate::{paths, probe};
 
 const VERSION: u32 = 1;
@@ -188,6 +189,8 @@ fn grounds(orphan: &Candidate, analysis: &Analysis) -> Value {
         Shape::Folder(_) => "folder",
         Shape::Sysv(_) => "sysv",
     };
+    let mut excluded: BTreeMap<Exclusion, u32> = BTreeMap::new();
+    orphan.exclusions.iter().for_each(|&why| *excluded.entry(why).or_default() += 1);
     json!({
         "shape": shape,
         "files": object.members().len(),
@@ -196,7 +199,9 @@ fn grounds(orphan: &Candidate, analysis: &Analysis) -> Value {
             "view": view,
             "processes_read": snapshot.processes.len(),
             "dead_creator_pid": object.creator,
-            "custodians_of_other_workloads": orphan.custodians_cleared,
+            "custodians_of_other_workloads": orphan.custodians_of_other_workloads,
+            "custodians_excluded": excluded,
+            "content_checked": orphan.content.is_some(),
             "born": object.facts.born.rfc3339(),
             "age_seconds": snapshot.time.wall.since(object.facts.touched).as_secs(),
             "min_age_seconds": orphan.min_age.as_secs(),

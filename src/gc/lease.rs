@@ -1,7 +1,7 @@
 //! Write leases. The kernel grants one only while no other open file description exists, which
 //! covers mappings, descriptors in flight on a socket, and processes that /proc does not show.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::libc;
@@ -29,6 +29,12 @@ impl Lease {
     /// Whether nobody has tried to open the file since the lease was taken.
     pub fn is_unbroken(&self) -> bool {
         fcntl(&self.0, libc::F_GETLEASE, 0) == Ok(libc::F_WRLCK)
+    }
+}
+
+impl AsFd for Lease {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -10,11 +10,10 @@ use super::error::{GcError, Stage};
 use super::examiner::open_root;
 use super::removal::{self, NotRemoved};
 use super::target::Contents;
-use super::{proof, sysv};
+use super::{plan, privileges, proof, sysv};
 use crate::analysis::verdicts::{Candidate, KernelAnswer};
 use crate::analysis::{Amount, Analysis};
-use crate::config::Gc;
-use crate::model::{Device, HashSet};
+use crate::model::{Device, Mount};
 use crate::probe::ProbeError;
 use crate::probe::guard::Guard;
 use crate::text;
@@ -69,29 +68,9 @@ pub struct Pass {
 impl Pass {
     /// What a pass would do with this analysis.
     pub fn planned(analysis: Analysis, wanted: impl Fn(&Candidate, &Analysis) -> bool) -> Self {
-        let mut ration = Ration::new(&analysis.ledger.policy.settings);
-        let orphans = &analysis.ledger.verdicts.orphans;
-        let unwanted_groups: HashSet<_> = orphans
-            .iter()
-            .filter(|orphan| !wanted(orphan, &analysis))
-            .filter_map(|orphan| orphan.object.group_key())
-            .collect();
-        let mut begun_groups = HashSet::default();
-        let plan = |orphan: &Candidate| {
-            let group = orphan.object.group_key();
-            if !wanted(orphan, &analysis) || group.as_ref().is_some_and(|group| unwanted_groups.contains(group)) {
-                return None;
-            }
-            // A group that is begun is finished, whatever the limits.
-            if ration.take(orphan.object.facts.allocated_bytes)
-                || group.as_ref().is_some_and(|group| begun_groups.contains(group))
-            {
-                begun_groups.extend(group);
-                return Some(Outcome::WouldRemove);
-            }
-            Some(Outcome::Deferred)
-        };
-        let outcomes = orphans.iter().map(plan).collect();
+        let ledger = &analysis.ledger;
+        let outcomes =
+            plan::plan(&ledger.verdicts.orphans, &ledger.policy.settings, |orphan| wanted(orphan, &analysis));
         Self { analysis, outcomes, error: None, unrestored: Vec::new() }
     }
 
@@ -122,33 +101,6 @@ impl Pass {
     }
 }
 
-/// What one pass may still remove.
-struct Ration {
-    objects: usize,
-    bytes: u64,
-    untouched: bool,
-}
-
-impl Ration {
-    fn new(settings: &Gc) -> Self {
-        let objects = Some(settings.max_objects_per_pass).filter(|&most| most > 0).unwrap_or(usize::MAX);
-        Self {
-            objects,
-            bytes: Some(settings.max_bytes_per_pass.0).filter(|&most| most > 0).unwrap_or(u64::MAX),
-            untouched: true,
-        }
-    }
-
-    /// The first object always goes, or one larger than the limit never would.
-    fn take(&mut self, bytes: u64) -> bool {
-        let fits = std::mem::take(&mut self.untouched) || (self.objects > 0 && bytes <= self.bytes);
-        if fits {
-            (self.objects, self.bytes) = (self.objects - 1, self.bytes.saturating_sub(bytes));
-        }
-        fits
-    }
-}
-
 #[derive(Default)]
 pub struct Collector {
     guard: Guard<Device>,
@@ -176,11 +128,12 @@ impl Collector {
         }
         let mut pass = Pass { unrestored, ..Pass::planned(analysis, wanted) };
         let orphans = &pass.analysis.ledger.verdicts.orphans;
-        let mut due: Vec<usize> =
+        let due: Vec<usize> =
             (0..orphans.len()).filter(|&index| pass.outcomes[index] == Some(Outcome::WouldRemove)).collect();
         due.iter().for_each(|&index| pass.outcomes[index] = Some(Outcome::Deferred));
         let device = |&index: &usize| orphans[index].object.id.device;
-        due.sort_by_key(device);
+        let mut due = plan::in_turns(due, |index| &orphans[index]);
+        due.chunks_mut(BATCH * 16).for_each(|turns| turns.sort_by_key(device));
 
         for batch in due.chunk_by(|a, b| device(a) == device(b)).flat_map(|on_one_mount| on_one_mount.chunks(BATCH)) {
             if self.stop.load(Ordering::Relaxed) {
@@ -210,14 +163,17 @@ impl Collector {
             };
         let subjects: Vec<_> = intents.iter().map(|intent| intent.subject().clone()).collect();
         let device = orphans[0].object.id.device;
-        let outcomes = match self.open(device, analysis) {
-            // Leases and renames on tmpfs cannot hang. The thread is for entering IPC namespaces.
-            Some(root) => std::thread::scope(|scope| {
-                let remove_all = || intents.iter().map(|intent| remove(&root, intent)).collect();
-                std::thread::Builder::new().spawn_scoped(scope, remove_all).ok()?.join().ok()
-            }),
-            None => None,
-        };
+        // Leases and renames on tmpfs cannot hang.
+        let outcomes = self.open(device, analysis).and_then(|root| {
+            let remove_all = || intents.iter().map(|intent| remove(&root, intent)).collect();
+            match intents[0].target.contents {
+                // A thread that enters an IPC namespace stays there.
+                Contents::Sysv(_) => std::thread::scope(|scope| {
+                    std::thread::Builder::new().spawn_scoped(scope, remove_all).ok()?.join().ok()
+                }),
+                _ => Some(remove_all()),
+            }
+        });
         let outcomes: Vec<_> =
             outcomes.unwrap_or_else(|| vec![Outcome::Failed("its mount did not answer".into()); orphans.len()]);
         let recorded = log.conclude(subjects.iter().zip(&outcomes));
@@ -233,7 +189,9 @@ impl Collector {
     /// Gives set-aside objects their names back. Returns whether there were any.
     fn repair(&mut self, analysis: &Analysis, log: &AuditLog, unrestored: &mut Vec<String>) -> io::Result<bool> {
         let mut restored = 0;
-        for mount in analysis.snapshot.mounts.iter().filter(|mount| mount.is_scratch_space()) {
+        let listings = &analysis.snapshot.inventory.listings;
+        let has_set_aside = |mount: &&Mount| listings.get(&mount.device).is_some_and(|listing| listing.has_set_aside);
+        for mount in analysis.snapshot.mounts.iter().filter(|mount| mount.is_scratch_space()).filter(has_set_aside) {
             let Some(Ok(root)) = self.open(mount.device, analysis) else { continue };
             let set_aside = removal::find_set_aside(&root).unwrap_or_default();
             if set_aside.is_empty() {
@@ -270,17 +228,17 @@ fn remove(root: &Result<OwnedFd, KernelAnswer>, intent: &Intent) -> Outcome {
     let target = &intent.target;
     let removed = match (&target.contents, root) {
         (&Contents::Sysv(member), _) => sysv::remove(&target.entry, member, intent),
-        (_, Ok(root)) => {
-            proof::prove(root, target).map_err(NotRemoved::Kept).and_then(|proven| removal::remove(proven, intent))
-        }
+        (_, Ok(root)) => proof::prove(root, target, &mut None)
+            .map_err(NotRemoved::Kept)
+            .and_then(|proven| removal::remove(proven, intent)),
         (_, Err(answer)) => Err(NotRemoved::Kept(*answer)),
     };
     match removed {
         Ok(()) => Outcome::Removed,
         Err(NotRemoved::Kept(answer)) => Outcome::Kept(answer),
-        Err(NotRemoved::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => Outcome::Failed(
-            "removing another user's objects takes CAP_FOWNER and CAP_DAC_OVERRIDE; under systemd, add the enforce.conf drop-in".into(),
-        ),
+        Err(NotRemoved::Failed(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Outcome::Failed(privileges::Privilege::to_remove(matches!(target.contents, Contents::Sysv(_))).advice())
+        }
         Err(NotRemoved::Failed(error)) => Outcome::Failed(error.to_string()),
     }
 }

@@ -2,7 +2,60 @@
 
 use rustix::thread::CapabilitySet;
 
+use crate::analysis::verdicts::{Object, Shape};
+use crate::config::{Action, Gc};
 use crate::model::Uid;
+
+/// What removing another user's object needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Privilege {
+    capability: CapabilitySet,
+    capability_name: &'static str,
+    objects: &'static str,
+    drop_in: &'static str,
+}
+
+impl Privilege {
+    const FILES: Self = Self {
+        capability: CapabilitySet::FOWNER,
+        capability_name: "CAP_FOWNER",
+        objects: "files",
+        drop_in: "enforce.conf",
+    };
+    const SYSV: Self = Self {
+        capability: CapabilitySet::SYS_ADMIN,
+        capability_name: "CAP_SYS_ADMIN",
+        objects: "System V segments",
+        drop_in: "sys-admin.conf",
+    };
+
+    pub fn to_remove(is_sysv: bool) -> Self {
+        if is_sysv { Self::SYSV } else { Self::FILES }
+    }
+
+    /// For a removal that was denied.
+    pub fn advice(self) -> String {
+        let Self { objects, drop_in, .. } = self;
+        format!("permission denied; under systemd, the {drop_in} drop-in allows removing other users' {objects}")
+    }
+
+    pub fn problem(self) -> String {
+        let Self { capability_name, objects, .. } = self;
+        format!("gc.mode is \"enforce\", but without {capability_name} the agent cannot remove other users' {objects}")
+    }
+
+    /// Grants it to the agent under systemd.
+    pub fn command(self) -> String {
+        let from_tarball = std::env::current_exe().is_ok_and(|binary| binary.starts_with("/usr/local"));
+        let prefix = if from_tarball { "/usr/local" } else { "/usr" };
+        format!(
+            "mkdir -p /etc/systemd/system/shmwarden.service.d && \
+             ln -s {prefix}/share/shmwarden/systemd/{} /etc/systemd/system/shmwarden.service.d/ && \
+             systemctl daemon-reload && systemctl restart shmwarden",
+            self.drop_in
+        )
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Rights {
@@ -16,23 +69,20 @@ impl Rights {
         Self { uid: rustix::process::geteuid().as_raw(), capabilities }
     }
 
-    pub fn may_remove_objects_of(self, owner: Uid) -> bool {
-        owner == self.uid || self.capabilities.contains(CapabilitySet::FOWNER)
+    pub fn may_remove(self, object: &Object) -> bool {
+        let needed = Privilege::to_remove(matches!(object.shape, Shape::Sysv(_)));
+        object.facts.uid == self.uid || self.capabilities.contains(needed.capability)
     }
 
-    /// What is missing, if it can prove other users' orphans and not remove them. An ordinary user
-    /// can do neither, and lacks nothing to collect their own.
-    pub fn shortfall(self) -> Option<String> {
-        if !self.capabilities.contains(CapabilitySet::LEASE) || self.capabilities.contains(CapabilitySet::FOWNER) {
-            return None;
-        }
-        let from_tarball = std::env::current_exe().is_ok_and(|binary| binary.starts_with("/usr/local"));
-        let prefix = if from_tarball { "/usr/local" } else { "/usr" };
-        Some(format!(
-            "gc.mode is \"enforce\", but without CAP_FOWNER the agent cannot remove other users' objects; under systemd, \
-             run: mkdir -p /etc/systemd/system/shmwarden.service.d && \
-             ln -s {prefix}/share/shmwarden/systemd/enforce.conf /etc/systemd/system/shmwarden.service.d/ && \
-             systemctl daemon-reload && systemctl restart shmwarden",
-        ))
+    /// What is missing, if it can prove other users' orphans and not remove all that the policy
+    /// collects. An ordinary user can do neither, and lacks nothing to collect their own.
+    pub fn missing(self, settings: &Gc) -> Option<Privilege> {
+        let mut collected =
+            settings.rules.iter().filter(|rule| rule.action == Action::Collect).flat_map(|rule| &rule.producer.0);
+        let for_sysv = collected.any(|producer| producer.eq_ignore_ascii_case("sysv")).then_some(Privilege::SYSV);
+        let mut needed = [Privilege::FILES].into_iter().chain(for_sysv);
+        needed
+            .find(|needed| !self.capabilities.contains(needed.capability))
+            .filter(|_| self.capabilities.contains(CapabilitySet::LEASE))
     }
 }

@@ -1,4 +1,5 @@
-//! Test 7: the kernel confirms that the very file that was judged is open nowhere.
+//! Test 7: the kernel confirms that the very file that was judged is open nowhere. Under that
+//! lease, the few bytes are read that show whether its producer wrote it.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,8 +9,9 @@ use rustix::io::Errno;
 
 use super::lease::{self, Lease};
 use super::target::{Contents, Entry, Target};
+use crate::analysis::producers::{Content, ContentTest, Sample};
 use crate::analysis::verdicts::KernelAnswer;
-use crate::model::FileFacts;
+use crate::model::{FileFacts, WallTime};
 use crate::probe::sys::{self, FileStatus};
 
 /// An object that nobody has open. Dropping it releases the leases.
@@ -21,7 +23,12 @@ pub struct Proven<'a> {
     leases: Vec<Lease>,
 }
 
-pub fn prove<'a>(root: &'a OwnedFd, target: &'a Target) -> Result<Proven<'a>, KernelAnswer> {
+/// `accessed` is set if reading the content has moved the file's access time.
+pub fn prove<'a>(
+    root: &'a OwnedFd,
+    target: &'a Target,
+    accessed: &mut Option<WallTime>,
+) -> Result<Proven<'a>, KernelAnswer> {
     let (folder, leases) = match &target.contents {
         Contents::Folder(files) => {
             let folder = sys::open_folder(root, target.entry.name.bytes()).map_err(|error| answer_for(&error))?;
@@ -35,6 +42,16 @@ pub fn prove<'a>(root: &'a OwnedFd, target: &'a Target) -> Result<Proven<'a>, Ke
         }
         _ => (None, vec![lease_file(root, &target.entry)?]),
     };
+    if let Contents::File(Some(expected)) = target.contents {
+        let content = read_content(&leases[0], &target.entry, expected.test).map_err(|error| answer_for(&error))?;
+        let touched = FileStatus::of_open(&leases[0]).ok().map(|status| status.facts().touched);
+        *accessed = touched.filter(|&touched| touched != target.entry.facts.touched);
+        match content {
+            Content::Foreign => return Err(KernelAnswer::ForeignContent),
+            Content::Ambiguous if !expected.was_held_by_producer => return Err(KernelAnswer::AmbiguousName),
+            _ => {}
+        }
+    }
     let proven = Proven { root, target, folder, leases };
     proven.check(target.entry.name.bytes())?;
     Ok(proven)
@@ -87,6 +104,15 @@ fn lease_file(folder: impl AsFd, entry: &Entry) -> Result<Lease, KernelAnswer> {
         .is_ok_and(|status| is_as_judged(&status, entry))
         .then_some(lease)
         .ok_or(KernelAnswer::Changed)
+}
+
+fn read_content(file: impl AsFd, entry: &Entry, test: ContentTest) -> io::Result<Content> {
+    // Only the owner, or a process with CAP_FOWNER, may keep the access time as it is.
+    let _ = rustix::fs::fcntl_setfl(&file, OFlags::NOATIME | OFlags::NONBLOCK);
+    let (size, mut head, mut tail) = (entry.facts.size_bytes, [0; Sample::HEAD_BYTES], [0; Sample::TAIL_BYTES]);
+    let head_length = rustix::io::pread(&file, &mut head, 0)?;
+    let tail_length = rustix::io::pread(&file, &mut tail, size.saturating_sub(Sample::TAIL_BYTES as u64))?;
+    Ok(test(&Sample { name: entry.name.bytes(), size, head: &head[..head_length], tail: &tail[..tail_length] }))
 }
 
 fn is_as_judged(status: &FileStatus, entry: &Entry) -> bool {

@@ -15,9 +15,8 @@ use super::audit::Intent;
 use super::proof::Proven;
 use super::target::Contents;
 use crate::analysis::verdicts::KernelAnswer;
+use crate::model::SET_ASIDE_PREFIX;
 use crate::probe::sys;
-
-const RESERVED: &[u8] = b".shmwarden-removing.";
 
 #[derive(Debug)]
 pub enum NotRemoved {
@@ -27,7 +26,7 @@ pub enum NotRemoved {
 
 pub fn remove(proven: Proven, _recorded: &Intent) -> Result<(), NotRemoved> {
     let (root, entry) = (proven.root, &proven.target.entry);
-    let aside = [RESERVED, format!("{}.", entry.id.inode).as_bytes(), entry.name.bytes()].concat();
+    let aside = [SET_ASIDE_PREFIX, format!("{}.", entry.id.inode).as_bytes(), entry.name.bytes()].concat();
     renameat_with(root, entry.name.bytes(), root, &*aside, RenameFlags::NOREPLACE).map_err(not_removed)?;
     let result =
         proven.check(&aside).map_err(NotRemoved::Kept).and_then(|()| unlink(&proven, &aside).map_err(not_removed));
@@ -54,12 +53,8 @@ fn not_removed(error: Errno) -> NotRemoved {
     }
 }
 
-pub fn is_set_aside(name: &[u8]) -> bool {
-    original_name(name).is_some()
-}
-
 fn original_name(name: &[u8]) -> Option<&[u8]> {
-    let rest = name.strip_prefix(RESERVED)?;
+    let rest = name.strip_prefix(SET_ASIDE_PREFIX)?;
     let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
     rest[digits..].strip_prefix(b".").filter(|original| digits > 0 && !original.is_empty())
 }
@@ -68,7 +63,7 @@ fn original_name(name: &[u8]) -> Option<&[u8]> {
 pub fn find_set_aside(root: &OwnedFd) -> io::Result<Vec<Vec<u8>>> {
     let mut names = Vec::new();
     sys::each_entry(sys::open_folder(root, c".")?, |name| {
-        names.extend(is_set_aside(name.to_bytes()).then(|| name.to_bytes().to_vec()))
+        names.extend(original_name(name.to_bytes()).map(|_| name.to_bytes().to_vec()))
     })?;
     Ok(names)
 }

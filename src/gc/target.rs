@@ -1,5 +1,6 @@
 //! An object as it was judged: all that proving and removing it need to know.
 
+use crate::analysis::producers::ContentTest;
 use crate::analysis::verdicts::{Candidate, Shape};
 use crate::model::{FileFacts, Name, Pid, SegmentId, Snapshot};
 
@@ -11,10 +12,17 @@ pub struct Target {
 
 #[derive(Clone, Debug)]
 pub enum Contents {
-    File,
+    File(Option<Expected>),
     Folder(Vec<Entry>),
     /// With a process through which its IPC namespace can be entered.
     Sysv(Option<Pid>),
+}
+
+/// What the file's content has to be.
+#[derive(Clone, Copy, Debug)]
+pub struct Expected {
+    pub test: ContentTest,
+    pub was_held_by_producer: bool,
 }
 
 /// One name in one folder, and the file that it must still be.
@@ -34,7 +42,10 @@ impl Target {
             Entry { name, id: segment.id, facts: segment.facts.unwrap_or_default() }
         };
         let contents = match &object.shape {
-            Shape::File(_) => Contents::File,
+            Shape::File(_) => {
+                let was_held_by_producer = candidate.was_held_by_producer;
+                Contents::File(candidate.content.map(|test| Expected { test, was_held_by_producer }))
+            }
             Shape::Folder(members) => Contents::Folder(members.iter().map(member).collect()),
             Shape::Sysv(_) => {
                 let inside =

@@ -70,8 +70,8 @@ fn remove_many(root: &OwnedFd, open_inode: &AtomicU64) -> Outcomes {
         let judged = openat(root, NAME, OFlags::PATH, Mode::empty()).unwrap();
         let status = FileStatus::of_open(&judged).unwrap();
         let entry = Entry { name: Name::new(NAME), id: status.id(), facts: status.facts() };
-        let intent = Intent::unrecorded(Target { entry, contents: Contents::File });
-        let proven = match proof::prove(root, &intent.target) {
+        let intent = Intent::unrecorded(Target { entry, contents: Contents::File(None) });
+        let proven = match proof::prove(root, &intent.target, &mut None) {
             Ok(proven) => proven,
             Err(answer) => {
                 outcomes.found_open += u32::from(answer == KernelAnswer::Held);

@@ -2,6 +2,7 @@
 
 mod blind_spot;
 mod cause;
+mod connections;
 mod limit;
 mod memory;
 mod mount;
@@ -13,12 +14,13 @@ mod workload;
 
 pub use blind_spot::{BlindSpot, BlindSpots};
 pub use cause::{Cause, LimitHit};
+pub use connections::{Connections, Descriptors, Termination};
 pub use limit::{Limit, Resource, Scope, Usage};
 pub use memory::{CgroupMemory, Node};
 pub use mount::{Device, Mount, MountOrigin, MountSplit, Route};
 pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
 pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
-pub use snapshot::{Exit, Folder, Inventory, Listing, ProbeInUse, ProbeKind, Snapshot, View};
+pub use snapshot::{Exit, Folder, Inventory, Listing, ProbeInUse, ProbeKind, SET_ASIDE_PREFIX, Snapshot, View};
 pub use time::{Moment, WallTime};
 pub use workload::{Workload, WorkloadId, WorkloadKind};
 

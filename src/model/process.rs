@@ -72,13 +72,18 @@ pub struct Process {
 }
 
 impl Process {
+    /// Whether it is this program, by its `comm` or, under a wrapper, by its first argument.
+    pub fn runs(&self, program: &str) -> bool {
+        let first_argument = self.command_line.split(' ').next().and_then(|path| path.rsplit('/').next());
+        self.command.as_bytes() == &program.as_bytes()[..program.len().min(15)] || first_argument == Some(program)
+    }
+
     /// `None` also where the process has forbidden itself new descriptors, which is no risk.
     pub fn fd_usage(&self) -> Option<Usage> {
         self.fds_as_read().filter(|usage| !self.fd_limit_lowered.unwrap_or_else(|| usage.is_lowered_fd_limit()))
     }
 
     /// Takes a new reading, and notes whether the limit moved to the count or the count to the limit.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the probes set the fields directly"))]
     pub fn set_fds(&mut self, open: Option<u64>, limit: Option<u64>) {
         let before = self.fds_as_read();
         (self.open_fds, self.open_fds_limit) = (open, limit);
@@ -115,6 +120,8 @@ pub struct Holder {
     pub shm_mappings: u32,
     /// Which of the libraries that the probe was asked to look for it maps, a bit for each.
     pub libraries: u32,
+    /// The uptime at which the read ended.
+    pub read_at: Duration,
     /// The last uptime at which these figures were known to hold.
     pub true_at: Duration,
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::{
-    BlindSpots, Device, FileFacts, HashMap, Holder, LimitHit, Moment, Mount, Name, Node, Pid, Process, ProcessId,
-    Segment, Uid, Workload, WorkloadId,
+    BlindSpot, BlindSpots, Connections, Device, FileFacts, HashMap, Holder, LimitHit, Moment, Mount, Name, Node, Pid,
+    Process, ProcessId, Segment, Uid, Workload, WorkloadId,
 };
 
 /// The node at one time: limits that were just read, and the latest inventory.
@@ -17,6 +17,10 @@ pub struct Snapshot {
     pub mounts: Vec<Mount>,
     /// In order of pid.
     pub processes: Vec<Arc<Process>>,
+    /// The uptimes of the oldest count of mappings, and of the oldest reading of a process's limits
+    /// and cgroup, that may have changed since. `None` if all are as new as the snapshot.
+    pub mappings_counted_at: Option<Duration>,
+    pub details_read_at: Option<Duration>,
     /// The processes that were seen alive and have ended since the uptime `watched_since`.
     pub exited: Vec<Exit>,
     pub watched_since: Duration,
@@ -32,6 +36,14 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    pub fn with_inventory(mut self, inventory: Arc<Inventory>) -> Self {
+        let is_read = |id| inventory.holder_index(id).is_some() || inventory.denied.binary_search(&id).is_ok();
+        let pending = self.processes.iter().filter(|process| !is_read(process.id)).count();
+        self.blind_spots.add(BlindSpot::PendingProcesses, pending as u64);
+        self.blind_spots.merge(&inventory.blind_spots);
+        Self { inventory, ..self }
+    }
+
     pub fn mount(&self, device: Device) -> Option<&Mount> {
         self.mounts.iter().find(|mount| mount.device == device)
     }
@@ -71,7 +83,14 @@ pub struct Inventory {
     pub segments: Vec<Segment>,
     /// In order of pid.
     pub holders: Vec<Holder>,
+    /// The processes that may not be read, in order of pid.
+    pub denied: Vec<ProcessId>,
+    /// The uptime at which the stalest holder, or size of an unnamed segment, was last known to be right.
+    pub holders_read_at: Duration,
+    /// Also of processes that have just ended.
+    pub connections: HashMap<ProcessId, Connections>,
     pub listings: HashMap<Device, Arc<Listing>>,
+    pub blind_spots: BlindSpots,
 }
 
 impl Inventory {
@@ -87,20 +106,30 @@ impl Inventory {
         self.holder_index(id).map(|index| &self.holders[index])
     }
 
-    /// The uptime at which the stalest holder was last known to be right.
-    pub fn oldest_holders(&self) -> Duration {
-        self.holders.iter().map(|holder| holder.true_at).min().unwrap_or(self.listed.uptime)
+    /// The uptime at which the stalest listing began.
+    pub fn oldest_listing(&self) -> Duration {
+        self.listings.values().map(|listing| listing.read_at).fold(self.listed.uptime, Ord::min)
     }
 }
+
+/// What the collector puts in front of a name while it removes the object.
+pub const SET_ASIDE_PREFIX: &[u8] = b".shmwarden-removing.";
 
 /// What the listing of a mount found besides its segments.
 #[derive(Debug, Default)]
 pub struct Listing {
+    /// The uptime at which it began, and its CPU time.
+    pub read_at: Duration,
+    pub cost: Duration,
+    /// How many entries at the mount's root have a producer's name.
+    pub producer_entries: usize,
     /// Bytes of named files that are counted but not kept one by one.
     pub unlisted_bytes: u64,
-    /// Folders at the mount's root that hold regular files and nothing else, all of them listed.
+    /// Folders with a producer's name at the mount's root that hold regular files and nothing else, all of them listed.
     pub plain_folders: HashMap<Name, Folder>,
-    /// Every file and folder at the root was listed.
+    /// Some entry at the root has a name that starts with [`SET_ASIDE_PREFIX`].
+    pub has_set_aside: bool,
+    /// Nothing with a producer's name was left out.
     pub complete: bool,
 }
 

@@ -53,6 +53,15 @@ impl WorkloadId {
         Self { kind, name: name.into(), ..Self::default() }
     }
 
+    /// If not, its name could not be looked up, and it goes by an id in the meantime.
+    pub fn is_named(&self) -> bool {
+        match self.kind {
+            WorkloadKind::Pod => !self.pod.is_empty(),
+            WorkloadKind::Container => self.name.len() != 12 || !self.name.bytes().all(|byte| byte.is_ascii_hexdigit()),
+            _ => true,
+        }
+    }
+
     /// Whether both are the same job, counting the containers of a pod as one.
     pub fn same_job(&self, other: &Self) -> bool {
         self.kind == other.kind && self.name == other.name

@@ -5,7 +5,7 @@
 //! is left behind, a new one takes the remaining jobs, and that key is not tried again until the
 //! old worker has returned.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::hash::Hash;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use super::proc::Stat;
 use super::sys;
-use crate::model::HashMap;
+use crate::model::{HashMap, Pid};
 
 /// A worker is stuck after this many looks in a row find it asleep in the same job.
 const LOOKS: u32 = 3;
@@ -26,8 +26,6 @@ const MOST_STUCK_WORKERS: usize = 512;
 
 thread_local! {
     static WORKERS_CPU: Cell<Duration> = const { Cell::new(Duration::ZERO) };
-    /// Stuck workers of this thread's earlier guards. Each pass of the collector has new guards.
-    static LEFT_BEHIND: RefCell<Vec<JoinHandle<()>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The CPU time of this thread and of the workers that it has waited for.
@@ -45,19 +43,6 @@ impl<K> Default for Guard<K> {
     }
 }
 
-impl<K> Drop for Guard<K> {
-    fn drop(&mut self) {
-        LEFT_BEHIND.with_borrow_mut(|workers| workers.extend(self.stuck.drain().map(|(_, worker)| worker)));
-    }
-}
-
-fn count_left_behind() -> usize {
-    LEFT_BEHIND.with_borrow_mut(|workers| {
-        workers.retain(|worker| !worker.is_finished());
-        workers.len()
-    })
-}
-
 struct Batch<K, J, R> {
     state: Mutex<State<K, J, R>>,
     finished: Condvar,
@@ -69,7 +54,8 @@ struct State<K, J, R> {
     results: Vec<(K, Option<R>)>,
     /// Raised to dismiss a stuck worker.
     shift: u32,
-    worker_folder: Option<PathBuf>,
+    /// Its thread id, and its folder in /proc, which may number it otherwise.
+    worker: Option<(Pid, PathBuf)>,
     worker_cpu: Option<Duration>,
 }
 
@@ -83,12 +69,12 @@ impl<K: Copy + Eq + Hash + Send + 'static> Guard<K> {
         self.stuck.retain(|_, worker| !worker.is_finished());
         let (skipped, waiting): (VecDeque<_>, _) = jobs.into_iter().partition(|(key, _)| self.stuck.contains_key(key));
         let results = skipped.into_iter().map(|(key, _)| (key, None)).collect();
-        let state = State { waiting, running: None, results, shift: 0, worker_folder: None, worker_cpu: None };
+        let state = State { waiting, running: None, results, shift: 0, worker: None, worker_cpu: None };
         let batch = Arc::new(Batch { state: Mutex::new(state), finished: Condvar::new() });
         let work = Arc::new(work);
 
         let mut state = batch.lock();
-        while !state.waiting.is_empty() && self.stuck.len() + count_left_behind() < MOST_STUCK_WORKERS {
+        while !state.waiting.is_empty() && self.stuck.len() < MOST_STUCK_WORKERS {
             let (worker_batch, work, shift) = (batch.clone(), work.clone(), state.shift);
             let builder = thread::Builder::new().name("read".into());
             let Ok(worker) = builder.spawn(move || worker_batch.work_through(shift, &*work)) else { break };
@@ -117,8 +103,8 @@ impl<K: Copy, J, R> Batch<K, J, R> {
 
     fn work_through(&self, shift: u32, work: &impl Fn(J) -> R) {
         let mut state = self.lock();
-        state.worker_folder =
-            std::fs::read_link("/proc/thread-self").ok().map(|folder| Path::new("/proc").join(folder));
+        let folder = std::fs::read_link("/proc/thread-self").map(|folder| Path::new("/proc").join(folder));
+        state.worker = folder.ok().map(|folder| (rustix::thread::gettid().as_raw_pid() as Pid, folder));
         while let Some((key, job)) = state.waiting.pop_front() {
             state.running = Some(key);
             drop(state);
@@ -145,8 +131,8 @@ impl<K: Copy, J, R> Batch<K, J, R> {
         while state.worker_cpu.is_none() && !worker.is_finished() && looks < LOOKS {
             state = self.finished.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
             // A worker that is slow, or waiting for a CPU, is not stuck.
-            let asleep = state.running.and(state.worker_folder.as_deref()).and_then(cpu_ticks_if_asleep);
-            let sleep = asleep.map(|ticks| (ticks, state.results.len()));
+            let asleep = state.running.and(state.worker.as_ref()).and_then(cpu_if_asleep);
+            let sleep = asleep.map(|cpu| (cpu, state.results.len()));
             looks = if sleep.is_some() && sleep == last_sleep { looks + 1 } else { 0 };
             last_sleep = sleep;
         }
@@ -154,12 +140,10 @@ impl<K: Copy, J, R> Batch<K, J, R> {
     }
 }
 
-fn cpu_ticks_if_asleep(thread_folder: &Path) -> Option<u64> {
-    match Stat::read(rustix::fs::CWD, thread_folder.join("stat")) {
-        Ok(stat) => (stat.state != b'R').then_some(stat.cpu_ticks),
-        // With no way to tell, giving up on one job is better than waiting for ever.
-        Err(_) => Some(0),
-    }
+fn cpu_if_asleep((thread, folder): &(Pid, PathBuf)) -> Option<Duration> {
+    // With no way to tell, giving up on one job is better than waiting for ever.
+    let is_running = Stat::read(rustix::fs::CWD, folder.join("stat")).is_ok_and(|stat| stat.state == b'R');
+    (!is_running).then(|| sys::cpu_of_thread(*thread).unwrap_or_default())
 }
 
 #[cfg(test)]
@@ -198,22 +182,9 @@ mod tests {
     }
 
     #[test]
-    fn the_stuck_workers_of_earlier_guards_count_toward_the_limit() {
-        let lock = Arc::new(Mutex::new(()));
-        let held = lock.lock().unwrap();
-        let hang = || {
-            let lock = lock.clone();
-            move || drop(lock.lock())
-        };
-        LEFT_BEHIND.with_borrow_mut(|workers| workers.extend((1..MOST_STUCK_WORKERS).map(|_| thread::spawn(hang()))));
-        assert_eq!(Guard::default().run_one((), || 1), Some(1));
-        assert_eq!(Guard::default().run_one((), hang()), None);
-        assert_eq!(Guard::default().run_one((), || 1), None);
-        drop(held);
-        while count_left_behind() > 0 {
-            thread::yield_now();
-        }
-        assert_eq!(Guard::default().run_one((), || 1), Some(1));
+    fn a_job_that_pauses_often_is_not_taken_for_a_hung_one() {
+        let pause_often = || (0..600).for_each(|_| thread::sleep(Duration::from_millis(1)));
+        assert_eq!(Guard::default().run_one((), pause_often), Some(()));
     }
 
     #[test]

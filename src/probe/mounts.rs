@@ -66,12 +66,6 @@ impl Mounts {
         self.watched.values().map(|watched| &watched.mount)
     }
 
-    pub fn set_totals(&mut self, device: Device, totals: BytesAndInodes) {
-        if let Some(watched) = self.watched.get_mut(&device) {
-            (watched.mount.bytes, watched.mount.inodes) = totals;
-        }
-    }
-
     pub fn refresh(&mut self, processes: &Processes, workloads: &mut Workloads, configured: &[PathBuf], depth: Depth) {
         let now = sys::now().uptime;
         if depth == Depth::Thorough || now >= self.table_due {

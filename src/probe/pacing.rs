@@ -12,10 +12,12 @@ use super::{Options, sys};
 
 /// With much to read, a round waits until it can afford its fixed part this many times.
 const FIXED_PARTS_A_ROUND: u32 = 5;
-/// Limits are read between rounds, so a round reads processes for no longer than this.
-const LONGEST_ALLOWANCE: Duration = Duration::from_millis(400);
+/// The most that is saved up: enough to read a process with 50,000 segments twice running.
+const LONGEST_ALLOWANCE: Duration = Duration::from_millis(800);
 /// This part of the share is earned whether or not anything is about to go stale.
 const ALWAYS_EARNED: f64 = 0.25;
+/// The collector may take this part of the share.
+pub const COLLECTORS_PART: f64 = 0.5;
 /// The ages that the rest of the share is there to keep.
 const HOLDERS_AGE: Duration = Duration::from_secs(81);
 const LISTING_AGE: Duration = Duration::from_secs(27);
@@ -39,6 +41,8 @@ pub struct Pacing {
     /// Seconds of CPU time. A round that overdrew leaves a debt.
     credit: f64,
     reserve: f64,
+    /// What the collector has spent, and the inventory has yet to do without.
+    lent: f64,
     earned_at: Option<Duration>,
     last_round: Duration,
     fixed_cost: Duration,
@@ -54,9 +58,12 @@ impl Pacing {
         let to_stay_fresh =
             demand.by_urgency.div_duration_f64(HOLDERS_AGE) + self.fixed_cost.div_duration_f64(LISTING_AGE);
         let least = options.cpu_share * if demand.pressing { 1.0 } else { ALWAYS_EARNED };
-        let share = to_stay_fresh.clamp(least, options.cpu_share);
+        let repaid = self.lent.min(elapsed.as_secs_f64() * options.cpu_share * COLLECTORS_PART);
+        self.lent -= repaid;
+        let ceiling = options.cpu_share - repaid / elapsed.as_secs_f64().max(f64::MIN_POSITIVE);
+        let share = to_stay_fresh.max(least).min(ceiling);
         self.credit = (self.credit + elapsed.as_secs_f64() * share).min(most.as_secs_f64());
-        let unearned = elapsed.as_secs_f64() * (options.cpu_share - share);
+        let unearned = elapsed.as_secs_f64() * (ceiling - share);
         self.reserve = (self.reserve + unearned).min(LONGEST_ALLOWANCE.as_secs_f64());
         // Ticks are not exactly a second apart, and one that is a little early must not be lost.
         let on_time = now + Duration::from_millis(100) >= self.last_round + options.inventory_interval;
@@ -81,9 +88,8 @@ impl Pacing {
         self.last_round = began;
     }
 
-    pub fn add_to_fixed_cost(&mut self, cost: Duration) {
-        self.credit -= cost.as_secs_f64();
-        self.fixed_cost += cost;
+    pub fn lend(&mut self, cost: Duration) {
+        self.lent += cost.as_secs_f64();
     }
 }
 
@@ -97,6 +103,10 @@ pub struct Allowance {
 impl Allowance {
     pub fn new(cpu: Duration) -> Self {
         Self::with_reserve(cpu, Duration::ZERO)
+    }
+
+    pub fn unlimited() -> Self {
+        Self::new(Duration::MAX)
     }
 
     fn with_reserve(usual: Duration, reserve: Duration) -> Self {
@@ -129,11 +139,14 @@ impl Allowance {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Config;
+
+    fn options(cpu_share: f64) -> Options {
+        Options { cpu_share, ..crate::monitor::probe_options(&Default::default()) }
+    }
 
     /// Runs an hour of ticks and returns the share of a core used and the number of rounds.
     fn an_hour(fixed: Duration, wanted: Duration) -> (f64, u32) {
-        let options = Options { cpu_share: 0.01, ..Config::default().probe_options() };
+        let options = options(0.01);
         let (mut pacing, mut spent, mut rounds) = (Pacing::default(), Duration::ZERO, 0);
         let demand = Demand { backlog: wanted, by_urgency: wanted, ..Demand::default() };
         for now in (100..3700).map(Duration::from_secs) {
@@ -163,7 +176,7 @@ mod tests {
 
     #[test]
     fn holders_stay_fresh_when_reads_become_dearer() {
-        let options = Options { cpu_share: 0.02, ..Config::default().probe_options() };
+        let options = options(0.02);
         let (mut pacing, start) = (Pacing::default(), Duration::from_secs(100));
         let (mut read, mut reads) = (vec![(start, Duration::from_millis(5)); 128], 0);
         for now in (100..2100).map(Duration::from_secs) {
@@ -187,8 +200,24 @@ mod tests {
     }
 
     #[test]
+    fn what_the_collector_spends_comes_out_of_the_same_share() {
+        let (options, mut pacing, mut spent) = (options(0.02), Pacing::default(), Duration::ZERO);
+        let demand =
+            Demand { backlog: Duration::from_secs(9), by_urgency: Duration::from_secs(9), ..Demand::default() };
+        for now in (100..3700).map(Duration::from_secs) {
+            pacing.lend(Duration::from_millis(8));
+            if let Some(allowance) = pacing.allowance(&options, demand, now) {
+                let cost = *allowance.left.lock().unwrap() - allowance.reserve;
+                pacing.charge(cost, cost, now);
+                spent += cost;
+            }
+        }
+        assert!((0.0115..0.0125).contains(&(spent.as_secs_f64() / 3600.0)), "{spent:?}");
+    }
+
+    #[test]
     fn a_small_node_is_read_at_every_interval() {
-        let interval = Config::default().probe_options().inventory_interval.as_secs() as u32;
+        let interval = options(0.01).inventory_interval.as_secs() as u32;
         assert_eq!(an_hour(Duration::from_millis(1), Duration::from_millis(1)).1, 3600 / interval);
     }
 }

@@ -64,8 +64,7 @@ pub fn read(job: Job, details: Option<&Details>) -> io::Result<Reading> {
     let open_fds = unless_denied(folder.open_fds())?;
     if with_details || open_fds != process.open_fds {
         let limits = folder.limits()?;
-        process.open_fds = open_fds;
-        process.open_fds_limit = limits.open_fds;
+        process.set_fds(open_fds, limits.open_fds);
         process.open_fds_hard_limit = limits.open_fds_hard;
         process.address_space_limit = limits.address_space;
     }

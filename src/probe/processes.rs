@@ -14,7 +14,7 @@ use super::proc::{self, PidList};
 use super::process_reading::{Job, Read, Reading, read};
 use super::sys::{self, FileStatus};
 use super::tasks::{Details, Marks};
-use super::{Depth, ProbeError};
+use super::{Depth, ProbeError, view};
 use crate::model::{Exit, Pid, Process, ProcessId, Uid};
 use crate::text;
 
@@ -26,12 +26,15 @@ const WAITS_WHILE_ASLEEP: u32 = 4;
 const EXITS_KEPT_FOR: Duration = Duration::from_secs(180);
 const MOST_EXITS_KEPT: usize = 2048;
 
+#[derive(Clone)]
 pub struct Tracked {
     pub process: Arc<Process>,
     /// A live thread, through which its root and namespaces can be reached.
     pub thread: Pid,
     /// Its CPU time just before it was last read.
     pub cpu: Option<Duration>,
+    /// The uptime at which that was last found to have changed.
+    pub ran_at: Duration,
     pub counts: CountHistory,
     /// Present if BPF supplies its figures, the count of mappings among them.
     pub marks: Option<Marks>,
@@ -41,6 +44,11 @@ pub struct Tracked {
 }
 
 impl Tracked {
+    /// When its limits and cgroup were read, unless BPF would show a change at once.
+    pub fn details_stale_since(&self) -> Option<Duration> {
+        self.marks.is_none().then_some(self.details_read)
+    }
+
     fn are_details_due(&self, has_run: bool, depth: Depth, now: Duration) -> bool {
         // A process sets itself up when it is young, so it is read again each time its age doubles.
         // The pid spreads the later reads over the seconds.
@@ -55,6 +63,29 @@ impl Tracked {
     }
 }
 
+/// A copy of the table, to work from while the table itself goes on being refreshed.
+pub struct ProcessTable {
+    tracked: BTreeMap<Pid, Tracked>,
+    /// The uptime just before the processes were read.
+    pub read_at: Duration,
+}
+
+impl ProcessTable {
+    /// In order of pid.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Tracked> {
+        self.tracked.values()
+    }
+
+    pub fn get(&self, id: ProcessId) -> Option<&Tracked> {
+        self.tracked.get(&id.pid).filter(|tracked| tracked.process.id == id)
+    }
+
+    /// A process that is newer than the copy has not.
+    pub fn has_ended(&self, id: ProcessId) -> bool {
+        self.get(id).is_none() && id.started() < self.read_at
+    }
+}
+
 pub struct Processes {
     pub tracked: BTreeMap<Pid, Tracked>,
     /// With the CPU time last seen. A clock that has gone back means a new process.
@@ -62,22 +93,21 @@ pub struct Processes {
     pub unread: Vec<(Pid, Uid)>,
     pub exited: VecDeque<Exit>,
     pub watched_since: Duration,
-    /// System calls go by this process's own pids, which /proc may not share.
-    pub pids_are_own: bool,
+    read_at: Duration,
     pub iterators: Option<Arc<Iterators>>,
     pid_list: PidList,
     guard: Guard<Pid>,
 }
 
 impl Processes {
-    pub fn new(pids_are_own: bool, iterators: Option<Iterators>) -> Self {
+    pub fn new(iterators: Option<Iterators>) -> Self {
         Self {
             tracked: BTreeMap::new(),
             kernel_threads: BTreeMap::new(),
             unread: Vec::new(),
             exited: VecDeque::new(),
             watched_since: sys::now().uptime,
-            pids_are_own,
+            read_at: Duration::ZERO,
             iterators: iterators.map(Arc::new),
             pid_list: PidList::default(),
             guard: Guard::default(),
@@ -86,6 +116,10 @@ impl Processes {
 
     pub fn get(&self, id: ProcessId) -> Option<&Tracked> {
         self.tracked.get(&id.pid).filter(|tracked| tracked.process.id == id)
+    }
+
+    pub fn table(&self) -> ProcessTable {
+        ProcessTable { tracked: self.tracked.clone(), read_at: self.read_at }
     }
 
     pub fn get_mut(&mut self, id: ProcessId) -> Option<&mut Tracked> {
@@ -97,7 +131,7 @@ impl Processes {
         let tasks = self.iterators.as_ref().and_then(|iterators| iterators.tasks().ok());
         let pids = match &tasks {
             Some(tasks) => tasks.iter().map(|task| task.pid).collect(),
-            None if depth == Depth::Routine && self.pids_are_own => {
+            None if depth == Depth::Routine && view::proc_is_own() => {
                 self.pid_list.read(now).map_err(ProbeError::Proc)?
             }
             None => proc::pids().map_err(ProbeError::Proc)?,
@@ -127,11 +161,12 @@ impl Processes {
             }
         }
         self.forget_old_exits(now);
+        self.read_at = now;
         Ok(())
     }
 
     fn job(&self, pid: Pid, depth: Depth, now: Duration) -> Option<Job> {
-        let cpu = self.pids_are_own.then(|| sys::process_cpu(pid)).flatten();
+        let cpu = view::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
         let Some(tracked) = self.tracked.get(&pid) else {
             let same_kernel_thread = self.kernel_threads.get(&pid).is_some_and(|&earlier| cpu >= Some(earlier));
             return (!same_kernel_thread).then_some(Job { pid, cpu, known: None, with_details: true, task: None });
@@ -162,7 +197,7 @@ impl Processes {
             if has_run {
                 // Here and not in the job, which may hang on the process's lock.
                 task.update(Arc::make_mut(&mut tracked.process));
-                tracked.cpu = cpu;
+                (tracked.cpu, tracked.ran_at) = (cpu, sys::now().uptime);
             }
             let renamed = has_run && *tracked.process.command != text::from_bytes(task.command());
             tracked.stale_details |= has_run;
@@ -176,7 +211,11 @@ impl Processes {
 
     fn store(&mut self, read: Read, cpu: Option<Duration>, now: Duration) {
         let Read { process, thread, with_details, marks } = read;
+        let ran_at = sys::now().uptime;
         if let Some(tracked) = self.get_mut(process.id) {
+            if cpu.is_none() || cpu != tracked.cpu {
+                tracked.ran_at = ran_at;
+            }
             (tracked.process, tracked.thread, tracked.cpu, tracked.marks) = (process, thread, cpu, marks);
             tracked.stale_details = !with_details;
             if with_details {
@@ -188,8 +227,10 @@ impl Processes {
         self.note_exit(pid, now);
         self.kernel_threads.remove(&pid);
         let counts = CountHistory::default();
-        self.tracked
-            .insert(pid, Tracked { process, thread, cpu, counts, marks, details_read: now, stale_details: false });
+        self.tracked.insert(
+            pid,
+            Tracked { process, thread, cpu, ran_at, counts, marks, details_read: now, stale_details: false },
+        );
     }
 
     fn note_exit(&mut self, pid: Pid, now: Duration) {

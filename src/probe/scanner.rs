@@ -1,212 +1,175 @@
-use std::sync::Arc;
+//! Reads a node again and again, remembering enough to skip what cannot have changed.
+
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::inventory::{Choice, Inventories};
-use super::limit_hits::LimitHits;
-use super::mounts::Mounts;
-use super::pacing::{Allowance, Demand, Pacing};
-use super::processes::Processes;
-use super::workloads::Workloads;
-use super::{Depth, Options, ProbeChoice, ProbeError, bpf, guard, mapping_counts, node, sys, view};
-use crate::model::{BlindSpot, Device, Node, ProbeInUse, ProbeKind, Segment, Snapshot, View};
+use super::inventory::{Extent, Holders, Inventories, ReadPlan};
+use super::mapping_counts::MappingCounter;
+use super::node_reader::NodeReader;
+use super::pacing::{Allowance, Pacing};
+use super::processes::ProcessTable;
+use super::{Depth, Options, ProbeChoice, ProbeError, guard, lock, sys};
+use crate::model::{Device, HashSet, Inventory, Segment, Snapshot};
 
-/// Reads a node again and again, remembering enough to skip what cannot have changed.
+/// The scanners that [`share`](Self::share) makes know the same about processes. Each can work on
+/// a thread of its own, and holds the others up only while it reads the limits.
 pub struct Scanner {
-    options: Options,
-    node: Node,
-    processes: Processes,
-    workloads: Workloads,
-    mounts: Mounts,
+    shared: Arc<Shared>,
     inventories: Inventories,
-    /// Why this probe and not the other.
-    reason: Arc<str>,
-    limit_hits: Option<LimitHits>,
-    view: View,
-    pacing: Pacing,
-    woken: bool,
-    has_inventory: bool,
-    /// The latest tick had a round of the inventory.
-    had_round: bool,
-    cost: ScanCost,
+    mapping_counter: MappingCounter,
 }
 
-/// CPU time used since the scanner was made.
+struct Shared {
+    node: Mutex<NodeReader>,
+    holders: Mutex<Holders>,
+    pacing: Mutex<Pacing>,
+    cost: Mutex<ScanCost>,
+}
+
+/// CPU time used since the first scanner was made.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ScanCost {
     pub limits: Duration,
     pub inventory: Duration,
+    pub collection: Duration,
 }
 
 impl Scanner {
-    pub fn new(options: Options) -> Result<Self, ProbeError> {
-        let (iterators, reason) = match options.probe {
-            ProbeChoice::Procfs => (None, "chosen with --probe".into()),
-            ProbeChoice::Bpf => (Some(bpf::load()?), "chosen with --probe".into()),
-            ProbeChoice::Auto => match bpf::load() {
-                Ok(iterators) => (Some(iterators), "the kernel and privileges allow it".into()),
-                Err(why) => (None, why.to_string().into()),
-            },
-        };
-        Ok(Self {
-            reason,
-            limit_hits: None,
-            node: Node::default(),
-            processes: Processes::new(view::proc_is_own(), iterators),
-            workloads: Workloads::new(options.docker_roots.clone()),
-            mounts: Mounts::default(),
-            inventories: Inventories::new(),
-            view: View::default(),
-            pacing: Pacing::default(),
-            woken: false,
-            has_inventory: false,
-            had_round: false,
-            cost: ScanCost::default(),
-            options,
-        })
+    pub fn new(options: Options, probe: ProbeChoice) -> Result<Self, ProbeError> {
+        let (node, (holders, pacing, cost)) = (NodeReader::new(options, probe)?.into(), Default::default());
+        Ok(Self::of(Arc::new(Shared { node, holders, pacing, cost })))
+    }
+
+    pub fn share(&self) -> Self {
+        Self::of(self.shared.clone())
+    }
+
+    fn of(shared: Arc<Shared>) -> Self {
+        Self { shared, inventories: Inventories::new(), mapping_counter: MappingCounter::new() }
     }
 
     pub fn set_options(&mut self, options: Options) {
-        if (&options.libraries, &options.extra_mounts) != (&self.options.libraries, &self.options.extra_mounts) {
-            self.inventories = Inventories::new();
-            self.has_inventory = false;
+        let mut node = self.node();
+        if options.libraries != node.options.libraries {
+            *lock(&self.shared.holders) = Holders::default();
         }
-        self.workloads.set_docker_roots(options.docker_roots.clone());
-        self.options = options;
+        node.workloads.set_docker_roots(options.docker_roots.clone());
+        node.options = options.into();
     }
 
     pub fn cost(&self) -> ScanCost {
-        self.cost
+        *lock(&self.shared.cost)
     }
 
-    /// Asks the kernel to report limit hits as they happen, where the probe can.
-    pub fn watch_limit_hits(&mut self) {
-        if self.processes.iterators.is_some() {
-            self.limit_hits.get_or_insert_with(LimitHits::watch);
-        }
+    pub fn watch_limit_hits(&self) {
+        self.node().watch_limit_hits();
     }
 
-    /// Says that a mount has changed, so that the next tick lists it if the budget allows.
-    pub fn wake(&mut self, device: Device) {
-        self.inventories.note_change(device);
-        self.woken = true;
+    /// The limits as they are now, with an inventory from earlier. Call it each second.
+    pub fn read_limits(&mut self, inventory: Arc<Inventory>) -> Result<Snapshot, ProbeError> {
+        let before = guard::cpu_spent();
+        self.node().read_all(Depth::Routine)?;
+        let on_counts = self.mapping_counter.recount(&self.shared.node);
+        let mut node = self.node();
+        let snapshot = Snapshot { limit_hits: node.take_limit_hits(), ..node.snapshot() };
+        lock(&self.shared.cost).limits += guard::cpu_spent() - before + on_counts;
+        Ok(snapshot.with_inventory(inventory))
     }
 
     /// Reads everything now, whatever it costs. Every process in the result was read after the
     /// mounts were listed, which a removal depends on.
     pub fn scan(&mut self) -> Result<Snapshot, ProbeError> {
         let before = guard::cpu_spent();
-        self.view = view::read();
-        self.read_limits(Depth::Thorough)?;
-        self.take_inventory(Depth::Thorough, Allowance::new(Duration::MAX))?;
-        self.cost.inventory += guard::cpu_spent() - before;
-        Ok(self.snapshot())
+        let (snapshot, _) = self.take_inventory(Extent::Node, Depth::Thorough, Allowance::unlimited())?;
+        lock(&self.shared.cost).inventory += guard::cpu_spent() - before;
+        Ok(snapshot)
     }
 
-    /// Reads the limits now, and the inventory as far as its budget allows. Call it each second.
-    pub fn tick(&mut self) -> Result<Snapshot, ProbeError> {
-        if !self.has_inventory {
-            return self.scan();
-        }
-        let (began, before) = (sys::now().uptime, guard::cpu_spent());
-        self.read_limits(Depth::Routine)?;
-        mapping_counts::recount(&mut self.processes, self.node.max_map_count, &mut self.inventories.holders.guard);
-        let between = guard::cpu_spent();
-        self.cost.limits += between - before;
+    /// The same for these mounts only, and in them only for the names that producers make. Unless
+    /// it is thorough, it trusts what the processes were last seen to hold.
+    pub fn scan_for_orphans(&mut self, devices: &[Device], depth: Depth) -> Result<Snapshot, ProbeError> {
+        Ok(self.take_inventory(Extent::Producers(devices), depth, Allowance::unlimited())?.0)
+    }
 
-        let demand = Demand {
-            woken: self.woken,
-            pressing: self.inventories.is_filling(&self.mounts),
-            ..self.inventories.holders.demand(&self.processes, self.node.max_map_count)
+    /// Brings the inventory up to date if its budget allows. `analyse` comes out of that budget too.
+    pub fn next_inventory<T>(&mut self, analyse: impl FnOnce(Snapshot) -> T) -> Result<Option<T>, ProbeError> {
+        let (began, before) = (sys::now(), guard::cpu_spent());
+        let (options, demand) = {
+            let node = self.node();
+            let demand = lock(&self.shared.holders).demand(&node.processes.tracked, node.node.max_map_count);
+            (node.options.clone(), self.inventories.listings.add_demand(demand, &node.mounts, began))
         };
-        if let Some(allowance) = self.pacing.allowance(&self.options, demand, began) {
-            let on_processes = self.take_inventory(Depth::Routine, allowance)?;
-            let total = guard::cpu_spent() - between;
-            self.pacing.charge(total, on_processes, began);
-            self.cost.inventory += total;
-            self.had_round = true;
-        }
-        Ok(self.snapshot())
+        let Some(allowance) = lock(&self.shared.pacing).allowance(&options, demand, began.uptime) else {
+            return Ok(None);
+        };
+        let (snapshot, on_processes) = self.take_inventory(Extent::Node, Depth::Routine, allowance)?;
+        let (analysis, total) = (analyse(snapshot), guard::cpu_spent() - before);
+        lock(&self.shared.pacing).charge(total, on_processes, began.uptime);
+        lock(&self.shared.cost).inventory += total;
+        Ok(Some(analysis))
     }
 
-    /// Judging a new inventory comes out of its budget too.
-    pub fn charge_analysis(&mut self, cost: Duration) {
-        if std::mem::take(&mut self.had_round) {
-            self.pacing.add_to_fixed_cost(cost);
-            self.cost.inventory += cost;
-        }
+    /// Counts the collector's CPU time, and takes a part of it out of the inventory's budget.
+    pub fn charge_collection(&self, cost: Duration, of_budget: Duration) {
+        lock(&self.shared.pacing).lend(of_budget);
+        lock(&self.shared.cost).collection += cost;
     }
 
-    fn read_limits(&mut self, depth: Depth) -> Result<(), ProbeError> {
-        self.node = node::read();
-        self.read_processes(depth)?;
-        self.mounts.refresh(&self.processes, &mut self.workloads, &self.options.extra_mounts, depth);
-        Ok(())
-    }
-
-    fn read_processes(&mut self, depth: Depth) -> Result<(), ProbeError> {
-        self.processes.refresh(depth)?;
-        self.workloads.refresh(&mut self.processes, &self.node, depth);
-        Ok(())
-    }
-
-    /// Returns the CPU time that went on reading what processes hold.
-    fn take_inventory(&mut self, depth: Depth, allowance: Allowance) -> Result<Duration, ProbeError> {
-        let mut draft = self.inventories.begin(&mut self.mounts, &self.processes, &self.options, depth);
-        self.read_processes(depth)?;
-        let max_map_count = self.node.max_map_count;
-        let choice = Choice { allowance, only_new: false, max_map_count };
+    /// Also returns the CPU time that went on reading what processes hold.
+    fn take_inventory(
+        &mut self,
+        extent: Extent,
+        depth: Depth,
+        allowance: Allowance,
+    ) -> Result<(Snapshot, Duration), ProbeError> {
+        let mut draft = {
+            let mut node = self.node();
+            if depth == Depth::Thorough {
+                node.read_all(depth)?;
+            }
+            let (options, iterators) = (node.options.clone(), node.processes.iterators.clone());
+            let (snapshot, table, last_mount_added) = (node.snapshot(), node.processes.table(), node.mounts.last_added);
+            drop(node);
+            lock(&self.shared.holders).distrust_for_mounts_added(last_mount_added);
+            self.inventories.list(extent, depth, &snapshot, &table, options, iterators)
+        };
+        let is_first_look = depth == Depth::Routine && matches!(extent, Extent::Producers(_));
+        let (mut snapshot, mut table) = self.read_processes(depth)?;
         let before = guard::cpu_spent();
-        self.inventories.read_holders(&mut draft, &mut self.processes, choice);
+        let plan = ReadPlan { allowance, only_new: is_first_look, max_map_count: snapshot.node.max_map_count };
+        let mut counts = self.inventories.read_holders(&mut draft, &self.shared.holders, &table, plan);
         let on_processes = guard::cpu_spent() - before;
         if depth == Depth::Thorough {
             // A holder may have started a custodian, or a child, and let go while the others were read.
-            self.read_processes(depth)?;
-            let choice = Choice { allowance: Allowance::new(Duration::MAX), only_new: true, max_map_count };
-            self.inventories.read_holders(&mut draft, &mut self.processes, choice);
+            (snapshot, table) = self.read_processes(depth)?;
+            let plan = ReadPlan { allowance: Allowance::unlimited(), only_new: true, max_map_count: None };
+            counts.extend(self.inventories.read_holders(&mut draft, &self.shared.holders, &table, plan));
         }
-        self.inventories.finish(draft, &self.processes);
-        self.workloads.users.learn(self.inventories.latest.segments.iter().filter_map(Segment::uid));
-        (self.woken, self.has_inventory) = (false, true);
-        Ok(on_processes)
+        self.inventories.read_connections(&draft, &self.shared.holders, &table, depth);
+        let inventory = self.inventories.finish(draft, &self.shared.holders, &table, &mut snapshot);
+
+        let owners: HashSet<_> = inventory.segments.iter().filter_map(Segment::uid).collect();
+        let mut node = self.node();
+        counts.into_iter().for_each(|count| count.record(&mut node.processes));
+        node.workloads.users.learn(owners);
+        // The verdicts need the very processes that were read, but may have their newer counts.
+        for process in &mut snapshot.processes {
+            let mappings = node.processes.get(process.id).and_then(|tracked| tracked.process.mappings);
+            if mappings.is_some() && mappings != process.mappings {
+                Arc::make_mut(process).mappings = mappings;
+            }
+        }
+        let snapshot = Snapshot { time: sys::now(), users: node.workloads.users.names.clone(), ..snapshot };
+        Ok((snapshot.with_inventory(inventory), on_processes))
     }
 
-    fn snapshot(&mut self) -> Snapshot {
-        let take = |hits: &mut LimitHits| hits.take(&self.node, &self.mounts, &self.processes, &mut self.workloads);
-        let limit_hits = self.limit_hits.as_mut().map(take).unwrap_or_default();
-        let view = View { unread_processes: self.processes.unread.clone(), ..self.view.clone() };
-        let known = &self.inventories.holders.known;
-        let pending = self.processes.tracked.values().filter(|tracked| !known.contains_key(&tracked.process.id));
-        let mut blind_spots = self.inventories.blind_spots.clone();
-        blind_spots.add(BlindSpot::PendingProcesses, pending.count() as u64);
-        blind_spots.add(BlindSpot::PidNamespace, (!view.whole_node).into());
-        blind_spots.add(BlindSpot::HiddenProcesses, view.processes_hidden.into());
-        // Under hidepid=1 the processes are listed, and refuse to be read.
-        let unread = if view.processes_hidden { BlindSpot::DeniedProcesses } else { BlindSpot::StuckProcesses };
-        blind_spots.add(unread, view.unread_processes.len() as u64);
-        blind_spots.add(BlindSpot::UnreadableMounts, self.mounts.unreadable);
-        blind_spots.add(BlindSpot::Cgroups, self.workloads.without_memory);
-        blind_spots.add(BlindSpot::DroppedHits, self.limit_hits.as_ref().map_or(0, LimitHits::dropped_lately));
+    fn read_processes(&self, depth: Depth) -> Result<(Snapshot, ProcessTable), ProbeError> {
+        let mut node = self.node();
+        node.read_processes(depth)?;
+        Ok((node.snapshot(), node.processes.table()))
+    }
 
-        let mut mounts: Vec<_> = self.mounts.iter().cloned().collect();
-        mounts.sort_by(|a, b| a.id.cmp(&b.id));
-        Snapshot {
-            time: sys::now(),
-            node: self.node.clone(),
-            mounts,
-            processes: self.processes.tracked.values().map(|tracked| tracked.process.clone()).collect(),
-            exited: self.processes.exited.iter().cloned().collect(),
-            watched_since: self.processes.watched_since,
-            workloads: self.workloads.list.clone(),
-            inventory: self.inventories.latest.clone(),
-            limit_hits,
-            users: self.workloads.users.names.clone(),
-            view,
-            blind_spots,
-            probe: ProbeInUse {
-                kind: if self.processes.iterators.is_some() { ProbeKind::Bpf } else { ProbeKind::Procfs },
-                reason: self.reason.clone(),
-                hooks: self.limit_hits.as_ref().map(|hits| hits.hooks.states()).unwrap_or_default(),
-            },
-        }
+    fn node(&self) -> MutexGuard<'_, NodeReader> {
+        lock(&self.shared.node)
     }
 }

@@ -26,6 +26,11 @@ pub fn process_cpu(pid: Pid) -> Option<Duration> {
     clock(ClockId::from_raw(!(pid as i32) << 3 | 2))
 }
 
+/// The CPU time of a thread of this process.
+pub fn cpu_of_thread(thread: Pid) -> Option<Duration> {
+    clock(ClockId::from_raw(!(thread as i32) << 3 | 6))
+}
+
 pub fn thread_cpu() -> Duration {
     clock(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap_or_default()
 }
@@ -59,6 +64,12 @@ pub fn open_file(at: impl AsFd, path: impl Arg) -> io::Result<OwnedFd> {
 pub fn read_once(at: impl AsFd, path: impl Arg, buffer: &mut [u8]) -> io::Result<&[u8]> {
     let length = rustix::io::read(open_file(at, path)?, &mut *buffer)?;
     Ok(&buffer[..length])
+}
+
+pub fn read_all(at: impl AsFd, path: impl Arg) -> io::Result<Vec<u8>> {
+    let mut text = Vec::with_capacity(4096);
+    io::Read::read_to_end(&mut std::fs::File::from(open_file(at, path)?), &mut text)?;
+    Ok(text)
 }
 
 /// Calls `visit` with each entry of a freshly opened folder, allocating nothing.

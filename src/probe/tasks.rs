@@ -30,8 +30,8 @@ impl Task {
         (process.parent, process.uid, process.own_pid) = (self.parent, self.uid, self.own_pid);
         (process.pid_namespace, process.ipc_namespace) = (Some(self.pid_namespace), Some(self.ipc_namespace));
         (process.virtual_bytes, process.resident_bytes) = (self.virtual_pages * page, self.resident_pages * page);
-        (process.open_fds, process.mappings) = (Some(self.open_fds.into()), Some(self.mappings.into()));
-        (process.open_fds_limit, process.open_fds_hard_limit) = (limit(self.fd_limit), limit(self.fd_hard_limit));
+        process.set_fds(Some(self.open_fds.into()), limit(self.fd_limit));
+        (process.open_fds_hard_limit, process.mappings) = (limit(self.fd_hard_limit), Some(self.mappings.into()));
         process.address_space_limit = limit(self.address_space_limit);
     }
 }

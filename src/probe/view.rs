@@ -1,6 +1,7 @@
 //! How much of the node is in sight from where shmwarden runs.
 
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use procfs::process::{MountInfo, MountOptFields};
@@ -20,8 +21,11 @@ const TICK: Duration = Duration::from_millis(10);
 
 /// Whether /proc shows this process's own PID namespace.
 pub fn proc_is_own() -> bool {
-    let status = std::fs::read("/proc/self/status").unwrap_or_default();
-    sys::line_after(&status, "NStgid:").is_some_and(|pids| sys::words(pids).count() == 1)
+    static IS_OWN: LazyLock<bool> = LazyLock::new(|| {
+        let status = std::fs::read("/proc/self/status").unwrap_or_default();
+        sys::line_after(&status, "NStgid:").is_some_and(|pids| sys::words(pids).count() == 1)
+    });
+    *IS_OWN
 }
 
 pub fn own_pid_namespace() -> Option<u32> {

@@ -53,10 +53,10 @@ fn a_job_that_starts_in_mid_pass_is_seen() {
 fn a_name_that_is_replaced_during_its_removal_keeps_the_new_file() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
-        shm::leave("nccl-racing");
-        let (pass, _) = pass_held_at("renameat2", &[], || sh("cd /dev/shm; echo new >new; mv new nccl-racing"));
-        assert_kept(&pass, "nccl-racing", "it has changed");
-        assert_eq!((shm::names("").len(), sh("cat /dev/shm/nccl-racing")), (1, "new".into()));
+        shm::leave("nccl-Racing");
+        let (pass, _) = pass_held_at("renameat2", &[], || sh("cd /dev/shm; echo new >new; mv new nccl-Racing"));
+        assert_kept(&pass, "nccl-Racing", "it has changed");
+        assert_eq!((shm::names("").len(), sh("cat /dev/shm/nccl-Racing")), (1, "new".into()));
     });
 }
 
@@ -64,15 +64,15 @@ fn a_name_that_is_replaced_during_its_removal_keeps_the_new_file() {
 fn a_file_that_is_opened_during_its_removal_stays() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
-        shm::leave("nccl-racing");
+        shm::leave("nccl-Racing");
         let (pass, opener) = pass_held_at("renameat2", &[], || {
             let opener = Job::python(
-                "print('paused', flush=True); print(os.fstat(os.open('/dev/shm/nccl-racing', 0)).st_nlink)",
+                "print('paused', flush=True); print(os.fstat(os.open('/dev/shm/nccl-Racing', 0)).st_nlink)",
             );
             eventually("the opener waits", || sh("cat /proc/locks").contains("BREAKING").then_some(()));
             opener
         });
-        assert_kept(&pass, "nccl-racing", "somebody has it open");
+        assert_kept(&pass, "nccl-Racing", "somebody has it open");
         opener.expect("1");
     });
 }
@@ -81,17 +81,17 @@ fn a_file_that_is_opened_during_its_removal_stays() {
 fn a_kill_at_any_step_loses_nothing_and_the_next_pass_finishes() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
-        let _job = Job::python("create('nccl-inUse1'); pause()");
+        let _job = Job::python("create_leftover('nccl-inUse1'); pause()");
         let mut left_aside = 0;
         for (call, most) in [("flock", 1), ("write", 2), ("fdatasync", 1), ("renameat2", 2), ("unlinkat", 4)] {
             for nth in 1..=most {
-                shm::leave("nccl-orphan");
+                shm::leave("nccl-Orphan");
                 sh(&format!("rm -rf state; cd /dev/shm; mkdir {FOLDER}; echo >{FOLDER}/1.pkl; echo >{FOLDER}/2.pkl"));
                 let killed =
                     traced(call, &format!("signal=KILL:when={nth}"), &[]).stdout(Stdio::null()).status().unwrap();
                 assert!(!killed.success(), "{call} {nth} was never reached");
                 let intended = |name: &str| audit_records().iter().any(|record| record["name"] == name);
-                assert!([FOLDER, "nccl-orphan"].iter().all(|name| shm::exists(name) || intended(name)), "{call} {nth}");
+                assert!([FOLDER, "nccl-Orphan"].iter().all(|name| shm::exists(name) || intended(name)), "{call} {nth}");
                 left_aside += shm::names(".shmwarden").len();
                 json(&[&APPLY[..], &["--probe", "procfs"]].concat());
                 assert_eq!(shm::names(""), ["nccl-inUse1"], "{call} {nth}");
@@ -115,7 +115,7 @@ fn what_a_killed_collector_set_aside_gets_its_name_back_and_is_judged_afresh() {
 #[test]
 fn two_collectors_at_once_remove_each_orphan_once() {
     sandbox::run(|| {
-        let _job = Job::python("create('nccl-inUse1'); pause()");
+        let _job = Job::python("create_leftover('nccl-inUse1'); pause()");
         for second_log in ["state", "elsewhere"] {
             (0..2000).for_each(|number| shm::leave(format!("torch_77777_1_{number}")));
             let start = |log| Job::start(shmwarden(&APPLY).arg("--json").env("STATE_DIRECTORY", scratch(log)));

@@ -1,72 +1,14 @@
 //! Nothing live is lost: jobs run to their end, with right results, under constant collection.
 
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::thread::JoinHandle;
 
 use nix::sys::signal::Signal;
 
+use crate::collection::{Collection, under_collection};
 use crate::support::job::container;
 use crate::support::product::as_user;
-use crate::support::{Agent, Job, eventually, json, sandbox, scratch, sh, shm, stdout_of, tools};
-use crate::{APPLY, ENFORCE, assert_kept, collect};
-
-/// An agent in `enforce`, and beside it `gc --apply` in a loop.
-struct Collection {
-    passes: Arc<AtomicU32>,
-    stop: Arc<AtomicBool>,
-    thread: JoinHandle<()>,
-    _agent: Agent,
-}
-
-impl Collection {
-    fn start() -> Self {
-        let (passes, stop) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicBool::new(false)));
-        let (count, stopped, _agent) = (passes.clone(), stop.clone(), Agent::start(ENFORCE));
-        let thread = std::thread::spawn(move || {
-            while !stopped.load(Relaxed) {
-                // Only a pass that removes real garbage counts.
-                if !shm::exists("nccl-canary") {
-                    shm::leave("nccl-canary");
-                }
-                json(
-                    &[&APPLY[..], &["--probe", if count.load(Relaxed) % 4 == 0 { "auto" } else { "procfs" }]].concat(),
-                );
-                count.fetch_add((!shm::exists("nccl-canary")).into(), Relaxed);
-            }
-        });
-        Self { passes, stop, thread, _agent }
-    }
-
-    fn wait_for_passes(&self) {
-        let goal = self.passes.load(Relaxed) + 5;
-        eventually("passes have run", || {
-            (self.passes.load(Relaxed) >= goal || self.thread.is_finished()).then_some(())
-        });
-    }
-
-    /// Lets a paused job lie through several passes, and then run to its end.
-    fn outlive(&self, mut job: Job) {
-        self.wait_for_passes();
-        job.resume();
-        job.expect("done");
-        assert!(job.wait().success());
-    }
-
-    fn end(self) {
-        self.stop.store(true, Relaxed);
-        self.thread.join().unwrap();
-    }
-}
-
-fn under_collection(test: impl FnOnce(&Collection)) {
-    sandbox::run(|| {
-        let collection = Collection::start();
-        test(&collection);
-        collection.end();
-    });
-}
+use crate::support::{Job, json, sandbox, scratch, sh, shm, stdout_of, tools};
+use crate::{APPLY, assert_kept, collect};
 
 fn data_loaders_finish(start_method: &str) {
     let Some(python) = tools::torch() else { return };
@@ -219,11 +161,11 @@ fn a_descriptor_in_flight_on_a_socket_keeps_its_file() {
     under_collection(|collection| {
         let job = Job::python(
             "import socket
-ends, fd = socket.socketpair(), create('nccl-flight')
+ends, fd = socket.socketpair(), create_leftover('nccl-Flight')
 socket.send_fds(ends[0], [b'x'], [fd]); os.close(fd); pause()
 assert os.fstat(socket.recv_fds(ends[1], 1, 1)[1][0]).st_nlink == 1; print('done')",
         );
-        assert_kept(&collect(), "nccl-flight", "the kernel says that somebody has it open");
+        assert_kept(&collect(), "nccl-Flight", "the kernel says that somebody has it open");
         collection.outlive(job);
     });
 }
@@ -234,8 +176,8 @@ fn a_holder_a_creator_and_a_custodian_count_from_another_pid_namespace() {
         let job = Job::python_under(
             container(""),
             "rename_self('torch_shm_manager')
-names = ['nccl-inside', 'torch_77777_1_1', '__KMP_REGISTERED_LIB_1_0']
-create(names[0]); os.close(create(names[1]))
+names = ['nccl-Inside', 'torch_77777_1_1', '__KMP_REGISTERED_LIB_1_0']
+create_leftover(names[0]); os.close(create_leftover(names[1]))
 if os.fork() == 0:
     names[2] = f'__KMP_REGISTERED_LIB_{os.getpid()}_0'; os.close(create(names[2])); pause()
     os._exit(not all(os.path.exists('/dev/shm/' + name) for name in names))

@@ -5,6 +5,8 @@ mod support;
 
 mod audit;
 mod bystanders;
+mod collection;
+mod custodians;
 mod garbage;
 mod interruptions;
 mod live_jobs;

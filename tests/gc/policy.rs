@@ -36,13 +36,13 @@ fn the_agent_removes_only_in_enforce_and_a_dry_run_tells_of_each_orphan_once() {
 #[test]
 fn rules_protect_opt_in_and_add_producers_but_lift_no_proof() {
     sandbox::run(|| {
-        ["nccl-keepMe", "nccl-goAway", "psm_0123abcd", "feeder_77777", "feeder_1"].into_iter().for_each(shm::leave);
+        ["nccl-KeepMe", "nccl-goAway", "psm_0123abcd", "feeder_77777", "feeder_1"].into_iter().for_each(shm::leave);
         let _holder = Job::python("create('psm_00000000'); libc.shmat(libc.shmget(1, PAGE, 0o1600), None, 0); pause()");
         sh("ipcmk --shmem 4096 --mode 0600");
         let config = r"
             [[gc.rules]]
             action = 'protect'
-            name = 'nccl-keep*'
+            name = 'nccl-Keep*'
             [[gc.rules]]
             action = 'collect'
             producer = ['python-shm', 'sysv']
@@ -51,7 +51,7 @@ fn rules_protect_opt_in_and_add_producers_but_lift_no_proof() {
             pattern = 'feeder_(?<pid>\d+)'
             collect = true";
         assert_kept(&collect_with(config, &[]), "feeder_1", "which may have made it, still runs");
-        assert_eq!(shm::names(""), ["feeder_1", "nccl-keepMe", "psm_00000000"]);
+        assert_eq!(shm::names(""), ["feeder_1", "nccl-KeepMe", "psm_00000000"]);
         assert_eq!(sh("awk 'NR > 1 { print $1 }' /proc/sysvipc/shm"), "1");
     });
 }
@@ -62,7 +62,7 @@ fn filters_narrow_a_pass() {
         let uid = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0";
         let volume = format!("/run/pods/{uid}/volumes/kubernetes.io~empty-dir/dshm");
         mount_tmpfs(&volume, "size=4m");
-        sh(&format!("mkdir -p /var/log/pods/vision_train-7_{uid}; umask 077; echo x >{volume}/nccl-inaPod"));
+        sh(&format!("mkdir -p /var/log/pods/vision_train-7_{uid}; leave {volume}/nccl-inaPod"));
         shm::leave_as(1001, "nccl-ofUser");
         ["torch_77777_1_1", "nccl-ofRoot"].into_iter().for_each(shm::leave);
         for (flags, name) in [
@@ -81,7 +81,7 @@ fn filters_narrow_a_pass() {
 #[test]
 fn a_limited_pass_takes_the_oldest_first() {
     sandbox::run(|| {
-        sh("umask 077; for n in 5 4 3 2 1; do echo x >/dev/shm/torch_77777_1_$n; sleep 0.02; done");
+        sh("for n in 5 4 3 2 1; do leave /dev/shm/torch_77777_1_$n; sleep 0.02; done");
         assert_eq!(
             entries(&collect_with("[gc]\nmax_objects_per_pass = 2", &[]), "segments", "outcome", "deferred").len(),
             3

@@ -8,8 +8,8 @@ use crate::{APPLY, ENFORCE, assert_kept};
 #[test]
 fn a_container_that_shares_its_mount_removes_nothing_unless_told_it_sees_all() {
     sandbox::run(|| {
-        shm::leave("nccl-unseen");
-        let _outside = Job::python("create('nccl-inUse1'); pause()");
+        shm::leave("nccl-Unseen");
+        let _outside = Job::python("create_leftover('nccl-inUse1'); pause()");
         let screen = stdout_of(container("").arg(BINARY).args(APPLY));
         assert!(
             screen.contains("Removed nothing")
@@ -17,7 +17,7 @@ fn a_container_that_shares_its_mount_removes_nothing_unless_told_it_sees_all() {
                 && screen.contains("--assume-full-view"),
             "{screen}"
         );
-        assert!(shm::exists("nccl-unseen"));
+        assert!(shm::exists("nccl-Unseen"));
         let pass = json_of(container("").arg(BINARY).args(APPLY).arg("--assume-full-view"));
         assert_kept(&pass, "nccl-inUse1", "the kernel says that somebody has it open");
         assert_eq!(shm::names(""), ["nccl-inUse1"]);
@@ -27,7 +27,7 @@ fn a_container_that_shares_its_mount_removes_nothing_unless_told_it_sees_all() {
 #[test]
 fn a_container_collects_in_a_mount_of_its_own() {
     sandbox::run(|| {
-        let own = "mount -t tmpfs shm /dev/shm; umask 077; echo x >/dev/shm/nccl-inside";
+        let own = "mount -t tmpfs shm /dev/shm; leave /dev/shm/nccl-Inside";
         assert_eq!(json_of(container(own).arg(BINARY).args(APPLY))["freed_bytes"], shm::PAGE);
     });
 }
@@ -35,25 +35,25 @@ fn a_container_collects_in_a_mount_of_its_own() {
 #[test]
 fn without_root_it_collects_the_callers_own() {
     sandbox::run_as_root(|| {
-        shm::leave_as(1001, "nccl-mine01");
-        shm::leave_as(1002, "nccl-theirs");
-        assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-theirs", "only its owner or root");
-        assert_eq!(shm::names(""), ["nccl-theirs"]);
-        assert_eq!(sh("grep -c nccl-mine01 home-1001/.local/state/shmwarden/audit.jsonl"), "2");
+        shm::leave_as(1001, "nccl-Mine01");
+        shm::leave_as(1002, "nccl-Theirs");
+        assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-Theirs", "only its owner or root");
+        assert_eq!(shm::names(""), ["nccl-Theirs"]);
+        assert_eq!(sh("grep -c nccl-Mine01 home-1001/.local/state/shmwarden/audit.jsonl"), "2");
     });
 }
 
 #[test]
 fn under_hidepid_only_root_collects() {
     sandbox::run_as_root(|| {
-        shm::leave_as(1001, "nccl-mine01");
+        shm::leave_as(1001, "nccl-Mine01");
         for hidepid in [1, 2] {
             sh(&format!("mount -o remount,hidepid={hidepid} /proc"));
-            assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-mine01", "the view is partial");
+            assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-Mine01", "the view is partial");
             assert!(stdout_of(&mut shmwarden_as(1001, &["status"])).contains("hidepid"));
             let mut seeming_root = as_user(1001);
             seeming_root.args(["unshare", "--map-root-user", "./shmwarden"]).args(APPLY);
-            assert_kept(&json_of(&mut seeming_root), "nccl-mine01", "the view is partial");
+            assert_kept(&json_of(&mut seeming_root), "nccl-Mine01", "the view is partial");
         }
         assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
     });
@@ -62,7 +62,7 @@ fn under_hidepid_only_root_collects() {
 #[test]
 fn enforce_without_the_right_to_delete_says_so() {
     sandbox::run_as_root(|| {
-        shm::leave_as(1001, "nccl-theirs");
+        shm::leave_as(1001, "nccl-Theirs");
         sh("chown 1002 /dev/shm");
         std::fs::write(crate::scratch("config.toml"), ENFORCE).unwrap();
         let mut without = std::process::Command::new("setpriv");
@@ -71,18 +71,19 @@ fn enforce_without_the_right_to_delete_says_so() {
         agent.wait_for("shmwarden_gc_last_pass_successful", &[], 0.0);
         agent.wait_for_log("without CAP_FOWNER");
         assert!(stdout_of(&mut shmwarden(&["status"])).contains("enforce.conf"));
-        assert!(shm::exists("nccl-theirs") && crate::audit_records().is_empty());
+        assert!(shm::exists("nccl-Theirs") && crate::audit_records().is_empty());
     });
 }
 
 #[test]
 fn a_collector_that_is_short_of_descriptors_takes_no_unread_process_for_gone() {
     sandbox::run(|| {
-        let _custodian = Job::python("rename_self('torch_shm_manager'); os.close(create('torch_77777_1_1')); pause()");
+        let _custodian =
+            Job::python("rename_self('torch_shm_manager'); os.close(create_leftover('torch_77777_1_1')); pause()");
         let mut limits_that_sufficed = 0;
         for limit in 4..24 {
-            if !shm::exists("nccl-canary") {
-                shm::leave("nccl-canary");
+            if !shm::exists("nccl-Canary") {
+                shm::leave("nccl-Canary");
             }
             for probe in ["procfs", "auto"] {
                 let status = sh(&format!(
@@ -91,7 +92,7 @@ fn a_collector_that_is_short_of_descriptors_takes_no_unread_process_for_gone() {
                 ));
                 assert!(shm::exists("torch_77777_1_1") && status != "101", "with {limit} descriptors: status {status}");
             }
-            limits_that_sufficed += u32::from(!shm::exists("nccl-canary"));
+            limits_that_sufficed += u32::from(!shm::exists("nccl-Canary"));
         }
         assert!((1..20).contains(&limits_that_sufficed));
     });

@@ -51,6 +51,17 @@ impl Agent {
         Scrape::parse(&get(ADDRESS, "/metrics"))
     }
 
+    /// Waits until a whole inventory has been taken since now.
+    #[track_caller]
+    pub fn wait_for_inventory(&self) {
+        let cpu = || self.scrape().sum("shmwarden_scan_cpu_seconds_total", &[("scan", "inventory")]);
+        // The first to show may have ended already, and the second begun.
+        for _ in 0..3 {
+            let before = cpu();
+            eventually("there is a newer inventory", || (cpu() > before).then_some(()));
+        }
+    }
+
     /// Waits until the series with these labels add up to `value`, and returns that scrape.
     #[track_caller]
     pub fn wait_for(&self, name: &str, labels: &[(&str, &str)], value: f64) -> Scrape {

@@ -25,6 +25,13 @@ def create(name, pages=1):
     return fd
 
 
+def create_leftover(name):
+    """The same, with content that passes for PyTorch's and for NCCL's."""
+    fd, count = create(name, 0), (1).to_bytes(4, sys.byteorder)
+    os.write(fd, count + bytes(PAGE - 12) + count)
+    return fd
+
+
 def map_fd(fd, pages=1):
     """Maps a file. Python's own mmap would keep a second descriptor."""
     address = libc.mmap(None, PAGE * pages, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)

@@ -7,12 +7,19 @@ mount -t tmpfs -o size=64m shm /dev/shm
 for folder in /sys/fs/cgroup /run /var/log /var/lib/shmwarden /etc/shmwarden; do
     if [ -d "$folder" ]; then mount -t tmpfs -o mode=755 hidden "$folder"; fi
 done
+# `leave FILE...` makes files that pass for PyTorch's and NCCL's, as shm::leave does.
+mkdir /run/bin
+PATH=/run/bin:$PATH
+cat >/run/bin/leave <<'END'
+#!/bin/sh
+umask 077
+for file; do { printf '\1\0\0\0'; head -c 4084 /dev/zero; printf '\1\0\0\0'; } >"$file"; done
+END
+chmod +x /run/bin/leave
 # A remount repeats the mount's uid= as the host knows it, which a user namespace refuses.
 if ! grep -q 4294967295 /proc/self/uid_map; then
-    mkdir /run/bin
     printf '#!/bin/sh\nexec %s --options-mode=ignore "$@"\n' "$(command -v mount)" >/run/bin/mount
     chmod +x /run/bin/mount
-    PATH=/run/bin:$PATH
 fi
 ip link set lo up
 chmod 755 "${SHMWARDEN_TEST_SCRATCH:?}"

@@ -14,10 +14,15 @@ pub fn path(name: impl AsRef<Path>) -> PathBuf {
     Path::new("/dev/shm").join(name)
 }
 
-/// Makes a file of one page, with the mode that producers use, and lets go of it.
+/// A page that passes for PyTorch's and for NCCL's: each begins or ends with a count of references.
+pub fn leftover_content() -> Vec<u8> {
+    [&1u32.to_ne_bytes()[..], &[0; PAGE as usize - 12], &1u32.to_ne_bytes()].concat()
+}
+
+/// Makes a file of one page, with the mode and content that producers use, and lets go of it.
 pub fn leave(name: impl AsRef<Path>) {
     let mut file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path(name)).unwrap();
-    file.write_all(&[1; PAGE as usize]).unwrap();
+    file.write_all(&leftover_content()).unwrap();
 }
 
 pub fn leave_as(uid: u32, name: &str) {

@@ -4,9 +4,11 @@ use serde::Serialize;
 
 use crate::agent::protocol::{Condition, Request};
 use crate::agent::shared::Shared;
+use crate::config::{Config, GcMode};
 use crate::export::report::Report;
 use crate::export::visibility::{self, ROOT, Visible};
 use crate::forecast::{LimitHistory, Outlook};
+use crate::gc::{Privilege, Rights};
 use crate::model::{BlindSpot, Uid};
 use crate::probe;
 
@@ -22,10 +24,14 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a 
             Some(LimitHistory { history: shared.forecaster().history(resource, &scope)?, resource, scope })
         })),
         Request::Incidents => encoded(visibility::incidents(viewer, report)),
-        Request::Sightings { pid_namespace } => {
+        Request::ObjectHistory { pid_namespace } => {
             let same_pids = probe::own_pid_namespace() == Some(pid_namespace);
-            let sightings = report.analysis.ledger.sightings.iter();
-            encoded(sightings.filter(move |(_, sighting)| same_pids && (viewer == ROOT || viewer == sighting.uid)))
+            encoded(report.analysis.ledger.history.records_of(move |uid| same_pids && [ROOT, uid].contains(&viewer)))
+        }
+        Request::Policy => {
+            let config = shared.config();
+            let policy = Config { gc: config.gc.clone(), producers: config.producers.clone(), ..Config::default() };
+            encoded(toml::to_string(&policy).into_iter())
         }
     }
 }
@@ -48,6 +54,7 @@ fn condition(viewer: Uid, report: &Report, shared: &Shared) -> Condition {
             .then(|| "the agent refuses its web config and keeps the previous one; its log says why".into()),
         for_viewer(health.collection.failure, "the agent's collector is failing"),
     ];
+    let missing = Rights::own().missing(&shared.config().gc).filter(|_| health.collection.mode == GcMode::Enforce);
     let lasting = snapshot.blind_spots.iter().filter(|&(spot, _)| spot != BlindSpot::PendingProcesses);
     Condition {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -64,5 +71,6 @@ fn condition(viewer: Uid, report: &Report, shared: &Shared) -> Condition {
         data_age_seconds: probe::now().since(snapshot.time).as_secs(),
         blind_spots: lasting.map(|(spot, count)| spot.describe(count)).collect(),
         troubles: troubles.into_iter().flatten().collect(),
+        privilege_command: missing.map(Privilege::command),
     }
 }

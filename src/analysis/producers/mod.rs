@@ -1,9 +1,11 @@
 //! Who makes which names in shared memory, and how their objects live.
 
+mod content;
 mod table;
 
 use std::sync::OnceLock;
 
+pub use content::{Content, ContentTest, Sample};
 use regex::bytes::{Regex, RegexBuilder};
 
 use crate::model::{Pid, Process};
@@ -22,26 +24,46 @@ pub enum Collected {
     Never,
 }
 
-/// A process that holds none of a producer's objects, but may still hand their names on.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Custodian {
-    /// By its command, of which the kernel keeps 15 bytes.
-    Command(String),
-    /// By a part of its command line.
-    Argument(String),
+/// The kernel's `PID_MAX_LIMIT`.
+const MAX_PID: Pid = 4_194_304;
+
+/// A name has at most 255 bytes, so a pattern that needs more than this matches no more of them.
+const MAX_REGEX_BYTES: usize = 64 << 10;
+
+pub const TORCH_MANAGER: &str = "torch_shm_manager";
+pub const TORCH_LIBRARY: &str = "libc10";
+/// The interpreter is a program or a library, as it was built.
+pub const PYTHON_LIBRARIES: &[&str] = &["python", "libpython"];
+
+/// The processes that hold none of a producer's objects, but may still hand their names on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Custodians {
+    #[default]
+    None,
+    /// Every tensor has one manager, which starts before it and which all its holders are connected to.
+    TorchManager,
+    /// Python's resource tracker, which lives for as long as any process of its job.
+    PythonTracker {
+        /// The name is only ever handed to child processes, which inherit the job's tracker.
+        inherited: bool,
+    },
+    /// Programs of which nothing more is known: by command, and by a part of the command line.
+    Programs { commands: Vec<String>, arguments: Vec<String> },
 }
 
-impl Custodian {
-    pub fn is(&self, process: &Process) -> bool {
+impl Custodians {
+    /// Whether the process's command or command line says that it is one.
+    pub fn has_title_of(&self, process: &Process) -> bool {
+        let has_argument = |part: &str| process.command_line.contains(part);
         match self {
-            Self::Command(command) => process.command.as_bytes() == &command.as_bytes()[..command.len().min(15)],
-            Self::Argument(part) => process.command_line.contains(part),
+            Self::None => false,
+            Self::TorchManager => process.runs(TORCH_MANAGER),
+            // It had the second name before Python 3.8.
+            Self::PythonTracker { .. } => has_argument("resource_tracker") || has_argument("semaphore_tracker"),
+            Self::Programs { commands, arguments } => {
+                commands.iter().any(|command| process.runs(command)) || arguments.iter().any(|part| has_argument(part))
+            }
         }
-    }
-
-    pub fn name(&self) -> &str {
-        let (Self::Command(name) | Self::Argument(name)) = self;
-        name
     }
 }
 
@@ -59,9 +81,11 @@ pub struct Producer {
     pub collected: Collected,
     /// Why it is not collected by default.
     pub caution: &'static str,
-    pub custodians: Vec<Custodian>,
-    /// The start of the file name of a library that every creator maps.
-    pub creator_library: Option<String>,
+    pub custodians: Custodians,
+    /// For a name that a person could have chosen.
+    pub content: Option<ContentTest>,
+    /// The starts of the file names of libraries, of which every creator maps one.
+    pub creator_libraries: Vec<String>,
     /// Text that every match starts with, so that most patterns are never compiled.
     prefix: String,
     regex: OnceLock<Option<Regex>>,
@@ -81,7 +105,7 @@ impl Producer {
 
     pub fn compile(pattern: &str) -> Result<Regex, regex::Error> {
         // Compiled alone first, so that a stray bracket cannot escape the anchors.
-        let build = |pattern: &str| RegexBuilder::new(pattern).unicode(false).size_limit(1 << 20).build();
+        let build = |pattern: &str| RegexBuilder::new(pattern).unicode(false).size_limit(MAX_REGEX_BYTES).build();
         build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")))
     }
 
@@ -103,7 +127,8 @@ impl Producer {
             Some((digits, radix)) => Some(Pid::from_str_radix(str::from_utf8(digits.as_bytes()).ok()?, radix).ok()?),
             None => None,
         };
-        Some(NameParts { creator, group: groups.name("group").map(|group| group.as_bytes()) })
+        let parts = NameParts { creator, group: groups.name("group").map(|group| group.as_bytes()) };
+        creator.is_none_or(|pid| (1..=MAX_PID).contains(&pid)).then_some(parts)
     }
 }
 
@@ -121,9 +146,12 @@ impl Catalogue {
 
     pub fn new(added: impl IntoIterator<Item = Producer>) -> Self {
         let producers: Vec<_> = table::built_in().into_iter().chain(added).collect();
-        let mut libraries: Vec<_> = producers.iter().filter_map(|producer| producer.creator_library.clone()).collect();
-        libraries.sort();
-        libraries.dedup();
+        let mut libraries: Vec<String> = PYTHON_LIBRARIES.iter().map(|&library| library.into()).collect();
+        for library in producers.iter().flat_map(|producer| &producer.creator_libraries) {
+            if !libraries.contains(library) {
+                libraries.push(library.clone());
+            }
+        }
         libraries.truncate(u32::BITS as usize);
         Self { producers, libraries }
     }
@@ -145,6 +173,13 @@ impl Catalogue {
         })
     }
 
+    pub fn may_collect(&self, name: &[u8]) -> bool {
+        let is_collected = |producer: &Producer| producer.collected != Collected::Never;
+        // The first test alone rules out most names, and spares them the slowest patterns.
+        self.iter().any(|producer| is_collected(producer) && producer.makes(name))
+            && is_collected(self.get(self.recognise(name)))
+    }
+
     pub fn recognise(&self, name: &[u8]) -> ProducerId {
         self.producers
             .iter()
@@ -157,7 +192,9 @@ impl Catalogue {
         &self.libraries
     }
 
-    pub fn library_bit(&self, producer: &Producer) -> Option<u32> {
-        Some(1 << self.libraries.binary_search(producer.creator_library.as_ref()?).ok()?)
+    /// `None` if there are none, or one that is not looked for.
+    pub fn library_bits(&self, libraries: &[impl AsRef<str>]) -> Option<u32> {
+        let bit = |wanted: &str| self.libraries.iter().position(|library| library == wanted).map(|index| 1 << index);
+        libraries.iter().map(|library| bit(library.as_ref())).sum::<Option<u32>>().filter(|&bits| bits != 0)
     }
 }

@@ -1,22 +1,30 @@
 //! The built-in producers. To add one, add an entry here and its names to the test below.
 
-use super::{Collected, Custodian, Producer};
+use super::{Collected, ContentTest, Custodians, Producer, TORCH_LIBRARY, content};
+
+const INHERITED: Custodians = Custodians::PythonTracker { inherited: true };
+const TRACKED: Custodians = Custodians::PythonTracker { inherited: false };
 
 pub fn built_in() -> Vec<Producer> {
     let mut producers = vec![
         never("other", "", "no known producer makes this name, so it is a user's data"),
         on_request("sysv", "", "System V segments persist by design").mode(0o777),
         // To 1.9 PID_RANDOM, in 1.10 PID_COUNTER, since then PID_RANDOM_COUNTER.
-        collected("torch", r"torch_(?<pid>\d+)_\d+(_\d+)?").custodian("torch_shm_manager").library("libc10"),
-        collected("nccl", r"nccl-([[:alnum:]]{6}|shm-(send|recv)-[0-9a-f]+(-\d+){2,3})"),
+        collected("torch", r"torch_(?<pid>\d+)_\d+(_\d+)?")
+            .custodians(Custodians::TorchManager)
+            .libraries(&[TORCH_LIBRARY])
+            .content(content::torch),
+        collected("nccl", r"nccl-[[:alnum:]]{6}").libraries(&["libnccl", "librccl"]).content(content::nccl),
+        // To 2.11.
+        collected("nccl", r"nccl-shm-(send|recv)-[0-9a-f]+(-\d+){2,3}"),
         // Older runtimes ask for 0666.
         collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666),
-        collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").tracked(),
-        collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").tracked(),
+        collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").custodians(INHERITED).content(content::semaphore),
+        collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").custodians(INHERITED),
         // A child that the creator forked goes on using the folder, and keeps loky's tracker alive.
         collected("joblib", r"joblib_memmapping_folder_(?<pid>\d+)_[0-9a-f]+(_[0-9a-f]+)?")
             .folder()
-            .tracked_by(&["loky.backend.resource_tracker", "loky.backend.semaphore_tracker"]),
+            .custodians(INHERITED),
         // To 0.11, with this spelling.
         collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder(),
         collected("openmpi", r"vader_segment\.[\w.-]+\.[0-9a-f]+\.\d+"),
@@ -27,21 +35,21 @@ pub fn built_in() -> Vec<Producer> {
         // The uid, the endpoint and a counter: run together, or in later PSM3 set apart.
         collected("psm", r"psm[23]_shm\.[0-9a-f]+"),
         collected("psm", r"psm3_shm\.\d+\.[0-9a-fx:.]+"),
-        collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap"),
+        collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap").libraries(&[TORCH_LIBRARY]).content(content::vllm_offload),
         collected("triton", r"triton_python_backend_shm_region_[0-9a-f-]+").mode(0o644),
-        on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").tracked(),
+        on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").custodians(TRACKED),
         on_request("paddle", r"paddle_(?<pid>\d+)_\d+_\d+", "a batch in flight has no holder and no custodian"),
-        on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").tracked(),
-        on_request("sglang", r"multi_tokenizer_args_(?<pid>\d+)", "it has no holder during a hand-off").tracked(),
+        on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").custodians(TRACKED),
+        on_request("sglang", r"multi_tokenizer_args_(?<pid>\d+)", "it has no holder during a hand-off").custodians(TRACKED),
         on_request(
             "mosaicml",
             r"(?<group>\d{6})_(locals|barrier|next_epoch|resume|epoch_data|epoch_shape|cache_usage|shard_states|shard_access_times)",
             "its number is a slot that later jobs reuse",
         )
-        .tracked(),
+        .custodians(TRACKED),
         on_request("deepspeed", r"deepspeed_allreduce_buffer_(?<group>\d+_.*_\d+)_\d+", "later jobs reuse it on purpose"),
         on_request("cuda", r"cuda\.shm\.[0-9a-f]+\.(?<hexpid>[0-9a-f]+)\.[0-9a-f]+", "MPS clients need it while the daemon runs")
-            .custodian("nvidia-cuda-mps-control")
+            .custodians(Custodians::Programs { commands: vec!["nvidia-cuda-mps-control".into()], arguments: Vec::new() })
             .mode(0o666),
         on_request("libfabric", r"(?<pid>\d+):\d+:\d+", "peers open it by name at any time"),
         only_held("ray", r"plasma[[:alnum:]]{6}"),
@@ -96,21 +104,16 @@ impl Producer {
         Self { folder: true, mode: 0o777, ..self }
     }
 
-    fn library(self, library: &str) -> Self {
-        Self { creator_library: Some(library.into()), ..self }
+    fn libraries(self, libraries: &[&str]) -> Self {
+        Self { creator_libraries: libraries.iter().map(|&library| library.into()).collect(), ..self }
     }
 
-    fn custodian(self, command: &str) -> Self {
-        Self { custodians: vec![Custodian::Command(command.into())], ..self }
+    fn custodians(self, custodians: Custodians) -> Self {
+        Self { custodians, ..self }
     }
 
-    /// Looked after by Python's tracker, which had another name before 3.8.
-    fn tracked(self) -> Self {
-        self.tracked_by(&["resource_tracker", "semaphore_tracker"])
-    }
-
-    fn tracked_by(self, modules: &[&str]) -> Self {
-        Self { custodians: modules.iter().map(|&module| Custodian::Argument(module.into())).collect(), ..self }
+    fn content(self, test: ContentTest) -> Self {
+        Self { content: Some(test), ..self }
     }
 }
 

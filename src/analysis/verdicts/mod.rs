@@ -1,29 +1,33 @@
 //! Decides what is garbage. `docs/safety.md` gives the argument; this is its seven tests.
 //!
-//! Removing a live object kills a job, and keeping garbage costs memory. So wherever something is
-//! unknown, it is taken to be whatever keeps the object.
+//! Removing a live object kills a job, and keeping garbage costs memory. So if any fact is
+//! unknown, the object is kept.
 
+mod check;
+mod creators;
+mod custodians;
+mod history;
+mod jobs;
 mod objects;
 mod reason;
 #[cfg(test)]
 pub mod scene;
-mod sightings;
 #[cfg(test)]
 mod tests;
-mod witnesses;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use check::OrphanCheck;
+pub use custodians::Exclusion;
+pub use history::{History, Record};
 pub use objects::{Object, Oddity, Shape};
 pub use reason::{KernelAnswer, Reason, Verdict};
-pub use sightings::{Sighting, Sightings};
-use witnesses::Witnesses;
 
 use super::Origin;
-use super::policy::{Decision, Policy, RuleId, Subject};
-use super::producers::{Catalogue, ProducerId};
-use crate::model::{Device, HashMap, Kind, Mount, MountOrigin, Segment, SegmentId, Snapshot, Usage, WorkloadId};
+use super::policy::{Policy, RuleId};
+use super::producers::{Catalogue, ContentTest, ProducerId};
+use crate::model::{HashMap, Kind, Segment, Snapshot, WallTime, WorkloadId};
 
 #[derive(Clone, Debug)]
 pub struct Judgement {
@@ -46,9 +50,26 @@ pub struct Candidate {
     pub rule: RuleId,
     pub min_age: Duration,
     pub workload: Option<Arc<WorkloadId>>,
-    /// The custodians that live but were set aside, because its creator is known to be elsewhere.
-    pub custodians_cleared: usize,
-    _judged: (),
+    /// For each live custodian, why it cannot know the object.
+    pub exclusions: Box<[Exclusion]>,
+    pub custodians_of_other_workloads: usize,
+    pub content: Option<ContentTest>,
+    pub was_held_by_producer: bool,
+    _checked: (),
+}
+
+/// The result of asking the kernel about a candidate.
+#[derive(Clone, Copy)]
+pub struct Examined {
+    pub answer: KernelAnswer,
+    /// The access time that reading its content gave it, where that could not be avoided.
+    pub accessed: Option<WallTime>,
+}
+
+impl From<KernelAnswer> for Examined {
+    fn from(answer: KernelAnswer) -> Self {
+        Self { answer, accessed: None }
+    }
 }
 
 impl Candidate {
@@ -64,68 +85,91 @@ pub struct Verdicts {
     pub by_segment: Vec<Judgement>,
     /// The candidates that the kernel agreed to, oldest first.
     pub orphans: Vec<Candidate>,
-    /// Those too, and the ones that it refused or was not asked about.
-    pub candidates: Vec<SegmentId>,
+    /// How many candidates it was not asked about.
+    pub unexamined: usize,
 }
 
 pub fn judge(
     snapshot: &Snapshot,
     catalogue: &Catalogue,
     policy: &Policy,
-    earlier: &Sightings,
-    ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<KernelAnswer>,
-) -> (Verdicts, Sightings) {
-    let mut by_segment: Vec<_> =
-        snapshot.inventory.segments.iter().map(|segment| first_look(segment, snapshot, catalogue)).collect();
+    history: &History,
+    ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<Examined>,
+) -> Verdicts {
+    let segments = &snapshot.inventory.segments;
+    let mut by_segment: Vec<_> = segments.iter().map(|segment| first_look(segment, snapshot, catalogue)).collect();
     let objects = objects::gather(snapshot, catalogue, &by_segment);
-    let witnesses = Witnesses::new(snapshot, catalogue);
-    let sightings = earlier.followed_by(snapshot, &objects, &witnesses);
-    let pressures = snapshot.mounts.iter().map(|mount| (mount.device, pressure(mount, snapshot))).collect();
-    let trial = Trial { snapshot, catalogue, policy, witnesses, sightings: &sightings, pressures };
+    history.observe(snapshot, &objects);
+    let check = OrphanCheck::new(snapshot, catalogue, policy, history);
 
     let mut kept_groups = HashMap::default();
-    let mut record = |object: &Object, reason: Reason| {
-        for judgement in object.members().iter().map(|&member| member as usize) {
-            let held = !snapshot.inventory.segments[judgement].holders.is_empty();
-            by_segment[judgement].reason = if held { Reason::Held } else { reason };
-            by_segment[judgement].workload = trial.last_workload(object).cloned();
+    let mut record = |object: &Object, reason: Reason, workload: Option<&Arc<WorkloadId>>| {
+        for member in object.members().iter().map(|&member| member as usize) {
+            by_segment[member].reason = if segments[member].holders.is_empty() { reason } else { Reason::Held };
+            by_segment[member].workload = workload.cloned();
         }
     };
     let mut candidates = Vec::new();
     for object in objects {
-        match trial.all_but_the_kernel(&object) {
-            Ok(candidate) => candidates.push(candidate),
-            Err(reason) => {
-                record(&object, reason);
+        match check.run(&object) {
+            (Ok(candidate), _) => candidates.push(candidate),
+            (Err(reason), workload) => {
+                record(&object, reason, workload.as_ref());
                 kept_groups.extend(object.group_key().map(|key| (key, reason)));
             }
         }
     }
     let mut keep_groups_whole = |candidates: &mut Vec<Candidate>, kept_groups: &HashMap<_, Reason>| {
-        candidates.retain(|candidate| {
-            let kept = candidate.object.group_key().and_then(|key| kept_groups.get(&key));
-            record(&candidate.object, kept.map_or(Reason::Orphan(candidate.rule), |kept| kept.for_rest_of_group()));
+        candidates.retain(|Candidate { object, rule, workload, .. }| {
+            let kept = object.group_key().and_then(|key| kept_groups.get(&key));
+            record(object, kept.map_or(Reason::Orphan(*rule), |kept| kept.for_rest_of_group()), workload.as_ref());
             kept.is_none()
         });
     };
     keep_groups_whole(&mut candidates, &kept_groups);
 
-    let candidate_ids = candidates.iter().map(|candidate| candidate.object.id).collect();
     let answers = if candidates.is_empty() { Vec::new() } else { ask_kernel(snapshot, &candidates) };
-    let answers = answers.into_iter().chain(std::iter::repeat(KernelAnswer::NotAsked));
+    let unexamined = answers.iter().filter(|examined| examined.answer == KernelAnswer::NotAsked).count();
     let (mut orphans, mut refused) = (Vec::new(), Vec::new());
-    for (candidate, answer) in candidates.into_iter().zip(answers) {
-        if answer == KernelAnswer::Unheld {
-            orphans.push(candidate);
-        } else {
-            kept_groups.extend(candidate.object.group_key().map(|key| (key, Reason::Kernel(answer))));
-            refused.push((candidate.object, Reason::Kernel(answer)));
+    for (candidate, examined) in candidates.into_iter().zip(answers) {
+        match history.update(&candidate.object, |record| kernel_agrees(&candidate, examined, record, snapshot)) {
+            Some(Ok(())) => orphans.push(candidate),
+            refusal => {
+                let reason = refusal.and_then(Result::err).unwrap_or(Reason::Kernel(KernelAnswer::Changed));
+                kept_groups.extend(candidate.object.group_key().map(|key| (key, reason)));
+                refused.push((candidate, reason));
+            }
         }
     }
     keep_groups_whole(&mut orphans, &kept_groups);
-    refused.iter().for_each(|(object, reason)| record(object, *reason));
+    refused.iter().for_each(|(candidate, reason)| record(&candidate.object, *reason, candidate.workload.as_ref()));
     orphans.sort_by_key(|orphan| orphan.object.facts.touched);
-    (Verdicts { by_segment, orphans, candidates: candidate_ids }, sightings)
+    Verdicts { by_segment, orphans, unexamined }
+}
+
+/// Test 7. A holder that only the kernel knows of starts the minimum age again, as any other does.
+fn kernel_agrees(
+    candidate: &Candidate,
+    examined: Examined,
+    record: &mut Record,
+    snapshot: &Snapshot,
+) -> Result<(), Reason> {
+    record.own_access = examined.accessed.or(record.own_access);
+    let was_held = record.has_hidden_holder;
+    if examined.answer != KernelAnswer::NotAsked {
+        record.has_hidden_holder = examined.answer == KernelAnswer::Held;
+    }
+    if was_held || record.has_hidden_holder {
+        record.unneeded_since = None;
+        record.note_needed(snapshot.time.uptime);
+    }
+    match examined.answer {
+        KernelAnswer::Unheld if was_held && !candidate.min_age.is_zero() => {
+            Err(Reason::Young { min_age: candidate.min_age })
+        }
+        KernelAnswer::Unheld => Ok(()),
+        answer => Err(Reason::Kernel(answer)),
+    }
 }
 
 /// The judgement of a segment that turns out to be part of no object.
@@ -141,132 +185,4 @@ fn first_look(segment: &Segment, snapshot: &Snapshot, catalogue: &Catalogue) -> 
     };
     let workload = (reason != Reason::Held).then(|| snapshot.mount(segment.id.device)?.workload.clone()).flatten();
     Judgement { producer, reason, workload }
-}
-
-/// How full a mount is: of its bytes, its inodes, or the memory that its workload may use.
-fn pressure(mount: &Mount, snapshot: &Snapshot) -> f64 {
-    let own = snapshot
-        .workloads
-        .iter()
-        .filter(|workload| mount.workload.as_ref().is_some_and(|id| id.same_job(&workload.id)));
-    let memory_limit = own.filter_map(|workload| workload.tightest.as_ref()?.limit_bytes).min();
-    let of_memory = mount.bytes.zip(memory_limit).map(|(bytes, limit)| Usage { limit, ..bytes });
-    [mount.bytes, mount.inodes, of_memory].into_iter().flatten().map(Usage::ratio).fold(0.0, f64::max)
-}
-
-struct Trial<'a> {
-    snapshot: &'a Snapshot,
-    catalogue: &'a Catalogue,
-    policy: &'a Policy,
-    witnesses: Witnesses<'a>,
-    sightings: &'a Sightings,
-    pressures: HashMap<Device, f64>,
-}
-
-impl Trial<'_> {
-    /// The tests run in the order that gives the most useful reason; all must pass.
-    fn all_but_the_kernel(&self, object: &Object) -> Result<Candidate, Reason> {
-        let sighting = self.sightings.of(object).ok_or(Reason::Kernel(KernelAnswer::NotAsked))?;
-        self.no_holder(object)?;
-        let (rule, min_age) = self.policy_collects(object)?;
-        self.creator_gone(object, sighting)?;
-        let custodians_cleared = self.no_custodian(object, sighting)?;
-        self.full_view(object)?;
-        self.old_enough(object, sighting, min_age)?;
-        let workload = self.last_workload(object).cloned();
-        Ok(Candidate { object: object.clone(), rule, min_age, workload, custodians_cleared, _judged: () })
-    }
-
-    fn last_workload(&self, object: &Object) -> Option<&Arc<WorkloadId>> {
-        let sighted = self.sightings.of(object).and_then(|sighting| sighting.workload.as_ref());
-        sighted.or_else(|| self.snapshot.mount(object.id.device)?.workload.as_ref())
-    }
-
-    /// Test 1.
-    fn policy_collects(&self, object: &Object) -> Result<(RuleId, Duration), Reason> {
-        let mount = self.snapshot.mount(object.id.device);
-        let producer = self.catalogue.get(object.producer);
-        let decision = self.policy.decide(&Subject {
-            producer,
-            name: &object.name.text(),
-            uid: object.facts.uid,
-            user: self.snapshot.users.get(&object.facts.uid).map(|name| &**name),
-            mount: mount.map_or("", |mount| &mount.id),
-            workload: self.last_workload(object).map(|workload| &**workload),
-            pressure: self.pressures.get(&object.id.device).copied().unwrap_or(0.0),
-        });
-        match decision {
-            Decision::NotCovered => Err(Reason::NotCovered),
-            Decision::Protect(rule) => Err(Reason::Protected(rule)),
-            _ if let Some(oddity) = object.oddity => Err(Reason::UnlikeItsProducers(oddity)),
-            _ if mount.is_some_and(|mount| mount.behind_link) => Err(Reason::BehindLink),
-            _ if mount.is_some_and(|mount| mount.borrowed) => Err(Reason::Borrowed),
-            Decision::Undecided(rule) => Err(Reason::MayBeProtected(rule)),
-            Decision::Collect { rule, min_age } => Ok((rule, min_age)),
-        }
-    }
-
-    /// Test 2.
-    fn full_view(&self, object: &Object) -> Result<(), Reason> {
-        let view = &self.snapshot.view;
-        let matters = |uid| self.witnesses.may_be_owners(uid, object);
-        // Under hidepid=1 the hidden processes are listed, and are the ones that cannot be read.
-        let unread = view.unread_processes.iter().find(|&&(_, uid)| matters(uid) && !view.processes_hidden);
-        if let Some(&(pid, _)) = unread {
-            return Err(Reason::UnreadProcess(pid));
-        }
-        if object.group.is_some()
-            && !self.snapshot.inventory.listings.get(&object.id.device).is_some_and(|listing| listing.complete)
-        {
-            return Err(Reason::GroupUnlisted);
-        }
-        let private = |mount: &Mount| view.private_shm == Some(mount.device) && mount.origin == MountOrigin::DevShm;
-        match () {
-            _ if self.policy.settings.assume_full_view => Ok(()),
-            _ if !view.whole_node && !self.snapshot.mount(object.id.device).is_some_and(private) => {
-                Err(Reason::PartialView)
-            }
-            _ if view.processes_hidden => Err(Reason::HiddenProcesses),
-            _ => Ok(()),
-        }
-    }
-
-    /// Test 3. The rest of a group is kept when one of it is.
-    fn no_holder(&self, object: &Object) -> Result<(), Reason> {
-        let mut members = object.members().iter().map(|&member| &self.snapshot.inventory.segments[member as usize]);
-        members.try_for_each(|member| match member.sysv {
-            _ if !member.holders.is_empty() => Err(Reason::GroupInUse),
-            Some(sysv) if sysv.attachments > 0 => Err(Reason::Kernel(KernelAnswer::Held)),
-            _ => Ok(()),
-        })
-    }
-
-    /// Test 4.
-    fn creator_gone(&self, object: &Object, sighting: &Sighting) -> Result<(), Reason> {
-        self.witnesses
-            .live_creators(object, sighting.born_uptime)
-            .next()
-            .map_or(Ok(()), |creator| Err(Reason::Creator(creator.id)))
-    }
-
-    /// Test 5. Returns how many custodians were set aside.
-    fn no_custodian(&self, object: &Object, sighting: &Sighting) -> Result<usize, Reason> {
-        let mut cleared = 0;
-        for custodian in self.witnesses.custodians(object, sighting.born_uptime) {
-            match &sighting.unrelated_custodians {
-                Some(unrelated) if unrelated.contains(&custodian.id) => cleared += 1,
-                known => return Err(Reason::Custodian { process: custodian.id, creator_known: known.is_some() }),
-            }
-        }
-        Ok(cleared)
-    }
-
-    /// Test 6.
-    fn old_enough(&self, object: &Object, sighting: &Sighting, min_age: Duration) -> Result<(), Reason> {
-        let now = self.snapshot.time;
-        let by_timestamp = now.wall.since(object.facts.touched);
-        let since = if self.sightings.by_agent { sighting.unchanged_since } else { sighting.touched_uptime() };
-        let age = by_timestamp.min(now.uptime.saturating_sub(since));
-        if age >= min_age { Ok(()) } else { Err(Reason::Young { min_age }) }
-    }
 }

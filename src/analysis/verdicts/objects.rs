@@ -17,6 +17,7 @@ pub enum Oddity {
     Type,
     Links,
     Mode(u16),
+    /// A file in the folder is another user's, has a second link or is write-protected.
     Contents,
 }
 
@@ -62,7 +63,7 @@ impl Object {
         // A folder inherits the set-group-id bit.
         let right_mode = facts.mode & !producer.1.mode & if is_folder { 0o777 } else { 0o7777 } == 0;
         // No umask takes away the owner's own rights; a person who wants the file kept does.
-        let protected = producer.1.mode & 0o600 & !facts.mode != 0;
+        let protected = producer.1.mode & if is_folder { 0o700 } else { 0o600 } & !facts.mode != 0;
         let oddity = match () {
             _ if parts.is_none() || name.bytes().len() > LONGEST_NAME => Some(Oddity::Name),
             _ if producer.1.folder != is_folder => Some(Oddity::Type),
@@ -126,7 +127,7 @@ fn folder_object(
         facts.size_bytes = facts.size_bytes.saturating_add(file.size_bytes);
         facts.allocated_bytes += file.allocated_bytes;
         facts.touched = facts.touched.max(file.touched);
-        all_its_own &= file.uid == facts.uid && file.links == 1;
+        all_its_own &= file.uid == facts.uid && file.links == 1 && file.mode & 0o600 == 0o600;
     }
     let object =
         Object::new(SegmentId::file(device, folder.inode), name, Shape::Folder(members.into()), facts, producer);

@@ -5,8 +5,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::Oddity;
+use super::jobs::Role;
 use crate::analysis::policy::{Policy, RuleId};
-use crate::analysis::producers::{Collected, Producer};
+use crate::analysis::producers::{Collected, Producer, TORCH_MANAGER};
 use crate::model::{Pid, ProcessId, Segment, Snapshot};
 use crate::text;
 
@@ -45,6 +46,10 @@ pub enum KernelAnswer {
     Held,
     /// It was written, replaced or removed since it was listed.
     Changed,
+    /// Nobody has it open, but its content is not what its producer writes.
+    ForeignContent,
+    /// Its content fits, but its name may be a word, and its producer was not seen to hold it.
+    AmbiguousName,
     Denied,
     /// Leases are switched off, or this kernel refuses all of them on tmpfs.
     LeasesUnusable,
@@ -68,8 +73,15 @@ pub enum Reason {
     HiddenProcesses,
     UnreadProcess(Pid),
     Creator(ProcessId),
-    Custodian { process: ProcessId, creator_known: bool },
-    Young { min_age: Duration },
+    /// Without an agent that `is_watched`, there is less evidence against a custodian.
+    Custodian {
+        process: ProcessId,
+        role: Role,
+        is_watched: bool,
+    },
+    Young {
+        min_age: Duration,
+    },
     Kernel(KernelAnswer),
     Orphan(RuleId),
 }
@@ -82,6 +94,7 @@ impl Reason {
             Self::Kernel(KernelAnswer::Changed) => Verdict::Waiting,
             Self::NotCovered | Self::UnlikeItsProducers(_) | Self::Protected(_) => Verdict::Unmanaged,
             Self::BehindLink | Self::Borrowed => Verdict::Unmanaged,
+            Self::Kernel(KernelAnswer::ForeignContent | KernelAnswer::AmbiguousName) => Verdict::Unmanaged,
             Self::MayBeProtected(_) | Self::PartialView | Self::HiddenProcesses | Self::UnreadProcess(_) => {
                 Verdict::Unknown
             }
@@ -158,7 +171,7 @@ impl Reason {
                     Oddity::Type => format!("is not a {}", if producer.folder { "folder" } else { "file" }),
                     Oddity::Links => "also a second link".into(),
                     Oddity::Mode(mode) => format!("the mode {mode:04o} in place of {:04o}", producer.mode),
-                    Oddity::Contents => "holds another user's file, or one with a second link".into(),
+                    Oddity::Contents => "holds a file that is another user's, write-protected or linked twice".into(),
                 };
                 format!("it has a {name} name, but {but}")
             }
@@ -172,18 +185,18 @@ impl Reason {
             Self::HiddenProcesses => "the view is partial: /proc hides other users' processes".into(),
             Self::UnreadProcess(pid) => format!("process {pid} could not be read, and may need it"),
             Self::Creator(id) => format!("{}, which may have made it, still runs", who(id)),
-            Self::Custodian { process, creator_known } => {
-                let kind = snapshot
-                    .process(process)
-                    .and_then(|process| producer.custodians.iter().find(|kind| kind.is(process)));
-                let doubt = if creator_known {
-                    ""
-                } else {
-                    " (no agent saw who made it, so any older one of this user counts)"
+            Self::Custodian { process, role, is_watched } => {
+                let custodian = match role {
+                    Role::Manager => format!("{TORCH_MANAGER} {}", process.pid),
+                    Role::Tracker => format!("Python's resource_tracker {}", process.pid),
+                    Role::Untracked | Role::Program => who(process),
                 };
-                format!("{} {} may still deliver it{doubt}", kind.map_or("custodian", |kind| kind.name()), process.pid)
+                let doubt = if is_watched { "" } else { " (no agent saw who made it)" };
+                format!("{custodian} may still deliver it{doubt}")
             }
-            Self::Young { min_age } => format!("it has not yet been seen untouched for {}", text::duration(min_age)),
+            Self::Young { min_age } => {
+                format!("it has not yet been seen unneeded and untouched for {}", text::duration(min_age))
+            }
             Self::Kernel(answer) => answer.in_words().into(),
         };
         format!("kept: {why}")
@@ -196,6 +209,8 @@ impl KernelAnswer {
             Self::Unheld => "the kernel confirms that nobody has it open",
             Self::Held => "the kernel says that somebody has it open",
             Self::Changed => "it has changed since it was listed",
+            Self::ForeignContent => "it has a producer's name, but not the content that the producer writes",
+            Self::AmbiguousName => "a person may have chosen its name, and its producer was not seen to hold it",
             Self::Denied => "only its owner or root can prove that nobody has it open",
             Self::LeasesUnusable => "file leases do not work here (they need Linux 5.3 and fs.leases-enable=1)",
             Self::Failed => "the kernel could not be asked whether somebody has it open",

@@ -1,18 +1,22 @@
-//! A node that tests act out, with one mount, which is /dev/shm to all.
+//! A node that tests act out, with two mounts. The first is /dev/shm to every new process.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{KernelAnswer, Sightings, Verdict};
+use super::{History, KernelAnswer, Verdict};
 use crate::analysis::policy::Policy;
+use crate::analysis::producers::{PYTHON_LIBRARIES, TORCH_LIBRARY};
 use crate::analysis::{Analysis, Analyst};
 use crate::config::Config;
 use crate::model::*;
 
 pub const DEVICE: Device = Device(30);
 
+pub const OTHER_DEVICE: Device = Device(31);
+
 pub struct File {
+    pub device: Device,
     pub name: String,
     pub inode: u64,
     pub facts: FileFacts,
@@ -28,7 +32,10 @@ pub struct Scene {
     pub files: Vec<File>,
     pub processes: BTreeMap<Pid, Process>,
     pub without_torch: Vec<Pid>,
+    pub connections: BTreeMap<Pid, Connections>,
     pub analyst: Analyst,
+    /// Of every process as it was last seen.
+    seen_connections: HashMap<ProcessId, Connections>,
     exited: Vec<Exit>,
     /// Processes that were alive at some analysis.
     seen: HashSet<ProcessId>,
@@ -39,10 +46,10 @@ pub struct Scene {
 impl Scene {
     /// As a command sees it, with a minimum age of zero.
     pub fn new() -> Self {
-        Self::with("[gc]\nmin_age = 0", Sightings::default())
+        Self::with("[gc]\nmin_age = 0", History::default())
     }
 
-    pub fn with(config: &str, sightings: Sightings) -> Self {
+    pub fn with(config: &str, history: History) -> Self {
         let config = Config::parse(config).unwrap();
         let time = Moment { wall: WallTime::new(1_700_000_000, 0), uptime: Duration::from_secs(100_000) };
         Self {
@@ -52,7 +59,13 @@ impl Scene {
             files: Vec::new(),
             processes: BTreeMap::new(),
             without_torch: Vec::new(),
-            analyst: Analyst::new(config.catalogue(), Policy::new(&config.gc), sightings.into()),
+            connections: BTreeMap::new(),
+            seen_connections: HashMap::default(),
+            analyst: Analyst {
+                catalogue: config.catalogue().into(),
+                policy: Policy::new(&config.gc).into(),
+                history: history.into(),
+            },
             exited: Vec::new(),
             seen: HashSet::default(),
             watched_since: time.uptime,
@@ -71,7 +84,9 @@ impl Scene {
 
     /// Makes the next analysis a fresh command's.
     pub fn forget(&mut self) {
-        self.analyst.sightings = Arc::default();
+        self.analyst.history = Arc::default();
+        self.seen_connections.clear();
+        self.connections.values_mut().for_each(|connections| connections.idle_since = None);
         self.exited.clear();
         self.watched_since = Duration::MAX;
     }
@@ -91,6 +106,8 @@ impl Scene {
             ..Process::default()
         };
         self.processes.insert(id.pid, process);
+        let descriptors = Some(Descriptors { servers: Some(Vec::new()), ..Descriptors::default() }.into());
+        self.connections.insert(id.pid, Connections { descriptors, ..Connections::default() });
         id.pid
     }
 
@@ -104,6 +121,20 @@ impl Scene {
         self.processes.get_mut(&pid).unwrap()
     }
 
+    pub fn descriptors(&mut self, pid: Pid) -> &mut Descriptors {
+        Arc::make_mut(self.connections.get_mut(&pid).unwrap().descriptors.as_mut().unwrap())
+    }
+
+    pub fn connect(&mut self, client: Pid, manager: Pid) {
+        let manager = self.process(manager).id;
+        self.descriptors(client).servers.get_or_insert_default().push(manager);
+    }
+
+    /// The next analysis finds that it has run.
+    pub fn wake(&mut self, pid: Pid) {
+        self.connections.get_mut(&pid).unwrap().idle_since = None;
+    }
+
     pub fn exit(&mut self, pid: Pid) {
         self.files.iter_mut().for_each(|file| file.holders.retain(|&holder| holder != pid));
         let process = self.processes.remove(&pid).filter(|process| self.seen.contains(&process.id));
@@ -112,8 +143,9 @@ impl Scene {
 
     /// Makes a file that `pid` holds.
     pub fn create(&mut self, pid: Pid, name: &str) -> &mut File {
+        let Process { uid, shm: ShmMount::On(device), .. } = *self.process(pid) else { panic!("it has no /dev/shm") };
         let file = self.leave(name);
-        file.holders.push(pid);
+        (file.device, file.facts.uid, file.holders) = (device, uid, vec![pid]);
         file
     }
 
@@ -131,6 +163,7 @@ impl Scene {
             touched: now,
         };
         self.files.push(File {
+            device: DEVICE,
             name: name.into(),
             inode: self.last_number.into(),
             facts,
@@ -142,15 +175,25 @@ impl Scene {
 
     pub fn analyse(&mut self) -> Analysis {
         self.seen.extend(self.processes.values().map(|process| process.id));
+        let now = self.time.uptime;
+        for (pid, process) in &self.processes {
+            let connections = self.connections.get_mut(pid).unwrap();
+            connections.idle_since.get_or_insert(now);
+            let uids = vec![process.uid..=if process.uid == 0 { Uid::MAX } else { process.uid }];
+            let read = Connections { read_at: now, true_at: now, uids, shm: process.shm, ..connections.clone() };
+            self.seen_connections.insert(process.id, read);
+        }
+        let bits = |libraries: &[&str]| self.analyst.catalogue.library_bits(libraries).unwrap();
+        let (python, torch) = (bits(PYTHON_LIBRARIES), bits(&[TORCH_LIBRARY]));
         let holder = |process: &Process| Holder {
             id: process.id,
             workload: process.workload.clone(),
-            libraries: (!self.without_torch.contains(&process.id.pid)).into(),
+            libraries: if self.without_torch.contains(&process.id.pid) { python } else { python | torch },
             true_at: self.time.uptime,
             ..Holder::default()
         };
         let segment = |file: &File| Segment {
-            id: SegmentId::file(DEVICE, file.inode),
+            id: SegmentId::file(file.device, file.inode),
             name: Name::new(&file.name),
             facts: Some(file.facts),
             holders: self
@@ -162,15 +205,21 @@ impl Scene {
                 .collect(),
             ..Segment::default()
         };
+        let listing = Arc::new(Listing { read_at: now, complete: true, ..Listing::default() });
         let inventory = Inventory {
             listed: self.time,
             segments: self.files.iter().map(segment).collect(),
             holders: self.processes.values().map(holder).collect(),
-            listings: [(DEVICE, Arc::new(Listing { complete: true, ..Listing::default() }))].into_iter().collect(),
+            connections: self.seen_connections.clone(),
+            listings: [DEVICE, OTHER_DEVICE].into_iter().map(|device| (device, listing.clone())).collect(),
+            ..Inventory::default()
         };
+        let is_used = self.files.iter().any(|file| file.device == OTHER_DEVICE);
+        let other_mount =
+            is_used.then(|| Mount { id: "other:/dev/shm".into(), device: OTHER_DEVICE, ..Mount::default() });
         let snapshot = Snapshot {
             time: self.time,
-            mounts: vec![self.mount.clone()],
+            mounts: [self.mount.clone()].into_iter().chain(other_mount).collect(),
             processes: self.processes.values().cloned().map(Arc::new).collect(),
             exited: self.exited.clone(),
             watched_since: self.watched_since,
@@ -181,7 +230,7 @@ impl Scene {
         self.analyst.analyse(snapshot, |_, candidates| {
             let hidden = |inode| self.files.iter().any(|file| file.inode == inode && file.hidden_holder);
             let answer = |inode| if hidden(inode) { KernelAnswer::Held } else { KernelAnswer::Unheld };
-            candidates.iter().map(|candidate| answer(candidate.object.id.inode)).collect()
+            candidates.iter().map(|candidate| answer(candidate.object.id.inode).into()).collect()
         })
     }
 

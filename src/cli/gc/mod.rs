@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::failure::{Failure, Outcome};
 use super::filters::SegmentFilter;
+use super::in_effect::InEffect;
 use super::options::{JsonFlag, RowFlags, ScanFlags};
 use super::output::{self, Streamed};
 use super::sight::{self, OutOfSight};
@@ -15,6 +16,7 @@ use crate::agent::client;
 use crate::analysis::Analysis;
 use crate::analysis::policy::Policy;
 use crate::analysis::verdicts::Candidate;
+use crate::config::GcMode;
 use crate::gc::{self, AuditLog, Collector, Pass};
 use crate::monitor::Monitor;
 use crate::{paths, text};
@@ -22,13 +24,17 @@ use crate::{paths, text};
 /// Show which orphans would be removed and why; remove them with --apply
 ///
 /// Only proved orphans go: objects of a known producer that nobody holds and nobody can still come
-/// for. Without root it collects your own. Each removal is first written to the audit log.
+/// for. Without root it collects your own. What a running agent protects is kept. Each removal is
+/// first written to the audit log, and is final.
 #[derive(clap::Args)]
 pub struct Args {
     /// Remove the orphans, whatever gc.mode is
     #[arg(long)]
     apply: bool,
-    /// How long an orphan must have lain untouched [default: the config's, or 10m]
+    /// Do as the agent does: remove the orphans if gc.mode is "enforce", and otherwise only show them
+    #[arg(long, conflicts_with = "apply")]
+    follow_mode: bool,
+    /// How long an orphan must have been unneeded and untouched [default: the config's, or 10m]
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     min_age: Option<Duration>,
     /// In a container: declare that no process out of sight uses the mounts in sight
@@ -55,36 +61,47 @@ struct Report<'a, S> {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let mut config = args.scan.config.load()?;
+    let mut in_effect = InEffect::load(&args.scan.config)?;
+    in_effect.config.gc.assume_full_view |= args.assume_full_view;
+    let config = &in_effect.config;
     args.filter.check(&config.catalogue())?;
-    config.gc.assume_full_view |= args.assume_full_view;
+    let apply = args.apply || (args.follow_mode && config.gc.mode == GcMode::Enforce);
+    let history = client::object_history();
+    if let Some(no_answer) = in_effect.silent_agent.as_ref().or(history.as_ref().err()).filter(|_| apply) {
+        let advice = "Try again, or restart or stop the agent";
+        return Err(Failure::Failed(format!(
+            "nothing was removed: {no_answer}, so what it protects is not known. {advice}"
+        )));
+    }
     gc::allow_many_leases();
-    let sightings = client::sightings().unwrap_or_default();
-    let mut monitor = Monitor::new(&config, args.scan.probe, sightings.into()).map_err(Failure::failed)?;
-    monitor.analyst.policy = Policy { min_age: args.min_age, ..Policy::new(&config.gc) }.into();
+    let history = history.ok().flatten().unwrap_or_default();
+    let mut monitor = Monitor::new(config, args.scan.probe, history).map_err(Failure::failed)?;
+    monitor.analyst.policy = Policy { min_age: args.min_age, ..in_effect.policy() }.into();
 
     let wanted = |orphan: &Candidate, analysis: &Analysis| {
         let (object, workload) = (&orphan.object, orphan.workload.as_deref());
         args.filter.allows(object.id.device, object.producer, Some(object.facts.uid), workload, analysis)
     };
     let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, "gc");
-    let pass = match args.apply {
+    let pass = match apply {
         true => Collector::default().collect(|| monitor.scan(), &log, wanted).map_err(Failure::failed)?,
         false => Pass::planned(monitor.scan().map_err(Failure::failed)?, wanted),
     };
 
     let rows = rows::of(&pass, &args.filter);
-    let notes = [args.filter.hints(&pass.analysis.snapshot), screen::advice(&rows), pass.unrestored.clone()].concat();
+    let warnings = config.protect_warnings().iter().map(|warning| format!("Warning: {warning}.")).collect();
+    let notes =
+        [args.filter.hints(&pass.analysis.snapshot), screen::advice(&rows), pass.unrestored.clone(), warnings].concat();
     let printed = match args.json.json {
         true => output::print_json(&Report {
-            applied: args.apply,
+            applied: apply,
             freed_bytes: pass.total(&gc::Outcome::Removed).bytes,
             would_free_bytes: pass.total(&gc::Outcome::WouldRemove).bytes,
             segments: Streamed(rows.iter().map(|row| row.entry(&pass.analysis))),
             notes: &notes,
             blind_spots: sight::blind_spots(&pass.analysis.snapshot),
         }),
-        false => screen::print(&pass, &rows, args.rows.most(), args.apply.then_some(&log), notes),
+        false => screen::print(&pass, &rows, args.rows.most(), apply.then_some(&log), notes),
     };
     // A failure to remove outranks a reader that has gone.
     pass.failure().map_or(Ok(()), |(_, message)| Err(Failure::Failed(message)))?;

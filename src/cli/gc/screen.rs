@@ -82,9 +82,9 @@ pub fn advice(rows: &[Row]) -> Vec<String> {
              your objects, add --assume-full-view.",
         ),
         Reason::Kernel(KernelAnswer::Denied) => Some("Other users' objects can be collected only by them, or by root."),
-        Reason::Custodian { creator_known: false, .. } => Some(
-            "A custodian keeps all of its user's later objects, unless a running agent saw that they came from \
-             another workload. They become orphans when it ends.",
+        Reason::Custodian { is_watched: false, .. } => Some(
+            "A custodian keeps every object that its job could open, unless a running agent saw that the object \
+             belongs to another job. They become orphans when it ends.",
         ),
         Reason::Young { .. } => Some("Young objects become orphans with time; --min-age sets how much."),
         _ => None,

@@ -168,6 +168,8 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
         notes.push("To remove the orphans: shmwarden gc --apply".into());
     }
     notes.extend(overview.agent.iter().flat_map(|agent| &agent.troubles).map(|trouble| format!("Warning: {trouble}")));
+    let commands = overview.agent.iter().flat_map(|agent| &agent.privilege_command);
+    notes.extend(commands.map(|command| format!("Under systemd, run: {command}")));
     output::write_lines(out, notes)?;
     let agent = overview.agent.as_ref().map_or("No agent is running, so there are no forecasts.".into(), |agent| {
         format!("The agent reads through {} ({}); gc.mode is {}.", agent.probe, agent.probe_reason, agent.gc_mode)

@@ -11,6 +11,7 @@ use crate::analysis::verdicts::Verdict;
 use crate::forecast::{Forecast, Forecaster, Outlook, Recent};
 use crate::model::{Device, HashMap, Process, ProcessId, Resource, Scope, Snapshot, Usage};
 use crate::monitor::Monitor;
+use crate::probe::ProbeError;
 use crate::text;
 
 /// A trend line has no more characters than this.
@@ -69,6 +70,7 @@ impl Board {
 
 pub struct Feed {
     monitor: Monitor,
+    latest: Option<Analysis>,
     forecaster: Forecaster,
     processes: HashMap<(ProcessId, Resource), Recent>,
     /// An agent has watched for longer, so it knows of slow leaks, and of the time before `top` started.
@@ -79,6 +81,7 @@ impl Feed {
     pub fn new(monitor: Monitor) -> Self {
         Self {
             monitor,
+            latest: None,
             forecaster: Forecaster::default(),
             processes: HashMap::default(),
             from_agent: HashMap::default(),
@@ -86,8 +89,8 @@ impl Feed {
     }
 
     pub fn run(mut self, interval: Duration, events: &Sender<Event>) {
-        if let Some(sightings) = client::sightings() {
-            self.monitor.analyst.sightings = sightings.into();
+        if let Ok(Some(history)) = client::object_history() {
+            self.monitor.analyst.history = history.into();
         }
         let mut agent_due = Instant::now();
         loop {
@@ -95,12 +98,23 @@ impl Feed {
             if Instant::now() >= agent_due {
                 (self.from_agent, agent_due) = (ask_agent().unwrap_or_default(), Instant::now() + AGENT_INTERVAL);
             }
-            let board = self.monitor.tick().map(|analysis| Box::new(self.board(analysis)));
+            let board = self.read().map(|analysis| Box::new(self.board(analysis)));
             if events.send(Event::Read(board.map_err(|error| error.to_string()))).is_err() {
                 return;
             }
             std::thread::sleep((next - Instant::now()).max(interval / 2));
         }
+    }
+
+    fn read(&mut self) -> Result<Analysis, ProbeError> {
+        let analysis = match self.latest.take() {
+            Some(latest) => {
+                let limits = self.monitor.read_limits(&latest)?;
+                self.monitor.next_inventory()?.unwrap_or(limits)
+            }
+            None => self.monitor.scan()?,
+        };
+        Ok(self.latest.insert(analysis).clone())
     }
 
     fn board(&mut self, analysis: Analysis) -> Board {

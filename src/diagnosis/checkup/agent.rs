@@ -2,24 +2,25 @@
 
 use super::warning;
 use crate::agent::Condition;
-use crate::config::GcMode;
+use crate::config::{Gc, GcMode};
 use crate::diagnosis::machine::MissingFeature;
 use crate::diagnosis::{Finding, Fix};
-use crate::gc::Rights;
+use crate::gc::{Privilege, Rights};
 use crate::model::Cause;
 
 /// The agent reads the limits each second.
 const STALE_SECONDS: u64 = 60;
 
-/// `mode` and `rights` are this command's own, which stand in where no agent runs.
+/// `settings` and `rights` are this command's own, which stand in where no agent runs.
 pub fn agent_trouble(
     agent: Option<&Condition>,
-    mode: GcMode,
+    settings: &Gc,
     rights: Rights,
     missing: &[MissingFeature],
 ) -> Option<Finding> {
-    let enforces = agent.map_or(mode == GcMode::Enforce, |agent| agent.gc_mode == GcMode::Enforce.to_string());
+    let enforces = agent.map_or(settings.mode == GcMode::Enforce, |agent| agent.gc_mode == GcMode::Enforce.to_string());
     let mut troubles = agent.map(|agent| agent.troubles.clone()).unwrap_or_default();
+    let mut privilege_command = agent.and_then(|agent| agent.privilege_command.clone());
     let mut fixes = Vec::new();
     match agent {
         Some(agent) if agent.data_age_seconds > STALE_SECONDS => {
@@ -27,7 +28,8 @@ pub fn agent_trouble(
         }
         None if enforces => {
             troubles.push("gc.mode is \"enforce\", but no agent answers, so nothing is collected".into());
-            troubles.extend(rights.shortfall());
+            troubles.extend(rights.missing(settings).map(Privilege::problem));
+            privilege_command = rights.missing(settings).map(Privilege::command);
             fixes.push(Fix::advice("start_agent", "Start it").shell("systemctl enable --now shmwarden"));
         }
         _ => {}
@@ -35,14 +37,10 @@ pub fn agent_trouble(
     for missing in missing.iter().filter(|missing| enforces && missing.stops_collection()) {
         troubles.push(format!("gc.mode is \"enforce\", but without {}, {}", missing.needs, missing.cost));
     }
-    // A command is kept apart, since prose is wrapped.
-    let evidence = Vec::from_iter(troubles.iter().map(|trouble| match trouble.split_once("; under systemd, run: ") {
-        Some((fact, command)) => {
-            fixes.push(Fix::advice("agent_rights", "Under systemd, give it the right").shell(command));
-            format!("{fact}.")
-        }
-        None => format!("{trouble}."),
-    }));
+    let evidence = Vec::from_iter(troubles.iter().map(|trouble| format!("{trouble}.")));
+    fixes.extend(
+        privilege_command.map(|command| Fix::advice("agent_rights", "Under systemd, give it the right").shell(command)),
+    );
     fixes.push(Fix::advice("agent_log", "See the agent's own account").shell("journalctl -u shmwarden -n 50"));
     let fixes = fixes.into_iter().map(Fix::by_admin).collect();
     (!evidence.is_empty())

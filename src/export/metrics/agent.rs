@@ -8,6 +8,7 @@ use crate::config::GcMode;
 use crate::export::report::{Health, Report};
 use crate::gc::Stage;
 use crate::model::{BlindSpot, Moment};
+use crate::probe::ScanCost;
 
 pub fn write_health(sheet: &mut Sheet, health: &Health) {
     sheet.count(&BUILD_INFO, &Labels::of("version", env!("CARGO_PKG_VERSION")), 1);
@@ -51,15 +52,18 @@ pub fn write_report(sheet: &mut Sheet, report: &Report, now: Moment) {
     }
     for (data, read_at) in [
         ("limits", snapshot.time.uptime),
-        ("listing", snapshot.inventory.listed.uptime),
-        ("holders", snapshot.inventory.oldest_holders()),
+        ("mappings", snapshot.mappings_counted_at.unwrap_or(snapshot.time.uptime)),
+        ("process_details", snapshot.details_read_at.unwrap_or(snapshot.time.uptime)),
+        ("listing", snapshot.inventory.oldest_listing()),
+        ("holders", snapshot.inventory.holders_read_at),
     ] {
         sheet.put(&DATA_AGE, &Labels::of("data", data), now.uptime.saturating_sub(read_at).as_millis() as f64 / 1000.0);
     }
     for spot in BlindSpot::ALL {
         sheet.count(&BLIND_SPOTS, &Labels::of("reason", spot.as_str()), snapshot.blind_spots.count(spot));
     }
-    for (scan, cost) in [("limits", report.scan_cost.limits), ("inventory", report.scan_cost.inventory)] {
+    let ScanCost { limits, inventory, collection } = report.scan_cost;
+    for (scan, cost) in [("limits", limits), ("inventory", inventory), ("collection", collection)] {
         sheet.put(&SCAN_CPU, &Labels::of("scan", scan), cost.as_secs_f64());
     }
     sheet.put(&AGENT_CPU, Labels::NONE, report.footprint.cpu.as_secs_f64());

@@ -12,16 +12,20 @@ use super::object::Object;
 use super::records::{Fields, GlanceEnd, Hold, Record, Task, process_id};
 use super::sys::{self, Attachment};
 use crate::model::{FileFacts, HashMap, Pid, ProcessId, SegmentId};
+use crate::probe::lock_pacing::LockPacer;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/iterators.o");
 
 /// The kernel fills at most eight pages for each read.
 const PAGES_A_READ: usize = 8;
+/// A read of mappings has the process's lock until it has this much: some 40 segments.
+const BYTES_UNDER_LOCK: usize = 4096;
 
 pub struct Iterators {
     processes: OwnedFd,
     descriptors: OwnedFd,
     mappings: OwnedFd,
+    unix_sockets: OwnedFd,
     glance: OwnedFd,
     /// The lock also guards the program's own state. A glance never blocks, so neither does this.
     glance_from: Mutex<Array<MapData, [u64; 2]>>,
@@ -45,6 +49,7 @@ impl Iterators {
             processes: load("processes", "bpf_iter_task")?,
             descriptors: load("descriptors", "bpf_iter_task_file")?,
             mappings: load("mappings", "bpf_iter_task_vma")?,
+            unix_sockets: load("unix_sockets", "bpf_iter_task_file")?,
             glance: load("glance", "bpf_iter_task")?,
             glance_from: Mutex::new(
                 Map::Array(object.take_map("resume")).try_into().map_err(|error| Unavailable::refused(&error))?,
@@ -86,6 +91,16 @@ impl Iterators {
         Ok(found)
     }
 
+    /// The inode of each of a thread's Unix sockets, with that of its other end or 0.
+    pub fn unix_peers(&self, thread: Pid) -> io::Result<HashMap<u64, u64>> {
+        let mut peers = HashMap::default();
+        each_record(sys::iterate(self.unix_sockets.as_fd(), Some(thread))?, |record| match record {
+            Record::UnixSocket { inode, peer } => peers.insert(inode, peer).is_none(),
+            _ => false,
+        })?;
+        Ok(peers)
+    }
+
     /// Visits a segment for each descriptor and each mapping, with whether it has no name left, and
     /// counts the mappings. Takes no lock of the process's. `None` voids the visits: its mappings
     /// changed meanwhile, it has gone or lost its main thread, or Linux is older than 6.4.
@@ -123,7 +138,7 @@ impl Iterators {
     }
 
     /// Visits a segment for each of the main thread's descriptors, or for each of its mappings.
-    /// The latter waits for the process's lock, and yields it to any writer.
+    /// The latter takes the process's lock, a little at a time.
     pub fn describe(
         &self,
         pid: Pid,
@@ -135,7 +150,8 @@ impl Iterators {
         // A segment is whole only once the record after its folders has come.
         let (mut pending, mut path) = (None, Vec::new());
         let mut last_position = None;
-        each_record(sys::iterate(program.as_fd(), Some(pid))?, |record| {
+        let pacer = (how == Hold::Mapping).then(|| LockPacer::new(pid));
+        each_record_paced(sys::iterate(program.as_fd(), Some(pid))?, pacer, |record| {
             if let Record::Folder(name) = record {
                 path.splice(..0, name.iter().chain(b"/").copied());
                 return false;
@@ -162,30 +178,46 @@ impl Iterators {
     }
 }
 
+fn each_record(output: File, visit: impl FnMut(Record) -> bool) -> io::Result<bool> {
+    each_record_paced(output, None, visit)
+}
+
 /// `visit` says whether the record was new to it. An iterator over one task starts again partway if
-/// it is read past its end, or if its end mark did not fit, so a read with nothing new ends it too.
+/// it is read past its end, or if its end mark did not fit, so a run with nothing new ends it too.
 /// Returns whether the end mark was seen.
-fn each_record(mut output: File, mut visit: impl FnMut(Record) -> bool) -> io::Result<bool> {
+fn each_record_paced(
+    mut output: File,
+    mut pacer: Option<LockPacer>,
+    mut visit: impl FnMut(Record) -> bool,
+) -> io::Result<bool> {
     thread_local! {
         static BUFFER: std::cell::RefCell<Vec<u8>> = vec![0; PAGES_A_READ * rustix::param::page_size()].into();
     }
     BUFFER.with_borrow_mut(|buffer| {
+        let (mut filled, mut anything_new) = (0, false);
         loop {
-            let mut fields = match output.read(buffer) {
-                Ok(length) => Fields(&buffer[..length]),
-                // The kernel pauses after a million objects without output.
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
-                Err(error) => return Err(error),
-            };
-            let mut anything_new = false;
-            while !fields.0.is_empty() {
-                match Record::read(&mut fields).ok_or(ErrorKind::InvalidData)? {
+            let wanted = if pacer.is_some() { BYTES_UNDER_LOCK } else { buffer.len() - filled };
+            let free = buffer.get_mut(filled..filled + wanted).ok_or(ErrorKind::InvalidData)?;
+            let length =
+                match pacer.as_mut().map(|pacer| pacer.read(&mut output, free)).unwrap_or_else(|| output.read(free)) {
+                    // The kernel pauses after a million objects without output.
+                    Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
+                    length => length?,
+                };
+            let mut fields = Fields(&buffer[..filled + length]);
+            let mut rest = fields.0.len();
+            while let Some(record) = Record::read(&mut fields) {
+                rest = fields.0.len();
+                match record {
                     Record::End => return Ok(true),
                     record => anything_new |= visit(record),
                 }
             }
-            if !anything_new {
-                return Ok(false);
+            // A full read may end within a record, and the next then gives the rest of that run.
+            buffer.copy_within(filled + length - rest..filled + length, 0);
+            filled = rest;
+            if (length < wanted || length == 0) && !std::mem::take(&mut anything_new) {
+                return if rest == 0 { Ok(false) } else { Err(ErrorKind::InvalidData.into()) };
             }
         }
     })

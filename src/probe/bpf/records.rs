@@ -11,6 +11,7 @@ const OTHER_FILE: u16 = 5;
 const OPEN: u16 = 6;
 const MAPPED: u16 = 7;
 const GLANCE_END: u16 = 8;
+const UNIX_SOCKET: u16 = 9;
 
 const KERNEL_THREAD: u32 = 1;
 const COMPLETE: u32 = 2;
@@ -65,6 +66,10 @@ pub(super) enum Record<'a> {
         unlinked: bool,
     },
     GlanceEnd(GlanceEnd),
+    UnixSocket {
+        inode: u64,
+        peer: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,6 +180,10 @@ impl<'a> Record<'a> {
                 Self::Held { how, id: SegmentId { device, ipc_namespace, inode }, unlinked: fields.u32()? == 0 }
             }
             GLANCE_END => Self::GlanceEnd(read_glance_end(fields)?),
+            UNIX_SOCKET => {
+                let _descriptor = fields.u32()?;
+                Self::UnixSocket { inode: fields.u64()?, peer: fields.u64()? }
+            }
             _ => return None,
         })
     }

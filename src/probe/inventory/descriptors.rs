@@ -15,6 +15,7 @@ use super::holdings::{Holdings, Round, link_target};
 use crate::model::{Pid, SegmentId};
 use crate::probe::proc::{self, ProcessFolder};
 use crate::probe::sys::{self, FileStatus};
+use crate::probe::view;
 
 /// Comparing stops after this many descriptors that differ, and as many more as have matched.
 const PATIENCE: i64 = 16;
@@ -32,7 +33,7 @@ impl Round {
         let folder = sys::open_folder(process, c"fd")?;
         let previous = self.previous.lock().map(|mut previous| std::mem::take(&mut *previous)).unwrap_or_default();
         let mut theirs = previous.open.iter().peekable();
-        let mut patience = if self.pids_are_own { PATIENCE } else { 0 };
+        let mut patience = if view::proc_is_own() { PATIENCE } else { 0 };
         let (mut open, mut denied) = (Vec::new(), None);
         proc::each_descriptor(&folder, |number, name| {
             while theirs.next_if(|their| their.0 < number).is_some() {}

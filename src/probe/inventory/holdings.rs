@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use memchr::memmem;
 
 use super::descriptors::Descriptors;
+use super::internal::InternalDevices;
 use super::room::Room;
 use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, ProcessId, Segment, SegmentId};
 use crate::probe::bpf::Iterators;
@@ -20,8 +21,7 @@ const DELETED: &[u8] = b" (deleted)";
 pub struct Round {
     /// The watched mounts, each with its path, which names in /proc may begin with.
     pub mounts: HashMap<Device, Vec<u8>>,
-    /// The kernel's own tmpfs, which has memfd, System V and shared anonymous memory.
-    pub internal: Option<Device>,
+    pub internal: InternalDevices,
     pub iterators: Option<Arc<Iterators>>,
     pub libraries: Vec<String>,
     /// By one process.
@@ -32,7 +32,6 @@ pub struct Round {
     pub described: Mutex<HashSet<SegmentId>>,
     /// Of the process that /proc was last asked about.
     pub previous: Mutex<Descriptors>,
-    pub pids_are_own: bool,
 }
 
 #[derive(Default)]
@@ -94,11 +93,18 @@ impl Round {
         holdings.tidy();
         let (open, mut last_file) = (holdings.segments.clone(), None);
         maps::read(process, |mapping| {
-            if self.is_watched(mapping.device) {
+            let is_internal = self.internal.contains(mapping.device);
+            // A private mapping of huge pages has a file too, but shares nothing.
+            let is_private = is_internal && !mapping.is_shared && mapping.path.starts_with(b"/anon_hugepage");
+            if self.is_watched(mapping.device) && !is_private {
                 holdings.shm_mappings += 1;
-                let is_sysv = Some(mapping.device) == self.internal && mapping.path.starts_with(b"/SYSV");
-                let ipc_namespace = if is_sysv { ipc_namespace.unwrap_or(u32::MAX) } else { 0 };
-                let id = SegmentId { device: mapping.device, ipc_namespace, inode: mapping.inode };
+                let id = match self.internal.tmpfs.filter(|_| is_internal && mapping.path.starts_with(b"/SYSV")) {
+                    // The kernel's table of these does not say which are of huge pages.
+                    Some(device) => {
+                        SegmentId { device, ipc_namespace: ipc_namespace.unwrap_or(u32::MAX), inode: mapping.inode }
+                    }
+                    None => SegmentId::file(mapping.device, mapping.inode),
+                };
                 if open.binary_search(&id).is_err() {
                     self.note_mapping(process, mapping, id, holdings);
                 }
@@ -116,11 +122,11 @@ impl Round {
     }
 
     pub(super) fn is_watched(&self, device: Device) -> bool {
-        Some(device) == self.internal || self.mounts.contains_key(&device)
+        self.internal.contains(device) || self.mounts.contains_key(&device)
     }
 
     fn note_mapping(&self, process: &ProcessFolder, mapping: &Mapping, id: SegmentId, holdings: &mut Holdings) {
-        let may_be_unlinked = mapping.path.ends_with(DELETED) || Some(mapping.device) == self.internal;
+        let may_be_unlinked = mapping.path.ends_with(DELETED) || self.internal.contains(mapping.device);
         if !(self.hold(id, holdings) && may_be_unlinked && self.claim(id, holdings)) {
             return;
         }

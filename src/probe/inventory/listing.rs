@@ -2,14 +2,18 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::FileType;
 
 use super::room::{self, Room};
-use crate::model::{BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, Segment, Uid};
+use crate::model::{
+    BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, SET_ASIDE_PREFIX, Segment, Uid,
+};
 use crate::probe::mounts::BytesAndInodes;
 use crate::probe::route::OpenTmpfs;
 use crate::probe::sys::{self, FileStatus};
+use crate::probe::{NameTest, Options, lock};
 
 /// Each level holds a descriptor and some stack.
 const DEEPEST_FOLDER: usize = 32;
@@ -23,33 +27,71 @@ pub struct Listed {
     pub totals: BytesAndInodes,
 }
 
+/// How many files the listings of one round keep.
+///
+/// Each user has a quota across all mounts, so that their flood hides nobody else's files. Those
+/// with a producer's name have one apart from the rest, so that a data set hides no orphans.
+pub(super) struct ListingQuota {
+    is_producer_name: NameTest,
+    only_producers: bool,
+    max_files_per_mount: usize,
+    /// For other names, and for producers'.
+    rooms: [Room; 2],
+    kept: Mutex<HashMap<(Uid, bool), usize>>,
+}
+
+impl ListingQuota {
+    /// `kept` are the files of the mounts that are not listed again.
+    pub fn new(options: &Options, only_producers: bool, kept: &[Segment]) -> Self {
+        let mut counts: HashMap<_, usize> = HashMap::default();
+        for file in kept {
+            *counts
+                .entry((file.uid().unwrap_or(0), (options.is_producer_name)(file.name.root_entry())))
+                .or_default() += 1;
+        }
+        Self::with(options.is_producer_name.clone(), only_producers, options.max_files_per_user, counts)
+    }
+
+    fn with(is_producer_name: NameTest, only_producers: bool, max: usize, kept: HashMap<(Uid, bool), usize>) -> Self {
+        let taken =
+            |class| kept.iter().filter(|((_, of_producer), _)| *of_producer == class).map(|(_, count)| count).sum();
+        let rooms = [false, true].map(|class| Room::new(room::most_segments(max), taken(class)));
+        Self { is_producer_name, only_producers, max_files_per_mount: max, rooms, kept: kept.into() }
+    }
+
+    fn take(&self, uid: Uid, of_producer: bool) -> bool {
+        let mut kept = lock(&self.kept);
+        let kept = kept.entry((uid, of_producer)).or_default();
+        let has_room = self.rooms[usize::from(of_producer)].take(*kept);
+        *kept += usize::from(has_room);
+        has_room
+    }
+}
+
 struct Walk<'a> {
-    room: &'a Room,
+    quota: &'a ListingQuota,
     device: Device,
-    max_files_per_user: usize,
-    kept_by_user: HashMap<Uid, usize>,
+    /// The entry of the root that the walk is in has a producer's name.
+    of_producer: bool,
+    kept_by_user: HashMap<(Uid, bool), usize>,
     /// Hard links, and renames during the walk, show a file twice.
     seen: HashSet<u64>,
     listed: Listed,
 }
 
 pub fn list(mount: &Mount, max_files_per_user: usize) -> io::Result<Listed> {
-    list_within(mount, max_files_per_user, &Room::new(room::most_segments(max_files_per_user), 0))
+    list_within(mount, &ListingQuota::with(Arc::new(|_| false), false, max_files_per_user, HashMap::default()))
 }
 
-pub(super) fn list_within(mount: &Mount, max_files_per_user: usize, room: &Room) -> io::Result<Listed> {
+pub(super) fn list_within(mount: &Mount, quota: &ListingQuota) -> io::Result<Listed> {
+    let (read_at, cpu_before) = (sys::now().uptime, sys::thread_cpu());
     let root = OpenTmpfs::reopen(mount)?.root()?;
-    let mut walk = Walk {
-        room,
-        device: mount.device,
-        max_files_per_user,
-        kept_by_user: HashMap::default(),
-        seen: HashSet::default(),
-        listed: Listed::default(),
-    };
-    walk.listed.listing.complete = true;
+    let listed = Listed { listing: Listing { read_at, complete: true, ..Listing::default() }, ..Listed::default() };
+    let (kept_by_user, seen) = Default::default();
+    let mut walk = Walk { quota, device: mount.device, of_producer: false, kept_by_user, seen, listed };
     walk.folder(&root, &mut Vec::new(), 0)?;
     let after = OpenTmpfs::reopen(mount)?;
+    walk.listed.listing.cost = sys::thread_cpu() - cpu_before;
     Ok(Listed { totals: (after.bytes, after.inodes), ..walk.listed })
 }
 
@@ -58,6 +100,14 @@ impl Walk<'_> {
     fn folder(&mut self, folder: &OwnedFd, path: &mut Vec<u8>, depth: usize) -> io::Result<bool> {
         let (prefix, mut plain, mut failure) = (path.len(), true, None);
         sys::each_entry(folder, |name| {
+            if depth == 0 {
+                self.of_producer = (self.quota.is_producer_name)(name.to_bytes());
+                self.listed.listing.producer_entries += usize::from(self.of_producer);
+                self.listed.listing.has_set_aside |= name.to_bytes().starts_with(SET_ASIDE_PREFIX);
+            }
+            if self.quota.only_producers && !self.of_producer {
+                return;
+            }
             path.truncate(prefix);
             path.extend(name.to_bytes());
             let status = match FileStatus::of_entry(folder, name) {
@@ -67,7 +117,7 @@ impl Walk<'_> {
             };
             let ours = status.device() == self.device && !status.is_mount_point();
             plain &= match status.file_type() {
-                FileType::RegularFile if ours => self.file(&status, path, depth),
+                FileType::RegularFile if ours => self.file(&status, path),
                 FileType::Directory if ours => {
                     self.subfolder(sys::open_folder(folder, name), &status, path, depth);
                     false
@@ -89,7 +139,7 @@ impl Walk<'_> {
             self.folder(&folder, path, depth + 1)
         });
         match (walked, name) {
-            (Ok(true), Some(name)) if self.admit(status.facts().uid) => {
+            (Ok(true), Some(name)) if self.of_producer && self.admit(status.facts().uid) => {
                 self.listed
                     .listing
                     .plain_folders
@@ -101,14 +151,13 @@ impl Walk<'_> {
     }
 
     /// Returns whether the file was kept under this name.
-    fn file(&mut self, status: &FileStatus, path: &[u8], depth: usize) -> bool {
+    fn file(&mut self, status: &FileStatus, path: &[u8]) -> bool {
         let (id, facts) = (status.id(), status.facts());
         if self.seen.contains(&id.inode) {
             return false;
         }
         if !self.admit(facts.uid) {
             self.listed.listing.unlisted_bytes += facts.allocated_bytes / u64::from(facts.links.max(1));
-            self.listed.listing.complete &= depth > 0;
             self.listed.blind_spots.add(BlindSpot::UnlistedFiles, 1);
             return false;
         }
@@ -117,13 +166,11 @@ impl Walk<'_> {
         true
     }
 
-    /// The bound is for each user, so that one user's flood hides nobody else's files.
     fn admit(&mut self, uid: Uid) -> bool {
-        let kept = self.kept_by_user.get(&uid).copied().unwrap_or(0);
-        let admitted = kept < self.max_files_per_user && self.room.take(kept);
-        if admitted {
-            self.kept_by_user.insert(uid, kept + 1);
-        }
+        let kept = self.kept_by_user.entry((uid, self.of_producer)).or_default();
+        let admitted = *kept < self.quota.max_files_per_mount && self.quota.take(uid, self.of_producer);
+        *kept += usize::from(admitted);
+        self.listed.listing.complete &= admitted || !self.of_producer;
         admitted
     }
 }

@@ -6,7 +6,10 @@
 mod descriptors;
 mod holders;
 mod holdings;
+mod internal;
+mod join;
 pub mod listing;
+mod listings;
 mod room;
 pub mod sysv;
 mod through_bpf;
@@ -14,244 +17,171 @@ mod through_bpf;
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-pub use holders::Choice;
-use holders::Holders;
+pub use holders::{Holders, ReadPlan};
 use holdings::Round;
+use internal::InternalDevices;
+use join::UnexplainedBytes;
+use listings::{Files, Listings};
 use room::Room;
 
+use super::bpf::Iterators;
 use super::guard::Guard;
-use super::mounts::{BytesAndInodes, Mounts};
-use super::processes::Processes;
-use super::sys::{self, FileStatus};
-use super::{Depth, Options};
-use crate::model::{
-    BlindSpot, BlindSpots, Device, HashMap, Holder, Inventory, Kind, Listing, Moment, Mount, Segment, SegmentId, Usage,
-    WallTime,
-};
+use super::mapping_counts::MappingCount;
+use super::processes::ProcessTable;
+use super::{Depth, Options, connections, lock, sys};
+use crate::model::{BlindSpot, Device, Inventory, Moment, Mount, Process, ProcessId, Snapshot};
 
-/// A write in place, or a rename in a folder, leaves no trace on the mount, so even a quiet mount is listed this often.
-const LONGEST_LISTING_AGE: Duration = Duration::from_secs(30);
-/// A process may open a file on a new mount, and be read, before that mount is discovered.
-const DISCOVERY_LAG: Duration = Duration::from_secs(10);
-
-pub struct Inventories {
-    pub latest: Arc<Inventory>,
-    pub blind_spots: BlindSpots,
-    pub holders: Holders,
-    listed: HashMap<Device, LastListing>,
-    internal: Option<Device>,
-    mount_guard: Guard<Device>,
-    ipc_guard: Guard<u32>,
+/// What a round covers.
+#[derive(Clone, Copy)]
+pub enum Extent<'a> {
+    Node,
+    /// The objects with a producer's name on these devices, and the processes that can reach them.
+    Producers(&'a [Device]),
 }
 
-struct LastListing {
-    at: Duration,
-    born: Option<WallTime>,
-    /// Files that are replaced one for one leave the totals as they were, but not this.
-    changed: WallTime,
-    totals: BytesAndInodes,
-    /// The totals changed while it was being listed or just before, so they may hide more change.
-    busy: bool,
-    listing: Arc<Listing>,
-    blind_spots: BlindSpots,
+pub struct Inventories {
+    latest: Arc<Inventory>,
+    pub listings: Listings,
+    unexplained: UnexplainedBytes,
+    internal: InternalDevices,
+    ipc_guard: Guard<u32>,
+    process_guard: Guard<ProcessId>,
 }
 
 /// A round that has listed the mounts.
 pub struct Draft {
     began: Moment,
-    segments: Vec<Segment>,
-    most_segments: usize,
+    files: Files,
+    is_whole_node: bool,
+    /// Only the processes that can reach one of these are read again; `None` is all.
+    mounts: Option<Vec<Mount>>,
+    options: Arc<Options>,
     round: Arc<Round>,
-    blind_spots: BlindSpots,
     stuck_processes: u64,
+}
+
+impl Draft {
+    fn covers(&self, process: &Process) -> bool {
+        self.mounts.as_ref().is_none_or(|mounts| mounts.iter().any(|mount| mount.may_be_used_by(process)))
+    }
 }
 
 impl Inventories {
     pub fn new() -> Self {
-        let memfd = rustix::fs::memfd_create(c"shmwarden", rustix::fs::MemfdFlags::CLOEXEC);
-        Self {
-            latest: Arc::default(),
-            blind_spots: BlindSpots::default(),
-            holders: Holders::default(),
-            listed: HashMap::default(),
-            internal: memfd.ok().and_then(|memfd| FileStatus::of_open(memfd).ok()).map(|status| status.device()),
-            mount_guard: Guard::default(),
-            ipc_guard: Guard::default(),
-        }
+        let (latest, listings, unexplained, ipc_guard, process_guard) = Default::default();
+        Self { latest, listings, unexplained, internal: InternalDevices::find(), ipc_guard, process_guard }
     }
 
-    /// Makes the next round list this mount even if its totals are unchanged.
-    pub fn note_change(&mut self, device: Device) {
-        self.listed.entry(device).and_modify(|last| last.busy = true);
-    }
-
-    /// Whether a mount that is at least half full has grown by a hundredth of its size since its listing.
-    pub fn is_filling(&self, mounts: &Mounts) -> bool {
-        mounts.iter().any(|mount| {
-            let (bytes, inodes) = self.listed.get(&mount.device).map(|last| last.totals).unwrap_or_default();
-            [(mount.bytes, bytes), (mount.inodes, inodes)].into_iter().any(|(now, listed)| {
-                now.is_some_and(|now| now.ratio() >= 0.5 && now.ratio() > listed.map_or(0.0, Usage::ratio) + 0.01)
-            })
-        })
-    }
-
-    pub fn begin(&mut self, mounts: &mut Mounts, processes: &Processes, options: &Options, depth: Depth) -> Draft {
+    pub fn list(
+        &mut self,
+        extent: Extent,
+        depth: Depth,
+        node: &Snapshot,
+        processes: &ProcessTable,
+        options: Arc<Options>,
+        iterators: Option<Arc<Iterators>>,
+    ) -> Draft {
         let began = sys::now();
-        if mounts.last_added > self.latest.listed.uptime {
-            self.holders.distrust_since(mounts.last_added.saturating_sub(DISCOVERY_LAG));
-        }
-        let mut blind_spots = BlindSpots::default();
-        let mut segments = self.list_mounts(mounts, options, depth, &mut blind_spots);
-        segments.extend(self.list_sysv(processes, &mut blind_spots));
-        let most_segments = room::most_segments(options.max_files_per_user);
+        let is_covered =
+            |device| if let Extent::Producers(devices) = extent { devices.contains(&device) } else { true };
+        let mounts: Vec<_> = node.mounts.iter().filter(|mount| is_covered(mount.device)).cloned().collect();
+        let is_whole_node = matches!(extent, Extent::Node);
+        let mut files = match is_whole_node && depth == Depth::Routine {
+            true => self.listings.refresh(&mounts, &self.latest.segments, &options),
+            false => self.listings.list(mounts.clone(), !is_whole_node, &options, Files::default()),
+        };
+        let sysv_device = self.internal.tmpfs.filter(|&device| is_covered(device));
+        sysv_device.inspect(|&device| self.list_sysv(device, processes, &mut files));
+        let path_of = |mount: &Mount| (mount.device, mount.route.path.as_os_str().as_bytes().to_vec());
         let round = Round {
-            mounts: mounts
-                .iter()
-                .map(|mount| (mount.device, mount.route.path.as_os_str().as_bytes().to_vec()))
-                .collect(),
-            internal: self.internal,
+            mounts: node.mounts.iter().map(path_of).collect(),
+            internal: self.internal.clone(),
             previous: Mutex::default(),
-            pids_are_own: processes.pids_are_own,
-            iterators: processes.iterators.clone(),
+            iterators,
             libraries: options.libraries.clone(),
             most_held: options.max_files_per_user,
-            segments: Room::new(most_segments, segments.len()),
-            holdings: Room::new(
-                room::MOST_HOLDINGS,
-                self.holders.known.values().map(|known| known.segments.len()).sum(),
-            ),
-            described: Mutex::new(segments.iter().map(|segment| segment.id).collect()),
+            segments: Room::new(room::most_segments(options.max_files_per_user), 0),
+            holdings: Room::new(room::MOST_HOLDINGS, 0),
+            described: Mutex::new(files.segments.iter().map(|segment| segment.id).collect()),
         };
-        Draft { began, segments, most_segments, round: Arc::new(round), blind_spots, stuck_processes: 0 }
+        let mounts = (sysv_device.is_none() && !is_whole_node).then_some(mounts);
+        Draft { began, files, is_whole_node, mounts, options, round: Arc::new(round), stuck_processes: 0 }
     }
 
-    fn list_mounts(
-        &mut self,
-        mounts: &mut Mounts,
-        options: &Options,
-        depth: Depth,
-        blind_spots: &mut BlindSpots,
-    ) -> Vec<Segment> {
-        let now = sys::now().uptime;
-        let mut earlier = std::mem::take(&mut self.listed);
-        let mut jobs = Vec::new();
-        for mount in mounts.iter() {
-            match earlier.remove(&mount.device) {
-                Some(last) if depth == Depth::Routine && last.still_holds(mount, now) => {
-                    drop(self.listed.insert(mount.device, last))
-                }
-                last => jobs.push((mount.device, (mount.clone(), last.map(|last| last.totals)))),
-            }
-        }
-        let unchanged = self
-            .latest
-            .segments
-            .iter()
-            .filter(|segment| segment.kind == Kind::Named && self.listed.contains_key(&segment.id.device));
-        let mut files: Vec<_> = unchanged
-            .map(|segment| Segment { name: segment.name.clone(), holders: Box::default(), ..*segment })
-            .collect();
-
-        let most = options.max_files_per_user;
-        let room = Room::new(room::most_segments(most), files.len());
-        let list = move |(mount, before): (Mount, _)| (listing::list_within(&mount, most, &room), mount, before);
-        for (device, result) in self.mount_guard.run(jobs, list) {
-            match result {
-                Some((Ok(mut listed), Mount { born, changed, .. }, before)) => {
-                    mounts.set_totals(device, listed.totals);
-                    if files.len() < listed.files.len() {
-                        std::mem::swap(&mut files, &mut listed.files);
-                    }
-                    files.append(&mut listed.files);
-                    let (totals, listing) = (listed.totals, Arc::new(listed.listing));
-                    let busy = before != Some(totals);
-                    self.listed.insert(
-                        device,
-                        LastListing { at: now, born, changed, totals, busy, listing, blind_spots: listed.blind_spots },
-                    );
-                }
-                Some((Err(error), ..)) if sys::is_gone(&error) => {}
-                _ => blind_spots.add(BlindSpot::UnreadableMounts, 1),
-            }
-        }
-        self.listed.values().for_each(|last| blind_spots.merge(&last.blind_spots));
-        files
-    }
-
-    fn list_sysv(&mut self, processes: &Processes, blind_spots: &mut BlindSpots) -> Vec<Segment> {
-        let Some(device) = self.internal else { return Vec::new() };
-        let members = processes
-            .tracked
-            .values()
-            .rev()
-            .filter_map(|tracked| Some((tracked.process.ipc_namespace?, tracked.thread)));
+    fn list_sysv(&mut self, device: Device, processes: &ProcessTable, files: &mut Files) {
+        let members =
+            processes.iter().rev().filter_map(|tracked| Some((tracked.process.ipc_namespace?, tracked.thread)));
         let jobs = members.collect::<BTreeMap<_, _>>().into_iter().map(|member| (member.0, member));
-        let mut segments = Vec::new();
         for (_, result) in self.ipc_guard.run(jobs, move |(namespace, member)| sysv::list(namespace, member, device)) {
             match result {
-                Some(Ok(listed)) => segments.extend(listed),
+                Some(Ok(listed)) => files.segments.extend(listed),
                 Some(Err(error)) if sys::is_gone(&error) => {}
-                _ => blind_spots.add(BlindSpot::IpcNamespaces, 1),
+                _ => files.blind_spots.add(BlindSpot::IpcNamespaces, 1),
             }
         }
-        segments
     }
 
-    pub fn read_holders(&mut self, draft: &mut Draft, processes: &mut Processes, choice: Choice) {
-        let stuck = self.holders.refresh(processes, &draft.round, choice);
+    /// Reads the processes that have run since they were last read, most overdue first, until the
+    /// plan's allowance is spent.
+    pub fn read_holders(
+        &mut self,
+        draft: &mut Draft,
+        holders: &Mutex<Holders>,
+        processes: &ProcessTable,
+        plan: ReadPlan,
+    ) -> Vec<MappingCount> {
+        let due = {
+            let mut holders = lock(holders);
+            draft.round.holdings.set(room::MOST_HOLDINGS, holders.count_holdings());
+            holders.due(processes, &plan, |process| draft.covers(process))
+        };
+        let (round, allowance) = (draft.round.clone(), plan.allowance);
+        let results = self.process_guard.run(due, move |job| {
+            allowance.spend(job.is_last_chance, || (round.read(job.id, job.ipc_namespace, job.held_before), sys::now()))
+        });
+        let (counts, stuck) = lock(holders).store(results, processes);
         draft.stuck_processes = draft.stuck_processes.max(stuck);
+        counts
     }
 
-    /// Joins the listing to what the processes hold.
-    pub fn finish(&mut self, draft: Draft, processes: &Processes) {
-        let Draft { began, mut segments, most_segments, round, mut blind_spots, stuck_processes } = draft;
-        let is_watched = |id: &SegmentId| Some(id.device) == round.internal || round.mounts.contains_key(&id.device);
-        let mut index: HashMap<SegmentId, u32> =
-            segments.iter().zip(0..).map(|(segment, at)| (segment.id, at)).collect();
-        let mut holders = Vec::new();
-        let mut holdings = Vec::new();
-        for (&id, known) in &mut self.holders.known {
-            let (Some(holder), Some(tracked)) = (&known.holder, processes.get(id)) else { continue };
-            for id in known.segments.iter().filter(|id| is_watched(id)) {
-                if let Some(&at) = index.get(id) {
-                    holdings.push((at, holders.len() as u32));
-                } else if segments.len() >= most_segments {
-                    blind_spots.add(BlindSpot::UnlistedFiles, 1);
-                } else if let Some(unnamed) = self.holders.unnamed.get(id) {
-                    holdings.push((segments.len() as u32, holders.len() as u32));
-                    index.insert(*id, segments.len() as u32);
-                    segments.push(unnamed.clone());
-                } else if known.left_out == 0 {
-                    // Its name has gone since, and only the holder can say whether it is still held.
-                    known.cpu = None;
-                }
-            }
-            holders.push(Holder { workload: tracked.process.workload.clone(), ..holder.clone() });
+    /// Without an object of a producer's, no verdict needs them.
+    pub fn read_connections(
+        &mut self,
+        draft: &Draft,
+        holders: &Mutex<Holders>,
+        processes: &ProcessTable,
+        depth: Depth,
+    ) {
+        if draft.files.listings.values().any(|listing| listing.producer_entries > 0) {
+            let is_wanted_afresh = |process: &Process| depth == Depth::Thorough && draft.covers(process);
+            let requests = lock(holders).connections_due(processes, &draft.options.servers, is_wanted_afresh);
+            let (iterators, is_producer_name) = (draft.round.iterators.clone(), &draft.options.is_producer_name);
+            let read = connections::read(requests, iterators, is_producer_name, &mut self.process_guard);
+            lock(holders).store_connections(read, processes);
         }
-        self.holders.unnamed.retain(|id, _| index.get(id).is_some_and(|&at| segments[at as usize].kind != Kind::Named));
-        holdings.sort_unstable();
-        for same_segment in holdings.chunk_by(|a, b| a.0 == b.0) {
-            segments[same_segment[0].0 as usize].holders = same_segment.iter().map(|&(_, holder)| holder).collect();
-        }
-        segments.shrink_to_fit();
-
-        blind_spots.merge(&self.holders.blind_spots());
-        blind_spots.add(BlindSpot::StuckProcesses, stuck_processes.saturating_sub(processes.unread.len() as u64));
-        blind_spots
-            .add(BlindSpot::UnsizedSegments, segments.iter().filter(|segment| segment.facts.is_none()).count() as u64);
-        self.blind_spots = blind_spots;
-        let listings = self.listed.iter().map(|(&device, last)| (device, last.listing.clone())).collect();
-        self.latest = Arc::new(Inventory { listed: began, segments, holders, listings });
     }
-}
 
-impl LastListing {
-    fn still_holds(&self, mount: &Mount, now: Duration) -> bool {
-        // A mount without limits has no totals to go by.
-        let same_totals = mount.bytes.is_some() && mount.inodes.is_some() && self.totals == (mount.bytes, mount.inodes);
-        let same_times = (self.born, self.changed) == (mount.born, mount.changed);
-        same_totals && same_times && !self.busy && now < self.at + LONGEST_LISTING_AGE
+    /// Joins the listing to what the processes hold, and gives `node` the totals that go with it.
+    pub fn finish(
+        &mut self,
+        draft: Draft,
+        holders: &Mutex<Holders>,
+        processes: &ProcessTable,
+        node: &mut Snapshot,
+    ) -> Arc<Inventory> {
+        for mount in &mut node.mounts {
+            (mount.bytes, mount.inodes) =
+                *draft.files.totals.get(&mount.device).unwrap_or(&(mount.bytes, mount.inodes));
+        }
+        let is_whole_node = draft.is_whole_node;
+        let mut holders = lock(holders);
+        let inventory = Arc::new(join::join(draft, &mut holders, processes, node));
+        if is_whole_node {
+            let grown = self.unexplained.update(&inventory, node, self.internal.tmpfs);
+            holders.schedule_sizing(&inventory, &grown);
+            self.latest = inventory.clone();
+        }
+        inventory
     }
 }

@@ -20,6 +20,10 @@ impl Room {
         Self(places.saturating_sub(taken).into())
     }
 
+    pub fn set(&self, places: usize, taken: usize) {
+        self.0.store(places.saturating_sub(taken), Relaxed);
+    }
+
     /// Takes a place for a party that has `taken` already, if it may have another.
     pub fn take(&self, taken: usize) -> bool {
         self.0.fetch_update(Relaxed, Relaxed, |left| (taken < left).then(|| left - 1)).is_ok()

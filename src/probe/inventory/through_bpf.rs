@@ -15,7 +15,9 @@ impl Round {
             holdings = Holdings::default();
             read = self.one_by_one(iterators, id, &mut holdings);
         }
-        if read.unwrap_or(false) {
+        // Only /proc tells shared huge pages from private ones.
+        let has_huge_pages = holdings.segments.iter().any(|id| self.internal.huge.contains(&id.device));
+        if read.unwrap_or(false) && !has_huge_pages {
             return Some(holdings);
         }
         self.abandon(&holdings);
@@ -84,7 +86,7 @@ impl Round {
 
     fn keep(&self, &Described { id, facts, path }: &Described, holdings: &mut Holdings) {
         if facts.links == 0 && self.claim(id, holdings) {
-            holdings.described.push(if Some(id.device) == self.internal {
+            holdings.described.push(if self.internal.contains(id.device) {
                 self.describe(id, &[b"/", path, b" (deleted)"].concat(), Some(facts))
             } else {
                 Segment { id, kind: Kind::Unlinked, name: Name::new(path), facts: Some(facts), ..Segment::default() }

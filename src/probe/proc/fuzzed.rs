@@ -13,18 +13,21 @@ fn reader_of(name: &'static str) -> impl Fn(&[u8]) -> File {
     }
 }
 
+fn parse_maps(mut text: &[u8], visit: impl FnMut(&maps::Mapping)) -> std::io::Result<u64> {
+    maps::read_from(|buffer| std::io::Read::read(&mut text, buffer), visit)
+}
+
 #[test]
 fn fuzz_maps() {
-    let process_with = reader_of("maps");
     let samples = ["7f00-7f10 rw-s 00001000 00:1a 17   /dev/shm/a b (deleted)\n7f10-7f20 rw-p 00000000 00:00 0 \n"];
     check(&samples, |input| {
         let lines = memchr::memchr_iter(b'\n', input).count() as u64;
-        assert!(maps::read(process_with(input), |mapping| drop(mapping.link())).unwrap() <= lines);
+        assert!(parse_maps(input, |mapping| drop(mapping.link())).unwrap() <= lines);
 
         // Whatever a user calls a file, it is one mapping of that inode.
         let name = Vec::from_iter(input.iter().copied().filter(|&byte| byte != b'\n'));
         let (line, mut inodes) = ([b"7f00-7f10 rw-s 00000000 00:1a 17   /", &name[..], b"\n"].concat(), Vec::new());
-        assert_eq!(maps::read(process_with(&line), |mapping| inodes.push(mapping.inode)).unwrap(), 1);
+        assert_eq!(parse_maps(&line, |mapping| inodes.push(mapping.inode)).unwrap(), 1);
         assert_eq!(inodes, [17]);
     });
 }

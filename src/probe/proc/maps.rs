@@ -1,9 +1,10 @@
 //! `/proc/PID/maps`, streamed with no allocation for each line.
 
 use std::io;
-use std::os::fd::AsFd;
 
+use super::ProcessFolder;
 use crate::model::Device;
+use crate::probe::lock_pacing::LockPacer;
 use crate::probe::sys;
 
 /// A mapping of a file.
@@ -11,6 +12,7 @@ use crate::probe::sys;
 pub struct Mapping<'a> {
     /// `START-END` in hex, padded with zeros.
     range: &'a [u8],
+    pub is_shared: bool,
     pub device: Device,
     pub inode: u64,
     /// A hint only: a name may itself end in ` (deleted)`, or hold `\012`.
@@ -21,7 +23,8 @@ impl<'a> Mapping<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
         let mut spaces = memchr::memchr_iter(b' ', line);
         let range_end = spaces.next()?;
-        let device = &line[spaces.nth(1)? + 1..];
+        let permissions_end = spaces.next()?;
+        let device = &line[spaces.next()? + 1..];
         if device.starts_with(b"00:00 ") {
             return None;
         }
@@ -29,6 +32,7 @@ impl<'a> Mapping<'a> {
         let (major, minor) = hex_pair(fields.next()?, b':')?;
         Some(Self {
             range: &line[..range_end],
+            is_shared: line[permissions_end - 1] == b's',
             device: Device::new(major as u32, minor as u32),
             inode: sys::leading_number(fields.next()?)?,
             path: fields.next().unwrap_or_default().trim_ascii_start(),
@@ -54,18 +58,23 @@ fn hex_pair(text: &[u8], separator: u8) -> Option<(u64, u64)> {
 }
 
 /// Visits each mapping of a file, and returns how many mappings count toward `vm.max_map_count`.
-pub fn read(process: impl AsFd, visit: impl FnMut(&Mapping)) -> io::Result<u64> {
-    read_from(std::fs::File::from(sys::open_file(process, c"maps")?), visit)
+pub fn read(process: &ProcessFolder, visit: impl FnMut(&Mapping)) -> io::Result<u64> {
+    let (mut file, mut pacer) =
+        (std::fs::File::from(sys::open_file(process, c"maps")?), LockPacer::new(process.id.pid));
+    read_from(|buffer| pacer.read(&mut file, buffer), visit)
 }
 
-fn read_from(mut file: impl io::Read, mut visit: impl FnMut(&Mapping)) -> io::Result<u64> {
+pub(super) fn read_from(
+    mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
+    mut visit: impl FnMut(&Mapping),
+) -> io::Result<u64> {
     let mut buffer = vec![0; 16 * 1024];
     let (mut filled, mut count) = (0, 0);
     loop {
         if filled == buffer.len() {
             buffer.resize(filled * 2, 0);
         }
-        match file.read(&mut buffer[filled..])? {
+        match read(&mut buffer[filled..])? {
             0 => return Ok(count),
             length => filled += length,
         }
@@ -88,12 +97,11 @@ mod tests {
     use super::*;
 
     /// Hands its text out in pieces of random length.
-    struct Pieces<'a>(&'a [u8], fastrand::Rng);
-
-    impl io::Read for Pieces<'_> {
-        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-            let most = self.1.usize(1..=buffer.len().min(300));
-            self.0.read(&mut buffer[..most])
+    fn pieces(mut text: &[u8], seed: u64) -> impl FnMut(&mut [u8]) -> io::Result<usize> {
+        let mut random = fastrand::Rng::with_seed(seed);
+        move |buffer| {
+            let most = random.usize(1..=buffer.len().min(300));
+            io::Read::read(&mut text, &mut buffer[..most])
         }
     }
 
@@ -110,7 +118,7 @@ mod tests {
             let mut seen = Vec::new();
             let note =
                 |mapping: &Mapping| seen.push((mapping.link(), mapping.device, mapping.inode, mapping.path.len()));
-            assert_eq!(read_from(Pieces(text.as_bytes(), fastrand::Rng::with_seed(seed)), note).unwrap(), 3);
+            assert_eq!(read_from(pieces(text.as_bytes(), seed), note).unwrap(), 3);
             assert_eq!(
                 seen,
                 [
@@ -126,6 +134,6 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         let noise: Vec<u8> = (0..200_000).map(|_| random.choice(*b"0f9 :- \n\xff").unwrap()).collect();
         let lines = noise.iter().filter(|&&byte| byte == b'\n').count() as u64;
-        assert_eq!(read_from(&noise[..], |mapping| drop(mapping.link())).unwrap(), lines);
+        assert_eq!(read_from(pieces(&noise, 0), |mapping| drop(mapping.link())).unwrap(), lines);
     }
 }

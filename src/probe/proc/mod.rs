@@ -89,9 +89,7 @@ impl ProcessFolder {
 
     pub fn status(&self) -> io::Result<Status> {
         // A long list of groups comes before the line that is needed.
-        let mut text = Vec::with_capacity(4096);
-        io::Read::read_to_end(&mut std::fs::File::from(sys::open_file(self, c"status")?), &mut text)?;
-        Status::parse(&text).ok_or_else(|| malformed("status"))
+        Status::parse(&sys::read_all(self, c"status")?).ok_or_else(|| malformed("status"))
     }
 
     pub fn limits(&self) -> io::Result<Limits> {

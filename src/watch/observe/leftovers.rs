@@ -48,8 +48,7 @@ pub fn list(sampler: &Sampler, mut files: Vec<Segment>) -> LeftBehind {
         command_line: member.command_line.as_str().into(),
         ..Process::default()
     });
-    let guards =
-        |process: &Process, producer: &Producer| producer.custodians.iter().any(|custodian| custodian.is(process));
+    let guards = |process: &Process, producer: &Producer| producer.custodians.has_title_of(process);
     let (custodians, others): (Vec<_>, Vec<_>) =
         survivors.partition(|process| sampler.catalogue.iter().any(|producer| guards(process, producer)));
     files.retain(|file| !custodians.iter().any(|process| guards(process, producer_of(sampler, file))));

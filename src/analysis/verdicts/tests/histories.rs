@@ -1,153 +1,245 @@
-//! Random lives of PyTorch jobs, against what the verdicts say at each step.
+//! Random lives of PyTorch jobs, against what the verdicts say.
 //!
-//! The model knows what the verdicts cannot: a tensor is still needed while somebody holds it, or
-//! while it is queued and the manager that it was registered with lives.
+//! The model follows PyTorch's source, and knows what the verdicts cannot. A process starts a manager
+//! if it has none, connects to the manager of each tensor that it receives, and files its own tensors
+//! with the one that it connected to last. Processes change their uid and mount, containers repeat
+//! each other's pids, and much happens between two scans.
 
 use fastrand::Rng;
 
 use super::*;
-use crate::model::Pid;
+use crate::analysis::verdicts::scene::OTHER_DEVICE;
+use crate::model::{HashMap, Pid, Process};
 
-struct Job {
-    workload: String,
-    namespace: u32,
-    /// The pid that its next process sees. Containers start at 1, so names collide across jobs.
-    next_own_pid: Pid,
-    manager: Pid,
-    members: Vec<Pid>,
+struct Message {
+    inode: u64,
+    receiver: Pid,
 }
 
 struct World {
     scene: Scene,
     random: Rng,
-    jobs: Vec<Job>,
-    /// The inode of each queued tensor, with its manager.
-    queued: Vec<(u64, Pid)>,
+    /// Every process but the managers, with the managers that it is connected to.
+    clients: std::collections::BTreeMap<Pid, Vec<Pid>>,
+    manager_of: HashMap<u64, Pid>,
+    queued: Vec<Message>,
+    /// The last pid given out in each container. They all start at 1.
+    last_own_pid: HashMap<u32, Pid>,
     serial: u32,
 }
 
 impl World {
-    fn spawn(&mut self, job: usize, command: &str, parent: Pid) -> Pid {
-        let job = &mut self.jobs[job];
-        let pid = self.scene.start_in(&job.workload, command);
-        let process = self.scene.process(pid);
-        (process.parent, process.pid_namespace) = (parent, Some(job.namespace));
-        if job.namespace != 1 {
-            process.own_pid = job.next_own_pid;
-            job.next_own_pid += 1;
-        }
+    fn spawn(&mut self, command: &str, parent: &Process) -> Pid {
+        let pid = self.scene.start(command);
+        let in_container = parent.pid_namespace.filter(|&namespace| namespace != 1);
+        let own_pid =
+            in_container.map_or(pid, |one| *self.last_own_pid.entry(one).and_modify(|last| *last += 1).or_insert(1));
+        let child = self.scene.process(pid);
+        *child = Process { id: child.id, command: command.into(), parent: parent.id.pid, own_pid, ..parent.clone() };
         pid
     }
 
     fn start_job(&mut self) {
         self.serial += 1;
-        let (workload, namespace) = match self.random.bool() {
-            true => (format!("container-{}", self.serial), 1 + self.serial),
-            false => (format!("unit-{}", self.random.u8(..2)), 1),
+        let namespace = if self.random.bool() { 1 + self.serial } else { 1 };
+        let launcher = Process {
+            pid_namespace: Some(namespace),
+            workload: Arc::new(WorkloadId::new(crate::model::WorkloadKind::Unit, format!("job-{}", self.serial))),
+            uid: self.random.choice([0, 1000, 1000, 2000]).unwrap(),
+            shm: ShmMount::On(self.random.choice([DEVICE, DEVICE, DEVICE, OTHER_DEVICE]).unwrap()),
+            ..Process::default()
         };
-        self.jobs.push(Job { workload, namespace, next_own_pid: 1, manager: 0, members: Vec::new() });
-        let job = self.jobs.len() - 1;
-        let main = self.spawn(job, "python", 1);
-        self.jobs[job].manager = self.spawn(job, MANAGER, main);
-        self.jobs[job].members.push(main);
+        let main = self.spawn("python", &launcher);
+        self.clients.insert(main, Vec::new());
     }
 
-    fn kill_job(&mut self, job: usize) {
-        let job = self.jobs.swap_remove(job);
-        job.members.into_iter().chain([job.manager]).for_each(|pid| self.scene.exit(pid));
-        self.queued.retain(|&(_, manager)| manager != job.manager);
-    }
-
-    fn act(&mut self) {
-        if self.jobs.is_empty() || self.random.u8(..12) == 0 {
-            return self.start_job();
+    fn connect(&mut self, client: Pid, manager: Pid) {
+        if !self.clients[&client].contains(&manager) {
+            self.clients.get_mut(&client).unwrap().push(manager);
+            self.scene.connect(client, manager);
         }
-        let job = self.random.usize(..self.jobs.len());
-        let manager = self.jobs[job].manager;
-        let Some(&actor) = self.random.choice(&self.jobs[job].members) else { return self.kill_job(job) };
-        match self.random.u8(..13) {
-            0..3 => {
-                self.serial += 1;
-                let name = format!("torch_{}_{}", self.scene.process(actor).own_pid, self.serial);
-                self.scene.create(actor, &name);
+        self.scene.wake(manager);
+    }
+
+    fn lives(&self, pid: Pid) -> bool {
+        self.scene.processes.contains_key(&pid)
+    }
+
+    fn create(&mut self, creator: Pid) -> Option<u64> {
+        let process = self.scene.process(creator).clone();
+        let manager = self.clients[&creator].last().copied().unwrap_or_else(|| self.spawn(MANAGER, &process));
+        self.lives(manager).then_some(())?;
+        self.connect(creator, manager);
+        self.serial += 1;
+        let inode = self.scene.create(creator, &format!("torch_{}_{}", process.own_pid, self.serial)).inode;
+        self.manager_of.insert(inode, manager);
+        Some(inode)
+    }
+
+    fn send(&mut self, sender: Pid, inode: u64) {
+        let receivers = self.clients.keys().copied().filter(|&pid| self.can_open(pid, inode));
+        let receivers: Vec<_> = receivers.collect();
+        self.queued.extend(self.random.choice(receivers).map(|receiver| Message { inode, receiver }));
+        self.file(inode).holders.retain(|&holder| holder != sender);
+    }
+
+    fn receive(&mut self, receiver: Pid) {
+        let Some(at) = self.queued.iter().position(|message| message.receiver == receiver) else { return };
+        let message = self.queued.remove(at);
+        if self.is_deliverable(&message) {
+            self.connect(receiver, self.manager_of[&message.inode]);
+            self.file(message.inode).holders.push(receiver);
+        }
+    }
+
+    fn fork(&mut self, parent: Pid) -> Pid {
+        let process = self.scene.process(parent).clone();
+        let child = self.spawn("python", &process);
+        self.clients.insert(child, Vec::new());
+        for manager in self.clients[&parent].clone() {
+            self.clients.get_mut(&child).unwrap().push(manager);
+            if self.lives(manager) {
+                self.scene.connect(child, manager);
             }
+        }
+        let inherited = self.scene.files.iter_mut().filter(|file| file.holders.contains(&parent));
+        inherited.for_each(|file| file.holders.push(child));
+        child
+    }
+
+    fn exit(&mut self, pid: Pid) {
+        self.clients.remove(&pid);
+        self.scene.exit(pid);
+    }
+
+    /// With its managers, as a cgroup is killed.
+    fn kill_job_of(&mut self, member: Pid) {
+        let workload = self.scene.process(member).workload.clone();
+        let members = self.scene.processes.values().filter(|process| process.workload == workload);
+        members.map(|process| process.id.pid).collect::<Vec<_>>().into_iter().for_each(|pid| self.exit(pid));
+    }
+
+    fn file(&mut self, inode: u64) -> &mut scene::File {
+        self.scene.files.iter_mut().find(|file| file.inode == inode).unwrap()
+    }
+
+    fn can_open(&self, pid: Pid, inode: u64) -> bool {
+        let file = self.scene.files.iter().find(|file| file.inode == inode);
+        let process = self.scene.processes.get(&pid);
+        file.zip(process)
+            .is_some_and(|(file, one)| one.shm == ShmMount::On(file.device) && [0, file.facts.uid].contains(&one.uid))
+    }
+
+    /// The proof takes a manager's job to be the manager and its clients.
+    fn is_deliverable(&self, &Message { inode, receiver }: &Message) -> bool {
+        let manager = self.manager_of[&inode];
+        let clients = self.clients.iter().filter(|(_, managers)| managers.contains(&manager)).map(|(&pid, _)| pid);
+        self.lives(manager)
+            && self.can_open(receiver, inode)
+            && clients.chain([manager]).any(|pid| self.can_open(pid, inode))
+    }
+
+    /// Returns whether the agent is sure to scan before the next act.
+    fn act(&mut self) -> bool {
+        let actors: Vec<_> = self.clients.keys().copied().collect();
+        let Some(actor) = self.random.choice(actors).filter(|_| self.random.u8(..14) != 0) else {
+            // Importing PyTorch takes longer than a tick.
+            self.start_job();
+            return true;
+        };
+        match self.random.u8(..20) {
+            0..3 => drop(self.create(actor)),
             3..6 => {
-                if let Some(file) = self.scene.files.iter_mut().find(|file| file.holders.contains(&actor)) {
-                    file.holders.retain(|&holder| holder != actor);
-                    self.queued.push((file.inode, manager));
-                }
+                let held = self.scene.files.iter().find(|file| file.holders.contains(&actor)).map(|file| file.inode);
+                held.into_iter().for_each(|inode| self.send(actor, inode));
             }
-            6 => {
-                if let Some(at) = self.queued.iter().position(|&(_, its_manager)| its_manager == manager) {
-                    let (inode, _) = self.queued.remove(at);
-                    self.scene
-                        .files
-                        .iter_mut()
-                        .find(|file| file.inode == inode)
-                        .expect("a queued tensor was lost")
-                        .holders
-                        .push(actor);
-                }
-            }
-            7 | 8 => {
-                let child = self.spawn(job, "python", actor);
-                self.jobs[job].members.push(child);
-                self.scene
-                    .files
+            6..9 => self.receive(actor),
+            9 => drop(self.fork(actor)),
+            10 | 11 => {
+                // A worker that no scan sees, which may answer a message, and may drop to another user.
+                let worker = if self.random.bool() { self.fork(actor) } else { actor };
+                self.queued
                     .iter_mut()
-                    .filter(|file| file.holders.contains(&actor))
-                    .for_each(|file| file.holders.push(child));
+                    .filter(|one| one.receiver == actor)
+                    .take(1)
+                    .for_each(|one| one.receiver = worker);
+                self.receive(worker);
+                if self.random.u8(..3) == 0 {
+                    self.scene.process(worker).uid = 2000;
+                }
+                self.create(worker).into_iter().for_each(|inode| self.send(worker, inode));
+                self.exit(worker);
             }
-            9 => {
-                self.jobs[job].members.retain(|&member| member != actor);
-                self.scene.exit(actor);
+            12 => self.scene.process(actor).uid = self.random.choice([1000, 2000]).unwrap(),
+            13 => self.scene.process(actor).shm = ShmMount::On(self.random.choice([DEVICE, OTHER_DEVICE]).unwrap()),
+            14 => self.exit(actor),
+            15 => self.kill_job_of(actor),
+            _ => {
+                self.scene.pass(self.random.u64(1..6));
+                return true;
             }
-            10 => self.kill_job(job),
-            _ => self.scene.pass(self.random.u64(..6)),
         }
+        false
     }
 
-    /// Removes the orphans and returns how many there were.
-    fn collect(&mut self, seed: u64) -> usize {
+    /// Removes the orphans. Returns how many there were, or the name of one that was still needed.
+    fn collect(&mut self) -> Result<usize, String> {
         let orphans: Vec<_> =
             self.scene.analyse().ledger.verdicts.orphans.iter().map(|orphan| orphan.object.id.inode).collect();
-        for file in self.scene.files.extract_if(.., |file| orphans.contains(&file.inode)) {
-            let needed = !file.holders.is_empty() || self.queued.iter().any(|&(inode, _)| inode == file.inode);
-            assert!(!needed, "seed {seed}: {} was still needed", file.name);
+        for &inode in &orphans {
+            let is_queued = self.queued.iter().any(|message| message.inode == inode && self.is_deliverable(message));
+            if is_queued || !self.file(inode).holders.is_empty() {
+                return Err(self.file(inode).name.clone());
+            }
         }
-        orphans.len()
+        self.scene.files.retain(|file| !orphans.contains(&file.inode));
+        Ok(orphans.len())
     }
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    removed_beside_managers: usize,
+    kept_while_queued: usize,
+    with_several_managers: usize,
+}
+
+fn live_through(seed: u64, tally: &mut Tally) -> Result<(), String> {
+    // An agent scans often. A command looks now and then, and remembers nothing.
+    let is_agent = seed % 4 != 0;
+    let (scene, random) = (if is_agent { agent() } else { Scene::new() }, Rng::with_seed(seed));
+    let (clients, manager_of, queued, last_own_pid, serial) = Default::default();
+    let mut world = World { scene, random, clients, manager_of, queued, last_own_pid, serial };
+    for _ in 0..120 {
+        let is_sure_to_scan = world.act();
+        if is_agent && world.random.u8(..60) == 0 {
+            world.scene.step_clock(world.random.i64(-5000..5000));
+        } else if !is_agent {
+            world.scene.forget();
+        }
+        if (is_agent && is_sure_to_scan) || world.random.u8(..4) == 0 {
+            let removed = world.collect()?;
+            let has_manager = world.scene.processes.len() > world.clients.len();
+            tally.removed_beside_managers += if has_manager { removed } else { 0 };
+            tally.kept_while_queued += world.queued.iter().filter(|message| world.is_deliverable(message)).count();
+            tally.with_several_managers += world.clients.values().filter(|managers| managers.len() > 1).count();
+        }
+    }
+    while let Some(&pid) = world.scene.processes.keys().next() {
+        world.kill_job_of(pid);
+    }
+    world.collect()?;
+    assert!(world.scene.files.is_empty(), "seed {seed}: garbage is left");
+    Ok(())
 }
 
 #[test]
 fn nothing_needed_is_an_orphan_and_in_the_end_all_garbage_is() {
-    let (mut removed_beside_live_jobs, mut kept_while_queued) = (0, 0);
-    for seed in 0..300 {
-        // An agent sees every step. A command looks now and then, and remembers nothing.
-        let is_agent = seed % 2 == 0;
-        let scene = if is_agent { agent() } else { Scene::new() };
-        let mut world = World { scene, random: Rng::with_seed(seed), jobs: Vec::new(), queued: Vec::new(), serial: 0 };
-        for _ in 0..120 {
-            world.act();
-            if is_agent && world.random.u8(..20) == 0 {
-                world.scene.step_clock(world.random.i64(-5000..5000));
-            } else if !is_agent {
-                world.scene.forget();
-            }
-            if is_agent || world.random.u8(..5) == 0 {
-                let removed = world.collect(seed);
-                removed_beside_live_jobs += if world.jobs.is_empty() { 0 } else { removed };
-                kept_while_queued += world.queued.len();
-            }
-        }
-        while !world.jobs.is_empty() {
-            world.kill_job(0);
-        }
-        world.collect(seed);
-        assert!(world.scene.files.is_empty(), "seed {seed}: garbage is left");
-    }
+    let mut tally = Tally::default();
+    let lost: Vec<_> = (0..1000).filter_map(|seed| Some((seed, live_through(seed, &mut tally).err()?))).collect();
+    assert!(lost.is_empty(), "{} seeds lost a tensor that was still needed, such as {:?}", lost.len(), lost[0]);
     assert!(
-        removed_beside_live_jobs > 500 && kept_while_queued > 500,
-        "{removed_beside_live_jobs}, {kept_while_queued}"
+        tally.removed_beside_managers.min(tally.kept_while_queued).min(tally.with_several_managers) > 500,
+        "{tally:?}"
     );
 }

@@ -1,0 +1,35 @@
+//! What the collector writes to the agent's log.
+
+use std::collections::BTreeMap;
+
+use crate::analysis::verdicts::Candidate;
+use crate::analysis::{Amount, Analysis, Origin};
+use crate::text;
+
+const MAX_LINES_A_PASS: usize = 20;
+
+/// A line for each mount, producer and owner, since one leak can be thousands of files.
+pub fn log_orphans<'a>(verb: &str, orphans: impl Iterator<Item = &'a Candidate>, analysis: &Analysis) {
+    let mut groups: BTreeMap<Origin, (Amount, &Candidate)> = BTreeMap::new();
+    for orphan in orphans {
+        groups.entry(orphan.origin()).or_insert((Amount::default(), orphan)).0.add(orphan.object.facts.allocated_bytes);
+    }
+    let (snapshot, ledger) = (&analysis.snapshot, &analysis.ledger);
+    for (origin, (amount, first)) in groups.iter().take(MAX_LINES_A_PASS) {
+        tracing::info!(
+            "{verb} {} ({}){} of user {}{}, under {}: {}{}",
+            text::counted(amount.count, &format!("{} orphan", ledger.catalogue.get(origin.producer).name)),
+            text::bytes(amount.bytes),
+            snapshot.mount(origin.device).map(|mount| format!(" in {}", mount.id)).unwrap_or_default(),
+            snapshot.user(origin.uid),
+            origin.workload.as_ref().map(|workload| format!(", left by {workload}")).unwrap_or_default(),
+            ledger.policy.rule_name(first.rule),
+            first.object.name.text(),
+            if amount.count > 1 { " and others" } else { "" },
+        );
+    }
+    let rest: u64 = groups.values().skip(MAX_LINES_A_PASS).map(|(amount, _)| amount.count).sum();
+    if rest > 0 {
+        tracing::info!("{verb} {} of other owners and mounts", text::counted(rest, "orphan"));
+    }
+}

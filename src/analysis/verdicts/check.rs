@@ -1,0 +1,181 @@
+//! Tests 1 to 6, for one object at a time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::creators::{Creator, Creators};
+use super::custodians::{CustodianCheck, Exclusion};
+use super::history::{History, Record};
+use super::jobs::Role;
+use super::{Candidate, KernelAnswer, Object, Reason};
+use crate::analysis::policy::{self, Decision, Policy, RuleId, Subject};
+use crate::analysis::producers::Catalogue;
+use crate::model::{Device, HashMap, Holder, Mount, MountOrigin, Process, Segment, Snapshot, WorkloadId};
+
+pub struct OrphanCheck<'a> {
+    snapshot: &'a Snapshot,
+    catalogue: &'a Catalogue,
+    policy: &'a Policy,
+    history: &'a History,
+    creators: Creators<'a>,
+    custodians: CustodianCheck<'a>,
+    pressures: HashMap<Device, f64>,
+}
+
+impl<'a> OrphanCheck<'a> {
+    pub fn new(snapshot: &'a Snapshot, catalogue: &'a Catalogue, policy: &'a Policy, history: &'a History) -> Self {
+        let (creators, custodians) = (Creators::new(snapshot, catalogue), CustodianCheck::new(snapshot, catalogue));
+        let pressures = snapshot.mounts.iter().map(|mount| (mount.device, policy::pressure(mount, snapshot))).collect();
+        Self { snapshot, catalogue, policy, history, creators, custodians, pressures }
+    }
+
+    /// Also adds what the snapshot shows to the object's history, and returns its last known workload.
+    pub fn run(&self, object: &Object) -> (Result<Candidate, Reason>, Option<Arc<WorkloadId>>) {
+        let checked =
+            self.history.update(object, |record| (self.tests(object, record), self.workload(object, record).cloned()));
+        checked.unwrap_or((Err(Reason::Kernel(KernelAnswer::Changed)), None))
+    }
+
+    fn tests(&self, object: &Object, record: &mut Record) -> Result<Candidate, Reason> {
+        let now = self.snapshot.time;
+        let holders: Vec<_> =
+            self.members(object).flat_map(|member| self.snapshot.inventory.holders_of(member)).collect();
+        let creators = self.creators.of(object, record.born_uptime);
+        self.observe(object, record, &holders, &creators);
+
+        let unheld = self.no_holder(object);
+        let unneeded = unheld.and_then(|()| creator_gone(&creators)).and_then(|()| self.no_custodian(object, record));
+        let (collected, full_view) = (self.policy_collects(object, record), self.full_view(object));
+        if unneeded.is_err() {
+            record.unneeded_since = None;
+            record.note_needed(now.uptime);
+        } else if full_view.is_ok() && !record.has_hidden_holder {
+            record.unneeded_since.get_or_insert(now.uptime);
+            record.note_waiting(now.uptime);
+        }
+
+        // All must pass. This order gives the most useful reason.
+        unheld?;
+        let (rule, min_age) = collected?;
+        let excluded = unneeded?;
+        full_view?;
+        // Only asking again can tell when a holder that /proc does not show has let go.
+        if record.age(now, self.history.by_agent) < min_age && !record.has_hidden_holder {
+            return Err(Reason::Young { min_age });
+        }
+        let workload = self.workload(object, record).cloned();
+        let is_elsewhere =
+            |custodian: &Process| workload.as_ref().is_some_and(|own| !own.same_job(&custodian.workload));
+        Ok(Candidate {
+            object: object.clone(),
+            rule,
+            min_age,
+            custodians_of_other_workloads: excluded.iter().filter(|(custodian, _)| is_elsewhere(custodian)).count(),
+            exclusions: excluded.into_iter().map(|(_, exclusion)| exclusion).collect(),
+            workload,
+            content: self.catalogue.get(object.producer).content,
+            was_held_by_producer: record.was_held_by_producer,
+            _checked: (),
+        })
+    }
+
+    fn observe(&self, object: &Object, record: &mut Record, holders: &[&Holder], creators: &[Creator]) {
+        let sole_creator = if let [creator] = creators { Some(creator.process) } else { None };
+        record.note_users(holders, sole_creator);
+        let libraries = self.catalogue.library_bits(&self.catalogue.get(object.producer).creator_libraries);
+        record.was_held_by_producer |= holders.iter().any(|holder| holder.libraries & libraries.unwrap_or(0) != 0);
+        self.custodians.observe(object, record, holders, creators);
+    }
+
+    fn members<'o>(&self, object: &'o Object) -> impl Iterator<Item = &'a Segment> + use<'a, 'o> {
+        let segments = &self.snapshot.inventory.segments;
+        object.members().iter().map(|&member| &segments[member as usize])
+    }
+
+    fn workload<'r>(&'r self, object: &Object, record: &'r Record) -> Option<&'r Arc<WorkloadId>> {
+        record.workload().or_else(|| self.snapshot.mount(object.id.device)?.workload.as_ref())
+    }
+
+    /// Test 1, but for the content, which is read under the lease.
+    fn policy_collects(&self, object: &Object, record: &mut Record) -> Result<(RuleId, Duration), Reason> {
+        let mount = self.snapshot.mount(object.id.device);
+        let subject = Subject {
+            producer: self.catalogue.get(object.producer),
+            name: &object.name.text(),
+            uid: object.facts.uid,
+            user: self.snapshot.users.get(&object.facts.uid).map(|name| &**name),
+            mount,
+            workload: self.workload(object, record).filter(|_| !record.is_shared).map(|workload| &**workload),
+            pressure: self.pressures.get(&object.id.device).copied().unwrap_or(0.0),
+        };
+        let (decision, without_pressure) =
+            (self.policy.decide(&subject), self.policy.decide(&Subject { pressure: 0.0, ..subject }));
+        if self.history.by_agent {
+            let min_age = match (decision, without_pressure) {
+                (Decision::NotCovered, _) => Duration::ZERO,
+                (Decision::Collect { .. }, Decision::Collect { min_age, .. }) => min_age,
+                (Decision::Collect { min_age, .. }, _) => min_age,
+                (Decision::Protect(_) | Decision::Undecided(_), _) => Duration::MAX,
+            };
+            record.note_min_age(min_age, self.snapshot.time.uptime);
+        }
+        match decision {
+            Decision::NotCovered => Err(Reason::NotCovered),
+            Decision::Protect(rule) => Err(Reason::Protected(rule)),
+            _ if let Some(oddity) = object.oddity => Err(Reason::UnlikeItsProducers(oddity)),
+            _ if mount.is_some_and(|mount| mount.behind_link) => Err(Reason::BehindLink),
+            _ if mount.is_some_and(|mount| mount.borrowed) => Err(Reason::Borrowed),
+            Decision::Undecided(rule) => Err(Reason::MayBeProtected(rule)),
+            Decision::Collect { rule, min_age } => Ok((rule, min_age)),
+        }
+    }
+
+    /// Test 2.
+    fn full_view(&self, object: &Object) -> Result<(), Reason> {
+        let (view, mount) = (&self.snapshot.view, self.snapshot.mount(object.id.device));
+        // A pod with a user namespace has its volumes id-mapped, so files and processes differ in uid.
+        let in_volume = mount.is_some_and(|mount| matches!(mount.origin, MountOrigin::PodVolume { .. }));
+        let matters = |uid| in_volume || [0, object.facts.uid].contains(&uid);
+        // Under hidepid=1 the hidden processes are listed, and are the ones that cannot be read.
+        let unread = view.unread_processes.iter().find(|&&(_, uid)| matters(uid) && !view.processes_hidden);
+        if let Some(&(pid, _)) = unread {
+            return Err(Reason::UnreadProcess(pid));
+        }
+        if object.group.is_some()
+            && !self.snapshot.inventory.listings.get(&object.id.device).is_some_and(|listing| listing.complete)
+        {
+            return Err(Reason::GroupUnlisted);
+        }
+        let private = |mount: &Mount| view.private_shm == Some(mount.device) && mount.origin == MountOrigin::DevShm;
+        match () {
+            _ if self.policy.settings.assume_full_view => Ok(()),
+            _ if !view.whole_node && !mount.is_some_and(private) => Err(Reason::PartialView),
+            _ if view.processes_hidden => Err(Reason::HiddenProcesses),
+            _ => Ok(()),
+        }
+    }
+
+    /// Test 3. The rest of a group is kept when one of it is.
+    fn no_holder(&self, object: &Object) -> Result<(), Reason> {
+        self.members(object).try_for_each(|member| match member.sysv {
+            _ if !member.holders.is_empty() => Err(Reason::GroupInUse),
+            Some(sysv) if sysv.attachments > 0 => Err(Reason::Kernel(KernelAnswer::Held)),
+            _ => Ok(()),
+        })
+    }
+
+    /// Test 5.
+    fn no_custodian(&self, object: &Object, record: &Record) -> Result<Vec<(&'a Process, Exclusion)>, Reason> {
+        let is_watched = self.history.by_agent || self.history.from_agent;
+        self.custodians.check(object, record).map_err(|(process, role): (_, Role)| Reason::Custodian {
+            process,
+            role,
+            is_watched,
+        })
+    }
+}
+
+/// Test 4.
+fn creator_gone(creators: &[Creator]) -> Result<(), Reason> {
+    creators.iter().find(|creator| creator.ended.is_none()).map_or(Ok(()), |live| Err(Reason::Creator(live.process.id)))
+}

@@ -1,0 +1,78 @@
+//! Test 4: the processes that may have made an object.
+
+use std::time::Duration;
+
+use super::{Object, Shape};
+use crate::analysis::producers::Catalogue;
+use crate::model::{HashMap, Pid, Process, Snapshot};
+
+/// Python starts its tracker just after its first object.
+const NEWER_BY: Duration = Duration::from_secs(2);
+
+pub fn is_newer(process: &Process, born: Duration) -> bool {
+    process.id.started() > born + NEWER_BY
+}
+
+/// Whether the object's name can mean something to the process. Errs toward yes.
+pub fn has_mount_of(process: &Process, object: &Object, snapshot: &Snapshot) -> bool {
+    // A folder's place is a path that its user chooses, and a container may have the host's
+    // mount anywhere. The node's own init is nobody's job.
+    let may_go_by_path =
+        matches!(object.shape, Shape::Folder(_)) && process.uid == object.facts.uid && process.id.pid != 1;
+    let has_it_now =
+        snapshot.inventory.connections.get(&process.id).is_some_and(|now| now.shm.may_be(object.id.device));
+    let mount = snapshot.mount(object.id.device);
+    has_it_now
+        || mount.is_none_or(|mount| mount.may_be_used_by(process) || (may_go_by_path && mount.workload.is_none()))
+}
+
+#[derive(Clone, Copy)]
+pub struct Creator<'a> {
+    pub process: &'a Process,
+    /// The uptime by which it was gone.
+    pub ended: Option<Duration>,
+}
+
+pub struct Creators<'a> {
+    snapshot: &'a Snapshot,
+    catalogue: &'a Catalogue,
+    by_own_pid: HashMap<Pid, Vec<Creator<'a>>>,
+}
+
+impl<'a> Creators<'a> {
+    pub fn new(snapshot: &'a Snapshot, catalogue: &'a Catalogue) -> Self {
+        let live = snapshot.processes.iter().map(|process| Creator { process, ended: None });
+        let exited = snapshot.exited.iter().map(|exit| Creator { process: &exit.process, ended: Some(exit.noticed) });
+        let mut by_own_pid: HashMap<_, Vec<_>> = HashMap::default();
+        for creator in live.chain(exited) {
+            by_own_pid.entry(creator.process.own_pid).or_default().push(creator);
+        }
+        Self { snapshot, catalogue, by_own_pid }
+    }
+
+    /// The processes seen that may have made an object born at the uptime `born`.
+    pub fn of(&self, object: &Object, born: Duration) -> Vec<Creator<'a>> {
+        // The kernel names a System V segment's creator as shmwarden sees it; a name, as the creator does.
+        let (by_kernel, by_name) = match object.shape {
+            Shape::Sysv(_) => (object.creator.and_then(|pid| self.snapshot.process_with_pid(pid)), None),
+            _ => (None, object.creator.and_then(|pid| self.by_own_pid.get(&pid))),
+        };
+        let by_kernel = by_kernel.map(|process| Creator { process, ended: None });
+        let may_have = |&Creator { process, ended }: &Creator| {
+            !is_newer(process, born)
+                && ended.is_none_or(|ended| ended >= born)
+                && has_mount_of(process, object, self.snapshot)
+                && self.may_map_library(process, object, born)
+        };
+        by_name.into_iter().flatten().copied().chain(by_kernel).filter(may_have).collect()
+    }
+
+    /// Without this, the host's init would keep every container's `torch_1_…` for ever.
+    fn may_map_library(&self, process: &Process, object: &Object, born: Duration) -> bool {
+        let libraries = &self.catalogue.get(object.producer).creator_libraries;
+        let Some(bits) = self.catalogue.library_bits(libraries) else { return true };
+        // Mappings read before the object was born prove nothing.
+        let holder = self.snapshot.inventory.holder(process.id);
+        holder.is_none_or(|holder| holder.libraries & bits != 0 || holder.true_at < born)
+    }
+}

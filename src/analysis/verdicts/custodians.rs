@@ -1,0 +1,191 @@
+//! Test 5: every custodian keeps an object until there is evidence that it cannot know it.
+//!
+//! A custodian's own uid, mount and workload are no evidence, since real jobs change each of them.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::creators::{Creator, has_mount_of, is_newer};
+use super::history::Record;
+use super::jobs::{self, Job, Role, descriptors_of};
+use super::{Object, Shape};
+use crate::analysis::producers::{Catalogue, Custodians, ProducerId};
+use crate::model::{Device, HashMap, HashSet, Holder, MountOrigin, Process, ProcessId, Snapshot, Uid};
+
+/// The most that a birth time can be off: a smaller step of the clock is not noticed.
+const BIRTH_ERROR: Duration = Duration::from_millis(500);
+
+/// Why a custodian cannot know an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exclusion {
+    /// It started too late to have been told.
+    Newer,
+    /// The object's holders were seen with all their connections, and none led to it.
+    NotConnected,
+    /// It did not run when the object was made.
+    Idle,
+    /// No process of its job can open the object.
+    NoAccess,
+}
+
+/// What was observed of an object's job. Many objects share one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Evidence {
+    /// Every custodian that a holder was ever connected to, and the pipes of the trackers among them.
+    connected: Vec<ProcessId>,
+    pipes: Vec<u64>,
+    /// The custodians that slept from before its birth until it was first seen without a holder.
+    idle: Option<Vec<ProcessId>>,
+}
+
+/// Objects that agree in these can be opened by the same processes.
+type AccessKey = (Device, Uid, u16, bool);
+
+pub struct CustodianCheck<'a> {
+    snapshot: &'a Snapshot,
+    catalogue: &'a Catalogue,
+    jobs: RefCell<HashMap<ProducerId, Rc<[Job<'a>]>>>,
+    access: RefCell<HashMap<(ProcessId, Role, AccessKey), bool>>,
+    /// Whether all the PyTorch and Python processes that use a mount are in one PID namespace.
+    has_unique_pids: RefCell<HashMap<Device, bool>>,
+    evidence: RefCell<HashSet<Arc<Evidence>>>,
+}
+
+impl<'a> CustodianCheck<'a> {
+    pub fn new(snapshot: &'a Snapshot, catalogue: &'a Catalogue) -> Self {
+        let (jobs, access, has_unique_pids, evidence) = Default::default();
+        Self { snapshot, catalogue, jobs, access, has_unique_pids, evidence }
+    }
+
+    /// The first custodian that may know the object or, if there is none, why each cannot.
+    pub fn check(&self, object: &Object, record: &Record) -> Result<Vec<(&'a Process, Exclusion)>, (ProcessId, Role)> {
+        let jobs = self.jobs_of(object);
+        let jobs = jobs.iter().filter(|job| job.role != Role::Untracked || may_be_child(job, record));
+        jobs.map(|job| Ok((job.custodian, self.exclusion(job, object, record).ok_or((job.custodian.id, job.role))?)))
+            .collect()
+    }
+
+    fn exclusion(&self, job: &Job, object: &Object, record: &Record) -> Option<Exclusion> {
+        let (Evidence { connected, pipes, idle }, id) = (&*record.evidence, job.custodian.id);
+        // A job starts another tracker when its own is killed. But once nobody could know an object, nobody can learn of it.
+        let is_too_late = match job.role {
+            Role::Manager => is_newer(job.custodian, record.born_uptime),
+            _ => record.unneeded_since.is_some_and(|since| id.started() > since),
+        };
+        let was_connected = connected.contains(&id) || job.pipes.iter().any(|pipe| pipes.contains(pipe));
+        match () {
+            _ if is_too_late => Some(Exclusion::Newer),
+            _ if was_connected => None,
+            _ if record.connections_seen_at.is_some_and(|seen_at| id.started() < seen_at) => {
+                Some(Exclusion::NotConnected)
+            }
+            _ if idle.as_ref().is_some_and(|idle| idle.contains(&id)) => Some(Exclusion::Idle),
+            _ => (!self.can_open(job, object)).then_some(Exclusion::NoAccess),
+        }
+    }
+
+    /// Adds what this snapshot shows to the object's evidence.
+    pub fn observe(&self, object: &Object, record: &mut Record, holders: &[&Holder], creators: &[Creator]) {
+        // Any program may open the other producers' objects by name, and tell nobody.
+        let custodians = &self.catalogue.get(object.producer).custodians;
+        if !matches!(custodians, Custodians::TorchManager | Custodians::PythonTracker { inherited: true }) {
+            return;
+        }
+        let (jobs, mut evidence) = (self.jobs_of(object), Evidence::clone(&record.evidence));
+        let read_afterwards = |holder: &&&Holder| {
+            self.snapshot.inventory.connections.get(&holder.id).is_some_and(|read| read.read_at >= holder.read_at)
+        };
+        let holders_read = holders.iter().filter(read_afterwards).map(|holder| holder.id);
+        for id in holders_read.chain(self.certain_creator(object, record, creators)) {
+            let Some(open) = descriptors_of(id, self.snapshot) else { continue };
+            // PyTorch closes a tensor's descriptor, so this is some other reader.
+            if *custodians == Custodians::TorchManager && (open.servers.is_none() || open.files.contains(&object.id)) {
+                continue;
+            }
+            for job in jobs.iter().filter(|job| job.role != Role::Untracked && job.has(open)) {
+                add_new(&mut evidence.connected, [job.custodian.id]);
+                add_new(&mut evidence.pipes, job.pipes.iter().copied().filter(|pipe| open.write_pipes.contains(pipe)));
+                // Without a connection to a custodian that was there from the start, the list is incomplete.
+                if !is_newer(job.custodian, record.born_uptime) {
+                    let read_at = self.snapshot.inventory.connections[&id].read_at;
+                    record.connections_seen_at = record.connections_seen_at.max(Some(read_at));
+                }
+            }
+        }
+        if holders.is_empty() && evidence.idle.is_none() {
+            // A creator may have been stopped between telling its custodian and making the file.
+            let is_creators = |job: &Job| {
+                let open = creators.iter().filter_map(|creator| descriptors_of(creator.process.id, self.snapshot));
+                open.into_iter().any(|open| job.has(open))
+            };
+            let slept = |job: &&Job| job.idle_since.is_some_and(|since| since + BIRTH_ERROR < record.born_uptime);
+            let idle = jobs.iter().filter(|job| record.is_birth_certain && slept(job) && !is_creators(job));
+            evidence.idle = Some(idle.map(|job| job.custodian.id).collect());
+        }
+        if evidence != *record.evidence {
+            let mut shared = self.evidence.borrow_mut();
+            record.evidence = shared.get(&evidence).cloned().unwrap_or_else(|| evidence.into());
+            shared.insert(record.evidence.clone());
+        }
+    }
+
+    /// The creator has held the object, so its connections serve as a holder's do. But a process
+    /// that lived too briefly to be seen can have had the same pid, if in another PID namespace.
+    fn certain_creator(&self, object: &Object, record: &Record, creators: &[Creator]) -> Option<ProcessId> {
+        let &[Creator { process, ended: None }] = creators else { return None };
+        let (snapshot, born) = (self.snapshot, record.born_uptime);
+        let read = snapshot.inventory.connections.get(&process.id)?;
+        let has_unique_pids = || {
+            let everyone = snapshot.processes.iter().chain(snapshot.exited.iter().map(|exit| &exit.process));
+            let may_create = everyone.filter(|other| snapshot.inventory.connections.contains_key(&other.id));
+            let on_mount = may_create.filter(|other| has_mount_of(other, object, snapshot));
+            let namespaces: HashSet<_> = on_mount.map(|other| other.pid_namespace).collect();
+            namespaces.len() == 1 && !namespaces.contains(&None)
+        };
+        let is_certain = record.is_birth_certain
+            && born >= snapshot.watched_since
+            && process.id.started() < born
+            && read.true_at > born + BIRTH_ERROR
+            && *self.has_unique_pids.borrow_mut().entry(object.id.device).or_insert_with(has_unique_pids);
+        is_certain.then_some(process.id)
+    }
+
+    fn can_open(&self, job: &Job, object: &Object) -> bool {
+        let (snapshot, facts) = (self.snapshot, object.facts);
+        // A pod with a user namespace has its volumes id-mapped, so files and processes differ in uid.
+        let in_volume =
+            || snapshot.mount(object.id.device).is_some_and(|one| matches!(one.origin, MountOrigin::PodVolume { .. }));
+        let has_permission = |member: &Process| {
+            facts.mode & 0o066 != 0
+                || snapshot.inventory.connections.get(&member.id).is_none_or(|read| read.can_act_as(facts.uid))
+                || in_volume()
+        };
+        let any_member =
+            || job.members.iter().any(|member| has_mount_of(member, object, snapshot) && has_permission(member));
+        let key = (object.id.device, facts.uid, facts.mode, matches!(object.shape, Shape::Folder(_)));
+        *self.access.borrow_mut().entry((job.custodian.id, job.role, key)).or_insert_with(any_member)
+    }
+
+    fn jobs_of(&self, object: &Object) -> Rc<[Job<'a>]> {
+        let find = || jobs::find(&self.catalogue.get(object.producer).custodians, self.snapshot, self.catalogue).into();
+        self.jobs.borrow_mut().entry(object.producer).or_insert_with(find).clone()
+    }
+}
+
+/// A lock is handed only to a child that starts after it was made.
+fn may_be_child(job: &Job, record: &Record) -> bool {
+    job.custodian.id.started() + BIRTH_ERROR >= record.born_uptime || !record.is_birth_certain
+}
+
+fn add_new<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
+    for item in items {
+        if !list.contains(&item) {
+            list.push(item);
+        }
+    }
+}

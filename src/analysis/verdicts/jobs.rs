@@ -1,0 +1,138 @@
+//! Finds a producer's custodians, and the job of each: the processes that it serves.
+
+use std::time::Duration;
+
+use crate::analysis::producers::{Catalogue, Custodians, PYTHON_LIBRARIES, TORCH_LIBRARY};
+use crate::model::{Descriptors, HashSet, Process, ProcessId, Snapshot, Termination};
+
+/// PyTorch's libraries have several times this much code.
+const MIN_TORCH_CODE_BYTES: u64 = 32 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Manager,
+    Tracker,
+    /// A Python child process that has outlived its parent and its tracker. It may have yet to open a lock.
+    Untracked,
+    Program,
+}
+
+pub struct Job<'a> {
+    pub custodian: &'a Process,
+    pub role: Role,
+    /// The custodian, and every process that is or may be connected to it.
+    pub members: Vec<&'a Process>,
+    /// The tracker's pipes.
+    pub pipes: Vec<u64>,
+    pub idle_since: Option<Duration>,
+}
+
+impl Job<'_> {
+    pub fn has(&self, client: &Descriptors) -> bool {
+        match self.role {
+            Role::Manager => client.servers.as_ref().is_none_or(|servers| servers.contains(&self.custodian.id)),
+            _ => client.write_pipes.iter().any(|pipe| self.pipes.contains(pipe)),
+        }
+    }
+}
+
+pub fn descriptors_of(id: ProcessId, snapshot: &Snapshot) -> Option<&Descriptors> {
+    snapshot.inventory.connections.get(&id)?.descriptors.as_deref()
+}
+
+pub fn find<'a>(custodians: &Custodians, snapshot: &'a Snapshot, catalogue: &Catalogue) -> Vec<Job<'a>> {
+    let finder = Finder { snapshot, catalogue, custodians };
+    match custodians {
+        Custodians::None => Vec::new(),
+        Custodians::TorchManager => finder.managers(),
+        Custodians::PythonTracker { .. } => finder.trackers(),
+        Custodians::Programs { .. } => finder.programs(),
+    }
+}
+
+struct Finder<'a, 'c> {
+    snapshot: &'a Snapshot,
+    catalogue: &'c Catalogue,
+    custodians: &'c Custodians,
+}
+
+impl<'a> Finder<'a, '_> {
+    fn managers(&self) -> Vec<Job<'a>> {
+        let may_be_client = |process: &&Process| {
+            let code_bytes = || self.snapshot.inventory.connections.get(&process.id).map_or(0, |read| read.code_bytes);
+            self.maps(process, &[TORCH_LIBRARY]).unwrap_or_else(|| code_bytes() >= MIN_TORCH_CODE_BYTES)
+        };
+        let (managers, others): (Vec<_>, Vec<_>) =
+            self.processes().partition(|process| self.custodians.has_title_of(process));
+        let clients: Vec<_> = others.into_iter().filter(may_be_client).collect();
+        managers.into_iter().map(|manager| self.job(manager, Role::Manager, Vec::new(), &clients)).collect()
+    }
+
+    fn trackers(&self) -> Vec<Job<'a>> {
+        let is_python = |process: &&Process| {
+            self.maps(process, PYTHON_LIBRARIES).unwrap_or_else(|| process.command.starts_with("python"))
+        };
+        let pythons: Vec<_> = self.processes().filter(is_python).collect();
+        let pipes_of = |process: &Process, end: fn(&Descriptors) -> &Vec<u64>| {
+            descriptors_of(process.id, self.snapshot).map(end).cloned().unwrap_or_default()
+        };
+        let read_pipes = |process: &Process| pipes_of(process, |descriptors| &descriptors.read_pipes);
+        let trackers = self.processes().filter(|process| self.is_tracker(process));
+        let mut jobs: Vec<_> = trackers.map(|one| self.job(one, Role::Tracker, read_pipes(one), &pythons)).collect();
+
+        let write_pipes = |process: &Process| pipes_of(process, |descriptors| &descriptors.write_pipes);
+        let with_reader: HashSet<_> = pythons.iter().flat_map(|process| read_pipes(process)).collect();
+        let with_writer: HashSet<_> = pythons.iter().flat_map(|process| write_pipes(process)).collect();
+        for &process in &pythons {
+            // It has a pipe from its parent, one to its parent and one to its tracker, and their other ends are closed.
+            let pipes: Vec<_> = write_pipes(process).into_iter().filter(|pipe| !with_reader.contains(pipe)).collect();
+            if pipes.len() >= 2 && read_pipes(process).iter().any(|pipe| !with_writer.contains(pipe)) {
+                jobs.push(self.job(process, Role::Untracked, pipes, &[]));
+            }
+        }
+        jobs
+    }
+
+    /// A process can change its title. But a tracker also reads a pipe, and ignores SIGINT and
+    /// SIGTERM, which it has blocked until then.
+    fn is_tracker(&self, process: &Process) -> bool {
+        let by_behaviour = self.snapshot.inventory.connections.get(&process.id).is_some_and(|read| {
+            match (read.termination, &read.descriptors) {
+                (Termination::Accepted, _) => false,
+                (termination, None) => termination == Termination::Ignored,
+                (_, Some(open)) => !open.read_pipes.is_empty() && self.maps(process, PYTHON_LIBRARIES) != Some(false),
+            }
+        });
+        by_behaviour || self.custodians.has_title_of(process)
+    }
+
+    /// Nothing tells their clients, so the job is all that can be in the same container.
+    fn programs(&self) -> Vec<Job<'a>> {
+        let job = |custodian: &'a Process| {
+            let is_apart =
+                |other: &Process| other.pid_namespace.zip(custodian.pid_namespace).is_some_and(|(a, b)| a != b);
+            let members = self.processes().filter(|other| !is_apart(other)).collect();
+            Job { custodian, role: Role::Program, members, pipes: Vec::new(), idle_since: None }
+        };
+        self.processes().filter(|process| self.custodians.has_title_of(process)).map(job).collect()
+    }
+
+    fn job(&self, custodian: &'a Process, role: Role, pipes: Vec<u64>, clients: &[&'a Process]) -> Job<'a> {
+        let read = self.snapshot.inventory.connections.get(&custodian.id);
+        let mut job =
+            Job { custodian, role, members: Vec::new(), pipes, idle_since: read.and_then(|read| read.idle_since) };
+        let may_be_member =
+            |client: &&Process| descriptors_of(client.id, self.snapshot).is_none_or(|open| job.has(open));
+        job.members = clients.iter().copied().filter(may_be_member).chain([custodian]).collect();
+        job
+    }
+
+    fn processes(&self) -> impl Iterator<Item = &'a Process> + use<'a> {
+        self.snapshot.processes.iter().map(|process| &**process)
+    }
+
+    /// `None` if its mappings were not read.
+    fn maps(&self, process: &Process, libraries: &[&str]) -> Option<bool> {
+        Some(self.snapshot.inventory.holder(process.id)?.libraries & self.catalogue.library_bits(libraries)? != 0)
+    }
+}

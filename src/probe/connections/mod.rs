@@ -1,0 +1,124 @@
+//! Reads how the processes of jobs are connected to their custodians.
+//!
+//! This comes after the holdings are read. A process connects before it maps and stays connected,
+//! so what is found here covers every mapping that was seen.
+
+mod peers;
+mod status;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use peers::Peers;
+use status::Status;
+
+use super::NameTest;
+use super::bpf::Iterators;
+use super::guard::Guard;
+use super::proc::{self, ProcessFolder};
+use super::route::OpenTmpfs;
+use super::sys::{self, FileStatus};
+use crate::model::{Connections, Descriptors, ProcessId, SegmentId, ShmMount};
+
+/// A process to read.
+pub struct Request {
+    pub id: ProcessId,
+    /// It listens on a Unix socket, and others are asked whether they are connected to it.
+    pub is_server: bool,
+    /// Its descriptors as read earlier, if it has not run since.
+    pub unchanged: Option<Arc<Descriptors>>,
+}
+
+/// What a process has open.
+#[derive(Default)]
+struct Open {
+    /// The number and inode of each.
+    sockets: Vec<(u32, u64)>,
+    descriptors: Descriptors,
+}
+
+/// Processes that have ended or did not answer are left out of the result.
+pub fn read(
+    requests: Vec<Request>,
+    iterators: Option<Arc<Iterators>>,
+    is_producer_name: &NameTest,
+    guard: &mut Guard<ProcessId>,
+) -> Vec<(ProcessId, Connections)> {
+    let read_at = sys::now().uptime;
+    // Servers first: a client that is alive after its own read was connected during theirs.
+    let servers = requests.iter().filter(|request| request.is_server).map(|request| (request.id, request.id));
+    let sockets_of = |id| list_open(&ProcessFolder::open_exactly(id)?, &|_| false).map(|open| open.sockets);
+    let servers = guard.run(servers, sockets_of).into_iter().filter_map(|(id, sockets)| match sockets {
+        Some(Ok(sockets)) => Some((id, Some(sockets.into_iter().map(|(_, inode)| inode).collect()))),
+        Some(Err(error)) if sys::is_gone(&error) => None,
+        _ => Some((id, None)),
+    });
+    let (peers, is_producer_name) = (Peers::new(servers.collect(), iterators), is_producer_name.clone());
+    let jobs = requests.into_iter().map(|request| (request.id, request));
+    let results = guard.run(jobs, move |request| read_one(request, read_at, &peers, &*is_producer_name));
+    results.into_iter().filter_map(|(id, result)| Some((id, result?.ok()?))).collect()
+}
+
+fn read_one(
+    request: Request,
+    read_at: Duration,
+    peers: &Peers,
+    is_producer_name: &dyn Fn(&[u8]) -> bool,
+) -> io::Result<Connections> {
+    let process = ProcessFolder::open_exactly(request.id)?;
+    let descriptors = match request.unchanged {
+        None => match list_open(&process, is_producer_name) {
+            Ok(open) if request.is_server => Some(open.descriptors.into()),
+            Ok(open) => {
+                Some(Descriptors { servers: peers.servers_of(&process, &open.sockets), ..open.descriptors }.into())
+            }
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => None,
+            Err(error) => return Err(error),
+        },
+        unchanged => unchanged,
+    };
+    let shm = OpenTmpfs::shm_of(&process).unwrap_or(ShmMount::Unknown);
+    // Last, since it fails for a process that has begun to exit and so may have closed some.
+    let Status { uids, is_asleep, termination, code_bytes } = Status::read(&process)?;
+    let idle_since = is_asleep.then_some(read_at);
+    Ok(Connections { read_at, true_at: read_at, idle_since, uids, shm, termination, code_bytes, descriptors })
+}
+
+fn list_open(process: &ProcessFolder, is_producer_name: &dyn Fn(&[u8]) -> bool) -> io::Result<Open> {
+    let folder = sys::open_folder(process, c"fd")?;
+    let (mut open, mut failure) = (Open::default(), None);
+    let mut buffer = [0; 1024];
+    proc::each_descriptor(&folder, |number, name| {
+        let noted = rustix::fs::readlinkat_raw(&folder, name, &mut buffer[..]).map_err(io::Error::from);
+        let noted = noted.and_then(|length| {
+            let target = &buffer[..length];
+            let inode_after = |prefix: &[u8]| sys::leading_number(target.strip_prefix(prefix)?);
+            if let Some(inode) = inode_after(b"socket:[") {
+                open.sockets.push((number, inode));
+            } else if let Some(inode) = inode_after(b"pipe:[").filter(|_| number > 2) {
+                // The link's own mode is the descriptor's access mode.
+                let can_read = FileStatus::of_entry(&folder, name)?.facts().mode & 0o400 != 0;
+                let Descriptors { read_pipes, write_pipes, .. } = &mut open.descriptors;
+                if can_read { read_pipes } else { write_pipes }.push(inode);
+            } else {
+                open.descriptors.files.extend(producers_file(&folder, name, target, is_producer_name)?);
+            }
+            Ok(())
+        });
+        noted.map_err(|error| failure = failure.take().or((!sys::is_gone(&error)).then_some(error))).is_ok()
+    })?;
+    open.descriptors.files.sort_unstable();
+    failure.map_or(Ok(open), Err)
+}
+
+fn producers_file(
+    folder: impl AsFd,
+    link: &std::ffi::CStr,
+    path: &[u8],
+    is_producer_name: &dyn Fn(&[u8]) -> bool,
+) -> io::Result<Option<SegmentId>> {
+    let is_producers = memchr::memrchr(b'/', path).is_some_and(|slash| is_producer_name(&path[slash + 1..]));
+    is_producers.then(|| Ok(FileStatus::behind_link(folder, link)?.id())).transpose()
+}

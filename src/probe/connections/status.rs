@@ -1,0 +1,93 @@
+//! A process's credentials and state, which /proc shows to every user.
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::LazyLock;
+
+use nix::libc::{SIGINT, SIGTERM};
+use rustix::fs::CWD;
+
+use crate::model::{Termination, Uid};
+use crate::probe::proc::ProcessFolder;
+use crate::probe::sys::{self, leading_number, line_after, number_after, words};
+
+const EVERY_UID: RangeInclusive<Uid> = 0..=Uid::MAX;
+
+#[derive(Debug, PartialEq)]
+pub struct Status {
+    pub uids: Vec<RangeInclusive<Uid>>,
+    pub is_asleep: bool,
+    pub termination: Termination,
+    pub code_bytes: u64,
+}
+
+impl Status {
+    /// A process that has released its memory counts as gone.
+    pub fn read(process: &ProcessFolder) -> io::Result<Self> {
+        static OWN_UID_MAP: LazyLock<Option<Vec<u8>>> =
+            LazyLock::new(|| sys::read_all(CWD, c"/proc/self/uid_map").ok());
+        // The map of shmwarden's own user namespace is written in its parent's numbers.
+        let foreign_uid_map =
+            || sys::read_all(process, c"uid_map").ok().filter(|map| OWN_UID_MAP.as_ref() != Some(map));
+        Self::parse(&sys::read_all(process, c"status")?, foreign_uid_map).ok_or(rustix::io::Errno::SRCH.into())
+    }
+
+    fn parse(text: &[u8], foreign_uid_map: impl FnOnce() -> Option<Vec<u8>>) -> Option<Self> {
+        let bits = |key| u64::from_str_radix(str::from_utf8(line_after(text, key)?).ok()?.trim(), 16).ok();
+        let has_both = |signals: u64| [SIGINT, SIGTERM].iter().all(|signal| signals >> (signal - 1) & 1 != 0);
+        let termination = match (bits("SigIgn:")?, bits("SigBlk:")?) {
+            (ignored, _) if has_both(ignored) => Termination::Ignored,
+            (ignored, blocked) if has_both(ignored | blocked) => Termination::Blocked,
+            _ => Termination::Accepted,
+        };
+        let own_uids = words(line_after(text, "Uid:")?).filter_map(leading_number);
+        let mut uids: Vec<_> = own_uids.map(|uid| uid as Uid..=uid as Uid).collect();
+        uids.dedup();
+        // Several capabilities lead to other users' files, and each only within the user namespace.
+        // Its root regains them all by starting a program.
+        if bits("CapPrm:")? != 0 || uids.contains(&(0..=0)) {
+            uids.extend(foreign_uid_map().map_or(vec![EVERY_UID], |map| mapped_uids(&map)));
+        }
+        Some(Self {
+            uids,
+            is_asleep: line_after(text, "State:")?.trim_ascii_start().starts_with(b"S"),
+            termination,
+            code_bytes: (number_after(text, "VmExe:")? + number_after(text, "VmLib:")?) * 1024,
+        })
+    }
+}
+
+fn mapped_uids(uid_map: &[u8]) -> Vec<RangeInclusive<Uid>> {
+    let numbers: Vec<_> = words(uid_map).filter_map(leading_number).collect();
+    let range = |&[_, first, count]: &[u64; 3]| first as Uid..=(first + count - 1).try_into().unwrap_or(Uid::MAX);
+    numbers.as_chunks().0.iter().map(range).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn status(uids: &str, capabilities: &str, ignored: &str, uid_map: Option<&str>) -> Status {
+        let text = format!(
+            "State:\tS (sleeping)\nUid:\t{uids}\nVmExe:\t1 kB\nVmLib:\t2 kB\nSigBlk:\t0002\nSigIgn:\t{ignored}\nCapPrm:\t{capabilities}\n"
+        );
+        Status::parse(text.as_bytes(), || uid_map.map(Into::into)).unwrap()
+    }
+
+    #[test]
+    fn capabilities_reach_the_users_of_the_user_namespace_and_no_others() {
+        let rootless = Some("0 1000 1\n1 100000 65536\n");
+        assert_eq!(status("1000 1000 7 7", "0", "0", rootless).uids, [1000..=1000, 7..=7]);
+        assert_eq!(status("1000 1000 1000 1000", "ff", "0", rootless).uids[1..], [1000..=1000, 100_000..=165_535]);
+        assert_eq!(status("1000 1000 1000 1000", "02", "0", None).uids[1], EVERY_UID);
+    }
+
+    #[test]
+    fn both_signals_must_be_kept_off() {
+        let termination = |ignored| status("1 1 1 1", "0", ignored, None).termination;
+        assert_eq!(
+            ["4002", "4000", "0002"].map(termination),
+            [Termination::Ignored, Termination::Blocked, Termination::Accepted]
+        );
+    }
+}

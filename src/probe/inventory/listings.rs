@@ -1,0 +1,125 @@
+//! The latest listing of each mount, and when to make another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::listing::{self, ListingQuota};
+use crate::model::{BlindSpot, BlindSpots, Device, HashMap, Kind, Listing, Moment, Mount, Segment, Usage, WallTime};
+use crate::probe::guard::Guard;
+use crate::probe::mounts::{BytesAndInodes, Mounts};
+use crate::probe::pacing::Demand;
+use crate::probe::{Options, sys};
+
+/// A write in place, or a rename in a folder, leaves no trace on the mount. So a mount that seems
+/// unchanged is listed again once that costs a 2,000th of a core, and at least this often.
+const MAX_LISTING_AGE: Duration = Duration::from_secs(30);
+const UNCHANGED_WAIT_PER_COST: u32 = 2000;
+/// One mount takes at most this part of the budget, so that a flood in it delays no other.
+const BUDGET_PER_MOUNT: f64 = 0.25;
+/// A change after so long without one is listed at once.
+const QUIET_AFTER: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Listings {
+    by_device: HashMap<Device, LastListing>,
+    guard: Guard<Device>,
+}
+
+struct LastListing {
+    born: Option<WallTime>,
+    /// Files that are replaced one for one leave the totals as they were, but not this.
+    changed: WallTime,
+    totals: BytesAndInodes,
+    /// The totals changed while it was being listed or just before, so they may hide more change.
+    busy: bool,
+    listing: Arc<Listing>,
+    blind_spots: BlindSpots,
+}
+
+/// The named files of some mounts.
+#[derive(Default)]
+pub struct Files {
+    pub segments: Vec<Segment>,
+    pub listings: HashMap<Device, Arc<Listing>>,
+    /// Of the mounts that were listed just now.
+    pub totals: HashMap<Device, BytesAndInodes>,
+    pub blind_spots: BlindSpots,
+}
+
+impl Listings {
+    /// Adds what the mounts call for.
+    pub fn add_demand(&self, mut demand: Demand, mounts: &Mounts, now: Moment) -> Demand {
+        for mount in mounts.iter() {
+            let last = self.by_device.get(&mount.device);
+            let (bytes, inodes) = last.map(|last| last.totals).unwrap_or_default();
+            demand.pressing |= [(mount.bytes, bytes), (mount.inodes, inodes)].into_iter().any(|(now, listed)| {
+                now.is_some_and(|now| now.ratio() >= 0.5 && now.ratio() > listed.map_or(0.0, Usage::ratio) + 0.01)
+            });
+            demand.woken |=
+                last.is_some_and(|last| last.changed != mount.changed && now.wall.since(last.changed) >= QUIET_AFTER);
+        }
+        demand
+    }
+
+    /// Lists the mounts that are due, and takes the other mounts' files from `earlier`.
+    pub fn refresh(&mut self, mounts: &[Mount], earlier: &[Segment], options: &Options) -> Files {
+        let now = sys::now().uptime;
+        self.by_device
+            .retain(|device, last| mounts.iter().any(|mount| (mount.device, mount.born) == (*device, last.born)));
+        let is_due = |mount: &&Mount| {
+            self.by_device.get(&mount.device).is_none_or(|last| now >= last.due_at(mount, options.cpu_share))
+        };
+        let due: Vec<_> = mounts.iter().filter(is_due).cloned().collect();
+        let mut files = Files::default();
+        for (&device, last) in self.by_device.iter().filter(|(device, _)| due.iter().all(|due| due.device != **device))
+        {
+            files.listings.insert(device, last.listing.clone());
+            files.blind_spots.merge(&last.blind_spots);
+        }
+        let kept =
+            earlier.iter().filter(|file| file.kind == Kind::Named && files.listings.contains_key(&file.id.device));
+        files.segments =
+            kept.map(|file| Segment { name: file.name.clone(), holders: Box::default(), ..*file }).collect();
+        self.list(due, false, options, files)
+    }
+
+    /// Lists these mounts, and adds their files to `files`.
+    pub fn list(&mut self, mounts: Vec<Mount>, only_producers: bool, options: &Options, mut files: Files) -> Files {
+        let quota = ListingQuota::new(options, only_producers, &files.segments);
+        let jobs = mounts.into_iter().map(|mount| (mount.device, mount));
+        for (device, result) in self.guard.run(jobs, move |mount| (listing::list_within(&mount, &quota), mount)) {
+            let before = self.by_device.remove(&device).map(|last| last.totals);
+            match result {
+                Some((Ok(mut listed), Mount { born, changed, .. })) => {
+                    if files.segments.len() < listed.files.len() {
+                        std::mem::swap(&mut files.segments, &mut listed.files);
+                    }
+                    files.segments.append(&mut listed.files);
+                    let (totals, listing, blind_spots) = (listed.totals, Arc::new(listed.listing), listed.blind_spots);
+                    files.listings.insert(device, listing.clone());
+                    files.totals.insert(device, totals);
+                    files.blind_spots.merge(&blind_spots);
+                    let busy = before != Some(totals);
+                    if !only_producers {
+                        self.by_device
+                            .insert(device, LastListing { born, changed, totals, busy, listing, blind_spots });
+                    }
+                }
+                Some((Err(error), _)) if sys::is_gone(&error) => {}
+                _ => files.blind_spots.add(BlindSpot::UnreadableMounts, 1),
+            }
+        }
+        files
+    }
+}
+
+impl LastListing {
+    fn due_at(&self, mount: &Mount, cpu_share: f64) -> Duration {
+        // A mount without limits has no totals to go by.
+        let same_totals = mount.bytes.is_some() && mount.inodes.is_some() && self.totals == (mount.bytes, mount.inodes);
+        let (at, cost) = (self.listing.read_at, self.listing.cost);
+        let least = cost.div_f64(cpu_share * BUDGET_PER_MOUNT);
+        let is_unchanged = same_totals && self.changed == mount.changed && !self.busy;
+        at + if is_unchanged { (cost * UNCHANGED_WAIT_PER_COST).min(MAX_LISTING_AGE).max(least) } else { least }
+    }
+}

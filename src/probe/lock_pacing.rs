@@ -1,0 +1,51 @@
+//! Keeps a read of a process's mappings from slowing that process.
+//!
+//! The read takes a lock that the process's own `mmap` and `munmap` need. So it goes in short bursts,
+//! with gaps in which the process has the lock to itself.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::time::{Duration, Instant};
+
+use super::{sys, view};
+use crate::model::Pid;
+
+/// Shorter than the scheduler's time slice, so that a reader that has just woken is not preempted
+/// while it has the lock.
+const BURST: Duration = Duration::from_micros(250);
+/// Even a process that is blocked throughout each burst then keeps four fifths of its speed.
+const GAP_PER_BURST: u32 = 4;
+
+pub struct LockPacer {
+    pid: Pid,
+    /// The process's CPU time at the start. `None` once it has run, or if that cannot be told.
+    idle_at: Option<Duration>,
+    burst_began: Instant,
+}
+
+impl LockPacer {
+    pub fn new(pid: Pid) -> Self {
+        let idle_at = view::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
+        Self { pid, idle_at, burst_began: Instant::now() }
+    }
+
+    /// Makes one read of a file that has the lock only during its reads.
+    pub fn read(&mut self, file: &mut File, buffer: &mut [u8]) -> io::Result<usize> {
+        self.pause_if_due();
+        file.read(buffer)
+    }
+
+    /// A process that sleeps needs no gaps.
+    fn pause_if_due(&mut self) {
+        let burst = self.burst_began.elapsed();
+        if burst < BURST {
+            return;
+        }
+        self.idle_at.take_if(|idle_at| sys::process_cpu(self.pid) != Some(*idle_at));
+        if self.idle_at.is_none() {
+            // A much longer burst was mostly a wait for the CPU.
+            std::thread::sleep(burst.min(BURST * 4) * GAP_PER_BURST);
+        }
+        self.burst_began = Instant::now();
+    }
+}

@@ -1,0 +1,155 @@
+//! Jobs whose custodian is not where it seems to be, each with an object that only the custodian keeps.
+
+use std::path::Path;
+
+use crate::collection::{Collection, under_collection};
+use crate::support::job::{container, program_path};
+use crate::support::tools::PYTHON;
+use crate::support::{Job, eventually, sandbox, scratch, sh, shm, tools};
+
+fn start(python: impl AsRef<Path>, args: &[&str]) -> Job {
+    let job = Job::program(python.as_ref(), "handovers.py", args);
+    job.expect("paused");
+    job
+}
+
+/// As with `docker run --ipc=host`.
+fn start_in_container(python: &Path, args: &[&str]) -> Job {
+    let job = Job::start(container("").arg(python).arg(program_path("handovers.py")).args(args));
+    job.expect("paused");
+    job
+}
+
+fn wait_for_managers(count: &str) {
+    eventually("the other managers have ended", || (sh("pgrep -c -r R,S,D torch_shm_manag") == count).then_some(()));
+}
+
+#[test]
+fn a_reply_outlives_the_helper_that_sent_it() {
+    let Some(python) = tools::torch() else { return };
+    under_collection(|collection| {
+        for ending in ["exits", "killed"] {
+            sh("rm -f helper.sock");
+            let mut helper = start(&python, &["helper", ending]);
+            let trainer = start_in_container(&python, &["trainer"]);
+            helper.step();
+            collection.wait_for_passes();
+            helper.resume();
+            helper.wait();
+            wait_for_managers("1");
+            collection.outlive(trainer);
+        }
+    });
+}
+
+#[test]
+fn a_job_keeps_its_tensor_when_its_twin_with_the_same_pids_ends() {
+    let Some(python) = tools::torch() else { return };
+    under_collection(|collection| {
+        let [mut first, mut second] = ["lingers", "exits"].map(|sender| start_in_container(&python, &["twin", sender]));
+        first.step();
+        collection.wait_for_passes();
+        second.step();
+        collection.wait_for_passes();
+        first.step();
+        collection.outlive(first);
+        collection.outlive(second);
+    });
+}
+
+fn survives_as_root(job: &str) {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run_as_root(|| {
+        let collection = Collection::start();
+        collection.outlive(start(python, &[job]));
+        collection.end();
+    });
+}
+
+#[test]
+fn a_worker_may_drop_to_another_user_of_a_rootless_container() {
+    survives_as_root("user_namespace");
+}
+
+#[test]
+fn a_job_may_change_its_user_after_its_manager_has_started() {
+    survives_as_root("changed_user");
+}
+
+#[test]
+fn a_job_may_mount_a_dev_shm_after_its_manager_has_started() {
+    survives_as_root("private_mount");
+}
+
+#[test]
+fn a_job_may_leave_its_managers_network_namespace_too() {
+    survives_as_root("private_mount_and_network");
+}
+
+#[test]
+fn a_manager_counts_although_it_was_told_of_a_tensor_long_before_its_birth() {
+    let (Some(python), Some(_)) = (tools::torch(), tools::program("strace")) else { return };
+    under_collection(|collection| {
+        let mut job = start(python, &["stalled_creator"]);
+        let sender = sh(&format!("pgrep -P {} python", job.pid()));
+        let stall = ["-qq", "-I1", "-o", "trace", "-e", "trace=openat", "-e", "inject=openat:delay_enter=2s", "-p"];
+        let _tracer = Job::start(std::process::Command::new("strace").args(stall).arg(&sender));
+        eventually("strace has attached", || {
+            (!sh(&format!("grep TracerPid /proc/{sender}/status")).ends_with("\t0")).then_some(())
+        });
+        job.step();
+        collection.outlive(job);
+    });
+}
+
+#[test]
+fn another_job_that_reads_a_queued_file_does_not_become_its_owner() {
+    let Some(python) = tools::torch() else { return };
+    under_collection(|collection| {
+        let job = Job::program(&python, "tensors.py", &["receive_from_the_dead"]);
+        job.expect("paused");
+        let queued = shm::names("torch_").into_iter().find(|name| !name.starts_with(&format!("torch_{}_", job.pid())));
+        let mut bystander = start(&python, &["bystander", &queued.unwrap()]);
+        collection.wait_for_passes();
+        bystander.resume();
+        bystander.wait();
+        wait_for_managers("1");
+        collection.outlive(job);
+    });
+}
+
+fn a_slow_worker_gets_its_lock(job: &str, retitled: bool) {
+    under_collection(|collection| {
+        // What setproctitle does.
+        let retitle = "import ctypes
+start, end = map(int, open('/proc/self/stat').read().rsplit(')')[1].split()[45:47])
+ctypes.memset(start, ord('x'), end - start - 1); ctypes.CDLL(None).prctl(15, b'x')";
+        std::fs::write(scratch("sitecustomize.py"), if retitled { retitle } else { "" }).unwrap();
+        let mut python = std::process::Command::new(PYTHON);
+        let mut launcher = Job::start(python.args([&program_path("handovers.py"), job]).env("PYTHONPATH", scratch("")));
+        launcher.expect("paused");
+        collection.wait_for_passes();
+        launcher.step();
+        collection.outlive(launcher);
+    });
+}
+
+#[test]
+fn a_lock_outlives_its_tracker_when_python_starts_another() {
+    a_slow_worker_gets_its_lock("new_tracker", false);
+}
+
+#[test]
+fn a_tracker_counts_under_any_title() {
+    a_slow_worker_gets_its_lock("same_tracker", true);
+}
+
+#[test]
+fn a_lock_outlives_its_tracker_when_no_other_is_started() {
+    a_slow_worker_gets_its_lock("dead_tracker", true);
+}
+
+#[test]
+fn a_stopped_tracker_is_not_taken_for_an_idle_one() {
+    a_slow_worker_gets_its_lock("stopped_tracker", false);
+}

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::errno::Errno;
+use super::errno::{Errno, Spelling};
 use super::messages::{INDEX, Message, PathKind, Role, Trigger, compile};
 use super::window::Window;
 use super::{Log, Sighting};
@@ -18,6 +18,8 @@ const ERRNO_AFTER: usize = 60;
 const SAME_MESSAGE_BEFORE: usize = 140;
 const TRACEBACK_BEFORE: usize = 600;
 const RETRY_AFTER: usize = 1000;
+/// Of one errno in one message. Without a limit, each line of a run of them is read to the run's end.
+const MAX_ERRNO_SPELLINGS: usize = 4;
 
 /// Words shorter than this could be part of others, so they must start and end where a word does.
 const SHORT_WORDS: usize = 12;
@@ -181,7 +183,8 @@ impl Text<'_> {
     fn errno_within(&self, range: Range<usize>) -> Option<(Errno, usize)> {
         let first_in = |range: Range<usize>| {
             (range.start..range.end.min(self.dense.len())).find_map(|at| {
-                INDEX.errnos.iter().find_map(|spelling| {
+                let starts_here = |spelling: &&Spelling| spelling.text.as_bytes()[0] == self.dense[at];
+                INDEX.errnos.iter().filter(starts_here).find_map(|spelling| {
                     let end = at + spelling.text.len();
                     let whole =
                         || spelling.text.len() >= SHORT_WORDS || self.is_word_edge(at) && self.is_word_edge(end);
@@ -190,7 +193,8 @@ impl Text<'_> {
             })
         };
         let (mut errno, mut end) = first_in(range)?;
-        while let Some((again, further)) = first_in(end..end + 3) {
+        for _ in 1..MAX_ERRNO_SPELLINGS {
+            let Some((again, further)) = first_in(end..end + 3) else { break };
             // A wrap in the middle of "Errno 24" leaves "Errno 2", which the words then correct.
             if again != errno && !self.dense[end].is_ascii_digit() {
                 break;

@@ -142,6 +142,11 @@ fn an_error_is_seen_before_its_line_ends_and_in_a_line_without_end() {
 }
 
 #[test]
+fn a_run_of_one_errno_is_not_read_as_one_message() {
+    assert!(scan(&"Too many open files\n".repeat(100)).sightings[0].times >= 25);
+}
+
+#[test]
 fn code_that_a_traceback_shows_is_not_an_error() {
     let frames = r#"
     raise RuntimeError("Pin memory thread exited unexpectedly")

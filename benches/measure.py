@@ -141,15 +141,92 @@ def idle() -> None:
     watch_cost("idle", exporters, scrapes=3)
 
 
+def busy_cores() -> list[Talker]:
+    return [Talker("sh", "-c", "while :; do :; done") for _ in range(os.cpu_count() or 1)]
+
+
+def stall_once(probe: str) -> tuple[float, float, float]:
+    """The longest wait, the slowdown, and the time until the agent has counted every segment."""
+    agent = None if probe == "peer" else Agent(probe, nice=10)
+    subject = Talker("subject", "stall")
+    subject.line()
+    began = time.monotonic()
+    while agent and sum(agent.scrape().values("segments", 'kind="unlinked"')) < 50_000:
+        time.sleep(0.5)
+    counted = time.monotonic() - began
+    time.sleep(max(0, 20 - counted))
+    subject.process.terminate()
+    longest, slowdown = map(float, subject.line().split())
+    subject.end()
+    if agent:
+        agent.end()
+    return longest / 1e9, slowdown, counted
+
+
 def stall() -> None:
+    """The worst of three runs each."""
+    enlarge_shm()
     for probe in ("peer", *PROBES):
-        subject = Talker("subject", "stall")
-        subject.line()
-        deadline = time.monotonic() + 4
-        while time.monotonic() < deadline:
-            cost_of(*(("true",) if probe == "peer" else ("shmwarden", "ls", "--probe", probe)))
-        subject.process.terminate()
-        report("stall", probe, int(subject.line()) / 1e9)
+        worst = map(max, zip(*(stall_once(probe) for _ in range(3)), strict=True))
+        for measure, value in zip(("stall", "slowdown", "counted"), worst, strict=True):
+            report(measure, probe, value)
+    busy_cores()
+    for probe in ("peer", *PROBES):
+        report("stall_busy", probe, max(stall_once(probe)[0] for _ in range(3)))
+
+
+def enforcing(probe: str, settings: str = "") -> Agent:
+    """The sandbox has a full view of its own /dev/shm only."""
+    scratch("enforce.toml").write_text(f"[gc]\nmode = 'enforce'\nassume_full_view = true\n{settings}")
+    return Agent(probe, f"--config={scratch('enforce.toml')}", nice=10)
+
+
+def leave_orphan(folder: str, number: int, size: int = 4096) -> Path:
+    orphan = Path(f"{folder}/torch_4000000_1_{number}")
+    orphan.touch(0o600)
+    orphan.write_bytes(bytes(size))
+    return orphan
+
+
+def collection() -> None:
+    """The idle node under pressure, with a new orphan and a name to repair each second."""
+    Node()
+    for probe in PROBES:
+        agent = enforcing(probe, "pressure = 0")
+        for second in every(1, WARM_UP + 90):
+            leave_orphan("/dev/shm", second)
+            Path("/dev/shm/.shmwarden-removing.1.x").touch()
+            if second == WARM_UP - 1:
+                cpu = agent.cpu_seconds()
+        report("collection_cpu", probe, (agent.cpu_seconds() - cpu) / 90)
+        if sum(agent.scrape().values("gc_removed_total", "torch")) < 60:
+            raise RuntimeError(f"{probe} does not keep up")
+        agent.end()
+        subprocess.run("rm /dev/shm/torch_4000000_*", shell=True, check=True)
+
+
+def fairness() -> None:
+    """How long a mount full of orphans stays so on busy cores, before and while another user stages files."""
+
+    def time_to_free(agent: Agent, folder: str) -> float:
+        orphans, began = [leave_orphan(folder, number, 1 << 20) for number in range(12)], time.monotonic()
+        while any(orphan.exists() for orphan in orphans):
+            agent.scrape()
+            time.sleep(0.5)
+        return time.monotonic() - began
+
+    enlarge_shm()
+    volume = f"/run/pods/{'0' * 32}/volumes/kubernetes.io~empty-dir/shm"
+    subprocess.run(f"mkdir -p {volume} && mount -t tmpfs -o size=16m shm {volume}", shell=True, check=True)
+    busy_cores()
+    for beside, folder in (("alone", volume), ("other_mount", volume), ("same_mount", "/dev/shm")):
+        if beside == "other_mount":
+            stager = Talker("subject", "stage")
+            stager.line()
+        for probe in PROBES:
+            agent = enforcing(probe, "pressure = 0\npressure_min_age = '5s'")
+            report(f"freed_{beside}", probe, max(time_to_free(agent, folder) for _ in range(3)))
+            agent.end()
 
 
 def scale() -> None:
@@ -234,4 +311,4 @@ def hooks() -> None:
 
 
 if __name__ == "__main__":
-    {part.__name__: part for part in (cold, steady, idle, stall, scale, flood, loader, hooks)}[sys.argv[1]]()
+    {part.__name__: part for part in (cold, steady, idle, stall, collection, fairness, scale, flood, loader, hooks)}[sys.argv[1]]()

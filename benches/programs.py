@@ -146,9 +146,9 @@ class Scrape:
 class Agent(Exporter):
     """`shmwarden serve` with its defaults."""
 
-    def __init__(self, probe: str, *flags: str) -> None:
+    def __init__(self, probe: str, *flags: str, nice: int = 0) -> None:
         self.folders = {name: str(scratch(f"{probe}-{name}")) for name in ("STATE_DIRECTORY", "RUNTIME_DIRECTORY")}
-        command = ("shmwarden", "serve", "--probe", probe, *flags)
+        command = ("nice", f"-n{nice}", "shmwarden", "serve", "--probe", probe, *flags)
         super().__init__(10746 + PROBES.index(probe), *command, ready="/-/ready", **self.folders)
 
     def incident_pids(self) -> set[int]:

@@ -1,9 +1,11 @@
 // The small processes on which the benchmark measures what the agent sees and what it costs them.
 //
 //   subject race     idles, then heads for its limits; prints the time at which it is halfway
-//   subject stall    maps and unmaps until SIGTERM; prints its longest wait in nanoseconds
+//   subject stall    holds 50,000 segments, and maps and unmaps until SIGTERM; prints its longest wait
+//                    in nanoseconds, and how much slower its slowest fifth of a second was than its median
 //   subject calls    prints the nanoseconds of an open and close, and of an mmap and munmap
 //   subject crash N  starts N processes that each hit a limit and exit; prints their pids
+//   subject stage    makes 200,000 files as another user; prints "ready" and goes on adding
 //   subject flood    goes past every bound of the inventory; prints "ready" and forks for ever
 
 #define _GNU_SOURCE
@@ -16,6 +18,7 @@
 #include "common.h"
 
 enum { FD_LIMIT = 1000, RACE_STEPS = 90, RACE_STEP_US = 40000, BATCH = 200, BATCHES = 300 };
+enum { STALL_SEGMENTS = 50000, WINDOW_NS = 200000000, MAX_WINDOWS = 1000 };
 
 static long now(void)
 {
@@ -76,23 +79,36 @@ static void map_and_unmap(void)
     CHECK(munmap((void *)CHECK(mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)), PAGE));
 }
 
-// It is as large as a process may be by default. Time lost to the scheduler is not a stall.
+static int by_value(const void *a, const void *b)
+{
+    return *(const int *)a - *(const int *)b;
+}
+
+// Time lost to the scheduler is not a stall.
 static void stall(void)
 {
-    for (int i = 0; i < 60000; i++)
-        CHECK(add_mapping());
+    for (int i = 0; i < STALL_SEGMENTS; i++) {
+        int fd = CHECK(open("/dev/shm", O_TMPFILE | O_RDWR, 0600));
+        CHECK(ftruncate(fd, PAGE));
+        CHECK(mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+        close(fd);
+    }
     signal(SIGTERM, stop);
     puts("ready");
-    long longest = 0;
-    for (long before = preemptions(), after; !stopped; before = after) {
+    static int calls[MAX_WINDOWS];
+    long longest = 0, began = now(), window = 0;
+    for (long before = preemptions(), after; !stopped && window < MAX_WINDOWS; before = after) {
         long start = now();
         map_and_unmap();
         long took = now() - start;
         after = preemptions();
         if (after == before && took > longest)
             longest = took;
+        calls[window]++;
+        window = (start + took - began) / WINDOW_NS;
     }
-    printf("%ld\n", longest);
+    qsort(calls, window, sizeof(*calls), by_value);
+    printf("%ld %f\n", longest, (double)calls[window / 2] / calls[0]);
 }
 
 static void open_and_close(void)
@@ -125,6 +141,20 @@ static void crash(int count)
     }
     for (int i = 0; i < count; i++)
         printf("%ld\n", CHECK(wait(NULL)));
+}
+
+static void stage(void)
+{
+    CHECK(setuid(1000));
+    for (int i = 0;; i++) {
+        char path[64];
+        snprintf(path, sizeof(path), "/dev/shm/shard-%d", i);
+        close(CHECK(open(path, O_CREAT, 0644)));
+        if (i == 200000)
+            puts("ready");
+        if (i > 200000)
+            usleep(20000);
+    }
 }
 
 // A million orphans of five users, and a hundred processes that each map 60,000 further segments.
@@ -164,8 +194,10 @@ int main(int argc, char **argv)
         printf("%ld %ld\n", fastest(open_and_close), fastest(map_and_unmap));
     else if (!strcmp(role, "crash") && argc == 3)
         crash(atoi(argv[2]));
+    else if (!strcmp(role, "stage"))
+        stage();
     else if (!strcmp(role, "flood"))
         flood();
     else
-        errx(2, "usage: subject race|stall|calls|crash N|flood");
+        errx(2, "usage: subject race|stall|calls|crash N|stage|flood");
 }

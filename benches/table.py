@@ -84,7 +84,7 @@ def rows(noise: float) -> list[Row]:
     unslowed = Target(f"within 1%, or the noise ({noise:.1%})", *[lambda x, _: -x <= max(0.01, noise)] * 2)
     all_hits = Target("100 with BPF", lambda _x, _: True, lambda x, _: x == 100)
     twelve, times, seconds = at_most("12 times", 12, 12), formatted("{:.1f} times"), formatted("{:.1f} s")
-    rate = formatted("{:.0f} batches a second")
+    rate, ratio = formatted("{:.0f} batches a second"), formatted("{:.2f} times")
     lsof, exporter = "`lsof -nP /dev/shm`", "process-exporter"
     return [
         Row("cold", "CPU of a cold `ls --json`", times_less(milliseconds), less(5, 12), lsof, milliseconds),
@@ -104,7 +104,14 @@ def rows(noise: float) -> list[Row]:
         Row("scale_agent", "ten times the node: the agent's memory", times, twelve),
         Row("flood", "the agent's peak memory in a flood", megabytes, at_most("1.5 GiB", 3 << 29, 3 << 29)),
         Row("loader", "a DataLoader's throughput", formatted("{:+.1%}"), unslowed, "no agent", rate),
-        Row("stall", "longest stall of a process that maps and unmaps", milliseconds, None, "no scan"),
+        Row("slowdown", "50,000 segments: mapping is slower by", ratio, at_most("1.5 times", 1.5, 1.5), "no agent"),
+        Row("stall", "50,000 segments: longest wait", milliseconds, at_most("10 ms", 0.01, 0.01), "no agent"),
+        Row("stall_busy", "the same on busy cores", milliseconds, at_most("20 ms", 0.02, 0.02), "no agent"),
+        Row("counted", "50,000 segments: all counted within", seconds, at_most("12 s", 12, 12)),
+        Row("collection_cpu", "steady CPU, idle node, an orphan a second", core),
+        Row("freed_alone", "orphans under pressure are freed within", seconds),
+        Row("freed_other_mount", "the same beside 200,000 files in another mount", seconds),
+        Row("freed_same_mount", "the same beside 200,000 files in the same mount", seconds),
         Row("open", "added to `open` and `close` (emulated)", added, None, "no agent", microseconds),
         Row("mmap", "added to `mmap` and `munmap` (emulated)", added, None, "no agent", microseconds),
     ]

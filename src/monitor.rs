@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::analysis::policy::Policy;
 use crate::analysis::producers::TORCH_MANAGER;
-use crate::analysis::verdicts::History;
+use crate::analysis::verdicts::{FILE_SERVERS, History};
 use crate::analysis::{Analysis, Analyst};
 use crate::config::Config;
 use crate::gc::Examiner;
@@ -29,6 +29,7 @@ pub fn probe_options(config: &Config) -> Options {
         docker_roots: config.scan.docker_roots.clone(),
         libraries: catalogue.libraries().to_vec(),
         servers: vec![TORCH_MANAGER.into()],
+        file_servers: FILE_SERVERS.map(String::from).into(),
         is_producer_name: Arc::new(move |name| catalogue.may_collect(name) || name.starts_with(SET_ASIDE_PREFIX)),
         max_files_per_user: config.scan.max_files_per_user,
         inventory_interval: config.scan.inventory_interval.0,

@@ -2,7 +2,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ProcessId, SegmentId, ShmMount, Uid};
+use super::{Device, ProcessId, SegmentId, ShmMount, Uid};
 
 /// What ties a process to a job, and whose files it can open. It is read only for the processes
 /// that may be a custodian or a custodian's client.
@@ -15,6 +15,8 @@ pub struct Connections {
     /// The users that it is, or can become or override.
     pub uids: Vec<RangeInclusive<Uid>>,
     pub shm: ShmMount,
+    /// Every tmpfs that it has under any path. It is read only where a verdict depends on it.
+    pub mounts: Option<Arc<[Device]>>,
     /// It has not run since this uptime, and waits for input: it is neither stopped nor ready to run.
     pub idle_since: Option<Duration>,
     /// What it does with SIGINT and SIGTERM.

@@ -11,6 +11,8 @@ pub struct CgroupMemory {
     pub unreclaimable_bytes: u64,
     /// The part of `unreclaimable_bytes` that is shared memory.
     pub shared_bytes: u64,
+    /// The part that cannot go to swap: locked pages, and the kernel's own.
+    pub locked_bytes: u64,
     pub swap_used_bytes: u64,
     pub swap_limit_bytes: Option<u64>,
     /// Processes killed here by any OOM killer.
@@ -24,6 +26,10 @@ impl CgroupMemory {
     pub fn usage(&self, node: &Node) -> Option<Usage> {
         let swap_allowed = self.swap_limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(self.swap_used_bytes));
         let swap_left = swap_allowed.min(node.swap.map_or(0, Usage::free));
+        // Where most of it is locked, swap can take no more than the rest.
+        let swappable = self.unreclaimable_bytes.saturating_sub(self.locked_bytes);
+        let swap_left =
+            if self.locked_bytes > swappable + self.swap_used_bytes { swap_left.min(swappable) } else { swap_left };
         Some(Usage {
             used: self.unreclaimable_bytes + self.swap_used_bytes,
             limit: self.limit_bytes? + self.swap_used_bytes + swap_left,
@@ -49,5 +55,21 @@ impl Node {
     pub fn memory_usage(&self) -> Option<Usage> {
         let (memory, swap) = (self.memory?, self.swap.unwrap_or_default());
         Some(Usage { used: memory.used + swap.used, limit: memory.limit + swap.limit })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn swap_is_no_room_for_locked_pages() {
+        let node = Node { swap: Some(Usage { used: 0, limit: 1000 }), ..Node::default() };
+        let limit = |locked_bytes| {
+            let memory =
+                CgroupMemory { limit_bytes: Some(100), unreclaimable_bytes: 90, locked_bytes, ..Default::default() };
+            memory.usage(&node).unwrap().limit
+        };
+        assert_eq!([limit(0), limit(80)], [1100, 110]);
     }
 }

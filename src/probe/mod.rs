@@ -61,6 +61,8 @@ pub struct Options {
     pub libraries: Vec<String>,
     /// Programs that listen on a Unix socket; processes say which of them they are connected to.
     pub servers: Vec<String>,
+    /// Programs that pass mounts on to processes that shmwarden cannot see. They say which they have.
+    pub file_servers: Vec<String>,
     /// Whether the collector may have to act on an entry. Those have a quota of their own in a listing.
     pub is_producer_name: NameTest,
     pub max_files_per_user: usize,

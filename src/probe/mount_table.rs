@@ -4,7 +4,7 @@ use procfs::process::MountInfo;
 
 use super::route::root_path;
 use super::sys;
-use crate::model::Pid;
+use crate::model::{Device, Pid};
 use crate::text;
 
 /// The process whose root is the host's: the first one, unless it cannot be entered. An agent in
@@ -35,6 +35,11 @@ pub fn parse(table: &[u8], types: &[&str]) -> Vec<MountInfo> {
         .filter_map(|line| MountInfo::from_line(line).ok())
         .map(unescaped)
         .collect()
+}
+
+pub fn device_of(mount: &MountInfo) -> Option<Device> {
+    let (major, minor) = mount.majmin.split_once(':')?;
+    Some(Device::new(major.parse().ok()?, minor.parse().ok()?))
 }
 
 fn unescape(path: &str) -> String {

@@ -201,9 +201,7 @@ impl OnHost {
         let mut standing = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
         let mut devices = Vec::new();
         for mount in mount_table::read(host, &["tmpfs"]) {
-            let numbers =
-                mount.majmin.split_once(':').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
-            let Some(device) = numbers.map(|(major, minor)| Device::new(major, minor)) else { continue };
+            let Some(device) = mount_table::device_of(&mount) else { continue };
             devices.push(device);
             if let Some((owner, origin, label)) = made_by_runtime(&mount.mount_point) {
                 let route = Route { through: host, path: mount.mount_point };

@@ -97,7 +97,10 @@ impl Scanner {
         let (options, demand) = {
             let node = self.node();
             let demand = lock(&self.shared.holders).demand(&node.processes.tracked, node.node.max_map_count);
-            (node.options.clone(), self.inventories.listings.add_demand(demand, &node.mounts, began))
+            (
+                node.options.clone(),
+                self.inventories.listings.add_demand(demand, &node.mounts, node.options.cpu_share, began),
+            )
         };
         let Some(allowance) = lock(&self.shared.pacing).allowance(&options, demand, began.uptime) else {
             return Ok(None);

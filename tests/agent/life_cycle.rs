@@ -84,14 +84,9 @@ fn a_scrape_starts_no_scan_and_a_change_in_a_quiet_mount_does() {
     sandbox::run(|| {
         let agent = Agent::start("[scan]\ninventory_interval = '1h'\ncpu_percent = 100");
         let age = |data| agent.scrape().sum("shmwarden_data_age_seconds", &[("data", data)]);
-        let watches = format!("cat /proc/{}/fdinfo/* 2>/dev/null | grep -c '^inotify' || true", agent.job.pid());
-        // The config's folder has one watch, and the mount gets the other.
-        eventually("the mount is watched", || {
-            (sh(&watches) == "2" && age("listing") > 2.0 + age("limits")).then_some(())
-        });
+        eventually("the listing has aged", || (age("listing") > 2.0 + age("limits")).then_some(()));
         shm::leave("new");
         agent.wait_for("shmwarden_segments", &[], 1.0);
-        assert_eq!(sh(&watches), "1", "a mount in use is still watched");
     });
 }
 

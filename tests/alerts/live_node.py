@@ -92,7 +92,7 @@ os.chdir("/root")
 pathlib.Path("metrics").write_text(DCGM)
 pathlib.Path("prometheus.yml").write_text(SCRAPES)
 pathlib.Path("config.toml").write_text('[gc]\nmin_age = "1s"\ninterval = "5s"\n[scan]\ncpu_percent = 20\n')
-pathlib.Path("/dev/shm/nccl-Ab12Cd").write_bytes(bytes(1 << 20))
+pathlib.Path("/dev/shm/nccl-Ab12Cd").write_bytes(bytes((1 << 20) - 8) + (1).to_bytes(4, "little"))
 pathlib.Path("/dev/shm/nccl-Ab12Cd").chmod(0o600)
 pathlib.Path(f"/var/log/pods/vision_train-7_{POD_UID}").mkdir(parents=True)
 

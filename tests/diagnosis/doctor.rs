@@ -104,7 +104,7 @@ fn leftovers_are_told_from_what_a_job_still_needs() {
             "open('libc10.so', 'wb').write(bytes(PAGE))\nmap_fd(os.open('libc10.so', os.O_RDWR))\n\
              os.close(create(f'torch_{os.getpid()}_5'))\npause()",
         );
-        sh("umask 077; cd /dev/shm; echo x >torch_31000_16; echo x >torch_31000_2736277857_3; echo x >dataset");
+        sh("umask 077; cd /dev/shm; leave torch_31000_16 torch_31000_2736277857_3; echo x >dataset");
         let young = doctor("", "").0;
         assert_eq!(causes(&young), ["stale_name", "orphans"]);
         assert_eq!(finding(&young, "stale_name")["evidence"][0], "Nobody holds torch_31000_16.");

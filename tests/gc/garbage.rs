@@ -114,6 +114,15 @@ fn a_pytorch_1_10_job_that_fails_on_a_stale_name_runs_after_a_pass() {
 }
 
 #[test]
+fn the_first_process_keeps_nothing_that_a_containers_first_process_made() {
+    sandbox::run(|| {
+        sh("cd /dev/shm; leave __KMP_REGISTERED_LIB_1_0 sem.loky-1-abcd1234; mkdir joblib_memmapping_folder_1_0f_1");
+        collect();
+        assert_eq!(shm::names(""), NONE);
+    });
+}
+
+#[test]
 fn a_folder_goes_whole_or_not_at_all() {
     sandbox::run(|| {
         let [idle, empty, used] = ["a", "b", "c"].map(|tail| format!("joblib_memmapping_folder_77777_0f_{tail}"));

@@ -108,6 +108,21 @@ assert os.wait()[1] == 0; print('done')",
 }
 
 #[test]
+fn a_folder_in_a_containers_mount_survives_whose_creator_has_that_under_another_path() {
+    under_collection(|collection| {
+        let job = Job::python_under(
+            container("mount -t tmpfs first /dev/shm"),
+            "open('/proc/sys/kernel/ns_last_pid', 'w').write('20000')
+if os.fork() == 0:
+    libc.unshare(0x20000); os.system('mkdir /run/first; mount --bind /dev/shm /run/first; mount -t tmpfs own /dev/shm')
+    folder = f'/run/first/joblib_memmapping_folder_{os.getpid()}_0f_1'; os.mkdir(folder); pause(); os._exit(not os.path.exists(folder))
+assert os.wait()[1] == 0; print('done')",
+        );
+        collection.outlive(job);
+    });
+}
+
+#[test]
 fn open_mpi_ranks_keep_talking() {
     let (Some(python), Some(mpirun)) = (tools::python_with("mpi4py"), tools::program("mpirun")) else { return };
     under_collection(|collection| {

@@ -4,13 +4,17 @@
 mod support;
 
 mod audit;
+mod beside_an_agent;
+mod beside_other_jobs;
 mod bystanders;
 mod collection;
 mod custodians;
+mod floods;
 mod garbage;
 mod interruptions;
 mod live_jobs;
 mod policy;
+mod user_data;
 mod view;
 
 use serde_json::Value;

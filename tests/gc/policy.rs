@@ -90,3 +90,24 @@ fn a_limited_pass_takes_the_oldest_first() {
         assert_eq!(shm::names(""), ["torch_77777_1_1"]);
     });
 }
+
+#[test]
+fn a_limit_on_a_pass_never_splits_a_group() {
+    sandbox::run(|| {
+        sh("leave /dev/shm/torch_77777_1_1; sleep 0.02; cd /dev/shm; leave 000001_locals 000001_barrier 000001_resume");
+        sh("sleep 0.02; leave /dev/shm/torch_77777_1_2 /dev/shm/torch_77777_1_3");
+        let config = "[gc]\nmax_bytes_per_pass = '8KiB'\n[[gc.rules]]\naction = 'collect'\nproducer = 'mosaicml'";
+        let freed_pages = || collect_with(config, &[])["freed_bytes"].as_u64().unwrap() / PAGE;
+        assert_eq!((freed_pages(), shm::names("000001").len()), (2, 3));
+        assert_eq!((freed_pages(), shm::names("")), (3, vec!["torch_77777_1_3".into()]));
+    });
+}
+
+#[test]
+fn a_protect_rule_that_protects_nothing_is_told_of_by_every_remover() {
+    sandbox::run(|| {
+        let config = "[[gc.rules]]\naction = 'protect'\nname = 'torch_.*'";
+        assert!(collect_with(config, &[])["notes"].to_string().contains("rule 1 protects nothing"));
+        Agent::start(config).wait_for_log("rule 1 protects nothing");
+    });
+}

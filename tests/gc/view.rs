@@ -97,3 +97,36 @@ fn a_collector_that_is_short_of_descriptors_takes_no_unread_process_for_gone() {
         assert!((1..20).contains(&limits_that_sufficed));
     });
 }
+
+#[test]
+fn removing_system_v_segments_asks_for_the_drop_in_that_allows_it() {
+    sandbox::run_as_root(|| {
+        stdout_of(as_user(1001).args(["ipcmk", "--shmem", "4096"]));
+        let config = format!("{ENFORCE}[[gc.rules]]\naction = 'collect'\nproducer = 'sysv'");
+        std::fs::write(crate::scratch("config.toml"), config).unwrap();
+        let mut without = std::process::Command::new("setpriv");
+        let agent =
+            Agent::start_with(without.args(["--bounding-set=-sys_admin", BINARY, "serve", "--config", "config.toml"]));
+        agent.wait_for_log("without CAP_SYS_ADMIN");
+        let doctor = json_of(&mut shmwarden(&["doctor"]));
+        assert!(
+            doctor["findings"].to_string().contains("sys-admin.conf") && !agent.log().contains("enforce.conf"),
+            "{doctor:#}"
+        );
+        assert!(crate::audit_records().is_empty());
+    });
+}
+
+#[test]
+fn a_mount_that_is_served_to_a_virtual_machine_is_not_collected() {
+    sandbox::run(|| {
+        // Stand-ins, since only the name and the mounts count.
+        let server = "rename_self('virtiofsd'); pause()";
+        let _without_the_mount = Job::python_under(container("umount -l /dev/shm; umount -l /dev/shm || :"), server);
+        let with_it = Job::python(server);
+        shm::leave("torch_77777_1_1");
+        assert_kept(&crate::collect(), "torch_77777_1_1", "may share the mount with a virtual machine");
+        with_it.kill();
+        assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
+    });
+}

@@ -7,7 +7,7 @@ use crate::adds_up;
 use crate::support::agent::EAGER;
 use crate::support::job::container;
 use crate::support::shm::{self, PAGE};
-use crate::support::{Agent, Job, entries, entry, json, sandbox, sh, shmwarden, stdout_of};
+use crate::support::{Agent, Job, entries, entry, eventually, json, sandbox, sh, shmwarden, stdout_of};
 
 #[test]
 fn every_kind_of_segment_is_found_with_its_holder_and_size() {
@@ -145,5 +145,65 @@ open('deep', 'w').write('x'); pause()",
         let mount = entry(&status, "mounts", "id", "/dev/shm");
         assert_eq!([&mount["named_bytes"], &mount["unattributed_bytes"]], [PAGE, PAGE]);
         assert_eq!(entry(&status, "blind_spots", "reason", "unreadable_folders")["count"], 1);
+    });
+}
+
+#[test]
+fn shared_huge_pages_are_listed_and_private_ones_are_not() {
+    if !std::path::Path::new("/sys/kernel/mm/hugepages/hugepages-2048kB").exists() {
+        return sandbox::cannot_run("the kernel has no huge pages of 2 MiB");
+    }
+    sandbox::run_as_root(|| {
+        // Nothing is reserved or touched, so the machine needs no pool.
+        let job = Job::python(
+            "size, flags = 2 << 20, 0x40000 | 0x4000 | mmap.MAP_ANONYMOUS
+os.ftruncate(os.memfd_create('pool', os.MFD_HUGETLB), size)
+assert libc.shmat(libc.shmget(0x1234, size, 0o15600), None, 0) != ctypes.c_void_p(-1).value
+shared, private = [mmap.mmap(-1, size, flags | kind) for kind in (mmap.MAP_SHARED, mmap.MAP_PRIVATE)]
+pause()",
+        );
+        for probe in ["auto", "procfs"] {
+            let listing = json(&["ls", "--probe", probe]);
+            assert_eq!(listing["segments"].as_array().unwrap().len(), 3, "{listing:#}");
+            for kind in ["memfd", "sysv", "anonymous"] {
+                let segment = entry(&listing, "segments", "kind", kind);
+                assert_eq!(
+                    [&segment["size_bytes"], &segment["holders"]],
+                    [&json!(2 << 20), &json!([job.pid()])],
+                    "{kind}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_segment_that_a_child_fills_is_sized_again_although_its_holder_sleeps() {
+    sandbox::run_as_root(|| {
+        let agent = Agent::start(EAGER);
+        for (make, kind) in [("create('a', 0); os.unlink('/dev/shm/a')", "unlinked"), ("os.memfd_create('a')", "memfd")]
+        {
+            let mut job = Job::python(&format!(
+                "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+fd = {make}
+os.ftruncate(fd, PAGE * 8192); address = map_fd(fd, 8192); os.close(fd)
+if os.fork() == 0:
+    pause(); ctypes.memset(address, 1, PAGE * 8192); os._exit(0)
+signal.pause()"
+            ));
+            agent.wait_for("shmwarden_segments", &[("kind", kind)], 1.0);
+            agent.wait_for_inventory();
+            job.resume();
+            eventually("the child has gone", || sh(&format!("pgrep -P {} || :", job.pid())).is_empty().then_some(()));
+            let filled = std::time::Instant::now();
+            eventually("the size is right", || {
+                let (waited, scrape) = (filled.elapsed().as_secs_f64(), agent.scrape());
+                let is_right = scrape.sum("shmwarden_segment_bytes", &[("kind", kind)]) == (8192 * PAGE) as f64;
+                let age = scrape.sum("shmwarden_data_age_seconds", &[("data", "holders")]);
+                assert!(is_right || age >= waited, "{kind}: a size from over {waited} s ago is said to be {age} s old");
+                is_right.then_some(())
+            });
+            job.kill();
+        }
     });
 }

@@ -1,6 +1,8 @@
 """PyTorch jobs under the file_system strategy, by name."""
 
 import os
+import select
+import signal
 import sys
 
 import torch
@@ -31,6 +33,28 @@ def receive_from_the_dead():
     os.wait()
     pause()
     assert queue.get().sum() == 1023 * 512
+
+
+def keep_busy():
+    """Makes tensors until it is told to go on, so that its manager is never idle."""
+    tensor = torch.ones(1).share_memory_()
+    print("paused", flush=True)
+    while not select.select([sys.stdin], [], [], 0.05)[0]:
+        tensor = (tensor + 1).share_memory_()
+
+
+def stall_with_queued_batches():
+    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=2, multiprocessing_context="fork"))
+    next(batches)
+    pause()
+
+
+def die_at_once():
+    """Leaves a tensor that was held for too short a time to be seen."""
+    _tensor = torch.ones(1).share_memory_()
+    with open(f"/proc/self/task/{os.getpid()}/children") as manager:
+        os.kill(int(manager.read()), signal.SIGKILL)
+    os._exit(0)
 
 
 globals()[sys.argv[1]]()

@@ -46,7 +46,7 @@ impl HttpViewers {
 }
 
 /// The service and the pod have a /proc of their own, so that of pid 1 is checked too.
-fn proc_hides_processes() -> bool {
+pub fn proc_hides_processes() -> bool {
     let has_hidepid = |mounts: Vec<u8>| String::from_utf8_lossy(&mounts).lines().any(is_proc_with_hidepid);
     ["/proc/1/mounts", "/proc/self/mounts"].iter().any(|path| fs::read(path).map_or(true, has_hidepid))
 }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::agent::http_viewer;
 use crate::agent::protocol::{Condition, Request};
 use crate::agent::shared::Shared;
 use crate::config::{Config, GcMode};
@@ -26,7 +27,10 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a 
         Request::Incidents => encoded(visibility::incidents(viewer, report)),
         Request::ObjectHistory { pid_namespace } => {
             let same_pids = probe::own_pid_namespace() == Some(pid_namespace);
-            encoded(report.analysis.ledger.history.records_of(move |uid| same_pids && [ROOT, uid].contains(&viewer)))
+            let records =
+                report.analysis.ledger.history.records_of(move |uid| same_pids && [ROOT, uid].contains(&viewer));
+            let is_hidden = viewer != ROOT && http_viewer::proc_hides_processes();
+            encoded(records.map(move |(id, record)| (id, if is_hidden { record.without_processes() } else { record })))
         }
         Request::Policy => {
             let config = shared.config();

@@ -86,6 +86,8 @@ pub struct Producer {
     pub content: Option<ContentTest>,
     /// The starts of the file names of libraries, of which every creator maps one.
     pub creator_libraries: Vec<String>,
+    /// A creator may have that library built in, so its absence rules out only the first process.
+    pub links_statically: bool,
     /// Text that every match starts with, so that most patterns are never compiled.
     prefix: String,
     regex: OnceLock<Option<Regex>>,

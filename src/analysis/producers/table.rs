@@ -1,6 +1,6 @@
 //! The built-in producers. To add one, add an entry here and its names to the test below.
 
-use super::{Collected, ContentTest, Custodians, Producer, TORCH_LIBRARY, content};
+use super::{Collected, ContentTest, Custodians, PYTHON_LIBRARIES, Producer, TORCH_LIBRARY, content};
 
 const INHERITED: Custodians = Custodians::PythonTracker { inherited: true };
 const TRACKED: Custodians = Custodians::PythonTracker { inherited: false };
@@ -18,15 +18,15 @@ pub fn built_in() -> Vec<Producer> {
         // To 2.11.
         collected("nccl", r"nccl-shm-(send|recv)-[0-9a-f]+(-\d+){2,3}"),
         // Older runtimes ask for 0666.
-        collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666),
+        collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666).usual_libraries(&["libomp", "libiomp"]),
         collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").custodians(INHERITED).content(content::semaphore),
-        collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").custodians(INHERITED),
+        collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").custodians(INHERITED).usual_libraries(PYTHON_LIBRARIES),
         // A child that the creator forked goes on using the folder, and keeps loky's tracker alive.
         collected("joblib", r"joblib_memmapping_folder_(?<pid>\d+)_[0-9a-f]+(_[0-9a-f]+)?")
-            .folder()
+            .folder().usual_libraries(PYTHON_LIBRARIES)
             .custodians(INHERITED),
         // To 0.11, with this spelling.
-        collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder(),
+        collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder().usual_libraries(PYTHON_LIBRARIES),
         collected("openmpi", r"vader_segment\.[\w.-]+\.[0-9a-f]+\.\d+"),
         collected("openmpi", r"sm_segment\.[\w.-]+\.\d+\.[0-9a-f]+\.\d+"),
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
@@ -106,6 +106,10 @@ impl Producer {
 
     fn libraries(self, libraries: &[&str]) -> Self {
         Self { creator_libraries: libraries.iter().map(|&library| library.into()).collect(), ..self }
+    }
+
+    fn usual_libraries(self, libraries: &[&str]) -> Self {
+        Self { links_statically: true, ..self.libraries(libraries) }
     }
 
     fn custodians(self, custodians: Custodians) -> Self {

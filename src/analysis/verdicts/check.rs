@@ -12,6 +12,9 @@ use crate::analysis::policy::{self, Decision, Policy, RuleId, Subject};
 use crate::analysis::producers::Catalogue;
 use crate::model::{Device, HashMap, Holder, Mount, MountOrigin, Process, Segment, Snapshot, WorkloadId};
 
+/// These pass mounts on to a virtual machine, as under Kata, or to gVisor. /proc shows no process of either.
+pub const FILE_SERVERS: [&str; 2] = ["virtiofsd", "runsc-gofer"];
+
 pub struct OrphanCheck<'a> {
     snapshot: &'a Snapshot,
     catalogue: &'a Catalogue,
@@ -20,13 +23,17 @@ pub struct OrphanCheck<'a> {
     creators: Creators<'a>,
     custodians: CustodianCheck<'a>,
     pressures: HashMap<Device, f64>,
+    file_servers: Vec<&'a Process>,
 }
 
 impl<'a> OrphanCheck<'a> {
     pub fn new(snapshot: &'a Snapshot, catalogue: &'a Catalogue, policy: &'a Policy, history: &'a History) -> Self {
         let (creators, custodians) = (Creators::new(snapshot, catalogue), CustodianCheck::new(snapshot, catalogue));
         let pressures = snapshot.mounts.iter().map(|mount| (mount.device, policy::pressure(mount, snapshot))).collect();
-        Self { snapshot, catalogue, policy, history, creators, custodians, pressures }
+        let processes = snapshot.processes.iter().map(|process| &**process);
+        let file_servers =
+            processes.filter(|process| FILE_SERVERS.iter().any(|program| process.runs(program))).collect();
+        Self { snapshot, catalogue, policy, history, creators, custodians, pressures, file_servers }
     }
 
     /// Also adds what the snapshot shows to the object's history, and returns its last known workload.
@@ -48,7 +55,8 @@ impl<'a> OrphanCheck<'a> {
         let (collected, full_view) = (self.policy_collects(object, record), self.full_view(object));
         if unneeded.is_err() {
             record.unneeded_since = None;
-            record.note_needed(now.uptime);
+            // The processes were read just after this, and the rest of the scan can take seconds.
+            record.note_needed(self.snapshot.inventory.listed.uptime);
         } else if full_view.is_ok() && !record.has_hidden_holder {
             record.unneeded_since.get_or_insert(now.uptime);
             record.note_waiting(now.uptime);
@@ -145,6 +153,13 @@ impl<'a> OrphanCheck<'a> {
             && !self.snapshot.inventory.listings.get(&object.id.device).is_some_and(|listing| listing.complete)
         {
             return Err(Reason::GroupUnlisted);
+        }
+        let may_serve_it = |server: &&&Process| {
+            let mounts = self.snapshot.inventory.connections.get(&server.id).and_then(|read| read.mounts.as_ref());
+            mount.is_some() && mounts.is_none_or(|mounts| mounts.contains(&object.id.device))
+        };
+        if let Some(server) = self.file_servers.iter().find(may_serve_it) {
+            return Err(Reason::PassedOn(server.id));
         }
         let private = |mount: &Mount| view.private_shm == Some(mount.device) && mount.origin == MountOrigin::DevShm;
         match () {

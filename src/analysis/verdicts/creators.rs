@@ -15,15 +15,18 @@ pub fn is_newer(process: &Process, born: Duration) -> bool {
 
 /// Whether the object's name can mean something to the process. Errs toward yes.
 pub fn has_mount_of(process: &Process, object: &Object, snapshot: &Snapshot) -> bool {
-    // A folder's place is a path that its user chooses, and a container may have the host's
-    // mount anywhere. The node's own init is nobody's job.
-    let may_go_by_path =
-        matches!(object.shape, Shape::Folder(_)) && process.uid == object.facts.uid && process.id.pid != 1;
-    let has_it_now =
-        snapshot.inventory.connections.get(&process.id).is_some_and(|now| now.shm.may_be(object.id.device));
-    let mount = snapshot.mount(object.id.device);
-    has_it_now
-        || mount.is_none_or(|mount| mount.may_be_used_by(process) || (may_go_by_path && mount.workload.is_none()))
+    let (device, read) = (object.id.device, snapshot.inventory.connections.get(&process.id));
+    // A folder's place is a path that its user chooses, and a container may have the mount anywhere.
+    let has_it_elsewhere =
+        || read.is_some_and(|read| read.mounts.as_ref().is_none_or(|mounts| mounts.contains(&device)));
+    let may_have_hosts = || {
+        read.is_none()
+            && process.uid == object.facts.uid
+            && snapshot.mount(device).is_some_and(|one| one.workload.is_none())
+    };
+    snapshot.mount(device).is_none_or(|mount| mount.may_be_used_by(process))
+        || read.is_some_and(|read| read.shm.may_be(device))
+        || (matches!(object.shape, Shape::Folder(_)) && (has_it_elsewhere() || may_have_hosts()))
 }
 
 #[derive(Clone, Copy)]
@@ -69,8 +72,11 @@ impl<'a> Creators<'a> {
 
     /// Without this, the host's init would keep every container's `torch_1_…` for ever.
     fn may_map_library(&self, process: &Process, object: &Object, born: Duration) -> bool {
-        let libraries = &self.catalogue.get(object.producer).creator_libraries;
-        let Some(bits) = self.catalogue.library_bits(libraries) else { return true };
+        let producer = self.catalogue.get(object.producer);
+        let can_be_told = !producer.links_statically || process.id.pid == 1;
+        let Some(bits) = self.catalogue.library_bits(&producer.creator_libraries).filter(|_| can_be_told) else {
+            return true;
+        };
         // Mappings read before the object was born prove nothing.
         let holder = self.snapshot.inventory.holder(process.id);
         holder.is_none_or(|holder| holder.libraries & bits != 0 || holder.true_at < born)

@@ -83,6 +83,11 @@ impl Record {
         self.owner.as_ref().map(|(_, workload)| workload)
     }
 
+    /// For a user from whom /proc hides others' processes.
+    pub fn without_processes(self) -> Self {
+        Self { evidence: Arc::default(), connections_seen_at: None, owner: None, is_shared: true, ..self }
+    }
+
     /// A holder is a surer sign than a pid, and the first holder than one that reads it later.
     pub(super) fn note_users(&mut self, holders: &[&Holder], sole_creator: Option<&Process>) {
         let creator = sole_creator.map(|creator| (creator.id, &creator.workload));

@@ -18,6 +18,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use check::FILE_SERVERS;
 use check::OrphanCheck;
 pub use custodians::Exclusion;
 pub use history::{History, Record};

@@ -72,6 +72,8 @@ pub enum Reason {
     PartialView,
     HiddenProcesses,
     UnreadProcess(Pid),
+    /// This process serves the mount to a virtual machine or a sandbox.
+    PassedOn(ProcessId),
     Creator(ProcessId),
     /// Without an agent that `is_watched`, there is less evidence against a custodian.
     Custodian {
@@ -98,7 +100,7 @@ impl Reason {
             Self::MayBeProtected(_) | Self::PartialView | Self::HiddenProcesses | Self::UnreadProcess(_) => {
                 Verdict::Unknown
             }
-            Self::GroupUnlisted | Self::Kernel(_) => Verdict::Unknown,
+            Self::GroupUnlisted | Self::PassedOn(_) | Self::Kernel(_) => Verdict::Unknown,
             Self::GroupKept(verdict) => verdict,
             Self::Orphan(_) => Verdict::Orphan,
         }
@@ -114,7 +116,7 @@ impl Reason {
             Self::BehindLink | Self::Borrowed => "its mount has other uses",
             Self::Protected(_) => "a rule protects it",
             Self::MayBeProtected(_) => "a rule may protect it",
-            Self::PartialView | Self::HiddenProcesses => "the view is partial",
+            Self::PartialView | Self::HiddenProcesses | Self::PassedOn(_) => "the view is partial",
             Self::UnreadProcess(_) => "a process could not be read",
             Self::Creator(_) => "its creator may still run",
             Self::Custodian { .. } => "a custodian may still deliver it",
@@ -184,6 +186,9 @@ impl Reason {
             Self::PartialView => "the view is partial: processes outside this container may use the mount".into(),
             Self::HiddenProcesses => "the view is partial: /proc hides other users' processes".into(),
             Self::UnreadProcess(pid) => format!("process {pid} could not be read, and may need it"),
+            Self::PassedOn(id) => {
+                format!("the view is partial: {} may share the mount with a virtual machine or a sandbox", who(id))
+            }
             Self::Creator(id) => format!("{}, which may have made it, still runs", who(id)),
             Self::Custodian { process, role, is_watched } => {
                 let custodian = match role {

@@ -8,28 +8,32 @@ mod status;
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use peers::Peers;
 use status::Status;
 
-use super::NameTest;
 use super::bpf::Iterators;
 use super::guard::Guard;
 use super::proc::{self, ProcessFolder};
 use super::route::OpenTmpfs;
 use super::sys::{self, FileStatus};
-use crate::model::{Connections, Descriptors, ProcessId, SegmentId, ShmMount};
+use super::{NameTest, lock, mount_table};
+use crate::model::{Connections, Descriptors, Device, HashMap, ProcessId, SegmentId, ShmMount};
 
 /// A process to read.
 pub struct Request {
     pub id: ProcessId,
     /// It listens on a Unix socket, and others are asked whether they are connected to it.
     pub is_server: bool,
+    pub with_mounts: bool,
     /// Its descriptors as read earlier, if it has not run since.
     pub unchanged: Option<Arc<Descriptors>>,
 }
+
+/// By mount namespace and root.
+type MountTables = Mutex<HashMap<(u32, SegmentId), Arc<[Device]>>>;
 
 /// What a process has open.
 #[derive(Default)]
@@ -56,8 +60,9 @@ pub fn read(
         _ => Some((id, None)),
     });
     let (peers, is_producer_name) = (Peers::new(servers.collect(), iterators), is_producer_name.clone());
+    let mount_tables = Mutex::default();
     let jobs = requests.into_iter().map(|request| (request.id, request));
-    let results = guard.run(jobs, move |request| read_one(request, read_at, &peers, &*is_producer_name));
+    let results = guard.run(jobs, move |request| read_one(request, read_at, &peers, &mount_tables, &*is_producer_name));
     results.into_iter().filter_map(|(id, result)| Some((id, result?.ok()?))).collect()
 }
 
@@ -65,6 +70,7 @@ fn read_one(
     request: Request,
     read_at: Duration,
     peers: &Peers,
+    mount_tables: &MountTables,
     is_producer_name: &dyn Fn(&[u8]) -> bool,
 ) -> io::Result<Connections> {
     let process = ProcessFolder::open_exactly(request.id)?;
@@ -80,10 +86,22 @@ fn read_one(
         unchanged => unchanged,
     };
     let shm = OpenTmpfs::shm_of(&process).unwrap_or(ShmMount::Unknown);
+    let mounts = request.with_mounts.then(|| tmpfs_devices(&process, mount_tables)).flatten();
     // Last, since it fails for a process that has begun to exit and so may have closed some.
     let Status { uids, is_asleep, termination, code_bytes } = Status::read(&process)?;
     let idle_since = is_asleep.then_some(read_at);
-    Ok(Connections { read_at, true_at: read_at, idle_since, uids, shm, termination, code_bytes, descriptors })
+    Ok(Connections { read_at, true_at: read_at, idle_since, uids, shm, mounts, termination, code_bytes, descriptors })
+}
+
+fn tmpfs_devices(process: &ProcessFolder, known: &MountTables) -> Option<Arc<[Device]>> {
+    // The table has only what is beneath the process's root.
+    let key = process.namespace(c"ns/mnt").zip(FileStatus::behind_link(process, c"root").ok().map(|root| root.id()));
+    key.and_then(|key| lock(known).get(&key).cloned()).or_else(|| {
+        let table = mount_table::parse(&sys::read_all(process, c"mountinfo").ok()?, &["tmpfs"]);
+        let devices: Arc<[_]> = table.iter().filter_map(mount_table::device_of).collect();
+        lock(known).extend(key.map(|key| (key, devices.clone())));
+        Some(devices)
+    })
 }
 
 fn list_open(process: &ProcessFolder, is_producer_name: &dyn Fn(&[u8]) -> bool) -> io::Result<Open> {

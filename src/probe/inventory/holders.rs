@@ -13,7 +13,7 @@ use crate::probe::connections::Request;
 use crate::probe::mapping_counts::MappingCount;
 use crate::probe::pacing::{Allowance, Demand, LAST_CHANCE_AGE};
 use crate::probe::processes::{ProcessTable, Tracked};
-use crate::probe::sys;
+use crate::probe::{Options, sys};
 
 /// A process that is growing or near a limit is read this many times as often as the rest.
 const URGENCY: u32 = 8;
@@ -220,29 +220,27 @@ impl Holders {
     pub fn connections_due(
         &self,
         processes: &ProcessTable,
-        servers: &[String],
+        options: &Options,
+        has_folders: bool,
         is_wanted_afresh: impl Fn(&Process) -> bool,
     ) -> Vec<Request> {
         let request = |Tracked { process, cpu, .. }: &Tracked| {
-            let is_server = servers.iter().any(|server| process.runs(server));
+            let runs_one_of = |programs: &[String]| programs.iter().any(|program| process.runs(program));
+            let (is_server, is_file_server) = (runs_one_of(&options.servers), runs_one_of(&options.file_servers));
+            let request =
+                Request { id: process.id, is_server, with_mounts: has_folders || is_file_server, unchanged: None };
             let holder = self.by_process.get(&process.id).map(|known| known.holder.as_ref());
             let may_map_library = holder.is_some_and(|holder| holder.is_none_or(|holder| holder.libraries != 0));
             let Some((known, cpu_then)) = self.connections.get(&process.id) else {
-                return (is_server || may_map_library).then_some(Request {
-                    id: process.id,
-                    is_server,
-                    unchanged: None,
-                });
+                return (is_server || is_file_server || may_map_library).then_some(request);
             };
             let has_new_holdings = holder.flatten().is_some_and(|holder| holder.read_at > known.read_at);
+            let lacks_mounts = request.with_mounts && known.mounts.is_none();
             // Whether a custodian has been woken is evidence, so it is never taken from memory.
-            let may_be_custodian = is_server || known.termination != Termination::Accepted;
+            let may_be_custodian = is_server || is_file_server || known.termination != Termination::Accepted;
             let unchanged = known.descriptors.clone().filter(|_| cpu.is_some() && cpu == cpu_then);
-            (has_new_holdings || may_be_custodian || is_wanted_afresh(process)).then_some(Request {
-                id: process.id,
-                is_server,
-                unchanged,
-            })
+            (has_new_holdings || lacks_mounts || may_be_custodian || is_wanted_afresh(process))
+                .then_some(Request { unchanged, ..request })
         };
         processes.iter().filter_map(request).collect()
     }

@@ -16,7 +16,7 @@ const MAX_LISTING_AGE: Duration = Duration::from_secs(30);
 const UNCHANGED_WAIT_PER_COST: u32 = 2000;
 /// One mount takes at most this part of the budget, so that a flood in it delays no other.
 const BUDGET_PER_MOUNT: f64 = 0.25;
-/// A change after so long without one is listed at once.
+/// A change in a quiet mount is listed at once, and one in any mount this long after its last listing.
 const QUIET_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -29,6 +29,8 @@ struct LastListing {
     born: Option<WallTime>,
     /// Files that are replaced one for one leave the totals as they were, but not this.
     changed: WallTime,
+    /// That had changed since the listing before.
+    had_changed: bool,
     totals: BytesAndInodes,
     /// The totals changed while it was being listed or just before, so they may hide more change.
     busy: bool,
@@ -48,15 +50,17 @@ pub struct Files {
 
 impl Listings {
     /// Adds what the mounts call for.
-    pub fn add_demand(&self, mut demand: Demand, mounts: &Mounts, now: Moment) -> Demand {
+    pub fn add_demand(&self, mut demand: Demand, mounts: &Mounts, cpu_share: f64, now: Moment) -> Demand {
         for mount in mounts.iter() {
             let last = self.by_device.get(&mount.device);
             let (bytes, inodes) = last.map(|last| last.totals).unwrap_or_default();
             demand.pressing |= [(mount.bytes, bytes), (mount.inodes, inodes)].into_iter().any(|(now, listed)| {
                 now.is_some_and(|now| now.ratio() >= 0.5 && now.ratio() > listed.map_or(0.0, Usage::ratio) + 0.01)
             });
-            demand.woken |=
-                last.is_some_and(|last| last.changed != mount.changed && now.wall.since(last.changed) >= QUIET_AFTER);
+            let is_quiet = |last: &LastListing| !last.had_changed || now.uptime >= last.listing.read_at + QUIET_AFTER;
+            demand.woken |= last.is_some_and(|last| {
+                last.changed != mount.changed && is_quiet(last) && now.uptime >= last.due_at(mount, cpu_share)
+            });
         }
         demand
     }
@@ -88,7 +92,7 @@ impl Listings {
         let quota = ListingQuota::new(options, only_producers, &files.segments);
         let jobs = mounts.into_iter().map(|mount| (mount.device, mount));
         for (device, result) in self.guard.run(jobs, move |mount| (listing::list_within(&mount, &quota), mount)) {
-            let before = self.by_device.remove(&device).map(|last| last.totals);
+            let before = self.by_device.remove(&device);
             match result {
                 Some((Ok(mut listed), Mount { born, changed, .. })) => {
                     if files.segments.len() < listed.files.len() {
@@ -99,10 +103,13 @@ impl Listings {
                     files.listings.insert(device, listing.clone());
                     files.totals.insert(device, totals);
                     files.blind_spots.merge(&blind_spots);
-                    let busy = before != Some(totals);
+                    let had_changed = before.as_ref().is_some_and(|before| before.changed != changed);
+                    let busy = before.is_none_or(|before| before.totals != totals);
                     if !only_producers {
-                        self.by_device
-                            .insert(device, LastListing { born, changed, totals, busy, listing, blind_spots });
+                        self.by_device.insert(
+                            device,
+                            LastListing { born, changed, had_changed, totals, busy, listing, blind_spots },
+                        );
                     }
                 }
                 Some((Err(error), _)) if sys::is_gone(&error) => {}

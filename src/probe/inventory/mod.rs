@@ -154,8 +154,11 @@ impl Inventories {
         depth: Depth,
     ) {
         if draft.files.listings.values().any(|listing| listing.producer_entries > 0) {
-            let is_wanted_afresh = |process: &Process| depth == Depth::Thorough && draft.covers(process);
-            let requests = lock(holders).connections_due(processes, &draft.options.servers, is_wanted_afresh);
+            // A folder is reached by a path, which may lead to any of a process's mounts.
+            let has_folders = draft.files.listings.values().any(|listing| !listing.plain_folders.is_empty());
+            let is_wanted_afresh =
+                |process: &Process| depth == Depth::Thorough && (has_folders || draft.covers(process));
+            let requests = lock(holders).connections_due(processes, &draft.options, has_folders, is_wanted_afresh);
             let (iterators, is_producer_name) = (draft.round.iterators.clone(), &draft.options.is_producer_name);
             let read = connections::read(requests, iterators, is_producer_name, &mut self.process_guard);
             lock(holders).store_connections(read, processes);

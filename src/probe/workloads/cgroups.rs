@@ -94,6 +94,7 @@ impl Hierarchy {
                 unreclaimable_bytes: sum(&["total_active_anon ", "total_inactive_anon ", "total_unevictable "])
                     + excess,
                 shared_bytes: sum(&["total_shmem "]),
+                locked_bytes: sum(&["total_unevictable "]),
                 swap_used_bytes: swap - excess,
                 swap_limit_bytes,
                 oom_kills: oom_kills("memory.oom_control"),
@@ -106,6 +107,7 @@ impl Hierarchy {
                 limit_bytes: limit("memory.max"),
                 unreclaimable_bytes: sum(&["active_anon ", "inactive_anon ", "unevictable "]) + sum(&kernel),
                 shared_bytes: sum(&["shmem "]),
+                locked_bytes: sum(&["unevictable "]) + sum(&kernel),
                 swap_used_bytes: limit("memory.swap.current").unwrap_or(0),
                 swap_limit_bytes: limit("memory.swap.max"),
                 oom_kills: oom_kills("memory.events"),

@@ -185,11 +185,25 @@ impl Workloads {
                 return named.id.clone();
             }
         }
-        let (id, complete) = self.look_up(owner);
+        let (mut id, complete) = self.look_up(owner);
+        self.keep_apart(owner, &mut id);
         let retry_at = (!complete).then(|| now + (now - first_tried).min(LONGEST_RETRY));
         let id = Arc::new(id);
         self.names.insert(owner.clone(), Named { id: id.clone(), first_tried, retry_at, used_at: now });
         id
+    }
+
+    /// Each user names their own rootless containers, so one that has another user's name gets `@UID`.
+    fn keep_apart(&mut self, owner: &Owner, id: &mut WorkloadId) {
+        let Owner::Container { user, .. } = owner else { return };
+        let clashes = |other: &Owner, named: &Named| {
+            matches!(other, Owner::Container { user: theirs, .. } if theirs != user) && named.id.name == id.name
+        };
+        match user {
+            None => self.names.retain(|other, named| !clashes(other, named)),
+            Some(uid) if self.names.iter().any(|(other, named)| clashes(other, named)) => id.name += &format!("@{uid}"),
+            Some(_) => {}
+        }
     }
 
     /// The best name to be had now, and whether it is complete.
@@ -245,5 +259,25 @@ fn named(kind: WorkloadKind, name: &str) -> WorkloadId {
         }
         WorkloadKind::Container => WorkloadId { container: name.into(), ..WorkloadId::new(kind, name) },
         _ => WorkloadId::new(kind, name),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_users_containers_of_one_name_are_two_workloads() {
+        let root = tempfile::tempdir().unwrap();
+        let mut workloads = Workloads::new(vec!["/docker".into()]);
+        workloads.files.root = root.path().into();
+        let [rootless, roots, another] = [("a", Some(1000)), ("b", None), ("c", Some(2000))].map(|(digit, user)| {
+            let folder = root.path().join("docker/containers").join(digit.repeat(64));
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("config.v2.json"), r#"{"Name": "/web"}"#).unwrap();
+            Owner::Container { id: digit.repeat(64), user }
+        });
+        let names = [&rootless, &roots, &another, &rootless].map(|owner| workloads.name(owner).name.clone());
+        assert_eq!(names, ["web", "web", "web@2000", "web@1000"]);
     }
 }

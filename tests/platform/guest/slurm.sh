@@ -32,6 +32,14 @@ eventually "a job appears under its number" metric_is "$(mib 16)" workload_shm_b
 eventually "so does its neighbour" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$neighbour"
 check "it carries its memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "hpc_job=$job"
 
+spared=$(submit)
+eventually "a job starts under dry-run" has_file "$spared"
+scancel "$spared"
+eventually "the epilog says what it would remove" prints "shmwarden-epilog.*$spared: Would remove" journalctl
+check "and removes nothing" has_file "$spared"
+
+# Without the drop-in the agent itself removes nothing of a user's.
+configure_gc enforce
 scancel "$job"
 eventually "after scancel the epilog removes its leftovers" not has_file "$job"
 check "the neighbour keeps its file" has_file "$neighbour"
@@ -54,7 +62,6 @@ scontrol update NodeName=guest State=resume
 sed -i '/^Epilog=/d' /etc/slurm/slurm.conf
 systemctl restart slurmctld slurmd
 eventually "Slurm is back without the epilog" node_is idle
-configure_gc enforce
 add_drop_in enforce.conf
 job=$(submit)
 eventually "a third job starts" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job"

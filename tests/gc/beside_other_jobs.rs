@@ -1,0 +1,158 @@
+//! A killed job's objects go although other jobs' custodians live.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::job::{container, program_path};
+use crate::support::product::{as_user, shmwarden_as};
+use crate::support::{Agent, Job, eventually, json_of, sandbox, scratch, sh, shm, shmwarden, tools};
+use crate::{APPLY, ENFORCE, audit_records};
+
+fn start_under(mut wrapper: Command, python: &Path, job: &str) -> Job {
+    // Other users may not be able to read the repository.
+    std::fs::copy(program_path("tensors.py"), scratch("tensors.py")).unwrap();
+    let job = Job::start(wrapper.arg(python).args(["tensors.py", job]));
+    job.expect("paused");
+    job
+}
+
+fn start(python: &Path, job: &str) -> Job {
+    start_under(Command::new("env"), python, job)
+}
+
+/// As a cgroup's kill does: with its workers and custodians.
+fn kill_whole(job: Job) {
+    let family = |parents: &str| sh(&format!("pgrep -d, -P {parents} || echo {parents}"));
+    let children = family(&job.pid().to_string());
+    let all = format!("{} {children} {}", job.pid(), family(&children)).replace(',', " ");
+    sh(&format!("kill -STOP {all}; kill -KILL {all}"));
+    job.kill();
+}
+
+fn start_agent(probe: &str) -> Agent {
+    std::fs::write(scratch("config.toml"), format!("{ENFORCE}assume_full_view = true")).unwrap();
+    Agent::start_with(&mut shmwarden(&["serve", "--config", "config.toml", "--probe", probe]))
+}
+
+#[track_caller]
+fn assert_removed_because(agent: &Agent, producer: &str, at_least: f64, exclusion: &str) {
+    let removed = || agent.scrape().sum("shmwarden_gc_removed_total", &[("producer", producer)]);
+    eventually("the killed job's objects are removed", || (removed() >= at_least).then_some(()));
+    let mut intents = audit_records().into_iter().filter(|one| one["event"] == "intent" && one["producer"] == producer);
+    assert!(intents.any(|intent| intent["evidence"]["custodians_excluded"][exclusion] == 1), "{:#?}", audit_records());
+}
+
+fn outlive(mut job: Job) {
+    job.resume();
+    job.expect("done");
+}
+
+#[test]
+fn beside_an_older_job_that_keeps_making_tensors() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let agent = start_agent("procfs");
+        let older = start_under(container(""), &python, "keep_busy");
+        let killed = start(&python, "hold");
+        agent.wait_for_inventory();
+        kill_whole(killed);
+        assert_removed_because(&agent, "torch", 5.0, "not_connected");
+        outlive(older);
+    });
+}
+
+#[test]
+fn batches_that_no_scan_saw_held_go_beside_an_older_busy_job() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let agent = start_agent("auto");
+        let (older, killed) = (start(&python, "keep_busy"), start(&python, "stall_with_queued_batches"));
+        agent.wait_for_inventory();
+        kill_whole(killed);
+        assert_removed_because(&agent, "torch", 4.0, "not_connected");
+        outlive(older);
+    });
+}
+
+#[test]
+fn beside_an_idle_notebook_although_no_scan_saw_the_job() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let agent = start_agent("auto");
+        let notebook = start(&python, "hold");
+        agent.wait_for_inventory();
+        Command::new(&python).args([&program_path("tensors.py"), "die_at_once"]).status().unwrap();
+        assert_removed_because(&agent, "torch", 1.0, "idle");
+        outlive(notebook);
+    });
+}
+
+/// Each has a network namespace of its own, where `sock_diag` shows the agent nothing.
+#[test]
+fn a_restarted_pod_is_freed_beside_a_busy_one() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run_as_root(|| {
+        let pod = |number: u32| {
+            let volume =
+                format!("/run/pods/{number:08}-0000-0000-0000-000000000000/volumes/kubernetes.io~empty-dir/shm");
+            sh(&format!("mkdir -p {volume}; mountpoint -q {volume} || mount -t tmpfs shm {volume}"));
+            let mut pod = container(&format!("mount --bind {volume} /dev/shm"));
+            pod.args(["unshare", "--net"]);
+            pod
+        };
+        let other = start_under(pod(1), &python, "keep_busy");
+        pod(2).arg(&python).args([&program_path("tensors.py"), "die_at_once"]).status().unwrap();
+        // A process counts as newer than an object from two seconds on.
+        std::thread::sleep(std::time::Duration::from_millis(2100));
+        let restarted = start_under(pod(2), &python, "keep_busy");
+        assert_removed_because(&start_agent("procfs"), "torch", 1.0, "no_access");
+        [other, restarted].into_iter().for_each(outlive);
+    });
+}
+
+#[test]
+fn bpf_tells_two_jobs_apart_in_one_network_namespace_that_is_not_the_agents() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run_as_root(|| {
+        let agent = start_agent("bpf");
+        sh("touch network; unshare --net=network true");
+        let inside = || {
+            let mut command = Command::new("nsenter");
+            command.arg("--net=network");
+            command
+        };
+        let (older, killed) = (start_under(inside(), &python, "keep_busy"), start_under(inside(), &python, "hold"));
+        agent.wait_for_inventory();
+        kill_whole(killed);
+        assert_removed_because(&agent, "torch", 5.0, "not_connected");
+        outlive(older);
+    });
+}
+
+#[test]
+fn a_users_locks_go_although_root_has_a_tracker() {
+    sandbox::run_as_root(|| {
+        let agent = start_agent("auto");
+        let with_lock = "import multiprocessing; lock = multiprocessing.get_context('spawn').Lock(); pause()";
+        let _roots = Job::python(with_lock);
+        let killed = Job::python_under(as_user(1001), with_lock);
+        agent.wait_for_inventory();
+        kill_whole(killed);
+        assert_removed_because(&agent, "python-semaphore", 1.0, "not_connected");
+        assert_eq!(shm::names("sem.mp-").len(), 1, "root's job still has its own");
+    });
+}
+
+#[test]
+fn without_root_or_an_agent_a_user_collects_beside_another_users_job_and_their_own_newer_one() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run_as_root(|| {
+        let theirs = start_under(as_user(1002), &python, "keep_busy");
+        kill_whole(start_under(as_user(1001), &python, "hold"));
+        std::thread::sleep(std::time::Duration::from_millis(2100));
+        let newer = start_under(as_user(1001), &python, "hold");
+        let pass = json_of(&mut shmwarden_as(1001, &[&APPLY[..], &["--producer", "torch"]].concat()));
+        assert_eq!(pass["freed_bytes"], 5 * 2 * shm::PAGE, "{pass:#}");
+        [theirs, newer].into_iter().for_each(outlive);
+    });
+}

@@ -1,0 +1,78 @@
+//! A name that a person could have chosen is never enough.
+
+use std::process::Command;
+
+use crate::support::product::BINARY;
+use crate::support::{Agent, Job, entry, eventually, json, sandbox, scratch, sh, shm, tools};
+use crate::{APPLY, ENFORCE, collect};
+
+fn reason_of(name: &str) -> String {
+    let segment = entry(&json(&["ls", "--config", "config.toml"]), "segments", "name", name);
+    assert_eq!(segment["verdict"], "unmanaged", "{segment}");
+    segment["reason"].as_str().unwrap().into()
+}
+
+#[test]
+fn checkpoints_and_notes_with_a_producers_name_stay() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let save = "import torch
+for name in ['0_1000', '20261229_025053', '77777_1000']: torch.save(torch.zeros(9), '/dev/shm/torch_' + name)";
+        sh(&format!(
+            "umask 077; {} -c \"{save}\"; cd /dev/shm; : >nccl-README
+            for name in nccl-output nccl-config nccl-Output sem.mp-training vllm_offload_notes.mmap; do echo NCCL_DEBUG=INFO >$name; done
+            head -c 8192 /dev/zero >vllm_offload_backup.mmap; leave nccl-commid
+            folder=joblib_memmapping_folder_77777_0f_1; mkdir $folder; echo >$folder/1.pkl; echo >$folder/2.pkl; chmod a-w $folder/2.pkl",
+            python.display()
+        ));
+        let everything = || sh("find /dev/shm -mindepth 1 -type f -printf '%p %s %A@\\n' | sort");
+        let before = everything();
+        let agent = Agent::start(ENFORCE);
+        shm::leave("nccl-Canary");
+        agent.wait_for("shmwarden_gc_removed_total", &[], 1.0);
+        assert_eq!(collect()["freed_bytes"], 0);
+        assert_eq!(everything(), before);
+        assert!(reason_of("torch_77777_1000").contains("not the content that the producer writes"));
+        assert!(reason_of("nccl-commid").contains("a person may have chosen its name"));
+    });
+}
+
+#[test]
+fn a_leftover_whose_name_may_be_a_word_goes_once_its_producer_was_seen_to_hold_it() {
+    sandbox::run(|| {
+        let agent = Agent::start(ENFORCE);
+        // A stand-in for the library, since only its name counts.
+        sh("head -c 4096 /dev/zero >libnccl.so.2");
+        let nccl = Job::python("map_fd(os.open('libnccl.so.2', os.O_RDWR)); create_leftover('nccl-k3jq9z'); pause()");
+        let other = Job::python("create_leftover('nccl-commid'); pause()");
+        agent.wait_for("shmwarden_segments", &[("producer", "nccl"), ("verdict", "in_use")], 2.0);
+        agent.wait_for_inventory();
+        [nccl, other].into_iter().for_each(Job::kill);
+        agent.wait_for("shmwarden_gc_removed_total", &[], 1.0);
+        agent.wait_for("shmwarden_segments", &[("producer", "nccl"), ("verdict", "unmanaged")], 1.0);
+        assert_eq!(shm::names(""), ["nccl-commid"]);
+    });
+}
+
+#[test]
+fn the_agents_own_read_is_no_use_even_where_it_moves_the_access_time() {
+    sandbox::run_as_root(|| {
+        shm::leave_as(1001, "torch_77777_1_1");
+        let accessed = || sh("stat -c %x /dev/shm/torch_77777_1_1");
+        let before = accessed();
+        std::fs::write(scratch("config.toml"), ENFORCE.replace("'enforce'", "'dry-run'").replace("= 0", "= '3s'"))
+            .unwrap();
+        let mut without = Command::new("setpriv");
+        let agent =
+            Agent::start_with(without.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "config.toml"]));
+        agent.wait_for("shmwarden_orphans", &[], 1.0);
+        assert_ne!(accessed(), before, "without CAP_FOWNER it cannot be avoided");
+        let passes = || agent.scrape().sum("shmwarden_gc_passes_total", &[]);
+        let goal = passes() + 4.0;
+        eventually("it has been listed again", || {
+            assert_eq!(agent.scrape().sum("shmwarden_orphans", &[]), 1.0);
+            (passes() >= goal).then_some(())
+        });
+        assert_eq!(json(&[&APPLY[..2], &["--min-age", "6s"]].concat())["freed_bytes"], shm::PAGE);
+    });
+}

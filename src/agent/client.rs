@@ -132,3 +132,26 @@ fn converse<T: DeserializeOwned>(mut stream: UnixStream, request: Request) -> io
     }
     Err(ErrorKind::UnexpectedEof.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn an_agent_that_timed_out_is_asked_again_later() {
+        let folder = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(folder.path().join(protocol::SOCKET_NAME)).unwrap();
+        let ask = || ask_at::<u32>(folder.path(), Request::Outlooks);
+        assert!(ask().is_err());
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let _ = BufReader::new(&stream).read_line(&mut String::new());
+                let _ = stream.write_all(b"7\n\n");
+            }
+        });
+        probe::lock(&TIMED_OUT).iter_mut().for_each(|(_, at)| *at -= SILENCE_REMEMBERED_FOR);
+        assert_eq!(ask().unwrap(), Some(vec![7]));
+    }
+}

@@ -77,7 +77,7 @@ fn oversized_and_malformed_requests_get_no_answer_and_do_no_harm() {
         let script = r#"
 pause()
 long = b'{"ask":"condition","more":"' + b'x' * (64 << 20) + b'"}\n'
-wrong = [long, b'[' * 1000 + b'\n', b'\xff\x00\n', b'\n', b'{"ask":"shutdown"}\n', b'{"ask":"sightings"}\n']
+wrong = [long, b'[' * 1000 + b'\n', b'\xff\x00\n', b'\n', b'{"ask":"shutdown"}\n', b'{"ask":"object_history"}\n']
 print([ask(request) for request in wrong] == [''] * len(wrong))
 print(json.loads(ask(b'{"ask":"condition"}\n'))['gc_mode'], flush=True)"#;
         let mut job = client(1001, script);
@@ -98,7 +98,7 @@ fn no_request_tells_one_user_of_anothers_processes_or_objects() {
         // It claims to be the owner, which counts for nothing.
         let ask_all = r#"
 pause()
-for kind in 'condition', 'outlooks', 'histories', 'incidents', 'sightings':
+for kind in 'condition', 'outlooks', 'histories', 'incidents', 'object_history':
     request = {'ask': kind, 'uid': 1001, 'pid_namespace': os.stat('/proc/self/ns/pid').st_ino}
     answer = ask(json.dumps(request).encode() + b'\n')
     assert answer.endswith('\n')

@@ -161,3 +161,16 @@ fn a_full_mount_is_freed_by_the_default_policy_without_waiting_ten_minutes() {
         );
     });
 }
+
+#[test]
+fn passes_share_one_lookup_of_users_while_that_hangs() {
+    sandbox::run(|| {
+        sh("mkfifo passwd; mount --bind passwd /etc/passwd");
+        let agent = Agent::start(ENFORCE);
+        for number in 1..=3 {
+            shm::leave(format!("torch_77777_1_{number}"));
+            agent.wait_for("shmwarden_gc_removed_total", &[], number.into());
+        }
+        assert_eq!(sh(&format!("cat /proc/{}/task/*/comm | grep -c users", agent.job.pid())), "1");
+    });
+}

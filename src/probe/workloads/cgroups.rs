@@ -228,6 +228,7 @@ mod tests {
             limit_bytes: Some(1000),
             unreclaimable_bytes: 305,
             shared_bytes: 200,
+            locked_bytes: 5,
             swap_used_bytes: 0,
             swap_limit_bytes: Some(0),
             oom_kills: Some(2),

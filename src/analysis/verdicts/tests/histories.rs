@@ -206,7 +206,7 @@ struct Tally {
 
 fn live_through(seed: u64, tally: &mut Tally) -> Result<(), String> {
     // An agent scans often. A command looks now and then, and remembers nothing.
-    let is_agent = seed % 4 != 0;
+    let is_agent = !seed.is_multiple_of(4);
     let (scene, random) = (if is_agent { agent() } else { Scene::new() }, Rng::with_seed(seed));
     let (clients, manager_of, queued, last_own_pid, serial) = Default::default();
     let mut world = World { scene, random, clients, manager_of, queued, last_own_pid, serial };

@@ -148,6 +148,8 @@ def busy_cores() -> list[Talker]:
 def stall_once(probe: str) -> tuple[float, float, float]:
     """The longest wait, the slowdown, and the time until the agent has counted every segment."""
     agent = None if probe == "peer" else Agent(probe, nice=10)
+    # The subject then starts just after an inventory, and has to wait longest for the next.
+    time.sleep(1.5)
     subject = Talker("subject", "stall")
     subject.line()
     began = time.monotonic()

@@ -2,7 +2,7 @@
 //
 //   subject race     idles, then heads for its limits; prints the time at which it is halfway
 //   subject stall    holds 50,000 segments, and maps and unmaps until SIGTERM; prints its longest wait
-//                    in nanoseconds, and how much slower its slowest fifth of a second was than its median
+//                    in nanoseconds, and how much slower its slowest second was than its upper quartile
 //   subject calls    prints the nanoseconds of an open and close, and of an mmap and munmap
 //   subject crash N  starts N processes that each hit a limit and exit; prints their pids
 //   subject stage    makes 200,000 files as another user; prints "ready" and goes on adding
@@ -18,7 +18,7 @@
 #include "common.h"
 
 enum { FD_LIMIT = 1000, RACE_STEPS = 90, RACE_STEP_US = 40000, BATCH = 200, BATCHES = 300 };
-enum { STALL_SEGMENTS = 50000, WINDOW_NS = 200000000, MAX_WINDOWS = 1000 };
+enum { STALL_SEGMENTS = 50000, WINDOW_NS = 1000000000, MAX_WINDOWS = 1000 };
 
 static long now(void)
 {
@@ -108,7 +108,7 @@ static void stall(void)
         window = (start + took - began) / WINDOW_NS;
     }
     qsort(calls, window, sizeof(*calls), by_value);
-    printf("%ld %f\n", longest, (double)calls[window / 2] / calls[0]);
+    printf("%ld %f\n", longest, (double)calls[window * 3 / 4] / calls[0]);
 }
 
 static void open_and_close(void)

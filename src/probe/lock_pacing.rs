@@ -13,8 +13,8 @@ use crate::model::Pid;
 /// Shorter than the scheduler's time slice, so that a reader that has just woken is not preempted
 /// while it has the lock.
 const BURST: Duration = Duration::from_micros(250);
-/// Even a process that is blocked throughout each burst then keeps four fifths of its speed.
-const GAP_PER_BURST: u32 = 4;
+/// Even a process that is blocked throughout each burst then keeps five sixths of its speed.
+const GAP_PER_BURST: u32 = 5;
 
 pub struct LockPacer {
     pid: Pid,

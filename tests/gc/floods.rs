@@ -48,6 +48,8 @@ fn many_mounts_of_one_user_hide_no_orphans_of_others() {
 fn a_limited_pass_gives_each_user_a_turn() {
     sandbox::run_as_root(|| {
         flood("/dev/shm", "torch_77777_1_", 50);
+        // Timestamps go by the kernel's tick.
+        sh("sleep 0.02");
         shm::leave_as(1002, "nccl-Newest");
         std::fs::write(crate::scratch("limit.toml"), "[gc]\nmax_objects_per_pass = 2").unwrap();
         json(&[&APPLY[..], &["--config", "limit.toml"]].concat());

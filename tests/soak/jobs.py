@@ -1,7 +1,8 @@
 """Starts a PyTorch job every few seconds until its input ends, then prints how they went, as JSON.
 
 Each job is a fork of this process, since importing PyTorch costs far more than the job itself. Each
-has a user of its own, so that the agent never sees the same workload twice.
+has a user of its own, so that the agent never sees the same workload twice. The jobs that change their
+user or mount, or that come in pairs, are those of `tests/programs/handovers.py`.
 """
 
 import ctypes
@@ -11,7 +12,9 @@ import os
 import resource
 import select
 import signal
+import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections import Counter
@@ -19,9 +22,11 @@ from collections import Counter
 import torch
 
 INTERVAL_SECONDS = 4
-# Longer than the soak's min_age and interval together, so that queued batches are old enough to go.
-STALL_SECONDS = 8
+# Longer than two inventories, the soak's min_age and its interval together, so that queued batches are old enough to go.
+STALL_SECONDS = 16
 CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWPID = 0x20000, 0x8000000, 0x20000000
+HANDOVERS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "../programs/handovers.py")
+CONTAINER = ["unshare", "--mount", "--pid", "--ipc", "--fork", "--mount-proc"]
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -54,6 +59,51 @@ def hit_descriptor_limit():
         time.sleep(3)
 
 
+def handover(*arguments, wrapper=(), **options):
+    """Returns once it has first paused."""
+    job = subprocess.Popen(
+        [*wrapper, sys.executable, HANDOVERS, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
+    )
+    assert job.stdout.readline() == b"paused\n"
+    return job
+
+
+def step(job, expected=b"paused\n", after=0):
+    time.sleep(after)
+    job.stdin.write(b"\n")
+    job.stdin.flush()
+    assert job.stdout.readline() == expected
+
+
+def outlive(job):
+    step(job, b"done\n", after=STALL_SECONDS)
+    assert job.wait() == 0
+
+
+def reply():
+    with tempfile.TemporaryDirectory() as folder:
+        helper = handover("helper", "killed", cwd=folder)
+        trainer = handover("trainer", wrapper=CONTAINER, cwd=folder)
+        step(helper)
+        step(helper, b"", after=STALL_SECONDS)
+        outlive(trainer)
+
+
+def twins():
+    first, second = (handover("twin", sender, wrapper=CONTAINER) for sender in ["lingers", "exits"])
+    step(first)
+    step(second, after=STALL_SECONDS)
+    step(first)
+    outlive(first)
+    outlive(second)
+
+
+def slow_worker(name):
+    launcher = handover(name)
+    step(launcher, after=STALL_SECONDS)
+    outlive(launcher)
+
+
 def enter_container(own_shm):
     """Goes on as the first process of a new PID namespace, whose end kills all others in it."""
     assert libc.unshare(CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWPID) == 0
@@ -72,12 +122,31 @@ KINDS = {
     "host_ipc": (True, False, lambda: train("file_system")),
     "at_limit": (False, False, hit_descriptor_limit),
 }
+# These start as root.
+HANDOVER_KINDS = {
+    "reply": reply,
+    "twins": twins,
+    "user_namespace": lambda: outlive(handover("user_namespace")),
+    "changed_user": lambda: outlive(handover("changed_user")),
+    "private_mount": lambda: outlive(handover("private_mount")),
+    "new_tracker": lambda: slow_worker("new_tracker"),
+    "dead_tracker": lambda: slow_worker("dead_tracker"),
+}
+
+
+def kinds():
+    """A handover follows each round of the others, since it has to import PyTorch."""
+    for handover_kind in itertools.cycle(HANDOVER_KINDS):
+        yield from [*KINDS, handover_kind]
 
 
 def start(kind, uid):
     if pid := os.fork():
         return pid
     try:
+        signal.alarm(300)
+        if kind in HANDOVER_KINDS:
+            return HANDOVER_KINDS[kind]()
         in_container, own_shm, work = KINDS[kind]
         if in_container:
             enter_container(own_shm)
@@ -101,7 +170,7 @@ def reap(flags):
 torch.set_num_threads(1)
 print("ready", flush=True)
 running, finished, failed = {}, Counter(), Counter()
-for uid, kind in zip(itertools.count(10_000), itertools.cycle(KINDS)):
+for uid, kind in zip(itertools.count(10_000), kinds()):
     running[start(kind, uid)] = kind
     if select.select([sys.stdin], [], [], INTERVAL_SECONDS)[0]:
         break

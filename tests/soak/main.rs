@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use support::product::shmwarden_as;
-use support::{Agent, Job, eventually, json_of, sandbox, sh, tools};
+use support::{Agent, Job, Prometheus, eventually, json_of, sandbox, sh, tools};
 
-/// Far bolder than the defaults, so that every job has objects that are old enough to be removed.
-const CONFIG: &str = "[gc]\nmode = \"enforce\"\nmin_age = \"2s\"\ninterval = \"3s\"\n";
+/// Far bolder than the defaults, so that every job has objects that are old enough to be removed. A sandbox
+/// has a full view of its own /dev/shm only, and some jobs mount another.
+const CONFIG: &str = "[gc]\nmode = \"enforce\"\nmin_age = \"2s\"\ninterval = \"3s\"\nassume_full_view = true\n";
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What is watched, and the part by which it may be higher in the last third than in the second.
@@ -65,10 +66,11 @@ fn growing(samples: &[[u64; 4]]) -> Vec<&'static str> {
 #[test]
 #[ignore = "takes half an hour"]
 fn the_agent_stays_flat_and_no_job_fails() {
-    let Some(torch) = tools::torch() else { return };
+    let (Some(torch), Some(_)) = (tools::torch(), tools::program("prometheus")) else { return };
     let minutes: u64 = std::env::var("SHMWARDEN_SOAK_MINUTES").map_or(30, |text| text.parse().expect("a number"));
     sandbox::run_as_root(|| {
         let agent = Agent::start(CONFIG);
+        let prometheus = Prometheus::scraping_agent();
         let mut jobs = Job::start(Command::new(torch).arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/soak/jobs.py")));
         jobs.expect("ready");
         let samples = watch(&agent, Duration::from_secs(60 * minutes));
@@ -77,7 +79,7 @@ fn the_agent_stays_flat_and_no_job_fails() {
         println!("jobs in {minutes} minutes: {outcome}");
         let grown = growing(&samples);
         eventually("what the killed jobs left is removed", || {
-            sh("ls /dev/shm | grep ^torch_ || :").is_empty().then_some(())
+            sh("ls /dev/shm | grep -E '^(torch_|sem.mp-)' || :").is_empty().then_some(())
         });
 
         let scrape = agent.scrape();
@@ -86,6 +88,8 @@ fn the_agent_stays_flat_and_no_job_fails() {
             println!("{name}: {}", total(name));
         }
         assert_eq!(outcome["failed"], serde_json::json!({}));
+        assert_eq!(prometheus.query("min_over_time(up[1d])")[0]["value"][1], "1", "a scrape has failed");
+        prometheus.wait_for(&format!("sum(shmwarden_gc_freed_bytes_total) >= {}", total("gc_freed_bytes")));
         assert_eq!(grown, [""; 0]);
         assert_eq!([total("errors"), total("gc_errors")], [0.0; 2]);
         let finished = |kind: &str| outcome["finished"][kind].as_f64().unwrap();

@@ -104,8 +104,8 @@ impl Passes<'_> {
             Err(error) => self.conclude(Err((error.stage(), error.to_string())), config),
         }
         heap::release_unused();
-        let (cost, cpu_share) = (guard::cpu_spent() - before, config.scan.cpu_percent / 100.0);
-        let of_budget = self.schedule.charge(&batch, cost, removed, cpu_share, probe::now().uptime);
+        let cost = guard::cpu_spent() - before;
+        let of_budget = self.schedule.charge(&batch, cost, removed, config, probe::now().uptime);
         self.monitor.scanner.charge_collection(cost, of_budget);
         true
     }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::analysis::verdicts::Candidate;
+use crate::analysis::verdicts::{Candidate, Reason};
 use crate::analysis::{Analysis, policy};
 use crate::config::Config;
 use crate::model::{Device, HashMap, HashSet, Mount, WallTime};
@@ -14,6 +14,8 @@ use crate::probe::COLLECTORS_PART;
 
 /// Under pressure a pass does not wait for the interval.
 const INTERVAL_UNDER_PRESSURE: Duration = Duration::from_secs(5);
+/// A pass that is known to have work may be this far ahead of the budget, so that looking for work delays no removal.
+const MAX_ADVANCE: Duration = Duration::from_millis(300);
 /// A large leak has to go at once, so this much CPU time for each removal needs no rest...
 const CPU_PER_REMOVAL: Duration = Duration::from_micros(300);
 /// ...until this much is spent, which is enough for the leftovers of a few jobs at their limit of mappings.
@@ -33,6 +35,8 @@ struct LastLook {
     at: Duration,
     changed: WallTime,
     has_objects: bool,
+    /// By then some object that it found too young is old enough.
+    old_enough_at: Option<Duration>,
     /// It left orphans that it had no time to put to the kernel.
     is_unfinished: bool,
 }
@@ -77,16 +81,21 @@ impl Schedule {
             };
             let is_unfinished = look.is_some_and(|look| look.is_unfinished);
             let class = mount.and_then(|mount| mount.inodes).map_or(0, |inodes| inodes.used.max(1).ilog2() / 4);
-            if self.rest_until.contains_key(&class)
-                || look.is_some_and(|look| now < look.at + interval && !is_unfinished)
-            {
+            if look.is_some_and(|look| now < look.at + interval && !is_unfinished) {
                 continue;
             }
             let listed_at = listing.map_or(inventory.listed.uptime, |listing| listing.read_at);
-            let has_known_work =
-                is_unfinished || (with_work.contains(&device) && look.is_none_or(|look| look.at < listed_at));
+            let has_known_work = is_unfinished
+                || look.is_some_and(|look| look.old_enough_at.is_some_and(|at| now >= at))
+                || (with_work.contains(&device) && look.is_none_or(|look| look.at < listed_at));
             let is_behind = now > listed_at + interval.max(config.scan.inventory_interval.0) + Duration::from_secs(1);
-            if has_known_work || mount.is_some_and(|mount| may_have_unseen_work(mount, look, is_behind, latest)) {
+            let is_due = match self.rest_until.get(&class) {
+                Some(&until) => has_known_work && until < now + rest_after(MAX_ADVANCE, config),
+                None => {
+                    has_known_work || mount.is_some_and(|mount| may_have_unseen_work(mount, look, is_behind, latest))
+                }
+            };
+            if is_due {
                 let batch = batches.entry(class).or_insert(Batch { class, devices: Vec::new(), has_known_work });
                 batch.devices.push(device);
                 batch.has_known_work &= has_known_work;
@@ -97,29 +106,46 @@ impl Schedule {
 
     /// Notes what a look at the batch's mounts found.
     pub fn note(&mut self, devices: &[Device], found: Option<&Analysis>, is_unfinished: bool, began: Duration) {
+        let mut old_enough_at: HashMap<Device, Duration> = HashMap::default();
+        for (found, (segment, judgement)) in
+            found.iter().flat_map(|found| std::iter::repeat(found).zip(found.segments()))
+        {
+            if let Reason::Young { min_age } = judgement.reason {
+                let at = found.snapshot.time.uptime + min_age;
+                old_enough_at
+                    .entry(segment.id.device)
+                    .and_modify(|earliest| *earliest = at.min(*earliest))
+                    .or_insert(at);
+            }
+        }
         for &device in devices {
             let snapshot = found.map(|found| &found.snapshot);
-            let changed = snapshot.and_then(|snapshot| snapshot.mount(device)).map(|mount| mount.changed);
+            let changed =
+                snapshot.and_then(|snapshot| snapshot.mount(device)).map(|mount| mount.changed).unwrap_or_default();
             let listing = snapshot.and_then(|snapshot| snapshot.inventory.listings.get(&device));
             let has_objects = listing.is_none_or(|listing| listing.producer_entries > 0);
-            self.looks.insert(
-                device,
-                LastLook { at: began, changed: changed.unwrap_or_default(), has_objects, is_unfinished },
-            );
+            let earlier = self.looks.get(&device).and_then(|look| look.old_enough_at).filter(|&at| at > began);
+            let old_enough_at = earlier.into_iter().chain(old_enough_at.get(&device).copied()).min();
+            self.looks.insert(device, LastLook { at: began, changed, has_objects, old_enough_at, is_unfinished });
         }
     }
 
     /// Makes the batch rest, and returns the part of `cost` that comes out of the budget.
-    pub fn charge(&mut self, batch: &Batch, cost: Duration, removed: u64, cpu_share: f64, now: Duration) -> Duration {
+    pub fn charge(&mut self, batch: &Batch, cost: Duration, removed: u64, config: &Config, now: Duration) -> Duration {
+        let cpu_share = config.scan.cpu_percent / 100.0;
         let earned = (now - std::mem::replace(&mut self.credited_at, now)).mul_f64(cpu_share * REMOVAL_CREDIT_PART);
         let credit = (self.removal_credit + earned).min(MAX_REMOVAL_CREDIT);
         let on_credit = cost.min(CPU_PER_REMOVAL.mul_f64(removed as f64)).min(credit);
         self.removal_credit = credit - on_credit;
+        let rested_at = self.rest_until.remove(&batch.class).unwrap_or(now).max(now);
         let classes_sharing = self.rest_until.len() as u32 + 1;
-        let rest = ((cost - on_credit) * classes_sharing).div_f64(cpu_share * COLLECTORS_PART);
-        self.rest_until.insert(batch.class, now + rest);
+        self.rest_until.insert(batch.class, rested_at + rest_after((cost - on_credit) * classes_sharing, config));
         cost - on_credit
     }
+}
+
+fn rest_after(cost: Duration, config: &Config) -> Duration {
+    cost.div_f64(config.scan.cpu_percent / 100.0 * COLLECTORS_PART)
 }
 
 /// Those with orphans, or with a name that a killed collector left.

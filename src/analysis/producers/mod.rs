@@ -116,8 +116,9 @@ impl Producer {
     }
 
     fn makes(&self, name: &[u8]) -> bool {
+        // Most names differ in their first byte, and a call to memcmp for each producer was a third of a scan.
         !self.pattern.is_empty()
-            && name.starts_with(self.prefix.as_bytes())
+            && self.prefix.bytes().zip(name).all(|(expected, &byte)| expected == byte)
             && self.regex().is_some_and(|regex| regex.is_match(name))
     }
 

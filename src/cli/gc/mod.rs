@@ -37,7 +37,7 @@ pub struct Args {
     /// How long an orphan must have been unneeded and untouched [default: the config's, or 10m]
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     min_age: Option<Duration>,
-    /// In a container: declare that no process out of sight uses the mounts in sight
+    /// In a container: declare that no process outside it uses its mounts
     #[arg(long)]
     assume_full_view: bool,
     #[command(flatten)]

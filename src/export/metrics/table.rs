@@ -93,7 +93,7 @@ metrics! {
     BUILD_INFO = "build_info", "version", Max, "The agent's version.";
     PROBE_INFO = "probe_info", "probe reason", Max, "How the kernel is read, and why that way.";
     PROBE_HOOK = "probe_hook_attached", "hook", Max, "Whether each hook that reports limit hits is attached.";
-    DATA_AGE = "data_age_seconds", "data", Max, "The age of the limits, the listing and the stalest holders.";
+    DATA_AGE = "data_age_seconds", "data", Max, "The age of the oldest figure of each kind.";
     BLIND_SPOTS = "blind_spots", "reason", Sum, "How many things are out of sight in each way.";
     FOLDED = "folded", "what", Sum, "How many mounts, workloads and so on have no series of their own.";
     SCRAPE_LIMITED = "scrape_limited", "", Max,

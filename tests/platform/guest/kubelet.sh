@@ -97,6 +97,8 @@ eventually "more passes run" metric_reaches $((passes + 4)) gc_passes_total
 check "the running trainer keeps its file" metric_is "$(mib 40)" segment_bytes kind=named producer=torch verdict=in_use
 check "the audit log is on the node" grep -rq torch_1_ /var/lib/shmwarden
 
+collects_beside_a_busy_job
+
 mkdir /srv/web
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=shmwarden \
     -addext subjectAltName=DNS:shmwarden -keyout /srv/web/tls.key -out /srv/web/tls.crt 2>/dev/null

@@ -115,6 +115,22 @@ leave_orphans() {
     head -c 2M /dev/zero | install -o researcher -m600 /dev/stdin "$1/torch_99999_12345_0"
 }
 
+# collects_beside_a_busy_job [SYSTEMD-RUN OPTION]...: an agent in enforce can read which manager a job is connected to.
+collects_beside_a_busy_job() {
+    local unit busy killed
+    for unit in busy killed; do
+        systemd-run --quiet --collect --unit "$unit" --uid researcher "$@" /guest/tests/stand_in_job.py
+        eventually "the $unit job has a tensor" test -e "/dev/shm/torch_$(main_pid "$unit")_88_0"
+    done
+    busy=/dev/shm/torch_$(main_pid busy)_88_0 killed=/dev/shm/torch_$(main_pid killed)_88_0
+    eventually "the agent sees it held" metric_reaches 1 workload_shm_segments workload=killed.service
+    systemctl kill --signal KILL killed
+    eventually "a killed job's tensor goes beside an older, busy job $*" not test -e "$killed"
+    check "whose own stays" test -e "$busy"
+    systemctl stop busy
+    rm -f "$busy"
+}
+
 has_orphans() {
     compgen -G "$1/torch_99999_*" || compgen -G "$1/joblib_*"
 }

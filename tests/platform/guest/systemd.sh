@@ -158,6 +158,8 @@ under_hidepid
 reload
 compare_with_root
 collect
+collects_beside_a_busy_job
+collects_beside_a_busy_job --property PrivateNetwork=yes
 survive_troubles
 watchdog
 upgrade

@@ -31,6 +31,11 @@ static TIMED_OUT: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
 #[error("the agent with its socket in {} does not answer", .0.display())]
 pub struct NoAnswer(PathBuf);
 
+/// Whether an agent runs that has just failed to answer.
+pub fn is_silent() -> bool {
+    !probe::lock(&TIMED_OUT).is_empty()
+}
+
 pub fn condition() -> Option<Condition> {
     ask(Request::Condition)?.pop()
 }

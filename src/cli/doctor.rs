@@ -105,7 +105,10 @@ fn write(out: &mut impl Write, report: &Report, here: &Measured, analysis: &Anal
     for missing in &report.missing_features {
         row("Kernel lacks", &format!("{} ({}): {}", missing.feature, missing.needs, missing.cost))?;
     }
-    let Some(agent) = &report.agent else { return row("Agent", "not running, so there are no forecasts or incidents") };
+    let absent = if client::is_silent() { "does not answer" } else { "not running" };
+    let Some(agent) = &report.agent else {
+        return row("Agent", &format!("{absent}, so there are no forecasts or incidents"));
+    };
     row(
         "Agent",
         &format!("{}, gc.mode {}, through {}: {}", agent.version, agent.gc_mode, agent.probe, agent.probe_reason),

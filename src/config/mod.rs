@@ -2,6 +2,7 @@
 
 mod document;
 mod file;
+mod overlap;
 mod protect;
 mod rules;
 #[cfg(test)]

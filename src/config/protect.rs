@@ -1,17 +1,16 @@
 //! Finds protect rules that can never match. Whoever wrote one believes that their data is safe.
 
-use regex_automata::hybrid::LazyStateID;
-use regex_automata::hybrid::dfa::{Cache, DFA};
-use regex_automata::util::{start, syntax};
-use regex_automata::{Anchored, MatchKind};
-
+use super::overlap::Language;
 use super::values::AnyOf;
 use super::{Action, Config, Glob, Rule};
-use crate::analysis::producers::{Catalogue, Collected};
-use crate::model::HashSet;
+use crate::analysis::producers::{Collected, Producer};
 
-/// Past this many steps in all, patterns are taken to match, so that a huge config loads quickly.
-const MAX_STEPS: usize = 2_000_000;
+/// About a fifth of a second's worth. A config that needs more is told that it was not fully checked.
+const MAX_STEPS: usize = 20_000_000;
+/// A workload's /dev/shm or a pod's volume, with the device if two would be equal.
+const WORKLOAD_MOUNT_IDS: &str = r"[\w/][^:]*:(/dev/shm|[a-z0-9-]+)(@\d+:\d+)?";
+/// System V segments are named after their keys.
+const SYSV_NAMES: &str = "SYSV[0-9a-f]{8}";
 
 /// A pattern that is a mistake whatever the node has: its key, and why.
 pub fn fault(rule: &Rule) -> Option<(&'static str, String)> {
@@ -48,121 +47,99 @@ impl Config {
     /// Rules that are well formed, and still protect nothing under this config.
     pub fn protect_warnings(&self) -> Vec<String> {
         let (rules, catalogue) = (&self.gc.rules, self.catalogue());
+        let producers = catalogue.iter().filter(|producer| producer.collected != Collected::Never);
+        let names_of = |one: &Producer| Language::new(if one.pattern.is_empty() { SYSV_NAMES } else { &one.pattern });
+        let mut producers: Vec<_> = producers.map(|producer| (producer, names_of(producer))).collect();
+        let mut mount_ids = Language::new(WORKLOAD_MOUNT_IDS);
         let (mut warnings, mut steps_left) = (Vec::new(), MAX_STEPS);
         for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| rule.action == Action::Protect) {
             let mut warn = |why: String| warnings.push(format!("rule {} protects nothing{why}", index + 1));
-            let takes_all = |earlier: &Rule| {
-                earlier.action == Action::Collect && includes(earlier, rule, &catalogue, &mut steps_left)
-            };
-            if let Some(earlier) = rules[..index].iter().position(takes_all) {
+            let mut matched: Vec<_> = producers.iter_mut().filter(|(producer, _)| names(rule, producer)).collect();
+            for name in &rule.name.0 {
+                if !matched.iter_mut().any(|(_, names)| names.overlaps(name, &mut steps_left)) {
+                    warn(format!(
+                        " by the name \"{name}\": nothing that is ever collected has such a name. It is a shell pattern for the whole name"
+                    ));
+                }
+            }
+            matched.retain_mut(|(_, names)| rule.name.allows(|name| names.overlaps(name, &mut steps_left)));
+            if let Some(earlier) = collected_first(rule, &rules[..index], matched.iter().map(|one| one.0)) {
                 warn(format!(
                     ": rule {} comes first and collects the same objects. Put the protect rule above it",
                     earlier + 1
                 ));
             }
-            for name in rule.name.0.iter().filter(|name| !may_match_collected(name, rule, &catalogue, &mut steps_left))
-            {
-                warn(format!(
-                    " by the name \"{name}\": nothing that is ever collected has such a name. It is a shell pattern for the whole name"
-                ));
+            let host_mounts =
+                || self.scan.extra_mounts.iter().map(|path| path.to_string_lossy()).chain(["/dev/shm".into()]);
+            for id in rule.mount.0.iter().filter(|id| !host_mounts().any(|path| id.matches(&path))) {
+                // A cgroup's path can be a workload's name, but nobody means that.
+                let is_path = id.as_str().starts_with('/') && !id.as_str().contains([':', '@']);
+                if is_path || !(id.as_str().contains('@') || mount_ids.overlaps(id, &mut steps_left)) {
+                    warn(format!(" in the mount \"{id}\": no mount can have that id; `shmwarden status` shows theirs"));
+                }
             }
-            let is_watched = |id: &Glob| self.scan.extra_mounts.iter().any(|path| id.matches(&path.to_string_lossy()));
-            let is_hosts = |id: &&Glob| id.as_str().starts_with('/') && !id.as_str().contains([':', '@']);
-            for id in rule.mount.0.iter().filter(is_hosts).filter(|id| !id.matches("/dev/shm") && !is_watched(id)) {
-                warn(format!(" in the mount \"{id}\": that is neither /dev/shm nor in scan.extra_mounts"));
-            }
-            for workload in
-                rule.workload.0.iter().filter(|name| name.as_str().ends_with(".*") && !name.as_str().starts_with('*'))
-            {
-                let start = workload.as_str().trim_end_matches(".*");
-                if !start.ends_with(|c: char| c.is_alphanumeric()) {
+            for workload in &rule.workload.0 {
+                let start = workload.as_str().strip_suffix(".*");
+                if let Some(start) = start.filter(|start| !start.ends_with(|c: char| c.is_alphanumeric() || c == '*')) {
                     warn(format!(
                         " of the workload \"{workload}\", unless its name has that dot. Did you mean \"{start}*\"?"
                     ));
                 }
+            }
+            if steps_left == 0 {
+                warnings.push(format!(
+                    "there are too many patterns to check that those from rule {} on can match",
+                    index + 1
+                ));
+                break;
             }
         }
         warnings
     }
 }
 
-/// Whether `earlier` matches every collected object that `later` does.
-fn includes(earlier: &Rule, later: &Rule, catalogue: &Catalogue, steps_left: &mut usize) -> bool {
-    fn covers<T>(wide: &AnyOf<T>, narrow: &AnyOf<T>, includes: impl Fn(&T, &T) -> bool) -> bool {
-        wide.is_empty()
-            || (!narrow.is_empty() && narrow.0.iter().all(|one| wide.0.iter().any(|wide| includes(wide, one))))
-    }
-    let globs = |wide: &AnyOf<Glob>, narrow| {
-        wide.0.iter().any(Glob::matches_everything) || covers(wide, narrow, |wide, one| wide.matches(one.as_str()))
+fn names(rule: &Rule, producer: &Producer) -> bool {
+    rule.producer.allows(|name| name.eq_ignore_ascii_case(&producer.name))
+}
+
+/// The first of the `earlier` rules, if between them they collect all that `rule` could keep of these producers.
+fn collected_first<'a>(rule: &Rule, earlier: &[Rule], producers: impl Iterator<Item = &'a Producer>) -> Option<usize> {
+    let is_wider = |(_, other): &(usize, &Rule)| {
+        other.action == Action::Collect
+            && other.pressure.map_or(0.0, |from| from.0) <= rule.pressure.map_or(0.0, |from| from.0)
+            && includes(&other.user, &rule.user, |wide, one| wide == one || (wide.uid.is_some() && wide.uid == one.uid))
+            && globs_include(&other.mount, &rule.mount)
+            && globs_include(&other.workload, &rule.workload)
     };
-    // The later rule's names may leave only producers that the earlier one names.
-    let mut others = catalogue.iter().filter(|producer| {
-        let is_named = |rule: &Rule| rule.producer.allows(|name| name.eq_ignore_ascii_case(&producer.name));
-        producer.collected == Collected::ByDefault && is_named(later) && !is_named(earlier)
-    });
-    let is_opted_in = !earlier.producer.is_empty()
-        || later
-            .producer
-            .0
-            .iter()
-            .all(|name| catalogue.named(name).is_ok_and(|one| one.collected == Collected::ByDefault));
-    globs(&earlier.name, &later.name)
-        && globs(&earlier.mount, &later.mount)
-        && globs(&earlier.workload, &later.workload)
-        && covers(&earlier.user, &later.user, |wide, one| wide == one || (wide.uid.is_some() && wide.uid == one.uid))
-        && earlier.pressure.map_or(0.0, |from| from.0) <= later.pressure.map_or(0.0, |from| from.0)
-        && is_opted_in
-        && (later.producer.is_empty() || covers(&earlier.producer, &later.producer, |a, b| a.eq_ignore_ascii_case(b)))
-        && !others.any(|producer| later.name.allows(|name| overlap(name, &producer.pattern, steps_left)))
-}
-
-fn may_match_collected(name: &Glob, rule: &Rule, catalogue: &Catalogue, steps_left: &mut usize) -> bool {
-    let named = catalogue.iter().filter(|one| rule.producer.allows(|name| name.eq_ignore_ascii_case(&one.name)));
-    let mut collected = named.filter(|producer| producer.collected != Collected::Never);
-    // System V segments are named after their keys.
-    collected
-        .any(|one| overlap(name, if one.pattern.is_empty() { "SYSV[0-9a-f]{8}" } else { &one.pattern }, steps_left))
-}
-
-/// Whether some name matches both. Errs toward yes.
-fn overlap(glob: &Glob, regex: &str, steps_left: &mut usize) -> bool {
-    const STEPS_TO_COMPILE: usize = 2000;
-    let mut search = || {
-        *steps_left = steps_left.checked_sub(STEPS_TO_COMPILE)?;
-        let mut builder = DFA::builder();
-        builder.configure(DFA::config().match_kind(MatchKind::All).minimum_cache_clear_count(Some(0)));
-        let dfa =
-            builder.syntax(syntax::Config::new().unicode(false).utf8(false)).build(&format!("(?:{regex})$")).ok()?;
-        let mut cache = dfa.create_cache();
-        let mut states =
-            HashSet::from_iter([dfa.start_state(&mut cache, &start::Config::new().anchored(Anchored::Yes)).ok()?]);
-        let mut step = |from: &HashSet<LazyStateID>, bytes: std::ops::RangeInclusive<u8>, cache: &mut Cache| {
-            *steps_left = steps_left.checked_sub(from.len() * bytes.len())?;
-            let pairs = from.iter().flat_map(|&state| bytes.clone().map(move |byte| (state, byte)));
-            let next = pairs.map(|(state, byte)| dfa.next_state(cache, state, byte).ok());
-            next.filter(|state| state.is_none_or(|state| !state.is_dead())).collect::<Option<HashSet<_>>>()
+    let wider = earlier.iter().enumerate().filter(is_wider);
+    let wider: Vec<_> = wider.map(|(index, other)| (index, other, globs_include(&other.name, &rule.name))).collect();
+    let mut first = None::<usize>;
+    for producer in producers {
+        let is_opted_in = |other: &Rule| producer.collected == Collected::ByDefault || !other.producer.is_empty();
+        let has_all_its_names = |other: &Rule| {
+            other
+                .name
+                .0
+                .iter()
+                .filter_map(|name| name.as_str().strip_suffix('*'))
+                .any(|start| producer.always_starts_with(start))
         };
-        let mut pattern = glob.as_str().bytes();
-        while let Some(byte) = pattern.next() {
-            match byte {
-                b'*' => {
-                    let mut new = states.clone();
-                    while !new.is_empty() {
-                        new = &step(&new, 0..=255, &mut cache)? - &states;
-                        states.extend(&new);
-                    }
-                }
-                // A class is taken for any one character.
-                b'?' | b'[' => {
-                    pattern.by_ref().take(if byte == b'[' { usize::MAX } else { 0 }).skip(1).find(|&byte| byte == b']');
-                    states = step(&states, 0..=255, &mut cache)?;
-                }
-                _ => states = step(&states, byte..=byte, &mut cache)?,
-            }
+        let mut collecting = wider.iter().filter(|(_, other, _)| names(other, producer) && is_opted_in(other));
+        match collecting.find(|(_, other, has_the_names)| *has_the_names || has_all_its_names(other)) {
+            Some(&(index, ..)) => first = Some(first.map_or(index, |first| first.min(index))),
+            None if producer.collected == Collected::ByDefault || !rule.producer.is_empty() => return None,
+            None => {}
         }
-        Some(states.into_iter().any(|state| dfa.next_eoi_state(&mut cache, state).is_ok_and(|end| end.is_match())))
-    };
-    search().unwrap_or(true)
+    }
+    first
+}
+
+fn includes<T>(wide: &AnyOf<T>, narrow: &AnyOf<T>, includes: impl Fn(&T, &T) -> bool) -> bool {
+    wide.is_empty() || (!narrow.is_empty() && narrow.0.iter().all(|one| wide.0.iter().any(|wide| includes(wide, one))))
+}
+
+fn globs_include(wide: &AnyOf<Glob>, narrow: &AnyOf<Glob>) -> bool {
+    wide.0.iter().any(Glob::matches_everything) || includes(wide, narrow, |wide, one| wide.matches(one.as_str()))
 }
 
 #[cfg(test)]
@@ -203,6 +180,12 @@ mod tests {
             ("", "name = 'torch_*'\nproducer = 'nccl'"),
             ("", "mount = '/run/shm'"),
             ("", "workload = 'vision/.*'"),
+            ("", "name = 'torch_[a-z]*'"),
+            ("", "mount = 'dev/shm'"),
+            ("", "mount = '.*'"),
+            ("", "mount = 'web:/dev/shm/torch_*'"),
+            ("name = 'torch_*'", "producer = 'torch'"),
+            ("producer = 'torch'\n[[gc.rules]]\naction = 'collect'\nproducer = 'nccl'", "producer = ['nccl', 'torch']"),
             ("producer = 'torch'", "producer = 'torch'\nuser = 7"),
             ("producer = 'torch'", "name = 'torch_12_*'"),
             ("name = 'torch_*'", "name = 'torch_12_*'"),
@@ -211,6 +194,14 @@ mod tests {
         ] {
             assert_eq!(protect(before, conditions).unwrap().len(), 1, "{before}; {conditions}");
         }
+    }
+
+    #[test]
+    fn a_dead_rule_is_found_behind_hundreds_of_live_ones() {
+        let rule = |name: &str| format!("[[gc.rules]]\naction = 'protect'\nname = '{name}'\n");
+        let live: String = (0..300).map(|number| rule(&format!("*_{number}_*"))).collect();
+        let warnings = Config::parse(&(live + &rule("torch_.*"))).unwrap().protect_warnings();
+        assert!(warnings.len() == 1 && warnings[0].starts_with("rule 301 protects nothing"), "{warnings:?}");
     }
 
     #[test]

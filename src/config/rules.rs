@@ -7,10 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{AnyOf, as_text, keywords};
 use super::{Config, GcMode, Glob, Ratio, Span, User, protect};
-use crate::analysis::producers::{Catalogue, Collected, Custodians, Producer};
+use crate::analysis::producers::{Catalogue, Collected, Custodians, MAX_REGEX_BYTES, Producer};
+use crate::model::Uid;
 
 const MOST_ENTRIES: usize = 1000;
+/// Every object is matched against every pattern of the rules.
+const MAX_GLOBS: usize = 1000;
+/// Of all producers' patterns together: as written, and compiled.
 const MAX_PATTERN_BYTES: usize = 64 << 10;
+const MAX_COMPILED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -39,6 +44,25 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Leaves only what concerns this user's objects. It keeps its place, since reasons go by that.
+    pub fn narrow_to(&mut self, uid: Uid) {
+        if !self.user.is_empty() && !self.user.0.iter().any(|user| user.uid.is_none_or(|own| own == uid)) {
+            let (producer, name, mount, workload, pressure, min_age) = Default::default();
+            *self = Self {
+                action: self.action,
+                user: AnyOf(vec![User::with_uid(Uid::MAX)]),
+                producer,
+                name,
+                mount,
+                workload,
+                pressure,
+                min_age,
+            };
+        } else {
+            self.user.0.retain(|user| user.uid.is_none_or(|own| own == uid));
+        }
+    }
+
     fn matches_everything(&self) -> bool {
         let patterns = [&self.name, &self.mount, &self.workload];
         self.producer.is_empty()
@@ -81,7 +105,7 @@ impl AddedProducer {
     }
 
     /// The key that is wrong, and how.
-    fn fault(&self, built_in: &Catalogue) -> Option<(&'static str, String)> {
+    fn fault(&self, built_in: &Catalogue, max_compiled_bytes: usize) -> Option<(&'static str, String)> {
         let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if self.name.is_empty() || self.name.len() > 40 || !self.name.chars().all(plain) {
             return Some(("name", "expected up to 40 letters, digits, dots and dashes".into()));
@@ -89,7 +113,17 @@ impl AddedProducer {
         if built_in.iter().any(|producer| producer.name.eq_ignore_ascii_case(&self.name)) {
             return Some(("name", format!("\"{}\" is a built-in producer; choose another name", self.name)));
         }
-        let regex = match Producer::compile(&self.pattern) {
+        // Folding the case of one Unicode class takes 30 ms.
+        let flags: String = self
+            .pattern
+            .split("(?")
+            .skip(1)
+            .flat_map(|group| group.chars().take_while(char::is_ascii_lowercase))
+            .collect();
+        if flags.contains('u') && flags.contains('i') {
+            return Some(("pattern", "the flags u and i cannot be used together; leave out u".into()));
+        }
+        let regex = match Producer::compile(&self.pattern, max_compiled_bytes) {
             Ok(regex) => regex,
             Err(error) => {
                 let last_line =
@@ -137,9 +171,24 @@ impl Config {
         if self.producers.iter().map(|producer| producer.pattern.len()).sum::<usize>() > MAX_PATTERN_BYTES {
             return Some(("producers".into(), "expected at most 64 KiB of patterns in all".into()));
         }
+        if self
+            .gc
+            .rules
+            .iter()
+            .map(|rule| rule.name.0.len() + rule.mount.0.len() + rule.workload.0.len())
+            .sum::<usize>()
+            > MAX_GLOBS
+        {
+            return Some((
+                "gc.rules".into(),
+                format!("expected at most {MAX_GLOBS} names, mounts and workloads in all"),
+            ));
+        }
         let built_in = Catalogue::new([]);
         for (index, producer) in self.producers.iter().enumerate() {
-            if let Some((key, message)) = producer.fault(&built_in) {
+            if let Some((key, message)) =
+                producer.fault(&built_in, MAX_REGEX_BYTES.min(MAX_COMPILED_BYTES / self.producers.len()))
+            {
                 return Some((format!("producers[{index}].{key}"), message));
             }
         }
@@ -167,9 +216,8 @@ impl Config {
         }
         warnings.extend(self.protect_warnings());
         for added in &self.producers {
-            let regex = Producer::compile(&added.pattern);
-            let matches = |name: &str| regex.as_ref().is_ok_and(|regex| regex.is_match(name.as_bytes()));
-            if ["torch_model.pt", "imagenet", "x"].into_iter().any(matches) {
+            let producer = added.to_producer();
+            if ["torch_model.pt", "imagenet", "x"].iter().any(|name| producer.makes(name.as_bytes())) {
                 warnings.push(format!(
                     "the pattern of producer \"{}\" matches everything or nearly, so it claims users' data",
                     added.name

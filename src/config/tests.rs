@@ -156,3 +156,23 @@ fn a_rule_or_producer_that_matches_everything_gets_a_warning() {
     assert!(warnings("[[producers]]\nname = 'all'\npattern = '.*'")[0].contains("matches everything"));
     assert_eq!(warnings("[[gc.rules]]\naction = 'collect'\nname = 'torch_*'"), [""; 0]);
 }
+
+#[test]
+fn patterns_that_would_cost_too_much_are_refused_and_one_large_one_is_not() {
+    let producers = |count: usize, pattern: &str| {
+        String::from_iter(
+            (0..count).map(|number| format!("[[producers]]\nname = 'p{number}'\npattern = '{pattern}'\n")),
+        )
+    };
+    let rule = |names: &str| format!("[[gc.rules]]\naction = 'protect'\nname = [{names}]");
+    for (config, cause) in [
+        (producers(1000, r"f_(\w{1,64}_){1,16}"), "size limit"),
+        (producers(1000, &"x".repeat(100)), "64 KiB of patterns"),
+        (producers(1, r"(?iu)[\w\W]"), "flags u and i"),
+        (rule(&"'a',".repeat(1001)), "at most 1000 names"),
+        (rule(&format!("'{}'", "*a".repeat(9))), "8 stars"),
+    ] {
+        assert!(Config::parse(&config).is_err_and(|fault| fault.to_string().contains(cause)), "{cause}");
+    }
+    assert!(Config::parse(&producers(1, r"(?u)feeder_\w{8}")).is_ok());
+}

@@ -200,6 +200,10 @@ impl fmt::Display for ListenAddress {
 
 as_text!(ListenAddress, "an address such as \"127.0.0.1:10746\"");
 
+/// No name is longer, and matching slows with each star.
+const MAX_GLOB_BYTES: usize = 512;
+const MAX_STARS: usize = 8;
+
 /// A shell pattern that must match the whole text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Glob(glob::Pattern);
@@ -231,6 +235,9 @@ impl FromStr for Glob {
         if text.is_empty() {
             return Err("expected a name or a pattern such as \"torch_*\", not an empty string".into());
         }
+        if text.len() > MAX_GLOB_BYTES || text.matches('*').count() > MAX_STARS {
+            return Err(format!("expected a pattern of at most {MAX_GLOB_BYTES} bytes and {MAX_STARS} stars"));
+        }
         glob::Pattern::new(text).map(Self).map_err(|error| format!("\"{text}\" is no shell pattern: {}", error.msg))
     }
 }
@@ -252,6 +259,10 @@ pub struct User {
 }
 
 impl User {
+    pub fn with_uid(uid: Uid) -> Self {
+        Self { written: uid.to_string(), uid: Some(uid) }
+    }
+
     /// `None` when neither side could be translated.
     pub fn is(&self, uid: Uid, name: Option<&str>) -> Option<bool> {
         self.uid.map(|own| own == uid).or_else(|| Some(name? == self.written))

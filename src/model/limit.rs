@@ -33,11 +33,11 @@ impl Usage {
     /// For descriptors: whether the limit was set to forbid new ones, as OpenSSH's sandbox does,
     /// and was not filled. The kernel does not record which came first, so this goes by the numbers.
     pub fn is_lowered_fd_limit(self) -> bool {
-        // A few more than the limit can be open in a job that filled it: those inherited with high numbers.
-        let far_above = self.used > self.limit.saturating_add(self.limit / 4);
-        // People choose 32, 50 or 65,535. A limit such as 43 is a count of what was open.
-        let chosen = self.limit.is_multiple_of(8) || self.limit.is_multiple_of(10) || self.limit >= 255;
-        self.limit < Self::MIN_USABLE_FDS || far_above || (self.is_at_fd_limit() && !chosen)
+        // People choose 32, 50, 75, 127 or 65,535. A limit such as 43 is a count of what was open.
+        let is_round = [8, 10, 25].into_iter().any(|unit| self.limit.is_multiple_of(unit));
+        let chosen = is_round || self.limit >= 255 || (self.limit + 1).is_power_of_two();
+        // Opening files never takes a process past its limit.
+        self.limit < Self::MIN_USABLE_FDS || self.used > self.limit || (self.is_at_fd_limit() && !chosen)
     }
 
     /// No job runs under a lower limit on descriptors. POSIX promises 20.

@@ -90,7 +90,8 @@ print(json.loads(ask(b'{"ask":"condition"}\n'))['gc_mode'], flush=True)"#;
 #[test]
 fn no_request_tells_one_user_of_anothers_processes_or_objects() {
     sandbox::run_as_root(|| {
-        let _agent = Agent::start(EAGER);
+        let _agent =
+            Agent::start(&format!("{EAGER}[[gc.rules]]\naction = 'protect'\nuser = 1001\nworkload = 'secretive'"));
         let script =
             format!("rename_self('secretive'); create(f'torch_{{os.getpid()}}_1_1', 10_000){FILL_DESCRIPTORS}");
         let owner = Job::python_under(as_user(1001), &script);
@@ -98,7 +99,7 @@ fn no_request_tells_one_user_of_anothers_processes_or_objects() {
         // It claims to be the owner, which counts for nothing.
         let ask_all = r#"
 pause()
-for kind in 'condition', 'outlooks', 'histories', 'incidents', 'object_history':
+for kind in 'condition', 'outlooks', 'histories', 'incidents', 'object_history', 'policy':
     request = {'ask': kind, 'uid': 1001, 'pid_namespace': os.stat('/proc/self/ns/pid').st_ino}
     answer = ask(json.dumps(request).encode() + b'\n')
     assert answer.endswith('\n')
@@ -107,11 +108,11 @@ for kind in 'condition', 'outlooks', 'histories', 'incidents', 'object_history':
         let telling = |uid| {
             let mut job = client(uid, ask_all);
             job.resume();
-            [(); 5].map(|()| job.line()).map(|answer| marks.iter().any(|mark: &String| answer.contains(mark)))
+            [(); 6].map(|()| job.line()).map(|answer| marks.iter().any(|mark: &String| answer.contains(mark)))
         };
-        eventually("the owner is told", || (telling(1001) == [false, true, true, true, true]).then_some(()));
-        assert_eq!(telling(0), [false, true, true, true, true]);
-        assert_eq!(telling(1002), [false; 5]);
+        eventually("the owner is told", || (telling(1001) == [false, true, true, true, true, true]).then_some(()));
+        assert_eq!(telling(0), [false, true, true, true, true, true]);
+        assert_eq!(telling(1002), [false; 6]);
     });
 }
 

@@ -34,7 +34,10 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a 
         }
         Request::Policy => {
             let config = shared.config();
-            let policy = Config { gc: config.gc.clone(), producers: config.producers.clone(), ..Config::default() };
+            let mut policy = Config { gc: config.gc.clone(), producers: config.producers.clone(), ..Config::default() };
+            if viewer != ROOT {
+                policy.gc.rules.iter_mut().for_each(|rule| rule.narrow_to(viewer));
+            }
             encoded(toml::to_string(&policy).into_iter())
         }
     }

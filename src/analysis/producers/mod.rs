@@ -27,8 +27,9 @@ pub enum Collected {
 /// The kernel's `PID_MAX_LIMIT`.
 const MAX_PID: Pid = 4_194_304;
 
-/// A name has at most 255 bytes, so a pattern that needs more than this matches no more of them.
-const MAX_REGEX_BYTES: usize = 64 << 10;
+/// What one compiled pattern may take, and its cache of states besides. Past the second it only matches more slowly.
+pub const MAX_REGEX_BYTES: usize = 1 << 20;
+const MAX_REGEX_CACHE_BYTES: usize = 32 << 10;
 
 pub const TORCH_MANAGER: &str = "torch_shm_manager";
 pub const TORCH_LIBRARY: &str = "libc10";
@@ -105,17 +106,27 @@ impl Producer {
         Self { name: name.into(), pattern: pattern.into(), mode: 0o600, ..Self::default() }
     }
 
-    pub fn compile(pattern: &str) -> Result<Regex, regex::Error> {
+    pub fn compile(pattern: &str, max_bytes: usize) -> Result<Regex, regex::Error> {
+        let build = |pattern: &str| {
+            RegexBuilder::new(pattern)
+                .unicode(false)
+                .size_limit(max_bytes)
+                .dfa_size_limit(MAX_REGEX_CACHE_BYTES)
+                .build()
+        };
         // Compiled alone first, so that a stray bracket cannot escape the anchors.
-        let build = |pattern: &str| RegexBuilder::new(pattern).unicode(false).size_limit(MAX_REGEX_BYTES).build();
         build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")))
     }
 
     fn regex(&self) -> Option<&Regex> {
-        self.regex.get_or_init(|| Self::compile(&self.pattern).ok()).as_ref()
+        self.regex.get_or_init(|| Self::compile(&self.pattern, MAX_REGEX_BYTES).ok()).as_ref()
     }
 
-    fn makes(&self, name: &[u8]) -> bool {
+    pub fn always_starts_with(&self, text: &str) -> bool {
+        self.prefix.starts_with(text)
+    }
+
+    pub fn makes(&self, name: &[u8]) -> bool {
         // Most names differ in their first byte, and a call to memcmp for each producer was a third of a scan.
         !self.pattern.is_empty()
             && self.prefix.bytes().zip(name).all(|(expected, &byte)| expected == byte)

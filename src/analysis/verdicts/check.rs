@@ -116,9 +116,11 @@ impl<'a> OrphanCheck<'a> {
             workload: self.workload(object, record).filter(|_| !record.is_shared).map(|workload| &**workload),
             pressure: self.pressures.get(&object.id.device).copied().unwrap_or(0.0),
         };
-        let (decision, without_pressure) =
-            (self.policy.decide(&subject), self.policy.decide(&Subject { pressure: 0.0, ..subject }));
+        let decision = self.policy.decide(&subject);
         if self.history.by_agent {
+            let may_be_pressed = subject.pressure >= self.policy.lowest_pressure();
+            let without_pressure =
+                if may_be_pressed { self.policy.decide(&Subject { pressure: 0.0, ..subject }) } else { decision };
             let min_age = match (decision, without_pressure) {
                 (Decision::NotCovered, _) => Duration::ZERO,
                 (Decision::Collect { .. }, Decision::Collect { min_age, .. }) => min_age,

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use super::overview::{ForecastEntry, LimitEntry, MountEntry, OrphansEntry, Overview, VerdictEntry, WorkloadEntry};
+use crate::agent::client;
 use crate::cli::output::{self, DANGER, QUIET, WARNING};
 use crate::cli::sight;
 use crate::cli::table::Column::{Left, Right};
@@ -171,7 +172,8 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
     let commands = overview.agent.iter().flat_map(|agent| &agent.privilege_command);
     notes.extend(commands.map(|command| format!("Under systemd, run: {command}")));
     output::write_lines(out, notes)?;
-    let agent = overview.agent.as_ref().map_or("No agent is running, so there are no forecasts.".into(), |agent| {
+    let absent = if client::is_silent() { "The agent does not answer" } else { "No agent is running" };
+    let agent = overview.agent.as_ref().map_or(format!("{absent}, so there are no forecasts."), |agent| {
         format!("The agent reads through {} ({}); gc.mode is {}.", agent.probe, agent.probe_reason, agent.gc_mode)
     });
     let (probe, reason) = (overview.probe.kind.as_str(), &overview.probe.reason);

@@ -162,7 +162,7 @@ pub(super) struct Index {
     pub finder: Regex,
     /// By their first byte, and then in the order of the table.
     pub triggers: Vec<Vec<Trigger>>,
-    pub errnos: Vec<Spelling>,
+    pub errnos: Vec<Vec<Spelling>>,
 }
 
 pub fn table() -> &'static [Message] {
@@ -191,5 +191,8 @@ pub(super) static INDEX: LazyLock<Index> = LazyLock::new(|| {
             triggers[usize::from(words.as_bytes()[0])].push(Trigger { words: words.into(), message, pattern });
         }
     }
-    Index { finder: compile(&Vec::from_iter(all_words).join("|")), triggers, errnos }
+    let mut by_first_byte: Vec<Vec<Spelling>> = std::iter::repeat_with(Vec::new).take(128).collect();
+    let finder = compile(&Vec::from_iter(all_words).join("|"));
+    errnos.into_iter().for_each(|spelling| by_first_byte[usize::from(spelling.text.as_bytes()[0])].push(spelling));
+    Index { finder, triggers, errnos: by_first_byte }
 });

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::errno::{Errno, Spelling};
+use super::errno::Errno;
 use super::messages::{INDEX, Message, PathKind, Role, Trigger, compile};
 use super::window::Window;
 use super::{Log, Sighting};
@@ -183,8 +183,7 @@ impl Text<'_> {
     fn errno_within(&self, range: Range<usize>) -> Option<(Errno, usize)> {
         let first_in = |range: Range<usize>| {
             (range.start..range.end.min(self.dense.len())).find_map(|at| {
-                let starts_here = |spelling: &&Spelling| spelling.text.as_bytes()[0] == self.dense[at];
-                INDEX.errnos.iter().filter(starts_here).find_map(|spelling| {
+                INDEX.errnos[usize::from(self.dense[at])].iter().find_map(|spelling| {
                     let end = at + spelling.text.len();
                     let whole =
                         || spelling.text.len() >= SHORT_WORDS || self.is_word_edge(at) && self.is_word_edge(end);

@@ -55,7 +55,8 @@ impl Settings {
             headers: headers(&http.headers.0).map_err(within("http_server_config"))?,
             rate_limit: RateLimit::configured(&rate_limit).map_err(within("rate_limit"))?,
         };
-        if settings.protections().is_empty() && settings.headers.is_empty() && settings.rate_limit.is_none() {
+        let sets_something = !settings.headers.is_empty() || settings.rate_limit.is_some() || http.http2.is_some();
+        if settings.protections().is_empty() && !sets_something {
             return Err("it is empty, or turns nothing on; for plain HTTP without a password, leave out \
                         --web.config.file"
                 .into());

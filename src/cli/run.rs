@@ -8,6 +8,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use report_file::ReportFile;
 
@@ -64,7 +65,7 @@ pub fn run(args: Args) -> Outcome {
             "{client} runs the job elsewhere, so only its output is read. For measurements, have {client} start `shmwarden run`."
         ));
     }
-    let user = User { args: &args, files, elsewhere };
+    let user = User { args: &args, files, elsewhere, gc_min_age: config.gc.min_age.0 };
     let plan = Plan {
         read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
         watch: &|context| observe::watch(context, config.catalogue(), &user),
@@ -95,6 +96,7 @@ struct User<'a> {
     files: Vec<ReportFile>,
     /// Where the job really runs, if not here.
     elsewhere: Option<Place>,
+    gc_min_age: Duration,
 }
 
 impl User<'_> {
@@ -119,6 +121,7 @@ impl Client for User<'_> {
         if let Some(place) = self.elsewhere.clone() {
             *measured = Measured { place_is_given: place != Place::Unknown, place, ..Measured::default() };
         }
+        measured.gc_min_age = Some(self.gc_min_age);
         self.args.place.apply(measured);
     }
 

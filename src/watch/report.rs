@@ -20,6 +20,8 @@ pub struct Report {
     pub watched_throughout: bool,
     /// The job printed faster than the watcher could read, so an error may have been missed.
     pub output_skipped: bool,
+    /// `stdout` and `stderr`, if reading them would have changed them for the job or was not wanted.
+    pub unread_output: Vec<&'static str>,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
     /// The limits that the job came near, in the order of their warnings.
@@ -56,6 +58,7 @@ impl Report {
             duration_seconds: None,
             watched_throughout: false,
             output_skipped: false,
+            unread_output: Vec::new(),
             diagnosis: Diagnosis::default(),
             warnings: Vec::new(),
             peaks: Peaks::default(),

@@ -99,3 +99,19 @@ fn the_job_is_not_measured_before_it_has_replaced_the_supervisors_copy() {
         assert!(said.contains("in sleep (pid") && !said.contains("in shmwarden (pid"), "{said}");
     });
 }
+
+#[test]
+fn the_advised_gc_goes_by_the_configured_age() {
+    sandbox::run(|| {
+        sh("leave /dev/shm/torch_812_16; sleep 1.1");
+        let error =
+            "RuntimeError: unable to open shared memory object </torch_812_16> in read-write mode: File exists (17)";
+        for (min_age, is_shortened) in [("1h", true), ("1s", false)] {
+            std::fs::write(scratch("config.toml"), format!("[gc]\nmin_age = '{min_age}'")).unwrap();
+            let flags = ["run", "--config", "config.toml", "--report", "report.json", "--"];
+            let run = Run::of(shmwarden(&flags).args(["sh", "-c", "echo \"$0\" >&2; exit 1", error]));
+            assert!(run.said.contains("gc --apply"));
+            assert_eq!(run.said.contains("--min-age 0s"), is_shortened);
+        }
+    });
+}

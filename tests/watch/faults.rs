@@ -1,5 +1,6 @@
 //! Whatever happens to a helper of `run`, the job goes on.
 
+use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
@@ -16,7 +17,7 @@ print('finished', flush=True)
 sys.exit(5)";
 
 fn talker(steps: u32) -> Job {
-    let job = Job::start(watched_python(TALKER).env("STEPS", steps.to_string()).stderr(Stdio::null()));
+    let job = Job::start(watched_python(TALKER).env("STEPS", steps.to_string()).stderr(Stdio::null()).process_group(0));
     job.expect("paused");
     job
 }
@@ -35,9 +36,9 @@ fn finish(job: &mut Job) {
 #[test]
 fn the_job_outlives_every_helper() {
     sandbox::run(|| {
-        let mut job = talker(7);
-        for name in ["output-relay", "shmwarden-watch", "output-relay", "signal-monitor", "job-parent", "output-relay"]
-        {
+        let mut job = talker(8);
+        let relay = "output-relay";
+        for name in [relay, "shmwarden-watch", relay, "signal-monitor", "group-monitor", "job-parent", relay] {
             kill_part(&job, name);
             job.step();
         }
@@ -90,5 +91,24 @@ fn a_job_that_cannot_be_watched_still_runs() {
             let said = std::fs::read_to_string(scratch("said")).unwrap();
             assert!(said.contains("runs unwatched"), "{said}");
         }
+    });
+}
+
+#[test]
+fn a_dead_group_monitor_does_not_cost_the_job_its_workers() {
+    sandbox::run(|| {
+        let script = "
+if os.fork() == 0:
+    while not os.path.exists('ended'): libc.usleep(10000)
+    open('alive', 'w')
+else:
+    pause()";
+        let mut job = Job::start(watched_python(script).current_dir(scratch("")).process_group(0));
+        job.expect("paused");
+        kill_part(&job, "group-monitor");
+        job.resume();
+        assert!(job.wait().success());
+        std::fs::write(scratch("ended"), "").unwrap();
+        eventually("the worker goes on", || scratch("alive").exists().then_some(()));
     });
 }

@@ -21,7 +21,18 @@ def start(code, wrapper=(), **options):
     for name in os.listdir():
         os.unlink(name)
     command = [*wrapper, *os.environ["RUN"].split(), sys.executable, "-uc", os.environ["PRELUDE"] + code]
-    return subprocess.Popen(command, preexec_fn=os.setpgrp, **options)
+    return subprocess.Popen(command, **{"preexec_fn": os.setpgrp, **options})
+
+
+def control_terminal():
+    """As `preexec_fn`, starts a session that has standard error as its controlling terminal."""
+    os.setsid()
+    fcntl.ioctl(2, termios.TIOCSCTTY, 0)
+
+
+def keep_report():
+    """Has `run` write its report where the test reads it."""
+    os.environ["RUN"] = os.environ["RUN"].replace("run --", "run --report ../report.json --")
 
 
 def until(check):

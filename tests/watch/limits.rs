@@ -12,24 +12,25 @@ fn a_job_that_uses_its_whole_process_limit_passes() {
         stdout_of(&mut shmwarden_as(1000, &["--version"]));
         // The kernel counts a user's processes on the whole machine, so the uid is one that nothing else has.
         let uid = fastrand::u32(1 << 20..1 << 30);
+        // Processes, the soft limit, and the hard one where it is higher.
         let printed = same_as_alone(&format!(
-            r#"for pair in 4:4 4:5 4:6 4:7 4:8 60:60 4:300; do
+            r#"for pair in 4:4 4:5 4:6 4:7 4:8 60:60 252:256 4:1024 4:2048 4:4:12 60:60:100; do
                 prlimit --nproc=${{pair#*:}} setpriv --reuid={uid} --regid={uid} --clear-groups \
                     ${{RUN:+./shmwarden run --}} $PYTHON -c "
 import os, sys
 reader, writer = os.pipe()
-for _ in range(${{pair%:*}} - 1):
+for _ in range(${{pair%%:*}} - 1):
     if os.fork() == 0:
         os.close(writer)
         os._exit(len(os.read(reader, 1)))
 os.close(writer)
-print(sum(os.wait()[1] for _ in range(${{pair%:*}} - 1)), end=' ')"
+print(sum(os.wait()[1] for _ in range(${{pair%%:*}} - 1)), end=' ')"
             done 2>said"#
         ));
-        assert_eq!(printed, "0 ".repeat(7));
+        assert_eq!(printed, "0 ".repeat(11));
         let said = said();
-        assert_eq!(said.matches("shmwarden: the job runs unwatched: its process limit (ulimit -u)").count(), 6);
-        assert_eq!(said.matches("shmwarden: the job succeeded").count(), 1, "{said}");
+        assert_eq!(said.matches("shmwarden: the job runs unwatched: its process limit (ulimit -u)").count(), 8);
+        assert_eq!(said.matches("shmwarden: the job succeeded").count(), 3, "{said}");
     });
 }
 

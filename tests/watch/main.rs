@@ -7,6 +7,8 @@ mod support;
 
 mod blame;
 mod faults;
+mod groups;
+mod inherited;
 mod launchers;
 mod limits;
 mod memory;

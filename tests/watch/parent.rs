@@ -28,7 +28,7 @@ for code, before in [('set_parent_death_signal(SIGKILL)', ''), ('set_parent_deat
 fn a_job_that_outlives_its_launcher_sees_a_new_parent_and_still_gets_signals() {
     sandbox::run(|| {
         let script = "
-os.environ['RUN'] = os.environ['RUN'].replace('run --', 'run --report ../report.json --')
+keep_report()
 kill_launcher('''
 pthread_sigmask(SIG_BLOCK, [SIGTERM])
 parent = os.getppid()

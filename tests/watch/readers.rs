@@ -43,19 +43,22 @@ for kind in ['pipe', 'socket', 'terminal']:
 }
 
 #[test]
-fn sigkill_to_every_process_loses_no_line_of_a_stalled_pipe() {
+fn sigkill_to_every_process_loses_no_line_of_a_stalled_pipe_or_socket() {
     sandbox::run(|| {
         let printed = launched_same_as_alone(
             "
-job = start('flood()', stdout=subprocess.PIPE)
-wait_until_blocked()
-until(lambda: unread(job.stdout) >= lines_written() * len(LINE))
-everyone = [job.pid, *descendants(job.pid)]
-subprocess.run(['kill', '-STOP', *map(str, everyone)])
-subprocess.run(['kill', '-KILL', *map(str, everyone)])
-print(job.stdout.read().count(LINE) - lines_written() in (0, 1))",
+for kind, before in [('pipe', ''), ('pipe', 'fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 18);'), ('socket', '')]:
+    reader, writer = channel(kind)
+    job = start(before + 'flood()', stdout=writer)
+    os.close(writer)
+    wait_until_blocked()
+    until(lambda: unread(reader) >= lines_written() * len(LINE))
+    everyone = [job.pid, *descendants(job.pid)]
+    subprocess.run(['kill', '-STOP', *map(str, everyone)])
+    subprocess.run(['kill', '-KILL', *map(str, everyone)])
+    print(read_to_end(reader).count(LINE) - lines_written() in (0, 1))",
         );
-        assert_eq!(printed, "True\n");
+        assert_eq!(printed, "True\n".repeat(3));
     });
 }
 
@@ -90,7 +93,7 @@ fn an_error_is_explained_although_the_reader_has_stalled() {
     sandbox::run(|| {
         let printed = launched_same_as_alone(
             "
-os.environ['RUN'] = os.environ['RUN'].replace('run --', 'run --report ../report.json --')
+keep_report()
 job = start('''
 import threading
 threading.Thread(target=flood).start()
@@ -158,22 +161,20 @@ with open('../fifo') as reader:
 fn writes_to_a_named_pipe_fail_only_while_it_has_no_reader() {
     sandbox::run(|| {
         let script = r#"
-print(leave_named_pipe('signal(SIGPIPE, SIG_DFL); flood()').wait(60))
 job = leave_named_pipe('''
-def can_write(line):
-    try:
-        return os.write(1, line)
-    except BrokenPipeError:
-        return False
-until(lambda: not can_write(LINE))
-post('refused')
-fetch('back')
-until(lambda: can_write(b'last'))''')
+fetch('left')
+try:
+    os.write(1, LINE)
+except BrokenPipeError:
+    post('refused')
+    fetch('back')
+    print('last')''')
+post('left')
 fetch('refused')
 with open('../fifo') as reader:
     post('back')
-    print(reader.read().split()[-1], job.wait(60))"#;
-        assert_eq!(launched_same_as_alone(&[LEAVE_NAMED_PIPE, script].concat()), "-13\nlast 0\n");
+    print(reader.read(), job.wait(60))"#;
+        assert_eq!(launched_same_as_alone(&[LEAVE_NAMED_PIPE, script].concat()), "last\n 0\n");
     });
 }
 
@@ -188,5 +189,57 @@ post('seen')
 print(job.wait(60))"#,
         );
         assert_eq!(printed, "b'ready'\n0\n");
+    });
+}
+
+#[test]
+fn a_job_that_exits_by_itself_ends_and_is_explained_although_its_terminal_has_stalled() {
+    sandbox::run(|| {
+        let printed = launched_same_as_alone(
+            "
+keep_report()
+for leader, status in [(os.setsid, 0), (control_terminal, 124)]:
+    reader, writer = channel('terminal')
+    job = start(f'''
+import threading
+os.write(2, b'RuntimeError: received 0 items of ancdata' + LINE[-1:])
+threading.Thread(target=flood).start()
+fetch('go')
+os._exit({status})''', preexec_fn=leader, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer)
+    os.close(writer)
+    wait_until_blocked()
+    post('go')
+    print(job.wait(60), read_to_end(reader).count(LINE[:-1]) >= lines_written())",
+        );
+        assert_eq!(printed, "0 True\n124 True\n");
+        assert_eq!(crate::read_report()["findings"][0]["cause"], "fd_limit");
+    });
+}
+
+#[test]
+fn output_that_does_not_block_fails_when_its_reader_has_stalled() {
+    sandbox::run(|| {
+        let printed = launched_same_as_alone(
+            "
+for kind in ['pipe', 'socket', 'terminal']:
+    reader, writer = channel(kind)
+    os.set_blocking(writer, False)
+    print(start('try: flood()\\nexcept BlockingIOError: sys.exit(5)', stdout=writer).wait(60))",
+        );
+        assert_eq!(printed, "5\n".repeat(3));
+    });
+}
+
+#[test]
+fn a_pipe_has_the_size_that_the_launcher_or_the_job_gave_it() {
+    sandbox::run(|| {
+        let printed = launched_same_as_alone(
+            "
+job = start('print(fcntl.fcntl(1, fcntl.F_GETPIPE_SZ))', stdout=subprocess.PIPE, pipesize=1 << 18)
+print(int(job.communicate()[0]))
+job = start('fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 20); os.write(1, bytes(10 ** 6))', stdout=subprocess.PIPE)
+print(job.wait(60), unread(job.stdout), fcntl.fcntl(job.stdout, fcntl.F_GETPIPE_SZ))",
+        );
+        assert_eq!(printed, "262144\n0 1000000 1048576\n");
     });
 }

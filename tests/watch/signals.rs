@@ -6,7 +6,7 @@ use nix::sys::signal::Signal::{self, *};
 
 use crate::support::job::container;
 use crate::support::{Job, eventually, sandbox};
-use crate::{BINARY, PYTHON, part_of, same_as_alone, send, state_of, watched_python};
+use crate::{BINARY, PYTHON, launched_same_as_alone, part_of, same_as_alone, send, state_of, watched_python};
 
 /// Prints the number of each signal as it arrives.
 const ECHO_SIGNALS: &str = "
@@ -62,10 +62,14 @@ fn a_signal_to_the_process_group_is_not_doubled() {
 fn a_signal_to_each_process_in_turn_is_not_doubled() {
     sandbox::run(|| {
         let job = echoing_job("");
-        let parts = ["python3", "shmwarden-watch", "output-relay", "job-parent", "signal-monitor"]
-            .map(|name| part_of(&job, name));
-        parts.into_iter().chain([job.pid() as i32]).for_each(|pid| send(pid, SIGTERM));
-        expect_once(&job, SIGTERM);
+        let mut everyone = vec![job.pid() as i32];
+        let parts = ["shmwarden-watch", "job-parent", "python3", "signal-monitor", "group-monitor", "output-relay"];
+        everyone.extend(parts.map(|name| part_of(&job, name)));
+        for _ in ["as systemd does", "children first"] {
+            everyone.iter().for_each(|&pid| send(pid, SIGTERM));
+            expect_once(&job, SIGTERM);
+            everyone.reverse();
+        }
     });
 }
 
@@ -118,5 +122,24 @@ time.sleep(600)";
         job.expect("reaped");
         send(job.child_pid() as i32, SIGTERM);
         assert_eq!(job.wait().code(), Some(143));
+    });
+}
+
+#[test]
+fn a_handler_runs_before_a_sigkill_that_follows_soon() {
+    sandbox::run(|| {
+        // A loaded machine may not run the handler in time, with or without `run`, so one success counts.
+        let printed = launched_same_as_alone(
+            "
+def is_handled(send):
+    job = start('signal(SIGTERM, lambda *_: print(\"saved\")); print(); time.sleep(600)', stdout=subprocess.PIPE)
+    job.stdout.readline()
+    send(job.pid, SIGTERM)
+    time.sleep(0.03)
+    send(job.pid, SIGKILL)
+    return b'saved' in job.communicate()[0]
+print(until(lambda: is_handled(os.kill)), until(lambda: is_handled(os.killpg)))",
+        );
+        assert_eq!(printed, "True True\n");
     });
 }

@@ -161,3 +161,46 @@ fn death_by_a_signal_stays_death_by_that_signal() {
         }
     });
 }
+
+#[test]
+fn the_job_reads_from_a_socket_or_pipe_that_is_its_output_and_the_report_says_it_was_not_read() {
+    sandbox::run(|| {
+        let printed = crate::launched_same_as_alone(
+            r#"
+keep_report()
+server = socket.create_server(('127.0.0.1', 0))
+tcp = socket.create_connection(server.getsockname()).detach(), server.accept()[0].detach()
+both = channel('read-write pipe')[1]
+for ours, theirs in [tcp, channel('socket'), (both, both)]:
+    os.write(ours, b'abc')
+    with open('../said', 'w+') as said:
+        print(start('sys.exit(len(os.read(1, 9)))', stdin=subprocess.DEVNULL, stdout=theirs, stderr=said).wait(60))"#,
+        );
+        assert_eq!(printed, "3\n".repeat(3));
+        assert_eq!(crate::read_report()["unread_output"], serde_json::json!(["stdout"]));
+        assert!(crate::said().contains("The job's stdout was not read"), "{}", crate::said());
+    });
+}
+
+#[test]
+fn the_job_reads_from_the_terminal_that_is_its_standard_error() {
+    sandbox::run(|| {
+        // The count is that of the terminal's echoes.
+        let printed = crate::launched_same_as_alone(
+            r#"
+read = 'post("ready"); print(b"".join(iter(lambda: os.read(2, 99), b"")))'
+poll = 'post("ready"); import select; select.select([2], [], []); print(os.read(2, 99))'
+raw = 'import tty; tty.setcbreak(2); real = open("/dev/tty"); until(lambda: not termios.tcgetattr(real)[3] & termios.ECHO);'
+for leader, is_input, code, typed in [(os.setsid, False, read, b'yes\n\x04'), (os.setsid, True, read, b'yes\n\x04'),
+                                      (control_terminal, False, read, b'yes\n\x04'), (os.setsid, False, poll, b'yes\n'),
+                                      (control_terminal, False, raw + poll, b'q')]:
+    master, terminal = pty.openpty()
+    job = start(code, preexec_fn=leader, stdin=terminal if is_input else subprocess.DEVNULL, stderr=terminal)
+    os.close(terminal)
+    fetch('ready')
+    os.write(master, typed)
+    print(job.wait(60), read_to_end(master).count(b'yes'))"#,
+        );
+        assert_eq!(printed, "b'yes\\n'\n0 1\n".repeat(4) + "b'q'\n0 0\n");
+    });
+}

@@ -158,3 +158,32 @@ fn what_is_typed_ahead_is_left_for_the_shell() {
         terminal.wait_for("\n42\n");
     });
 }
+
+#[test]
+fn the_rest_of_a_pipeline_keeps_the_terminal() {
+    in_terminal("", "", |terminal| {
+        terminal.wait_for("succeeded");
+        let pager = "read a; echo job is $a; read b </dev/tty; echo got $b; cat";
+        terminal.enter(&format!("clear; shmwarden run -- sh -c 'echo up; exec sleep 600' | sh -c '{pager}'"));
+        terminal.wait_for("job is up");
+        terminal.enter("keys");
+        terminal.wait_for("got keys");
+        terminal.press(&["C-c"]);
+        terminal.wait_for("ended by SIGINT");
+    });
+}
+
+#[test]
+fn ctrl_z_stops_a_whole_pipeline_whose_job_makes_a_process_group() {
+    in_terminal("", "", |terminal| {
+        terminal.wait_for("succeeded");
+        terminal.enter("clear; shmwarden run -- timeout 600 sh -c 'echo up $((6 * 7)); exec sleep 600' | cat");
+        terminal.wait_for("up 42");
+        terminal.press(&["C-z"]);
+        terminal.wait_for("Stopped");
+        terminal.wait_for_prompt();
+        terminal.enter("kill %1");
+        terminal.wait_for("shmwarden: the job");
+        terminal.enter("");
+    });
+}

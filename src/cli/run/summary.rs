@@ -87,6 +87,11 @@ fn write_end(out: &mut impl Write, report: &Report, just_told: bool, width: Opti
         row("left behind", &files_text(left))?;
         processes_text(left).map_or(Ok(()), |words| row("still runs", &words))?;
     }
+    if !report.unread_output.is_empty() {
+        let (names, was) =
+            (report.unread_output.join(" and "), if report.unread_output.len() > 1 { "were" } else { "was" });
+        row("note", &format!("The job's {names} {was} not read. `shmwarden explain` reads a saved log."))?;
+    }
     if report.output_skipped {
         row("note", "Some output came too fast to be searched. `shmwarden explain` reads all of a saved log.")?;
     }

@@ -3,9 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
-use std::time::Duration;
-
-use super::helper::wait_to_write;
+use std::time::{Duration, Instant};
 
 /// How far the watcher may fall behind. Then the oldest goes, since errors come last.
 const MAX_BYTES: usize = 4 << 20;
@@ -15,19 +13,20 @@ const WATCHER_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Backlog {
     pub tap: File,
     bytes: VecDeque<u8>,
+    /// Since when the rest is waited for, without the watcher taking any.
+    awaited_since: Option<Instant>,
     pub has_skipped: bool,
 }
 
 impl Backlog {
     pub fn new(tap: File) -> Self {
-        Self { tap, bytes: VecDeque::new(), has_skipped: false }
+        Self { tap, bytes: VecDeque::new(), awaited_since: None, has_skipped: false }
     }
 
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
     }
 
-    /// Never waits.
     pub fn add(&mut self, new: &[u8]) {
         let excess = (self.bytes.len() + new.len()).saturating_sub(MAX_BYTES);
         self.bytes.drain(..excess);
@@ -37,22 +36,25 @@ impl Backlog {
             self.bytes.extend(new);
         }
         self.has_skipped |= excess > 0 || !has_memory;
-        self.offer();
     }
 
-    /// Waits until the watcher has taken everything, or is stuck.
-    pub fn hand_over(&mut self) {
-        while !self.is_empty() && wait_to_write(&self.tap, Some(WATCHER_TIMEOUT)) {
-            self.offer();
+    /// Whether the watcher has taken everything. Drops the rest if the watcher is stuck.
+    pub fn is_handed_over(&mut self) -> bool {
+        if !self.is_empty() && self.awaited_since.get_or_insert_with(Instant::now).elapsed() >= WATCHER_TIMEOUT {
+            self.has_skipped = true;
+            self.bytes.clear();
         }
-        self.has_skipped |= !self.is_empty();
-        self.bytes.clear();
+        self.is_empty()
     }
 
-    fn offer(&mut self) {
+    /// Never waits.
+    pub fn offer(&mut self) {
         while !self.is_empty() {
             match self.tap.write(self.bytes.as_slices().0) {
-                Ok(length) => drop(self.bytes.drain(..length)),
+                Ok(length) => {
+                    self.bytes.drain(..length);
+                    self.awaited_since = None;
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(_) => self.bytes.clear(),
             }

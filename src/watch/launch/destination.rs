@@ -1,7 +1,7 @@
 //! Writes to the caller's standard output or error without being held up by a stalled reader.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::time::Duration;
@@ -9,17 +9,17 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc::{O_NONBLOCK, PIPE_BUF};
-use nix::sys::socket::{MsgFlags, getsockopt, send, setsockopt, sockopt};
+use nix::sys::socket::{MsgFlags, send};
 
 use super::helper::{self, wait_for, wait_to_write};
-use super::{WATCHER_NAME, job, sys};
+use super::{WATCHER_NAME, job, sys, terminal};
 use crate::probe::sys::path_of;
 
 /// A reader that takes nothing for this long has stalled.
 pub const STALL_TIMEOUT: Duration = Duration::from_millis(20);
-/// Holds a full pipe, all that can be on its way to it, and a report.
-const ENLARGED_BYTES: usize = 512 << 10;
 pub const PRINT_TIMEOUT: Duration = Duration::from_millis(500);
+/// A terminal that has room takes about this much without blocking.
+const TERMINAL_PIECE: usize = 256;
 
 pub struct Destination {
     file: File,
@@ -27,33 +27,26 @@ pub struct Destination {
 }
 
 enum Kind {
-    Pipe { first_size: i32, nonblocking: bool },
+    Nonblocking,
     Socket,
-    Other,
+    /// When it has room, it takes this many bytes without blocking.
+    Blocking(usize),
 }
 
 impl Destination {
-    pub fn new(mut file: File) -> Self {
-        let kind = if let Ok(first_size) = fcntl(&file, FcntlArg::F_GETPIPE_SZ) {
-            // The caller's open file is shared, so its flags must stay. Another user's pipe cannot be reopened.
+    pub fn new(file: File) -> Self {
+        // The caller's open file is shared, so its flags must stay. Another user's cannot be reopened.
+        let (own, kind) = if file.is_terminal() {
+            (terminal::reopen(&file), Kind::Blocking(TERMINAL_PIECE))
+        } else if pipe_size(&file).is_some() {
             let reopen = || File::options().write(true).custom_flags(O_NONBLOCK).open(path_of(&file)).ok();
-            let own = sys::is_write_only(file.as_raw_fd()).then(reopen).flatten();
-            Kind::Pipe { first_size, nonblocking: own.map(|own| file = own).is_some() }
+            (sys::is_plain_output(file.as_raw_fd()).then(reopen).flatten(), Kind::Blocking(PIPE_BUF))
         } else if file.metadata().is_ok_and(|facts| facts.file_type().is_socket()) {
-            Kind::Socket
+            (None, Kind::Socket)
         } else {
-            Kind::Other
+            (None, Kind::Blocking(usize::MAX))
         };
-        Self { file, kind }
-    }
-
-    pub fn is_pipe(&self) -> bool {
-        matches!(self.kind, Kind::Pipe { .. })
-    }
-
-    /// Such a pipe can get another reader after the last one has left.
-    pub fn is_named_pipe(&self) -> bool {
-        self.is_pipe() && std::fs::read_link(path_of(&self.file)).is_ok_and(|target| target.is_absolute())
+        own.map_or(Self { file, kind }, |file| Self { file, kind: Kind::Nonblocking })
     }
 
     /// Advances `bytes` past what it writes. Fails with `WouldBlock` if nothing is taken for `timeout`.
@@ -73,33 +66,41 @@ impl Destination {
         let mut file = &self.file;
         match self.kind {
             Kind::Socket => Ok(send(file.as_raw_fd(), bytes, MsgFlags::MSG_DONTWAIT)?),
-            Kind::Pipe { nonblocking: true, .. } => file.write(whole_lines(bytes)),
-            _ if !wait_to_write(file, Some(Duration::ZERO)) => Err(ErrorKind::WouldBlock.into()),
-            // A pipe that has room takes this much without blocking.
-            Kind::Pipe { .. } => file.write(&bytes[..whole_lines(bytes).len().min(PIPE_BUF)]),
-            Kind::Other => file.write(bytes),
+            Kind::Nonblocking => file.write(whole_lines(bytes)),
+            Kind::Blocking(_) if !wait_to_write(file, Some(Duration::ZERO)) => Err(ErrorKind::WouldBlock.into()),
+            Kind::Blocking(length) if bytes.len() <= length => file.write(bytes),
+            Kind::Blocking(length) => file.write(&bytes[..whole_lines(bytes).len().min(length)]),
         }
     }
 
-    /// Enlarges the buffer of a pipe or socket, as far as the kernel allows.
-    pub fn enlarge(&self) {
-        match self.kind {
-            Kind::Pipe { first_size, .. } => {
-                let _ =
-                    fcntl(&self.file, FcntlArg::F_SETPIPE_SZ(first_size.saturating_mul(2).max(ENLARGED_BYTES as i32)));
+    /// Enlarges a pipe whose own size is `size`, as far as the kernel allows.
+    pub fn enlarge(&self, size: i32) {
+        let wanted = enlarged(size);
+        for size in [wanted, wanted / 2] {
+            if pipe_size(self).is_some_and(|now| now < size) {
+                set_pipe_size(self, size);
             }
-            Kind::Socket if getsockopt(&self.file, sockopt::SndBuf).is_ok_and(|size| size < ENLARGED_BYTES / 2) => {
-                let _ = setsockopt(&self.file, sockopt::SndBuf, &ENLARGED_BYTES);
-            }
-            _ => {}
         }
     }
 
-    /// Gives a pipe its first size again. Returns false if it still holds more than that.
-    pub fn shrink(&self) -> bool {
-        let Kind::Pipe { first_size, .. } = self.kind else { return true };
-        fcntl(&self.file, FcntlArg::F_SETPIPE_SZ(first_size)) != Err(Errno::EBUSY)
+    /// Undoes that, unless somebody has enlarged the pipe further. Returns false if it still holds too much.
+    pub fn shrink(&self, size: i32) -> bool {
+        pipe_size(self) > Some(enlarged(size)) || fcntl(self, FcntlArg::F_SETPIPE_SZ(size)) != Err(Errno::EBUSY)
     }
+}
+
+/// Holds a full pipe of `size` bytes, all that can be on its way to it, and a report.
+fn enlarged(size: i32) -> i32 {
+    size.saturating_mul(4).max(512 << 10)
+}
+
+/// `None` if it is no pipe.
+pub fn pipe_size(pipe: impl AsFd) -> Option<i32> {
+    fcntl(pipe, FcntlArg::F_GETPIPE_SZ).ok()
+}
+
+pub fn set_pipe_size(pipe: impl AsFd, size: i32) {
+    let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(size));
 }
 
 impl AsFd for Destination {
@@ -116,7 +117,7 @@ pub fn print(stream: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
         |result: &io::Result<()>| result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
     let mut result = destination.write(&mut bytes, Some(STALL_TIMEOUT));
     if is_stalled(&result) {
-        destination.enlarge();
+        destination.enlarge(pipe_size(&destination).map_or(0, |size| size / 2));
         result = destination.write(&mut bytes, Some(PRINT_TIMEOUT));
     }
     if is_stalled(&result) { print_later(stream, bytes, None) } else { result }

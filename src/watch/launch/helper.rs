@@ -71,6 +71,13 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
     }
 }
 
+impl<Out, In> Link<Out, In> {
+    /// Also if another process has a copy of this end.
+    pub fn close(&self) {
+        let _ = nix::sys::socket::shutdown(self.as_raw_fd(), nix::sys::socket::Shutdown::Both);
+    }
+}
+
 impl<Out, In> AsFd for Link<Out, In> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
@@ -125,7 +132,7 @@ impl<Out: Serialize + DeserializeOwned, In: Serialize + DeserializeOwned> Helper
 impl<Out, In> Drop for Helper<Out, In> {
     /// A container without an init would keep a zombie for ever.
     fn drop(&mut self) {
-        let _ = nix::sys::socket::shutdown(self.link.as_raw_fd(), nix::sys::socket::Shutdown::Both);
+        self.link.close();
         let deadline = Instant::now() + HELPER_TIMEOUT;
         while waitpid(self.pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));

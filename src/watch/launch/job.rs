@@ -11,6 +11,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use serde::{Deserialize, Serialize};
 
+use super::inherited::Inherited;
 use super::sys;
 use crate::diagnosis::Ending;
 
@@ -56,13 +57,14 @@ pub struct Job<'a> {
     arguments: &'a [OsString],
     blocked: SigSet,
     sigchld_ignored: bool,
+    inherited: Inherited,
 }
 
 impl<'a> Job<'a> {
     /// Blocks every signal, so that each waits to be read, in the helpers too.
     pub fn new(arguments: &'a [OsString]) -> io::Result<Self> {
         let blocked = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let job = Self { arguments, blocked, sigchld_ignored: sys::is_ignored(SIGCHLD) };
+        let job = Self { arguments, blocked, sigchld_ignored: sys::is_ignored(SIGCHLD), inherited: Inherited::take() };
         // While it is ignored, the kernel throws exit statuses away.
         sys::set_ignored(SIGCHLD, false);
         Ok(job)
@@ -85,6 +87,7 @@ impl<'a> Job<'a> {
             Ok(blocked.thread_set_mask()?)
         };
         let mut command = Command::new(&self.arguments[0]);
+        self.inherited.restore(&mut command);
         // SAFETY: the closure makes plain system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(restore) };
         command.args(&self.arguments[1..]).exec()

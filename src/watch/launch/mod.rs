@@ -5,7 +5,8 @@
 //! |- job-parent          ends when the launcher does, so that the job loses its parent then
 //! |  |- the job
 //! |  `- signal-monitor   tells whether the job has had a signal already
-//! |- output-relay        carries the job's output, and passes SIGKILL and SIGSTOP on
+//! |- group-monitor       for a job that leads a process group: tells which signals are for all of it
+//! |- output-relay        carries the job's output, and passes SIGSTOP on
 //! `- shmwarden-watch     reads /proc and a copy of the output; the only part that analyses anything
 //! ```
 //!
@@ -16,18 +17,22 @@
 
 mod backlog;
 mod destination;
+mod group;
 mod helper;
+mod inherited;
 mod job;
+mod kill;
 mod parent;
 mod process_limit;
 mod pump;
 mod relay;
 mod signals;
-mod stop_and_kill;
+mod stop;
 mod streams;
 mod supervisor;
 mod sys;
 mod terminal;
+mod transfer;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -43,7 +48,8 @@ use supervisor::Supervisor;
 
 const WATCHER_NAME: &str = "shmwarden-watch";
 /// What the helpers are called. They descend from the supervisor, but are no part of the job.
-pub const HELPER_NAMES: [&str; 4] = [parent::NAME, signals::MONITOR_NAME, relay::NAME, WATCHER_NAME];
+pub const HELPER_NAMES: [&str; 5] =
+    [parent::NAME, signals::MONITOR_NAME, group::MONITOR_NAME, relay::NAME, WATCHER_NAME];
 
 /// What the supervisor tells the watcher.
 #[derive(Serialize, Deserialize)]
@@ -74,6 +80,8 @@ pub enum Progress {
 pub struct WatcherContext<'a> {
     pub link: Link<Progress, Event>,
     pub taps: &'a [Tap],
+    /// The names of the streams that have no tap.
+    pub unread_output: Vec<&'static str>,
 }
 
 pub struct Plan<'a> {

@@ -9,13 +9,12 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, setpgid};
 use serde::{Deserialize, Serialize};
 
 use super::helper::{self, Helper, Link, become_helper, wait_for};
 use super::job::{self, Job};
 use super::signals::{self, Arrival, Monitor, Signals};
-use super::stop_and_kill::StopAndKill;
 use super::streams::Replacement;
 use super::sys;
 
@@ -39,17 +38,15 @@ pub struct Forked {
     pub job: Pid,
     /// The job's process waits for a message here before its `exec`, and answers with the errno if that fails.
     pub start: Link<bool, i32>,
-    pub stop_and_kill: StopAndKill,
     pub parent: Parent,
     pub monitor: Monitor,
 }
 
-pub fn fork(job: &Job, output: Vec<Replacement>) -> io::Result<Forked> {
+pub fn fork(job: &Job, output: Vec<Replacement>, leads_group: bool) -> io::Result<Forked> {
     let supervisor = Pid::this();
     let (link, parents_end) = Link::pair()?;
     let (start, jobs_end) = Link::<bool, i32>::pair()?;
     let (questions, monitors_end) = Link::pair()?;
-    let (survival, survivor) = Link::<(), bool>::pair()?;
     let run_job = || {
         // With these open here, neither this process nor the supervisor would see the other's link close.
         job::close([start.as_raw_fd(), parents_end.as_raw_fd()], &[]);
@@ -61,15 +58,17 @@ pub fn fork(job: &Job, output: Vec<Replacement>) -> io::Result<Forked> {
         }
     };
     let run_monitor = || {
-        become_helper(signals::MONITOR_NAME, &[monitors_end.as_raw_fd(), survivor.as_raw_fd()]);
+        become_helper(signals::MONITOR_NAME, &[monitors_end.as_raw_fd()]);
         job::close([], &[2]);
         signals::monitor(&monitors_end, supervisor);
-        survivor.send(true);
     };
     let pid = helper::fork(|| {
         // In this order, since the monitor must have no signal that the job has not had.
         let Ok(job) = helper::fork(run_job) else { return };
         let Ok(monitor) = helper::fork(run_monitor) else { return };
+        if leads_group {
+            let _ = setpgid(job, job);
+        }
         become_helper(NAME, &[parents_end.as_raw_fd()]);
         job::close([], &[2]);
         let Ok(signals) = Signals::new() else { return };
@@ -82,7 +81,7 @@ pub fn fork(job: &Job, output: Vec<Replacement>) -> io::Result<Forked> {
         return Err(io::Error::other("a helper process could not be started"));
     };
     let (job, monitor) = (Pid::from_raw(job), Monitor { pid: Pid::from_raw(monitor), link: questions });
-    Ok(Forked { job, start, stop_and_kill: StopAndKill::new(job, monitor.pid, survival), parent, monitor })
+    Ok(Forked { job, start, parent, monitor })
 }
 
 /// Until the job has ended or the supervisor has closed the link.

@@ -1,5 +1,5 @@
-//! Whether the limits on processes have room for the helpers. Nothing tells how many the job will
-//! start, so under a low limit all of them are left to it.
+//! Keeps `run`'s own processes from counting against the job. Nothing tells how many the job will
+//! start, so under a low limit that cannot be raised all of them are left to it.
 
 use std::io;
 use std::path::Path;
@@ -8,33 +8,48 @@ use nix::libc::RLIM_INFINITY;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::helper;
+use crate::text;
 
-/// Processes and threads. The supervisor and its helpers take up to seven.
-const MIN_FREE_TASKS: u64 = 200;
+/// The supervisor and its helpers, none of which starts a thread.
+const OWN_TASKS: u64 = 6;
+/// Jobs do reach limits of up to 1,024 processes and threads. The usual defaults start at Podman's 2,048.
+const MIN_FREE_TASKS: u64 = 1500;
 
-pub fn check() -> io::Result<()> {
-    let limit = if !user_has_room()? {
-        "its process limit (ulimit -u)"
-    } else if !cgroup_has_room() {
-        "its cgroup's process limit (pids.max)"
-    } else {
-        return Ok(());
-    };
-    Err(io::Error::other(format!("{limit} has room for fewer than {MIN_FREE_TASKS} more, and it may need them all")))
+/// Dropping it gives this process the `ulimit -u` that it had.
+pub struct Room {
+    soft: u64,
+    hard: u64,
 }
 
-/// Forks under a lowered limit. Only the kernel can count a user's processes in every namespace, and
-/// knows who is exempt.
-fn user_has_room() -> io::Result<bool> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NPROC)?;
-    if soft == RLIM_INFINITY {
-        return Ok(true);
+impl Room {
+    pub fn make() -> io::Result<Self> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NPROC)?;
+        let room = Self { soft, hard };
+        let can_raise = soft.checked_add(OWN_TASKS).is_some_and(|raised| raised <= hard);
+        let limit = if !cgroup_has_room() {
+            "its cgroup's process limit (pids.max)"
+        } else if soft == RLIM_INFINITY || can_raise || room.user_has_enough()? {
+            setrlimit(Resource::RLIMIT_NPROC, soft.saturating_add(OWN_TASKS).min(hard), hard)?;
+            return Ok(room);
+        } else {
+            "its process limit (ulimit -u)"
+        };
+        let least = text::number(MIN_FREE_TASKS);
+        Err(io::Error::other(format!("{limit} has room for fewer than {least} more, and it may need them all")))
     }
-    setrlimit(Resource::RLIMIT_NPROC, (soft + 1).saturating_sub(MIN_FREE_TASKS), hard)?;
-    let child = helper::fork(|| {});
-    setrlimit(Resource::RLIMIT_NPROC, soft, hard)?;
-    // A full cgroup refuses the fork too, and is reported as what it is.
-    Ok(child.map(|child| nix::sys::wait::waitpid(child, None)).is_ok() || !cgroup_has_room())
+
+    /// Forks under a lowered limit. Only the kernel can count a user's processes in every namespace, and
+    /// knows who is exempt.
+    fn user_has_enough(&self) -> io::Result<bool> {
+        setrlimit(Resource::RLIMIT_NPROC, (self.soft + 1).saturating_sub(MIN_FREE_TASKS), self.hard)?;
+        Ok(helper::fork(|| {}).map(|child| nix::sys::wait::waitpid(child, None)).is_ok())
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        let _ = setrlimit(Resource::RLIMIT_NPROC, self.soft, self.hard);
+    }
 }
 
 fn cgroup_has_room() -> bool {

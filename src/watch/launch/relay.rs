@@ -4,29 +4,33 @@
 //! to the job's process group loses what the job has written, or what a daemon writes later.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use nix::libc::{SIGCONT, SIGWINCH};
-use nix::unistd::Pid;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::unistd::{Pid, getpgid};
 use serde::{Deserialize, Serialize};
 
-use super::helper::{Helper, Link};
+use super::helper::{HELPER_TIMEOUT, Helper, Link, poll_timeout, wait_for};
 use super::pump::Pump;
-use super::stop_and_kill::{self, StopAndKill};
+use super::stop::StopForwarder;
 use super::streams::Channel;
 use super::{job, sys};
 
 pub const NAME: &str = "output-relay";
 /// Between two attempts to start a relay.
 pub const RESTART_INTERVAL: Duration = Duration::from_millis(200);
-const STACK_BYTES: usize = 256 << 10;
+/// Nothing announces that the supervisor has stopped, or that the job has made a process group. Jobs
+/// mostly do that as they start, so the interval is a hundredth of the relay's age, up to this.
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Flush {
-    ToReader,
-    ToWatcherToo,
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Flush {
+    /// The job has ended, and the watcher must get all of its output too.
+    pub is_last: bool,
+    /// A reader that takes nothing for this long is not waited for.
+    pub timeout: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +41,8 @@ enum Request {
     Stopping,
     /// The supervisor runs again, and this process or group is owed a SIGCONT.
     Continued(Option<i32>),
+    /// The supervisor has followed the job out of its group. With the pid of the group monitor.
+    Followed(Option<i32>),
     JobEnded,
 }
 
@@ -45,13 +51,13 @@ enum Request {
 pub enum Notice {
     Flushed {
         has_skipped: bool,
+        /// The rest waits for the reader.
+        is_stalled: bool,
     },
     /// The job or its reader has closed the stream, and the other must learn of that at once.
     Closed,
     /// After that, the watcher has had all of it.
-    Ended {
-        has_skipped: bool,
-    },
+    Ended { has_skipped: bool },
     /// The job's pseudo-terminal has a new size.
     Resized,
 }
@@ -59,6 +65,7 @@ pub enum Notice {
 #[derive(Serialize, Deserialize)]
 enum Message {
     Ready,
+    JobLeadsGroup,
     Stream(usize, Notice),
 }
 
@@ -70,27 +77,33 @@ pub struct Relay {
     /// The streams that the process has not finished with.
     carried: Vec<usize>,
     unflushed: Vec<usize>,
-    flush: Flush,
+    /// The streams whose latest flush has timed out.
+    stalled: Vec<usize>,
+    flush: Option<Flush>,
     /// `None` once the job has ended.
-    stop_and_kill: Option<StopAndKill>,
+    stops: Option<StopForwarder>,
     job: Pid,
     pub has_skipped: bool,
+    /// The process waits for [`Self::announce_group`].
+    pub job_has_new_group: bool,
     /// When the stream of standard error was closed, unless that is a terminal.
     pub stderr_closed: Option<Instant>,
 }
 
 impl Relay {
-    pub fn start(streams: Vec<Channel>, job: Pid, stop_and_kill: StopAndKill) -> io::Result<Self> {
+    pub fn start(streams: Vec<Channel>, job: Pid) -> io::Result<Self> {
         let mut relay = Self {
             process: None,
             started: Instant::now(),
             streams: streams.into_iter().map(Some).collect(),
             carried: Vec::new(),
             unflushed: Vec::new(),
-            flush: Flush::ToReader,
-            stop_and_kill: Some(stop_and_kill),
+            stalled: Vec::new(),
+            flush: None,
+            stops: Some(StopForwarder::new(Pid::this(), job)),
             job,
             has_skipped: false,
+            job_has_new_group: false,
             stderr_closed: None,
         };
         match relay.fork()?.link.wait() {
@@ -102,10 +115,9 @@ impl Relay {
     fn fork(&mut self) -> io::Result<&Helper<Request, Message>> {
         self.started = Instant::now();
         self.carried = (0..self.streams.len()).filter(|&index| self.streams[index].is_some()).collect();
-        let mut keep: Vec<_> = self.streams.iter().flatten().flat_map(Channel::descriptors).collect();
-        keep.extend(self.stop_and_kill.as_ref().map(AsRawFd::as_raw_fd));
+        let keep: Vec<_> = self.streams.iter().flatten().flat_map(Channel::descriptors).collect();
         let owners = [Pid::this(), self.job];
-        let work = |link| serve(&link, std::mem::take(&mut self.streams), self.stop_and_kill.take(), owners);
+        let work = |link| serve(&link, std::mem::take(&mut self.streams), self.stops, owners);
         let process = Helper::start(NAME, &keep, work)?;
         Ok(self.process.insert(process))
     }
@@ -123,13 +135,17 @@ impl Relay {
         while let Some(process) = &self.process {
             match process.link.receive(Duration::ZERO) {
                 Ok(Some(Message::Stream(index, notice))) => self.note(index, notice),
+                Ok(Some(Message::JobLeadsGroup)) => self.job_has_new_group = true,
                 Ok(Some(Message::Ready)) => {}
                 Ok(None) => return,
                 Err(_) => self.process = None,
             }
         }
-        if self.started.elapsed() >= RESTART_INTERVAL && self.fork().is_ok() && !self.is_flushed() {
-            self.flush(self.flush);
+        if self.started.elapsed() >= RESTART_INTERVAL
+            && self.fork().is_ok()
+            && let Some(flush) = self.flush.filter(|_| !self.is_flushed())
+        {
+            self.flush(flush);
         }
     }
 
@@ -140,7 +156,8 @@ impl Relay {
                     self.stderr_closed = Some(Instant::now());
                 }
             }
-            Notice::Flushed { has_skipped } | Notice::Ended { has_skipped } => {
+            Notice::Flushed { has_skipped, .. } | Notice::Ended { has_skipped } => {
+                self.stalled.extend(matches!(notice, Notice::Flushed { is_stalled: true, .. }).then_some(index));
                 self.has_skipped |= has_skipped;
                 self.unflushed.retain(|&other| other != index);
                 self.carried.retain(|&other| other != index || matches!(notice, Notice::Flushed { .. }));
@@ -152,16 +169,20 @@ impl Relay {
 
     /// Asks for all that the job has written so far to be passed on.
     pub fn flush(&mut self, flush: Flush) {
-        (self.flush, self.unflushed) = (flush, self.carried.clone());
+        (self.flush, self.unflushed, self.stalled) = (Some(flush), self.carried.clone(), Vec::new());
         self.tell(Request::Flush(flush));
     }
 
+    /// Whether that is done, or has timed out.
     pub fn is_flushed(&self) -> bool {
         self.unflushed.is_empty()
     }
 
-    pub fn is_stderr_unflushed(&self) -> bool {
-        self.unflushed.iter().any(|&index| self.streams[index].as_ref().is_some_and(|stream| stream.is_stderr))
+    pub fn is_stderr_stalled(&self) -> bool {
+        self.unflushed
+            .iter()
+            .chain(&self.stalled)
+            .any(|&index| self.streams[index].as_ref().is_some_and(|stream| stream.is_stderr))
     }
 
     /// Says that the supervisor is about to stop. The relay continues it when the job is continued.
@@ -178,8 +199,15 @@ impl Relay {
         }
     }
 
+    /// Says that the supervisor has followed the job into a group of its own.
+    pub fn announce_group(&mut self, monitor: Option<Pid>) {
+        self.job_has_new_group = false;
+        self.stops.iter_mut().for_each(|stops| stops.group_monitor = monitor);
+        self.tell(Request::Followed(monitor.map(Pid::as_raw)));
+    }
+
     pub fn announce_end_of_job(&mut self) {
-        self.stop_and_kill = None;
+        self.stops = None;
         self.tell(Request::JobEnded);
     }
 
@@ -197,42 +225,48 @@ impl Relay {
     }
 }
 
-fn serve(link: &Link<Message, Request>, streams: Vec<Option<Channel>>, mut job: Option<StopAndKill>, owners: [Pid; 2]) {
+/// Until the supervisor is gone and every stream has ended.
+fn serve(
+    link: &Link<Message, Request>,
+    streams: Vec<Option<Channel>>,
+    mut stops: Option<StopForwarder>,
+    owners: [Pid; 2],
+) {
     // It may live long, and should pin nothing.
     job::close([], &[2]);
     let _ = std::env::set_current_dir("/");
     let _ = nix::unistd::setsid();
-    // Outlives the threads, which would spin on a closed link.
-    let mut pumps = Vec::new();
-    std::thread::scope(|scope| {
-        for (index, stream) in streams.into_iter().enumerate() {
-            let Some(stream) = stream else { continue };
-            let (pump, requests) = or_exit(Link::<Flush, ()>::pair());
-            pumps.push(pump);
-            // A thread each, since a reader that neglects one stream must not hold up the other.
-            or_exit(std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || {
-                let notify = |notice| link.send(Message::Stream(index, notice));
-                or_exit(catch_unwind(AssertUnwindSafe(|| Pump::new(stream, requests, &notify, owners).run())));
-            }));
+    let streams = streams.into_iter().enumerate();
+    let mut pumps: Vec<_> = streams.filter_map(|(index, stream)| Some((index, Pump::new(stream?, owners)))).collect();
+    let notify = |index| move |notice| link.send(Message::Stream(index, notice));
+    let ([_, job], started) = (owners, Instant::now());
+    let (mut is_linked, mut knows_group, mut next_poll) = (true, false, started);
+    link.send(Message::Ready);
+    while is_linked || !pumps.is_empty() {
+        let mut polled = Vec::from_iter(is_linked.then(|| PollFd::new(link.as_fd(), PollFlags::POLLIN)));
+        let timeouts = pumps.iter().filter_map(|(_, pump)| pump.prepare_wait(&mut polled));
+        let timeout = timeouts.fold(next_poll - Instant::now(), Duration::min);
+        let _ = poll(&mut polled, poll_timeout(Some(timeout)));
+        match (link.receive(Duration::ZERO), &mut stops) {
+            (Err(_), _) => (is_linked, stops) = (false, None),
+            (Ok(Some(Request::Flush(flush))), _) => pumps.iter_mut().for_each(|(_, pump)| pump.start_flush(flush)),
+            (Ok(Some(Request::JobEnded)), _) => stops = None,
+            (Ok(Some(Request::Stopping)), Some(stops)) => stops.note_stop(),
+            (Ok(Some(Request::Continued(target))), Some(stops)) => stops.pass_continue_on(target.map(Pid::from_raw)),
+            (Ok(Some(Request::Followed(monitor))), Some(stops)) => stops.group_monitor = monitor.map(Pid::from_raw),
+            (Ok(None), Some(stops)) if next_poll <= Instant::now() => stops.poll(),
+            _ => {}
         }
-        link.send(Message::Ready);
-        while let Ok(request) = link.receive(stop_and_kill::POLL_INTERVAL) {
-            match (request, &mut job) {
-                (Some(Request::Flush(flush)), _) => pumps.iter().for_each(|pump| pump.send(flush)),
-                (Some(Request::JobEnded), _) => job = None,
-                (Some(Request::Stopping), Some(job)) => job.note_stop(),
-                (Some(Request::Continued(target)), Some(job)) => job.pass_continue_on(target.map(Pid::from_raw)),
-                (None, Some(job)) => job.poll(),
-                (_, None) => {}
-            }
+        if next_poll <= Instant::now() {
+            next_poll = Instant::now() + (started.elapsed() / 100).clamp(Duration::from_millis(1), MAX_POLL_INTERVAL);
         }
-        if let Some(job) = job {
-            job.pass_kill_on();
+        pumps.iter_mut().for_each(|(index, pump)| pump.take(notify(*index)));
+        // Before the output goes on, since its reader may signal the group as soon as it has that.
+        if stops.is_some() && !knows_group && getpgid(Some(job)) == Ok(job) {
+            knows_group = true;
+            link.send(Message::JobLeadsGroup);
+            wait_for(&[link.as_fd()], Some(HELPER_TIMEOUT));
         }
-    });
-}
-
-/// The supervisor starts another relay when this one ends.
-fn or_exit<T, E>(result: Result<T, E>) -> T {
-    result.unwrap_or_else(|_| std::process::exit(1))
+        pumps.retain_mut(|(index, pump)| pump.deliver(notify(*index)));
+    }
 }

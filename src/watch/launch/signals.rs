@@ -1,9 +1,9 @@
 //! Which signals the job still needs to be sent.
 //!
-//! The job shares the supervisor's process group, so it gets the terminal's signals directly, and
-//! also those that a launcher sends to a whole group, cgroup or process tree. A second SIGINT or
-//! SIGTERM often means "skip the checkpoint", so only what missed the job is passed on. The signal
-//! monitor tells which that is: it has the job's group, cgroup and parent, and gets what the job gets.
+//! A launcher may signal the supervisor alone, its process group, or each process of a cgroup or
+//! tree in turn. A second SIGINT or SIGTERM often means "skip the checkpoint", so only what missed the
+//! job is passed on. Monitors tell which that is. The signal monitor has the job's cgroup and parent,
+//! and the supervisor's group only while the job has that too: it gets what the job gets.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,16 +12,21 @@ use std::time::{Duration, Instant};
 use nix::libc::{SI_KERNEL, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getpgid, getpgrp};
+use nix::unistd::{Pid, setpgid};
 use serde::{Deserialize, Serialize};
 
 use super::helper::{HELPER_TIMEOUT, Helper, Link, wait_for};
-use super::stop_and_kill::is_stopped;
+use super::stop::is_stopped;
+use crate::probe::sys::process_cpu;
 
 pub const MONITOR_NAME: &str = "signal-monitor";
 /// A signal that the supervisor has not asked about by then did not go to the supervisor.
 const MAX_SIGNAL_AGE: Duration = Duration::from_secs(5);
 const MAX_SIGNALS: usize = 1024;
+/// How long a sender that goes on running is given to reach the monitor. It is CPU time if that can
+/// be read, since the supervisor's waking may well have preempted the sender.
+const SENDER_TIMEOUT: Duration = Duration::from_millis(10);
+const MAX_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Arrival {
@@ -32,6 +37,7 @@ pub struct Arrival {
 }
 
 impl Arrival {
+    /// Then it went to the whole group.
     pub fn is_from_terminal(self) -> bool {
         self.from_kernel && matches!(self.signal, SIGINT | SIGQUIT | SIGTSTP | SIGTTIN | SIGTTOU | SIGWINCH)
     }
@@ -40,40 +46,72 @@ impl Arrival {
         matches!(self.signal, SIGTSTP | SIGTTIN | SIGTTOU)
     }
 
-    /// Who would have had this signal without shmwarden, and has not: a process, or a group as a
-    /// negative number. If the monitor does not answer, a signal twice is better than none.
-    pub fn owed_to(self, job: Pid, monitor: &Monitor) -> Option<Pid> {
-        if self.is_from_terminal() || self.reached(monitor) == Some(true) {
-            own_group_of(job).map(|group| Pid::from_raw(-group.as_raw()))
-        } else {
-            Some(job)
-        }
-    }
-
     /// Whether the monitor has had this signal too. It says so once for each that it had.
     pub fn reached(self, monitor: &Monitor) -> Option<bool> {
-        monitor.link.send(self);
+        monitor.link.send(MonitorRequest::HasHad(self));
         // A late answer to an earlier question may come first.
         std::iter::from_fn(|| monitor.link.receive(HELPER_TIMEOUT).ok()?)
             .find_map(|(asked, reached)| (asked == self).then_some(reached))
     }
+
+    fn senders_cpu(self) -> Option<Duration> {
+        (self.sender > 0).then(|| process_cpu(self.sender as u32))?
+    }
 }
 
-/// The group that the job has made for itself, as `timeout` does, if that would have been the very
-/// group that the supervisor leads in its place.
-pub fn own_group_of(job: Pid) -> Option<Pid> {
-    (getpgrp() == Pid::this() && getpgid(Some(job)) == Ok(job)).then_some(job)
+/// A signal whose sender may still be going through the job's processes, as systemd and Slurm do.
+pub struct Held {
+    pub arrival: Arrival,
+    since: Instant,
+    senders_cpu: Option<Duration>,
 }
 
-pub type Monitor = Helper<Arrival, (Arrival, bool)>;
+impl Held {
+    pub fn new(arrival: Arrival) -> Self {
+        Self { arrival, since: Instant::now(), senders_cpu: arrival.senders_cpu() }
+    }
 
-/// The work of the signal monitor, until the supervisor is gone.
-pub fn monitor(link: &Link<(Arrival, bool), Arrival>, supervisor: Pid) {
+    /// Whether the sender has gone to sleep, has ended, or has had its time.
+    pub fn is_due(&self) -> bool {
+        let Some((before, now)) = self.senders_cpu.zip(self.arrival.senders_cpu()) else {
+            return self.arrival.from_kernel || self.arrival.sender > 0 || self.since.elapsed() >= SENDER_TIMEOUT;
+        };
+        match procfs::process::Process::new(self.arrival.sender).and_then(|sender| sender.tasks()) {
+            Ok(threads) => {
+                let mut states = threads.filter_map(|thread| Some(thread.ok()?.stat().ok()?.state));
+                now.saturating_sub(before) >= SENDER_TIMEOUT
+                    || self.since.elapsed() >= MAX_DELAY
+                    || !states.any(|state| matches!(state, 'R' | 'D'))
+            }
+            Err(_) => self.since.elapsed() >= SENDER_TIMEOUT,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum MonitorRequest {
+    HasHad(Arrival),
+    /// The job has left the supervisor's process group.
+    LeaveGroup,
+}
+
+pub type Monitor = Helper<MonitorRequest, (Arrival, bool)>;
+
+impl Monitor {
+    /// Returns once it has, since the answer to a later request shows that.
+    pub fn leave_group(&self) {
+        self.link.send(MonitorRequest::LeaveGroup);
+        Arrival { signal: 0, sender: 0, from_kernel: false }.reached(self);
+    }
+}
+
+/// The work of a monitor, until the supervisor is gone.
+pub fn monitor(link: &Link<(Arrival, bool), MonitorRequest>, supervisor: Pid) {
     let Ok(mut signals) = Signals::new() else { return };
     let mut received: Vec<(Arrival, Instant)> = Vec::new();
     loop {
         wait_for(&[link.as_fd(), signals.as_fd()], (!received.is_empty()).then_some(MAX_SIGNAL_AGE / 5));
-        let Ok(question) = link.receive(Duration::ZERO) else { return };
+        let Ok(request) = link.receive(Duration::ZERO) else { return };
         let now = Instant::now();
         if is_stopped(supervisor) {
             // It cannot ask.
@@ -82,9 +120,13 @@ pub fn monitor(link: &Link<(Arrival, bool), Arrival>, supervisor: Pid) {
         received.retain(|(_, time)| now - *time < MAX_SIGNAL_AGE);
         received.extend(signals.by_ref().map(|arrival| (arrival, now)));
         received.drain(..received.len().saturating_sub(MAX_SIGNALS));
-        if let Some(asked) = question {
-            let found = received.iter().position(|(arrival, _)| *arrival == asked);
-            link.send((asked, found.map(|index| received.remove(index)).is_some()));
+        match request {
+            Some(MonitorRequest::HasHad(asked)) => {
+                let found = received.iter().position(|(arrival, _)| *arrival == asked);
+                link.send((asked, found.map(|index| received.remove(index)).is_some()));
+            }
+            Some(MonitorRequest::LeaveGroup) => _ = setpgid(Pid::this(), Pid::this()),
+            None => {}
         }
     }
 }

@@ -4,23 +4,25 @@
 //! | --- | --- | --- |
 //! | a file | that file | the file, behind the job |
 //! | a terminal | a pseudo-terminal | the relay's copy |
-//! | a pipe | another pipe | the relay's copy |
-//! | a stream socket that is not also its input | another socket | the relay's copy |
-//! | any other socket or device | the same | nothing |
+//! | the writing end of an unnamed pipe | another pipe | the relay's copy |
+//! | /dev/null as standard error | a pipe | the relay's copy |
+//! | anything else | the same | nothing |
+//!
+//! No stand-in behaves as a socket does, which the job may read and ask for its peer, or as a named
+//! pipe does, whose readers come and go.
 
 use std::fs::{File, Metadata};
 use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::os::unix::net::UnixStream;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::socket::{SockType, getsockopt, sockopt};
 use nix::unistd::pipe2;
 
-use super::destination::Destination;
+use super::destination::{Destination, pipe_size, set_pipe_size};
 use super::sys;
 use super::terminal::Mirror;
+use crate::probe::sys::path_of;
 
 /// A stream that passes through the relay.
 pub struct Channel {
@@ -62,23 +64,29 @@ pub struct Streams {
     pub for_job: Vec<Replacement>,
     pub relayed: Vec<Channel>,
     pub taps: Vec<Tap>,
+    /// The names of the streams that the watcher cannot read.
+    pub unread: Vec<&'static str>,
 }
 
 impl Streams {
     /// `others` are the caller's descriptors above the standard three.
-    pub fn intercept(others: &[RawFd]) -> io::Result<Self> {
+    pub fn intercept(others: &[RawFd], is_wanted: bool) -> io::Result<Self> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
         let reads_stdout = !sys::was_closed(1) && !is_null(&stdout.metadata()?);
         // Only one channel for both keeps their lines in order.
         let is_shared = reads_stdout && leads_to(1, &stderr.metadata()?);
         let mut streams = Self::default();
-        if !sys::was_closed(2) {
+        if is_wanted && !sys::was_closed(2) {
             streams.add(stderr, if is_shared { vec![1, 2] } else { vec![2] }, others)?;
         }
-        if reads_stdout && !is_shared {
+        if is_wanted && reads_stdout && !is_shared {
             streams.add(stdout, vec![1], others)?;
         }
+        streams.unread.extend((reads_stdout && !streams.taps.iter().any(|tap| tap.is_stdout)).then_some("stdout"));
+        streams
+            .unread
+            .extend((!sys::was_closed(2) && !streams.taps.iter().any(|tap| tap.is_stderr)).then_some("stderr"));
         Ok(streams)
     }
 
@@ -92,20 +100,21 @@ impl Streams {
         }
         let (mirror, source, for_job) = if destination.is_terminal() {
             // Where there are no pseudo-terminals to be had, the job keeps the real one.
-            let Ok((mirror, source, for_job)) = Mirror::open(&destination) else { return Ok(()) };
+            let Ok((mirror, source, for_job)) = Mirror::open(&destination, leads_to(0, &facts)) else { return Ok(()) };
             (Some(mirror), source, for_job)
-        } else if getsockopt(&destination, sockopt::SockType) == Ok(SockType::Stream) && !leads_to(0, &facts) {
-            let (source, for_job) = UnixStream::pair()?;
-            (None, source.into(), for_job.into())
-        } else if facts.file_type().is_fifo() || facts.is_file() || is_null(&facts) {
+        } else if is_null(&facts) || is_unnamed_pipe(&destination) {
             let (source, for_job) = pipe2(OFlag::O_CLOEXEC)?;
             (None, source, for_job)
         } else {
             return Ok(());
         };
-        if facts.file_type().is_fifo() {
+        if let Some(size) = pipe_size(&destination) {
+            set_pipe_size(&for_job, size);
             // What the job writes to a copy, as from `3>&1`, must not overtake the rest.
-            numbers.extend(others.iter().filter(|&&fd| leads_to(fd, &facts) && sys::is_write_only(fd)));
+            numbers.extend(others.iter().filter(|&&fd| leads_to(fd, &facts) && sys::is_plain_output(fd)));
+        }
+        if !is_null(&facts) {
+            fcntl(&for_job, FcntlArg::F_SETFL(flags_of(&destination)? & OFlag::O_NONBLOCK))?;
         }
         fcntl(&source, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         let (copy, tap) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
@@ -119,10 +128,19 @@ impl Streams {
 
 /// Opens the same file for reading, at the place where the job's output will begin.
 fn read_behind(mut written: &File) -> io::Result<File> {
-    let mut file = File::open(format!("/proc/self/fd/{}", written.as_raw_fd()))?;
-    let appends = OFlag::from_bits_retain(fcntl(written, FcntlArg::F_GETFL)?).contains(OFlag::O_APPEND);
+    let mut file = File::open(path_of(written))?;
+    let appends = flags_of(written)?.contains(OFlag::O_APPEND);
     file.seek(if appends { SeekFrom::End(0) } else { SeekFrom::Start(written.stream_position()?) })?;
     Ok(file)
+}
+
+fn flags_of(file: &File) -> nix::Result<OFlag> {
+    fcntl(file, FcntlArg::F_GETFL).map(OFlag::from_bits_retain)
+}
+
+fn is_unnamed_pipe(file: &File) -> bool {
+    let has_no_name = std::fs::read_link(path_of(file)).is_ok_and(|target| !target.is_absolute());
+    has_no_name && pipe_size(file).is_some() && sys::is_plain_output(file.as_raw_fd())
 }
 
 fn leads_to(fd: RawFd, file: &Metadata) -> bool {

@@ -58,6 +58,38 @@ pub fn send(target: Pid, signal: c_int) {
     unsafe { libc::kill(target.as_raw(), signal) };
 }
 
+/// How `kill` names the process group that `leader` leads.
+pub fn group(leader: Pid) -> Pid {
+    Pid::from_raw(-leader.as_raw())
+}
+
+pub fn is_pending(signal: c_int) -> bool {
+    // SAFETY: all zeroes are a valid set, which the first call fills in and the second reads.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        libc::sigpending(&mut set) == 0 && libc::sigismember(&set, signal) == 1
+    }
+}
+
+/// Says which process or group gets which signal from a file that has O_ASYNC.
+pub fn set_io_signal(file: impl AsFd, target: Pid, signal: c_int) -> nix::Result<()> {
+    const F_SETSIG: c_int = 10;
+    [(libc::F_SETOWN, target.as_raw()), (F_SETSIG, signal)].into_iter().try_for_each(|(command, value)| {
+        // SAFETY: both commands take a number and touch no memory.
+        nix::errno::Errno::result(unsafe { libc::fcntl(file.as_fd().as_raw_fd(), command, value) }).map(drop)
+    })
+}
+
+/// Sets or stops an interval timer, and returns what it was set to.
+pub fn replace_timer(timer: c_int, new: Option<libc::itimerval>) -> libc::itimerval {
+    // SAFETY: all zeroes are a stopped timer, and the call reads one `itimerval` and writes one.
+    unsafe {
+        let mut old: libc::itimerval = std::mem::zeroed();
+        libc::syscall(libc::SYS_setitimer, timer, &new.unwrap_or(old), &mut old);
+        old
+    }
+}
+
 /// Takes the signal's default action now, though it is blocked. Returns if that is not death.
 pub fn raise(signal: c_int) {
     set_ignored(signal, false);
@@ -84,9 +116,10 @@ pub fn replace_descriptor(number: RawFd, file: impl AsFd) {
     unsafe { libc::dup2(file.as_fd().as_raw_fd(), number) };
 }
 
-pub fn is_write_only(fd: RawFd) -> bool {
+/// Whether `fd` is open only for writing, and not as a pipe of packets.
+pub fn is_plain_output(fd: RawFd) -> bool {
     // SAFETY: F_GETFL takes any number and touches no memory.
-    unsafe { libc::fcntl(fd, libc::F_GETFL) & libc::O_ACCMODE == libc::O_WRONLY }
+    unsafe { libc::fcntl(fd, libc::F_GETFL) & (libc::O_ACCMODE | libc::O_DIRECT) == libc::O_WRONLY }
 }
 
 /// Copies up to `length` bytes from one pipe to another, and leaves them in the first. Never blocks.

@@ -7,19 +7,30 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc::{O_NOCTTY, O_NONBLOCK};
-use nix::sys::termios::{OutputFlags, SetArg, Termios, tcgetattr, tcsetattr};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::termios::{LocalFlags, OutputFlags, SetArg, SpecialCharacterIndices, Termios, tcgetattr, tcsetattr};
 use nix::unistd::{Pid, tcgetpgrp, ttyname};
 
 use super::sys;
+use crate::probe::sys::path_of;
+
+/// Nothing announces that a terminal's modes have changed.
+const INTERVAL: Duration = Duration::from_millis(40);
+/// A program gives its modes up just after its last output, and the next one starts soon after.
+const INTERVAL_AFTER_OUTPUT: Duration = Duration::from_millis(1);
+/// No program is waiting on the real terminal if keys stay unread for this long.
+const UNREAD_TIMEOUT: Duration = Duration::from_millis(80);
 
 /// Keeps the two terminals alike.
 pub struct Mirror {
+    /// Opened not to block, where that is possible.
     real: File,
     master: File,
     /// The path of the job's end.
@@ -29,13 +40,15 @@ pub struct Mirror {
     first_modes: Termios,
     /// The real terminal's modes just after that.
     left: Option<Termios>,
-    /// The real terminal, opened not to block, if it is the controlling one.
-    keyboard: Option<File>,
+    is_controlling: bool,
+    is_input: bool,
+    /// Since when keys have been waiting on the real terminal.
+    keys_since: Option<Instant>,
 }
 
 impl Mirror {
     /// Opens a pseudo-terminal with the size and modes of `real`. Also returns our end and the job's.
-    pub fn open(real: &File) -> io::Result<(Self, OwnedFd, OwnedFd)> {
+    pub fn open(real: &File, is_input: bool) -> io::Result<(Self, OwnedFd, OwnedFd)> {
         let mut modes = tcgetattr(real)?;
         // The real terminal turns \n into \r\n, and once is enough.
         modes.output_flags.remove(OutputFlags::OPOST);
@@ -45,35 +58,43 @@ impl Mirror {
         }
         let modes = tcgetattr(&pair.master)?;
         let mirror = Self {
-            real: real.try_clone()?,
+            real: reopen(real).map_or_else(|| real.try_clone(), Ok)?,
             master: pair.master.try_clone()?.into(),
             path: ttyname(&pair.slave)?,
             first_modes: modes.clone(),
             modes,
             left: None,
-            keyboard: tcgetpgrp(real).ok().and_then(|_| open_without_blocking("/dev/tty".as_ref())),
+            is_controlling: tcgetpgrp(real).is_ok(),
+            is_input,
+            keys_since: None,
         };
         Ok((mirror, pair.master, pair.slave))
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        [&self.real, &self.master].into_iter().chain(&self.keyboard).map(AsRawFd::as_raw_fd)
+        [&self.real, &self.master].into_iter().map(AsRawFd::as_raw_fd)
+    }
+
+    /// The time until the next update.
+    pub fn interval(&self, since_output: Duration) -> Duration {
+        if self.is_altered() && since_output < INTERVAL { INTERVAL_AFTER_OUTPUT } else { INTERVAL }
     }
 
     /// A program has set modes on the stand-in, and may give them up at any moment.
-    pub fn is_altered(&self) -> bool {
+    fn is_altered(&self) -> bool {
         self.modes != self.first_modes
     }
 
     /// Carries modes and keys over while one of `owners` is in the foreground. `at_end` says that
     /// there may be no later chance.
     pub fn update(&mut self, owners: [Pid; 2], at_end: bool) {
-        let has_keys = self.keyboard.as_ref().is_some_and(|keys| rustix::io::ioctl_fionread(keys).unwrap_or(0) > 0);
+        self.keys_since = has_input(&self.real).then(|| self.keys_since.unwrap_or_else(Instant::now));
         let Ok(new) = tcgetattr(&self.master) else { return };
+        let has_news = self.keys_since.is_some() || new != self.modes;
         // In the background the terminal is another program's.
-        if (has_keys || new != self.modes) && (self.keyboard.is_none() || owners.into_iter().any(is_in_foreground)) {
+        if has_news && (!self.is_controlling || owners.into_iter().any(is_in_foreground)) {
             let _ = self.copy_modes(new, at_end);
-            self.pass_keys();
+            self.pass_keys(at_end);
         }
     }
 
@@ -115,16 +136,50 @@ impl Mirror {
     }
 
     /// Hands typed keys to a program that waits for them on the stand-in, and takes none otherwise.
-    fn pass_keys(&self) {
-        let Some(mut keyboard) = self.keyboard.as_ref() else { return };
+    fn pass_keys(&mut self, at_end: bool) -> Option<()> {
+        let (since, mut end) = (self.keys_since?, open_without_blocking(&self.path)?);
         // A terminal takes one reader at a time, so even an empty read is refused while another waits.
-        let awaited = open_without_blocking(&self.path)
-            .is_some_and(|mut end| end.read(&mut []).is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
-        let mut keys = [0; 256];
-        if awaited && let Ok(length) = keyboard.read(&mut keys) {
-            let _ = (&self.master).write(&keys[..length]);
+        let is_reading = end.read(&mut []).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        // Nothing shows a wait in `poll`. It is assumed where the job's output is its likely way to the keys.
+        let may_poll = !self.is_input && (!self.is_controlling || self.is_altered()) && !at_end && !has_input(&end);
+        if !(is_reading || may_poll && since.elapsed() >= UNREAD_TIMEOUT) || !has_input(&self.real) {
+            return None;
+        }
+        let mut keys = [0; 4096];
+        match self.real.read(&mut keys).ok()? {
+            0 => self.master.write_all(&[self.modes.control_chars[SpecialCharacterIndices::VEOF as usize]]).ok(),
+            length if self.modes.local_flags.contains(LocalFlags::ECHO) => {
+                // The real terminal has echoed them. Polling makes the stand-in take them in while it does not.
+                self.set_external_processing(true);
+                let written = self.master.write_all(&keys[..length]);
+                has_input(&end);
+                self.set_external_processing(false);
+                written.ok()
+            }
+            length => self.master.write_all(&keys[..length]).ok(),
         }
     }
+
+    fn set_external_processing(&self, is_on: bool) {
+        if let Ok(mut modes) = tcgetattr(&self.master) {
+            modes.local_flags.set(LocalFlags::EXTPROC, is_on);
+            let _ = tcsetattr(&self.master, SetArg::TCSANOW, &modes);
+        }
+    }
+}
+
+/// The same terminal, opened not to block.
+pub fn reopen(terminal: &File) -> Option<File> {
+    // Opening a master again would make a new pseudo-terminal.
+    if terminal.metadata().ok()?.rdev() == nix::sys::stat::makedev(5, 2) {
+        return None;
+    }
+    let path = if tcgetpgrp(terminal).is_ok() { "/dev/tty".into() } else { path_of(terminal) };
+    open_without_blocking(path.as_ref())
+}
+
+fn has_input(terminal: &File) -> bool {
+    poll(&mut [PollFd::new(terminal.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }
 
 /// The relay is in a session of its own, where `tcgetpgrp` does not work.
@@ -134,5 +189,5 @@ fn is_in_foreground(pid: Pid) -> bool {
 }
 
 fn open_without_blocking(path: &Path) -> Option<File> {
-    File::options().read(true).custom_flags(O_NONBLOCK | O_NOCTTY).open(path).ok()
+    File::options().read(true).write(true).custom_flags(O_NONBLOCK | O_NOCTTY).open(path).ok()
 }

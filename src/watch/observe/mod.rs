@@ -72,6 +72,7 @@ struct Watcher<'a> {
     client: &'a dyn Client,
     sampler: Sampler,
     output: Output<'a>,
+    unread_output: Vec<&'static str>,
     job_is_here: bool,
     /// For scanning output, so that a flood of it costs no more than this.
     reading: Budget,
@@ -92,6 +93,7 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client)
         client,
         sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, catalogue),
         output: Output::new(context.taps),
+        unread_output: context.unread_output,
         job_is_here: client.job_is_here(),
         reading: Budget::new(0.05, Duration::from_secs(2)),
         reacting: Budget::new(0.005, Duration::from_millis(50)),
@@ -240,6 +242,7 @@ impl Watcher<'_> {
         let mut report = Report::bare(ending);
         report.duration_seconds = Some(duration.as_secs_f64());
         (report.watched_throughout, report.output_skipped) = (true, self.output.has_skipped);
+        report.unread_output.clone_from(&self.unread_output);
         // A job that succeeds may print any number of symptoms and warnings, such as a test suite's.
         if report.state == State::Failed || log.has_error() {
             report.diagnosis = diagnosis::diagnose(&log, &measured);

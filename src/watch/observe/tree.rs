@@ -18,6 +18,8 @@ const LISTING_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Tree {
     supervisor: Pid,
+    /// A helper has this name until it has taken its own.
+    supervisors_name: String,
     /// Children that the supervisor had before the job, from the shell that it replaced.
     strangers: HashSet<Pid>,
     pub members: BTreeMap<Pid, Member>,
@@ -37,6 +39,7 @@ impl Tree {
     pub fn new(supervisor: Pid) -> Self {
         Self {
             supervisor,
+            supervisors_name: ProcessFolder::open(supervisor).map(|folder| folder.stat.command).unwrap_or_default(),
             strangers: proc::pids().unwrap_or_default().into_iter().collect(),
             members: BTreeMap::new(),
             past_peaks: Default::default(),
@@ -114,10 +117,11 @@ impl Tree {
         }
         let Ok(folder) = ProcessFolder::open(pid) else { return false };
         let parent = folder.stat.parent;
-        let is_helper = || HELPER_NAMES.contains(&folder.stat.command.as_str()) || pid == std::process::id();
+        let name = folder.stat.command.as_str();
+        let is_helper = HELPER_NAMES.contains(&name) || name == self.supervisors_name;
         self.strangers.insert(pid);
         let belongs = match parent == self.supervisor {
-            true => !is_helper(),
+            true => !is_helper,
             // Pids wrap around, so a parent can be listed after its child.
             false => {
                 self.members.contains_key(&parent) || (!self.strangers.contains(&parent) && self.consider(parent, now))

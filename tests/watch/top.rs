@@ -123,7 +123,8 @@ fn it_survives_resizes_and_a_stop_and_restores_the_terminal_when_killed() {
             terminal.resize(columns, rows);
             terminal.press(&["2", "End", "?", "x"]);
         }
-        assert_eq!(terminal.wait_for("MAPPINGS").lines().count(), 40);
+        terminal
+            .wait_until("it fills the screen", |screen| screen.contains("MAPPINGS") && screen.lines().count() == 40);
         terminal.resize(80, 24);
         terminal.wait_until("it fits again", |screen| screen.contains("FULL IN") && screen.contains("q quit"));
 

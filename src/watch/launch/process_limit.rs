@@ -12,8 +12,9 @@ use crate::text;
 
 /// The supervisor and its helpers, none of which starts a thread.
 const OWN_TASKS: u64 = 6;
-/// Jobs do reach limits of up to 1,024 processes and threads. The usual defaults start at Podman's 2,048.
-const MIN_FREE_TASKS: u64 = 1500;
+/// Jobs do reach limits of up to 1,024 processes and threads. systemd's default is just above that on
+/// a machine with 1 GiB of memory.
+const MIN_FREE_TASKS: u64 = 1024;
 
 /// Dropping it gives this process the `ulimit -u` that it had.
 pub struct Room {

@@ -9,7 +9,7 @@ use crate::analysis::{Analysis, Analyst};
 use crate::config::Config;
 use crate::gc::Examiner;
 use crate::model::{Device, SET_ASIDE_PREFIX, Snapshot};
-use crate::probe::{Depth, Options, ProbeChoice, ProbeError, Scanner};
+use crate::probe::{self, Depth, Options, ProbeChoice, ProbeError, Scanner};
 
 /// The most objects that one of the agent's inventories puts to the kernel: about a tenth of a second's worth.
 const LEASES_EACH_INVENTORY: usize = 5000;
@@ -55,7 +55,7 @@ impl Monitor {
 
     pub fn reconfigure(&mut self, config: &Config) {
         self.scanner.set_options(probe_options(config));
-        (self.analyst.catalogue, self.analyst.policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
+        self.analyst.reconfigure(config, probe::now().uptime);
     }
 
     /// Everything, read now. See [`Scanner::scan`].

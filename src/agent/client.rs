@@ -55,7 +55,8 @@ pub fn incidents() -> Option<Vec<Incident>> {
 
 pub fn object_history() -> Result<Option<History>, NoAnswer> {
     let Some(pid_namespace) = probe::own_pid_namespace() else { return Ok(None) };
-    let records = folders().find_map(|folder| ask_at(&folder, Request::ObjectHistory { pid_namespace }).transpose());
+    let request = Request::ObjectHistory { pid_namespace, time_namespace: probe::own_time_namespace() };
+    let records = folders().find_map(|folder| ask_at(&folder, request).transpose());
     Ok(records.transpose()?.map(History::from_agent))
 }
 

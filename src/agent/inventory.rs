@@ -17,16 +17,13 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
     let mut due = Instant::now() + POLL_EVERY;
     while shared.sleep_until(due) {
         due = Instant::now() + POLL_EVERY;
-        let newer = match shared.inventory().filter(|_| !Arc::ptr_eq(&config, &shared.config())) {
-            Some(latest) => {
-                config = shared.config();
-                monitor.reconfigure(&config);
-                Some(monitor.reconsider((*latest).clone()))
-            }
-            // Whatever fails here also fails for the limits, which report it.
-            None => monitor.next_inventory().ok().flatten(),
-        };
-        if let Some(analysis) = newer {
+        if let Some(latest) = shared.inventory().filter(|_| !Arc::ptr_eq(&config, &shared.config())) {
+            config = shared.config();
+            monitor.reconfigure(&config);
+            shared.set_inventory(monitor.reconsider((*latest).clone()));
+        }
+        // Whatever fails here also fails for the limits, which report it.
+        if let Ok(Some(analysis)) = monitor.next_inventory() {
             shared.set_inventory(analysis);
         }
     }

@@ -20,9 +20,10 @@ pub enum Request {
     Outlooks,
     Histories,
     Incidents,
-    /// Records name processes by pid, so they mean something only in the agent's own namespace.
+    /// Records name processes by pid and start time, so they mean something only in the agent's own namespaces.
     ObjectHistory {
         pid_namespace: u32,
+        time_namespace: Option<u32>,
     },
     /// The part of its config that decides what is removed, as TOML.
     Policy,

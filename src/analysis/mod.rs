@@ -10,6 +10,7 @@ mod totals;
 pub mod verdicts;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use breakdown::{Amount, Breakdown, Leak, Origin};
 use policy::Policy;
@@ -17,6 +18,7 @@ use producers::{Catalogue, Producer};
 pub use totals::{Share, Totals};
 use verdicts::{Candidate, Examined, History, Judgement, Verdicts};
 
+use crate::config::{Config, Gc};
 use crate::model::{Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
 
 /// A snapshot with all that follows from it.
@@ -86,6 +88,15 @@ pub struct Analyst {
 }
 
 impl Analyst {
+    /// A config that was cut off looks just like one whose rule was taken out, so every wait starts again.
+    pub fn reconfigure(&mut self, config: &Config, now: Duration) {
+        let waits = |gc: &Gc| (gc.rules.clone(), gc.min_age, gc.pressure, gc.pressure_min_age);
+        if waits(&self.policy.settings) != waits(&config.gc) {
+            self.history.restart_waits(now);
+        }
+        (self.catalogue, self.policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
+    }
+
     /// `ask_kernel` answers for each candidate that has passed every other test.
     pub fn analyse(
         &self,

@@ -146,7 +146,13 @@ fn applies(rule: &Rule, subject: &Subject) -> Option<bool> {
 /// A mount's id begins with its workload's name.
 fn matches_mount(pattern: &Glob, mount: &Mount) -> Option<bool> {
     let may_be_renamed = !pattern.as_str().starts_with('/') && mount.workload.as_ref().is_some_and(|id| !id.is_named());
-    if pattern.matches(&mount.id) { Some(true) } else { (!may_be_renamed).then_some(false) }
+    // A mount gets "@" and its device only while another has the same id.
+    let shared_id = mount.id.strip_suffix(&format!("@{}", mount.device)).unwrap_or(&mount.id);
+    if pattern.matches(&mount.id) || pattern.matches(shared_id) {
+        Some(true)
+    } else {
+        (!may_be_renamed).then_some(false)
+    }
 }
 
 fn matches_workload(pattern: &Glob, id: &WorkloadId) -> Option<bool> {
@@ -257,6 +263,16 @@ mod tests {
             });
             assert_eq!(decision, expected, "{condition}");
         }
+    }
+
+    #[test]
+    fn a_rule_covers_every_mount_that_shares_the_id() {
+        let twin: &_ = Box::leak(Box::new(Mount { id: "web:/dev/shm@0:0".into(), ..Mount::default() }));
+        let rule = "[[gc.rules]]\naction = 'protect'\nmount = '*:/dev/shm'";
+        assert_eq!(
+            decide(rule, "torch_1_2", |subject, _| subject.mount = Some(twin)),
+            Decision::Protect(RuleId::Configured(0))
+        );
     }
 
     #[test]

@@ -113,7 +113,7 @@ impl Collector {
         Self { stop, ..Self::default() }
     }
 
-    /// Removes the orphans that `wanted` accepts. `scan` must read the node afresh each time.
+    /// Removes the orphans that `wanted` accepts, and stops if it changes its answer. `scan` must read the node afresh each time.
     pub fn collect(
         &mut self,
         mut scan: impl FnMut() -> Result<Analysis, ProbeError>,
@@ -126,7 +126,7 @@ impl Collector {
         if self.repair(&analysis, log, &mut unrestored).map_err(audit_error)? {
             analysis = scan()?;
         }
-        let mut pass = Pass { unrestored, ..Pass::planned(analysis, wanted) };
+        let mut pass = Pass { unrestored, ..Pass::planned(analysis, &wanted) };
         let orphans = &pass.analysis.ledger.verdicts.orphans;
         let due: Vec<usize> =
             (0..orphans.len()).filter(|&index| pass.outcomes[index] == Some(Outcome::WouldRemove)).collect();
@@ -136,7 +136,7 @@ impl Collector {
         due.chunks_mut(BATCH * 16).for_each(|turns| turns.sort_by_key(device));
 
         for batch in due.chunk_by(|a, b| device(a) == device(b)).flat_map(|on_one_mount| on_one_mount.chunks(BATCH)) {
-            if self.stop.load(Ordering::Relaxed) {
+            if self.stop.load(Ordering::Relaxed) || !wanted(&orphans[batch[0]], &pass.analysis) {
                 break;
             }
             let batch_orphans: Vec<_> = batch.iter().map(|&index| &orphans[index]).collect();

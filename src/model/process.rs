@@ -72,10 +72,13 @@ pub struct Process {
 }
 
 impl Process {
-    /// Whether it is this program, by its `comm` or, under a wrapper, by its first argument.
+    /// Whether it may be this program: by its `comm` or, under a loader or an emulator, by a path among its arguments.
     pub fn runs(&self, program: &str) -> bool {
-        let first_argument = self.command_line.split(' ').next().and_then(|path| path.rsplit('/').next());
-        self.command.as_bytes() == &program.as_bytes()[..program.len().min(15)] || first_argument == Some(program)
+        let is_program = |(index, word): (usize, &str)| {
+            word.strip_suffix(program).is_some_and(|folder| folder.ends_with('/') || (index, folder) == (0, ""))
+        };
+        self.command.as_bytes() == &program.as_bytes()[..program.len().min(15)]
+            || self.command_line.split(' ').enumerate().any(is_program)
     }
 
     /// `None` also where the process has forbidden itself new descriptors, which is no risk.
@@ -134,6 +137,13 @@ mod tests {
         let mut process = Process::default();
         readings.iter().for_each(|&(open, limit)| process.set_fds(Some(open), Some(limit)));
         process.nearest_limit_ratio(None) > 0.5
+    }
+
+    #[test]
+    fn a_program_is_recognised_under_a_loader() {
+        let runs = |line: &str| Process { command_line: line.into(), ..Process::default() }.runs("broker");
+        assert!(["broker", "./broker -v", "/lib64/ld.so --library-path /lib /opt/broker"].into_iter().all(runs));
+        assert!(!["pgrep broker", "/opt/xbroker", "/opt/broker/feed"].into_iter().any(runs));
     }
 
     #[test]

@@ -36,7 +36,7 @@ pub use inventory::sysv::in_ipc_namespace;
 pub use pacing::COLLECTORS_PART;
 pub use scanner::{ScanCost, Scanner};
 pub use sys::now;
-pub use view::own_pid_namespace;
+pub use view::{own_pid_namespace, own_time_namespace};
 pub use workloads::cgroups::{Cgroups, Hierarchy};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

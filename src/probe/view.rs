@@ -32,6 +32,11 @@ pub fn own_pid_namespace() -> Option<u32> {
     proc::namespace(CWD, c"/proc/self/ns/pid")
 }
 
+/// `None` before Linux 5.6, which has only one.
+pub fn own_time_namespace() -> Option<u32> {
+    proc::namespace(CWD, c"/proc/self/ns/time")
+}
+
 /// Inside one, capabilities and ids give no rights over the node.
 pub fn is_in_user_namespace() -> bool {
     proc::namespace(CWD, c"/proc/self/ns/user").is_some_and(|namespace| namespace != INITIAL_USER_NAMESPACE)

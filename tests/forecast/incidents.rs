@@ -16,6 +16,7 @@ except OSError: pause()";
 
 pub const FILL_DESCRIPTORS: &str = "
 import resource
+os.closerange(64, 1024)
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 try:
     while True: os.dup(0)

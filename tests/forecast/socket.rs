@@ -100,7 +100,7 @@ fn no_request_tells_one_user_of_anothers_processes_or_objects() {
         let ask_all = r#"
 pause()
 for kind in 'condition', 'outlooks', 'histories', 'incidents', 'object_history', 'policy':
-    request = {'ask': kind, 'uid': 1001, 'pid_namespace': os.stat('/proc/self/ns/pid').st_ino}
+    request = {'ask': kind, 'uid': 1001} | {f'{one}_namespace': os.stat(f'/proc/self/ns/{one}').st_ino for one in ('pid', 'time')}
     answer = ask(json.dumps(request).encode() + b'\n')
     assert answer.endswith('\n')
     print(answer.replace('\n', ' '), flush=True)"#;

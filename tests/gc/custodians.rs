@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::collection::{Collection, under_collection};
 use crate::support::job::{container, program_path};
+use crate::support::product::BINARY;
 use crate::support::tools::PYTHON;
 use crate::support::{Job, eventually, sandbox, scratch, sh, shm, tools};
 
@@ -87,6 +88,34 @@ fn a_job_may_leave_its_managers_network_namespace_too() {
 }
 
 #[test]
+fn one_thread_of_a_job_may_mount_a_dev_shm() {
+    survives_as_root("private_mount_in_a_thread");
+}
+
+#[test]
+fn a_job_may_wait_as_another_program() {
+    survives_as_root("restarts_itself");
+}
+
+#[test]
+fn a_jobs_task_may_wait_with_no_connection() {
+    survives_as_root("runs_a_task");
+}
+
+#[test]
+fn a_command_with_another_clock_does_not_use_the_agents_times() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run_as_root(|| {
+        let collection = Collection::start();
+        let job = start(python, &["changed_user"]);
+        collection.wait_for_passes();
+        sh(&format!("unshare --time --boottime 5000 --fork {BINARY} gc --apply --min-age 0 --assume-full-view"));
+        collection.outlive(job);
+        collection.end();
+    });
+}
+
+#[test]
 fn a_manager_counts_although_it_was_told_of_a_tensor_long_before_its_birth() {
     let (Some(python), Some(_)) = (tools::torch(), tools::program("strace")) else { return };
     under_collection(|collection| {
@@ -110,6 +139,26 @@ fn another_job_that_reads_a_queued_file_does_not_become_its_owner() {
         job.expect("paused");
         let queued = shm::names("torch_").into_iter().find(|name| !name.starts_with(&format!("torch_{}_", job.pid())));
         let mut bystander = start(&python, &["bystander", &queued.unwrap()]);
+        collection.wait_for_passes();
+        bystander.resume();
+        bystander.wait();
+        wait_for_managers("1");
+        collection.outlive(job);
+    });
+}
+
+#[test]
+fn nor_does_one_that_maps_it_through_pytorch() {
+    let Some(python) = tools::torch() else { return };
+    under_collection(|collection| {
+        let mut bystander = start(&python, &["torch_bystander"]);
+        collection.wait_for_passes();
+        let job = Job::program(&python, "tensors.py", &["receive_from_the_dead"]);
+        job.expect("paused");
+        let is_queued =
+            |name: &String| [&job, &bystander].iter().all(|one| !name.starts_with(&format!("torch_{}_", one.pid())));
+        std::fs::write(scratch("name"), shm::names("torch_").into_iter().find(is_queued).unwrap()).unwrap();
+        bystander.step();
         collection.wait_for_passes();
         bystander.resume();
         bystander.wait();
@@ -147,6 +196,11 @@ fn a_tracker_counts_under_any_title() {
 #[test]
 fn a_lock_outlives_its_tracker_when_no_other_is_started() {
     a_slow_worker_gets_its_lock("dead_tracker", true);
+}
+
+#[test]
+fn a_fork_servers_worker_gets_its_lock_without_a_tracker() {
+    a_slow_worker_gets_its_lock("dead_tracker_of_fork_server", false);
 }
 
 #[test]

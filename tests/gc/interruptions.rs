@@ -126,3 +126,20 @@ fn two_collectors_at_once_remove_each_orphan_once() {
         }
     });
 }
+
+#[test]
+fn a_rule_that_is_added_in_mid_pass_stops_the_pass() {
+    sandbox::run(|| {
+        sh("seq -f /dev/shm/torch_77777_1_%g 2000 | (umask 077; xargs touch); mkdir -p state");
+        // The pass has chosen its objects, and waits for the log.
+        let lock = "import fcntl; fcntl.flock(log := open('state/audit.lock', 'a'), fcntl.LOCK_EX); pause()";
+        let holder = Job::python(lock);
+        let agent = Agent::start(ENFORCE);
+        eventually("the pass waits", || (sh("ls -l /proc/*/fd 2>/dev/null | grep -c audit.lock") == "2").then_some(()));
+        std::fs::write(scratch("config.toml"), format!("{ENFORCE}[[gc.rules]]\naction = 'protect'")).unwrap();
+        agent.wait_for_log("reloaded");
+        holder.kill();
+        agent.wait_for_log("removed");
+        assert_eq!(shm::names("torch_").len(), 2000 - 256, "only the batch in hand goes");
+    });
+}

@@ -17,12 +17,14 @@ fn checkpoints_and_notes_with_a_producers_name_stay() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let save = "import torch
-for name in ['0_1000', '20261229_025053', '77777_1000']: torch.save(torch.zeros(9), '/dev/shm/torch_' + name)";
+for name in ['0_1000', '20261229_025053', '77777_1000']: torch.save(torch.zeros(9), '/dev/shm/torch_' + name)
+torch.from_file('/dev/shm/torch_1000_64', shared=True, size=64)[32:] = 1";
         sh(&format!(
             "umask 077; {} -c \"{save}\"; cd /dev/shm; : >nccl-README
             for name in nccl-output nccl-config nccl-Output sem.mp-training vllm_offload_notes.mmap; do echo NCCL_DEBUG=INFO >$name; done
             head -c 8192 /dev/zero >vllm_offload_backup.mmap; leave nccl-commid
-            folder=joblib_memmapping_folder_77777_0f_1; mkdir $folder; echo >$folder/1.pkl; echo >$folder/2.pkl; chmod a-w $folder/2.pkl",
+            folder=joblib_memmapping_folder_77777_0f_1; mkdir $folder; echo >$folder/1.pkl; echo >$folder/2.pkl; chmod a-w $folder/2.pkl
+            mkdir joblib_memmapping_folder_2026_01; echo >joblib_memmapping_folder_2026_01/model.pt",
             python.display()
         ));
         let everything = || sh("find /dev/shm -mindepth 1 -type f -printf '%p %s %A@\\n' | sort");

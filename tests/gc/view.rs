@@ -130,3 +130,12 @@ fn a_mount_that_is_served_to_a_virtual_machine_is_not_collected() {
         assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
     });
 }
+
+#[test]
+fn a_users_file_server_keeps_no_other_users_orphans() {
+    sandbox::run_as_root(|| {
+        let _server = Job::python_under(crate::support::product::as_user(1002), "rename_self('virtiofsd'); pause()");
+        shm::leave_as(1001, "torch_77777_1_1");
+        assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
+    });
+}

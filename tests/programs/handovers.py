@@ -7,10 +7,13 @@ import ctypes
 import mmap
 import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
 import sys
+import threading
 import time
-from multiprocessing import connection, resource_tracker
+from multiprocessing import connection, reduction, resource_tracker
 
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 libc = ctypes.CDLL(None, use_errno=True)
@@ -105,16 +108,64 @@ def changed_user():
     receive_from_a_child()
 
 
-def private_mount(*flags):
-    start_manager()
-    assert libc.unshare(CLONE_NEWNS | (CLONE_NEWNET if "network" in flags else 0)) == 0
+def mount_own_shm(flags=0):
+    assert libc.unshare(CLONE_NEWNS | flags) == 0
     assert libc.mount(b"own", b"/dev/shm", b"tmpfs", 0, None) == 0
+
+
+def private_mount(flags=0):
+    start_manager()
+    mount_own_shm(flags)
     receive_from_a_child()
 
 
 def private_mount_and_network():
     """Its connection to its manager stays in the network namespace that it has left."""
-    private_mount("network")
+    private_mount(CLONE_NEWNET)
+
+
+def private_mount_in_a_thread():
+    def work():
+        mount_own_shm()
+        # The mount is found through a process that has it.
+        os.system("sleep 600 >/dev/null &")
+        receive_from_a_child()
+
+    start_manager()
+    threading.Thread(target=work).start()
+
+
+def hand_over_through_exec(before_exec=lambda: None):
+    mount_own_shm()
+    if (child := os.fork()) == 0:
+        with open("message", "wb") as file:
+            reduction.dump(torch.arange(1024), file)
+        os._exit(0)
+    os.waitpid(child, 0)
+    before_exec()
+    os.execv(sys.executable, [sys.executable, __file__, "receive_after_exec"])
+
+
+def receive_after_exec():
+    pause()
+    import_torch()
+    with open("message", "rb") as file:
+        assert pickle.load(file).sum() == 1023 * 512
+    done()
+
+
+def restarts_itself():
+    """It waits as a Python process without PyTorch, still connected to its manager."""
+    start_manager()
+    hand_over_through_exec()
+
+
+def runs_a_task():
+    """The task waits with no connection at all."""
+    start_manager()
+    if os.fork() == 0:
+        hand_over_through_exec(before_exec=lambda: os.closerange(3, 1000))
+    sys.exit(os.wait()[1] != 0)
 
 
 def stalled_creator():
@@ -130,13 +181,24 @@ def bystander(name):
         pause()
 
 
+def torch_bystander():
+    """The same through PyTorch, which closes the descriptor."""
+    start_manager()
+    pause()
+    with open("name") as name:
+        tensor = torch.from_file(f"/dev/shm/{name.read()}", shared=True, size=16, dtype=torch.uint8)
+    pause()
+    del tensor
+
+
 def release(lock):
     lock.release()
     done()
 
 
-def hand_a_lock_to_a_slow_worker(before=lambda: None, after=lambda: None):
-    spawn = multiprocessing.get_context("spawn")
+def hand_a_lock_to_a_slow_worker(before=lambda: None, after=lambda: None, method="spawn"):
+    spawn = multiprocessing.get_context(method)
+    spawn.set_forkserver_preload([])
     lock = spawn.Lock()
     lock.acquire()
     pause()
@@ -164,6 +226,15 @@ def dead_tracker():
     hand_a_lock_to_a_slow_worker(after=kill_tracker)
 
 
+def dead_tracker_of_fork_server():
+    def after():
+        kill_tracker()
+        # A fork server's workers have no standard input.
+        subprocess.Popen(["sh", "-c", "read line; touch resumed"])
+
+    hand_a_lock_to_a_slow_worker(after=after, method="forkserver")
+
+
 def stopped_tracker():
     """The tracker does not run when the lock is made, and no scan sees the lock held."""
     resource_tracker.ensure_running()
@@ -179,3 +250,5 @@ if __name__ == "__main__":
 else:
     # A spawned worker imports this file before it opens its lock.
     pause()
+    while sys.argv[1] == "dead_tracker_of_fork_server" and not os.path.exists("resumed"):
+        time.sleep(0.1)

@@ -125,7 +125,7 @@ impl Passes<'_> {
         }
         let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, "agent");
         let scan = || self.monitor.scan_for_orphans(&devices, Depth::Thorough);
-        // A rule that was added while the mounts were being read may protect what was found.
+        // A rule that was added during the pass may protect what was found.
         let is_current = || std::ptr::eq(&*self.shared.config(), config);
         let pass = self.collector.collect(scan, &log, |orphan, _| may_remove(orphan) && is_current())?;
         let has_limit = pass.total(&Outcome::Deferred).count > 0;

@@ -25,8 +25,9 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a 
             Some(LimitHistory { history: shared.forecaster().history(resource, &scope)?, resource, scope })
         })),
         Request::Incidents => encoded(visibility::incidents(viewer, report)),
-        Request::ObjectHistory { pid_namespace } => {
-            let same_pids = probe::own_pid_namespace() == Some(pid_namespace);
+        Request::ObjectHistory { pid_namespace, time_namespace } => {
+            let same_pids =
+                (probe::own_pid_namespace(), probe::own_time_namespace()) == (Some(pid_namespace), time_namespace);
             let records =
                 report.analysis.ledger.history.records_of(move |uid| same_pids && [ROOT, uid].contains(&viewer));
             let is_hidden = viewer != ROOT && http_viewer::proc_hides_processes();

@@ -26,9 +26,12 @@ pub type ContentTest = fn(&Sample) -> Content;
 
 /// The header is a count of references, padded to 64 bytes. Under the other sharing strategy a
 /// file that keeps its name was never written to.
-pub fn torch(&Sample { head, .. }: &Sample) -> Content {
-    let padding = if head.len() == Sample::HEAD_BYTES { &head[4..] } else { head };
-    if is_zero(padding) { Content::Producers } else { Content::Foreign }
+pub fn torch(&Sample { name, head, tail, .. }: &Sample) -> Content {
+    let (count, padding) = head.split_at(if head.len() == Sample::HEAD_BYTES { 4 } else { 0 });
+    let count = count.try_into().map_or(0, i32::from_ne_bytes);
+    // PyTorch unlinks at a count of zero, so this is an array whose first row is zeros. Nobody names one with three numbers.
+    let is_array = count == 0 && !is_zero(tail) && name.iter().filter(|&&byte| byte == b'_').count() == 2;
+    if is_zero(padding) && count.unsigned_abs() < 1 << 16 && !is_array { Content::Producers } else { Content::Foreign }
 }
 
 /// From 2.16 the buffers are followed by a count of the peers that have yet to attach. A failed
@@ -80,6 +83,8 @@ mod tests {
             (torch, "torch_1_2", &tensor, Producers),
             (torch, "torch_1_2", &[], Producers),
             (torch, "torch_1_2", &[0; 8], Producers),
+            (torch, "torch_1_2", &[&[0; 64][..], b"row two"].concat(), Foreign),
+            (torch, "torch_1_2", &[&1f32.to_ne_bytes()[..], &[0; 96]].concat(), Foreign),
             (torch, "torch_1_2", b"ok\n", Foreign),
             (torch, "torch_1_2", &[b"PK\x03\x04\x14", &tensor[..]].concat(), Foreign),
             (nccl, "nccl-aB3xZ9", &buffers(4100, 1), Producers),

@@ -77,6 +77,8 @@ pub struct Producer {
     pub pattern: String,
     /// The object is a folder of regular files, not a file.
     pub folder: bool,
+    /// What the names of those files have in them.
+    pub file_ending: &'static str,
     /// The permission bits that it asks for; a umask may have cleared some.
     pub mode: u16,
     pub collected: Collected,

@@ -23,20 +23,20 @@ pub fn built_in() -> Vec<Producer> {
         collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").custodians(INHERITED).usual_libraries(PYTHON_LIBRARIES),
         // A child that the creator forked goes on using the folder, and keeps loky's tracker alive.
         collected("joblib", r"joblib_memmapping_folder_(?<pid>\d+)_[0-9a-f]+(_[0-9a-f]+)?")
-            .folder().usual_libraries(PYTHON_LIBRARIES)
+            .folder_of(".pkl").usual_libraries(PYTHON_LIBRARIES)
             .custodians(INHERITED),
         // To 0.11, with this spelling.
-        collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder().usual_libraries(PYTHON_LIBRARIES),
+        collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder_of(".pkl").usual_libraries(PYTHON_LIBRARIES),
         collected("openmpi", r"vader_segment\.[\w.-]+\.[0-9a-f]+\.\d+"),
         collected("openmpi", r"sm_segment\.[\w.-]+\.\d+\.[0-9a-f]+\.\d+"),
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
         never("psm-affinity", r"psm[23]_.*affinity_shm.*", "every job on the node shares it"),
         collected("psm", r"psm_shm\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o700),
         // The uid, the endpoint and a counter: run together, or in later PSM3 set apart.
-        collected("psm", r"psm[23]_shm\.[0-9a-f]+"),
+        collected("psm", r"psm[23]_shm\.[0-9a-f]{6,}"),
         collected("psm", r"psm3_shm\.\d+\.[0-9a-fx:.]+"),
         collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap").libraries(&[TORCH_LIBRARY]).content(content::vllm_offload),
-        collected("triton", r"triton_python_backend_shm_region_[0-9a-f-]+").mode(0o644),
+        collected("triton", r"triton_python_backend_shm_region_(\d+|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})").mode(0o644),
         on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").custodians(TRACKED),
         on_request("paddle", r"paddle_(?<pid>\d+)_\d+_\d+", "a batch in flight has no holder and no custodian"),
         on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").custodians(TRACKED),
@@ -100,8 +100,8 @@ impl Producer {
         Self { mode, ..self }
     }
 
-    fn folder(self) -> Self {
-        Self { folder: true, mode: 0o777, ..self }
+    fn folder_of(self, file_ending: &'static str) -> Self {
+        Self { folder: true, file_ending, mode: 0o777, ..self }
     }
 
     fn libraries(self, libraries: &[&str]) -> Self {
@@ -204,6 +204,8 @@ mod tests {
             "xtorch_1_2",
             "torch_１_2",
             "nccl-debug.log",
+            "psm2_shm.2026",
+            "triton_python_backend_shm_region_2026-01-02",
             "",
         ] {
             assert_eq!(catalogue.recognise(name.as_bytes()), Catalogue::OTHER, "{name}");

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::creators::{Creator, Creators};
+use super::creators::{Creator, Creators, has_permission};
 use super::custodians::{CustodianCheck, Exclusion};
 use super::history::{History, Record};
-use super::jobs::Role;
+use super::jobs::{Role, descriptors_of};
 use super::{Candidate, KernelAnswer, Object, Reason};
 use crate::analysis::policy::{self, Decision, Policy, RuleId, Subject};
 use crate::analysis::producers::Catalogue;
@@ -51,7 +51,10 @@ impl<'a> OrphanCheck<'a> {
         self.observe(object, record, &holders, &creators);
 
         let unheld = self.no_holder(object);
-        let unneeded = unheld.and_then(|()| creator_gone(&creators)).and_then(|()| self.no_custodian(object, record));
+        let unneeded = unheld.and_then(|()| {
+            let excluded = self.no_custodian(object, record);
+            self.creator_gone(&creators, excluded.as_deref().unwrap_or_default()).and(excluded)
+        });
         let (collected, full_view) = (self.policy_collects(object, record), self.full_view(object));
         if unneeded.is_err() {
             record.unneeded_since = None;
@@ -105,7 +108,7 @@ impl<'a> OrphanCheck<'a> {
     }
 
     /// Test 1, but for the content, which is read under the lease.
-    fn policy_collects(&self, object: &Object, record: &mut Record) -> Result<(RuleId, Duration), Reason> {
+    fn policy_collects(&self, object: &Object, record: &Record) -> Result<(RuleId, Duration), Reason> {
         let mount = self.snapshot.mount(object.id.device);
         let subject = Subject {
             producer: self.catalogue.get(object.producer),
@@ -116,20 +119,7 @@ impl<'a> OrphanCheck<'a> {
             workload: self.workload(object, record).filter(|_| !record.is_shared).map(|workload| &**workload),
             pressure: self.pressures.get(&object.id.device).copied().unwrap_or(0.0),
         };
-        let decision = self.policy.decide(&subject);
-        if self.history.by_agent {
-            let may_be_pressed = subject.pressure >= self.policy.lowest_pressure();
-            let without_pressure =
-                if may_be_pressed { self.policy.decide(&Subject { pressure: 0.0, ..subject }) } else { decision };
-            let min_age = match (decision, without_pressure) {
-                (Decision::NotCovered, _) => Duration::ZERO,
-                (Decision::Collect { .. }, Decision::Collect { min_age, .. }) => min_age,
-                (Decision::Collect { min_age, .. }, _) => min_age,
-                (Decision::Protect(_) | Decision::Undecided(_), _) => Duration::MAX,
-            };
-            record.note_min_age(min_age, self.snapshot.time.uptime);
-        }
-        match decision {
+        match self.policy.decide(&subject) {
             Decision::NotCovered => Err(Reason::NotCovered),
             Decision::Protect(rule) => Err(Reason::Protected(rule)),
             _ if let Some(oddity) = object.oddity => Err(Reason::UnlikeItsProducers(oddity)),
@@ -158,7 +148,9 @@ impl<'a> OrphanCheck<'a> {
         }
         let may_serve_it = |server: &&&Process| {
             let mounts = self.snapshot.inventory.connections.get(&server.id).and_then(|read| read.mounts.as_ref());
-            mount.is_some() && mounts.is_none_or(|mounts| mounts.contains(&object.id.device))
+            mount.is_some()
+                && mounts.is_none_or(|mounts| mounts.contains(&object.id.device))
+                && has_permission(server, object, self.snapshot) != Some(false)
         };
         if let Some(server) = self.file_servers.iter().find(may_serve_it) {
             return Err(Reason::PassedOn(server.id));
@@ -181,6 +173,17 @@ impl<'a> OrphanCheck<'a> {
         })
     }
 
+    /// Test 4. A process that has the creator's pid is another job's if its manager is shown not to know the object.
+    fn creator_gone(&self, creators: &[Creator], excluded: &[(&Process, Exclusion)]) -> Result<(), Reason> {
+        let has_other_manager = |process: &Process| {
+            let servers = descriptors_of(process.id, self.snapshot).and_then(|open| open.servers.as_ref());
+            let is_its_own = |manager: &Process| servers.is_some_and(|servers| servers.contains(&manager.id));
+            excluded.iter().any(|&(manager, why)| why != Exclusion::Newer && is_its_own(manager))
+        };
+        let live = creators.iter().find(|creator| creator.ended.is_none() && !has_other_manager(creator.process));
+        live.map_or(Ok(()), |live| Err(Reason::Creator(live.process.id)))
+    }
+
     /// Test 5.
     fn no_custodian(&self, object: &Object, record: &Record) -> Result<Vec<(&'a Process, Exclusion)>, Reason> {
         let is_watched = self.history.by_agent || self.history.from_agent;
@@ -190,9 +193,4 @@ impl<'a> OrphanCheck<'a> {
             is_watched,
         })
     }
-}
-
-/// Test 4.
-fn creator_gone(creators: &[Creator]) -> Result<(), Reason> {
-    creators.iter().find(|creator| creator.ended.is_none()).map_or(Ok(()), |live| Err(Reason::Creator(live.process.id)))
 }

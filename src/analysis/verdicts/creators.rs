@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Object, Shape};
 use crate::analysis::producers::Catalogue;
-use crate::model::{HashMap, Pid, Process, Snapshot};
+use crate::model::{HashMap, MountOrigin, Pid, Process, Snapshot};
 
 /// Python starts its tracker just after its first object.
 const NEWER_BY: Duration = Duration::from_secs(2);
@@ -27,6 +27,17 @@ pub fn has_mount_of(process: &Process, object: &Object, snapshot: &Snapshot) -> 
     snapshot.mount(device).is_none_or(|mount| mount.may_be_used_by(process))
         || read.is_some_and(|read| read.shm.may_be(device))
         || (matches!(object.shape, Shape::Folder(_)) && (has_it_elsewhere() || may_have_hosts()))
+}
+
+/// Whether the process may open the object, if it has the mount. `None` if its credentials were not read.
+pub fn has_permission(process: &Process, object: &Object, snapshot: &Snapshot) -> Option<bool> {
+    // A pod with a user namespace has its volumes id-mapped, so files and processes differ in uid.
+    let in_volume =
+        snapshot.mount(object.id.device).is_some_and(|one| matches!(one.origin, MountOrigin::PodVolume { .. }));
+    if in_volume || object.facts.mode & 0o066 != 0 {
+        return Some(true);
+    }
+    snapshot.inventory.connections.get(&process.id).map(|read| read.can_act_as(object.facts.uid))
 }
 
 #[derive(Clone, Copy)]

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::creators::{Creator, has_mount_of, is_newer};
+use super::creators::{Creator, has_mount_of, has_permission, is_newer};
 use super::history::Record;
 use super::jobs::{self, Job, Role, descriptors_of};
 use super::{Object, Shape};
 use crate::analysis::producers::{Catalogue, Custodians, ProducerId};
-use crate::model::{Device, HashMap, HashSet, Holder, MountOrigin, Process, ProcessId, Snapshot, Uid};
+use crate::model::{Device, HashMap, HashSet, Holder, Process, ProcessId, Snapshot, Uid};
 
 /// The most that a birth time can be off: a smaller step of the clock is not noticed.
 const BIRTH_ERROR: Duration = Duration::from_millis(500);
@@ -72,10 +72,17 @@ impl<'a> CustodianCheck<'a> {
 
     fn exclusion(&self, job: &Job, object: &Object, record: &Record) -> Option<Exclusion> {
         let (Evidence { connected, pipes, idle }, id) = (&*record.evidence, job.custodian.id);
-        // A job starts another tracker when its own is killed. But once nobody could know an object, nobody can learn of it.
         let is_too_late = match job.role {
             Role::Manager => is_newer(job.custodian, record.born_uptime),
-            _ => record.unneeded_since.is_some_and(|since| id.started() > since),
+            // Once nobody could know an object, nobody can learn of it.
+            _ if record.unneeded_since.is_some_and(|since| id.started() > since) => true,
+            // A job starts another tracker when its own is killed, so the whole job has to be newer.
+            _ => {
+                matches!(self.catalogue.get(object.producer).custodians, Custodians::PythonTracker { inherited: true })
+                    && job.members.len() > 1
+                    && job.has_no_dead_parent
+                    && job.members.iter().all(|member| is_newer(member, record.born_uptime))
+            }
         };
         let was_connected = connected.contains(&id) || job.pipes.iter().any(|pipe| pipes.contains(pipe));
         match () {
@@ -100,6 +107,12 @@ impl<'a> CustodianCheck<'a> {
         let read_afterwards = |holder: &&&Holder| {
             self.snapshot.inventory.connections.get(&holder.id).is_some_and(|read| read.read_at >= holder.read_at)
         };
+        let slept = |job: &Job| job.idle_since.is_some_and(|since| since + BIRTH_ERROR < record.born_uptime);
+        let is_creators = |job: &Job| {
+            let open = creators.iter().filter_map(|creator| descriptors_of(creator.process.id, self.snapshot));
+            open.into_iter().any(|open| job.has(open))
+        };
+        let mut connections_seen_at = record.connections_seen_at;
         let holders_read = holders.iter().filter(read_afterwards).map(|holder| holder.id);
         for id in holders_read.chain(self.certain_creator(object, record, creators)) {
             let Some(open) = descriptors_of(id, self.snapshot) else { continue };
@@ -107,26 +120,30 @@ impl<'a> CustodianCheck<'a> {
             if *custodians == Custodians::TorchManager && (open.servers.is_none() || open.files.contains(&object.id)) {
                 continue;
             }
-            for job in jobs.iter().filter(|job| job.role != Role::Untracked && job.has(open)) {
+            let own_jobs = || jobs.iter().filter(|job| job.role != Role::Untracked && job.has(open));
+            for job in own_jobs() {
                 add_new(&mut evidence.connected, [job.custodian.id]);
                 add_new(&mut evidence.pipes, job.pipes.iter().copied().filter(|pipe| open.write_pipes.contains(pipe)));
-                // Without a connection to a custodian that was there from the start, the list is incomplete.
-                if !is_newer(job.custodian, record.born_uptime) {
-                    let read_at = self.snapshot.inventory.connections[&id].read_at;
-                    record.connections_seen_at = record.connections_seen_at.max(Some(read_at));
+                // Without a connection to a custodian that can have been told of it, the list is incomplete.
+                if !is_newer(job.custodian, record.born_uptime) && !slept(job) {
+                    connections_seen_at =
+                        connections_seen_at.max(Some(self.snapshot.inventory.connections[&id].read_at));
                 }
+            }
+            // A holder from another job than the creator's may have opened it by its path.
+            if !own_jobs().any(is_creators) {
+                add_new(
+                    &mut evidence.connected,
+                    jobs.iter().filter(|job| is_creators(job)).map(|job| job.custodian.id),
+                );
             }
         }
         if holders.is_empty() && evidence.idle.is_none() {
             // A creator may have been stopped between telling its custodian and making the file.
-            let is_creators = |job: &Job| {
-                let open = creators.iter().filter_map(|creator| descriptors_of(creator.process.id, self.snapshot));
-                open.into_iter().any(|open| job.has(open))
-            };
-            let slept = |job: &&Job| job.idle_since.is_some_and(|since| since + BIRTH_ERROR < record.born_uptime);
             let idle = jobs.iter().filter(|job| record.is_birth_certain && slept(job) && !is_creators(job));
             evidence.idle = Some(idle.map(|job| job.custodian.id).collect());
         }
+        record.connections_seen_at = connections_seen_at;
         if evidence != *record.evidence {
             let mut shared = self.evidence.borrow_mut();
             record.evidence = shared.get(&evidence).cloned().unwrap_or_else(|| evidence.into());
@@ -157,16 +174,13 @@ impl<'a> CustodianCheck<'a> {
 
     fn can_open(&self, job: &Job, object: &Object) -> bool {
         let (snapshot, facts) = (self.snapshot, object.facts);
-        // A pod with a user namespace has its volumes id-mapped, so files and processes differ in uid.
-        let in_volume =
-            || snapshot.mount(object.id.device).is_some_and(|one| matches!(one.origin, MountOrigin::PodVolume { .. }));
-        let has_permission = |member: &Process| {
-            facts.mode & 0o066 != 0
-                || snapshot.inventory.connections.get(&member.id).is_none_or(|read| read.can_act_as(facts.uid))
-                || in_volume()
+        let can_open = |process: &Process, if_unread: bool| {
+            has_mount_of(process, object, snapshot) && has_permission(process, object, snapshot).unwrap_or(if_unread)
         };
-        let any_member =
-            || job.members.iter().any(|member| has_mount_of(member, object, snapshot) && has_permission(member));
+        let any_member = || {
+            job.members.iter().any(|member| can_open(member, true))
+                || job.descendants.iter().any(|task| can_open(task, [0, facts.uid].contains(&task.uid)))
+        };
         let key = (object.id.device, facts.uid, facts.mode, matches!(object.shape, Shape::Folder(_)));
         *self.access.borrow_mut().entry((job.custodian.id, job.role, key)).or_insert_with(any_member)
     }

@@ -34,7 +34,7 @@ pub struct Record {
     unchanged_since: Duration,
     /// The access time that shmwarden's own read gave it.
     pub own_access: Option<WallTime>,
-    /// When it was last seen held, or kept by a creator, a custodian or a rule.
+    /// When it was last seen held, or kept by a creator or a custodian.
     needed_at: Option<Duration>,
     /// When it was first seen not to be, after that.
     waiting_since: Option<Duration>,
@@ -42,8 +42,6 @@ pub struct Record {
     pub unneeded_since: Option<Duration>,
     /// The kernel's last answer was that somebody has it open.
     pub has_hidden_holder: bool,
-    /// The minimum age that the policy last gave it, apart from any pressure.
-    min_age: Duration,
     pub evidence: Arc<Evidence>,
     /// When a holder was last seen with all its connections.
     pub connections_seen_at: Option<Duration>,
@@ -70,7 +68,6 @@ impl Record {
             waiting_since: None,
             unneeded_since: None,
             has_hidden_holder: false,
-            min_age: Duration::ZERO,
             evidence: Arc::default(),
             connections_seen_at: None,
             owner: None,
@@ -104,14 +101,6 @@ impl Record {
     /// Starts its minimum age again.
     pub(super) fn note_needed(&mut self, now: Duration) {
         (self.needed_at, self.waiting_since) = (self.needed_at.max(Some(now)), None);
-    }
-
-    /// A config that was cut off looks just like one whose rule was taken out, so a shorter wait
-    /// counts from now. `Duration::MAX` is for an object that a rule protects.
-    pub(super) fn note_min_age(&mut self, min_age: Duration, now: Duration) {
-        if std::mem::replace(&mut self.min_age, min_age) > min_age || min_age == Duration::MAX {
-            self.note_needed(now);
-        }
     }
 
     pub(super) fn note_waiting(&mut self, now: Duration) {
@@ -163,6 +152,10 @@ impl History {
     pub fn records_of(&self, is_wanted: impl Fn(Uid) -> bool) -> impl Iterator<Item = (SegmentId, Record)> {
         let ids: Vec<_> = lock(&self.records).iter().filter(|(_, one)| is_wanted(one.uid)).map(|(&id, _)| id).collect();
         ids.into_iter().filter_map(|id| Some((id, lock(&self.records).get(&id)?.clone())))
+    }
+
+    pub fn restart_waits(&self, now: Duration) {
+        lock(&self.records).values_mut().for_each(|record| record.note_needed(now));
     }
 
     /// Makes sure that each of a snapshot's objects has a record, and forgets those that have gone.

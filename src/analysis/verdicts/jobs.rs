@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::analysis::producers::{Catalogue, Custodians, PYTHON_LIBRARIES, TORCH_LIBRARY};
-use crate::model::{Descriptors, HashSet, Process, ProcessId, Snapshot, Termination};
+use crate::model::{Descriptors, HashMap, HashSet, Pid, Process, ProcessId, Snapshot, Termination};
 
 /// PyTorch's libraries have several times this much code.
 const MIN_TORCH_CODE_BYTES: u64 = 32 << 20;
@@ -22,6 +22,10 @@ pub struct Job<'a> {
     pub role: Role,
     /// The custodian, and every process that is or may be connected to it.
     pub members: Vec<&'a Process>,
+    /// What the members have started. A task may close its descriptors and connect again later.
+    pub descendants: Vec<&'a Process>,
+    /// No member has a pipe from a process that has ended, as a child has from its dead parent.
+    pub has_no_dead_parent: bool,
     /// The tracker's pipes.
     pub pipes: Vec<u64>,
     pub idle_since: Option<Duration>,
@@ -41,7 +45,9 @@ pub fn descriptors_of(id: ProcessId, snapshot: &Snapshot) -> Option<&Descriptors
 }
 
 pub fn find<'a>(custodians: &Custodians, snapshot: &'a Snapshot, catalogue: &Catalogue) -> Vec<Job<'a>> {
-    let finder = Finder { snapshot, catalogue, custodians };
+    let mut children: HashMap<_, Vec<_>> = HashMap::default();
+    snapshot.processes.iter().for_each(|process| children.entry(process.parent).or_default().push(&**process));
+    let finder = Finder { snapshot, catalogue, custodians, children };
     match custodians {
         Custodians::None => Vec::new(),
         Custodians::TorchManager => finder.managers(),
@@ -54,13 +60,17 @@ struct Finder<'a, 'c> {
     snapshot: &'a Snapshot,
     catalogue: &'c Catalogue,
     custodians: &'c Custodians,
+    children: HashMap<Pid, Vec<&'a Process>>,
 }
 
 impl<'a> Finder<'a, '_> {
     fn managers(&self) -> Vec<Job<'a>> {
         let may_be_client = |process: &&Process| {
             let code_bytes = || self.snapshot.inventory.connections.get(&process.id).map_or(0, |read| read.code_bytes);
-            self.maps(process, &[TORCH_LIBRARY]).unwrap_or_else(|| code_bytes() >= MIN_TORCH_CODE_BYTES)
+            // The connection outlives an exec. That to an unreadable manager is only a guess.
+            let servers = descriptors_of(process.id, self.snapshot).and_then(|open| open.servers.as_ref());
+            servers.into_iter().flatten().any(|&server| descriptors_of(server, self.snapshot).is_some())
+                || self.maps(process, &[TORCH_LIBRARY]).unwrap_or_else(|| code_bytes() >= MIN_TORCH_CODE_BYTES)
         };
         let (managers, others): (Vec<_>, Vec<_>) =
             self.processes().partition(|process| self.custodians.has_title_of(process));
@@ -83,10 +93,15 @@ impl<'a> Finder<'a, '_> {
         let write_pipes = |process: &Process| pipes_of(process, |descriptors| &descriptors.write_pipes);
         let with_reader: HashSet<_> = pythons.iter().flat_map(|process| read_pipes(process)).collect();
         let with_writer: HashSet<_> = pythons.iter().flat_map(|process| write_pipes(process)).collect();
-        for &process in &pythons {
-            // It has a pipe from its parent, one to its parent and one to its tracker, and their other ends are closed.
+        let has_dead_parent = |process: &Process| read_pipes(process).iter().any(|pipe| !with_writer.contains(pipe));
+        for job in &mut jobs {
+            let is_read = |member: &Process| descriptors_of(member.id, self.snapshot).is_some();
+            job.has_no_dead_parent = job.members.iter().all(|member| is_read(member) && !has_dead_parent(member));
+        }
+        for &process in pythons.iter().filter(|process| has_dead_parent(process)) {
+            // It writes to its parent or its fork server, and to its tracker, whose end is closed.
             let pipes: Vec<_> = write_pipes(process).into_iter().filter(|pipe| !with_reader.contains(pipe)).collect();
-            if pipes.len() >= 2 && read_pipes(process).iter().any(|pipe| !with_writer.contains(pipe)) {
+            if write_pipes(process).len() >= 2 && !pipes.is_empty() {
                 jobs.push(self.job(process, Role::Untracked, pipes, &[]));
             }
         }
@@ -112,19 +127,34 @@ impl<'a> Finder<'a, '_> {
             let is_apart =
                 |other: &Process| other.pid_namespace.zip(custodian.pid_namespace).is_some_and(|(a, b)| a != b);
             let members = self.processes().filter(|other| !is_apart(other)).collect();
-            Job { custodian, role: Role::Program, members, pipes: Vec::new(), idle_since: None }
+            Job { members, idle_since: None, ..self.job(custodian, Role::Program, Vec::new(), &[]) }
         };
         self.processes().filter(|process| self.custodians.has_title_of(process)).map(job).collect()
     }
 
     fn job(&self, custodian: &'a Process, role: Role, pipes: Vec<u64>, clients: &[&'a Process]) -> Job<'a> {
         let read = self.snapshot.inventory.connections.get(&custodian.id);
-        let mut job =
-            Job { custodian, role, members: Vec::new(), pipes, idle_since: read.and_then(|read| read.idle_since) };
+        let (members, descendants, idle_since) = (Vec::new(), Vec::new(), read.and_then(|read| read.idle_since));
+        let mut job = Job { custodian, role, members, descendants, has_no_dead_parent: false, pipes, idle_since };
         let may_be_member =
             |client: &&Process| descriptors_of(client.id, self.snapshot).is_none_or(|open| job.has(open));
         job.members = clients.iter().copied().filter(may_be_member).chain([custodian]).collect();
+        job.descendants = self.descendants_of(&job.members);
         job
+    }
+
+    fn descendants_of(&self, ancestors: &[&'a Process]) -> Vec<&'a Process> {
+        let mut seen: HashSet<_> = ancestors.iter().map(|process| process.id.pid).collect();
+        let (mut parents, mut found) = (ancestors.to_vec(), Vec::new());
+        while let Some(parent) = parents.pop() {
+            for &child in self.children.get(&parent.id.pid).into_iter().flatten() {
+                if seen.insert(child.id.pid) {
+                    parents.push(child);
+                    found.push(child);
+                }
+            }
+        }
+        found
     }
 
     fn processes(&self) -> impl Iterator<Item = &'a Process> + use<'a> {

@@ -17,7 +17,8 @@ pub enum Oddity {
     Type,
     Links,
     Mode(u16),
-    /// A file in the folder is another user's, has a second link or is write-protected.
+    /// A file in the folder is another user's, has a second link, is write-protected or has a name that
+    /// the producer does not give.
     Contents,
 }
 
@@ -129,6 +130,10 @@ fn folder_object(
         facts.touched = facts.touched.max(file.touched);
         all_its_own &= file.uid == facts.uid && file.links == 1 && file.mode & 0o600 == 0o600;
     }
+    // A person may have chosen a name that has no long number.
+    let has_long_number = name.bytes().split(|byte| !byte.is_ascii_hexdigit()).any(|digits| digits.len() >= 8);
+    let fits = |&member: &u32| segments[member as usize].name.text().contains(producer.1.file_ending);
+    all_its_own &= has_long_number || members.iter().all(fits);
     let object =
         Object::new(SegmentId::file(device, folder.inode), name, Shape::Folder(members.into()), facts, producer);
     Object { oddity: object.oddity.or((!all_its_own).then_some(Oddity::Contents)), ..object }

@@ -173,7 +173,10 @@ impl Reason {
                     Oddity::Type => format!("is not a {}", if producer.folder { "folder" } else { "file" }),
                     Oddity::Links => "also a second link".into(),
                     Oddity::Mode(mode) => format!("the mode {mode:04o} in place of {:04o}", producer.mode),
-                    Oddity::Contents => "holds a file that is another user's, write-protected or linked twice".into(),
+                    Oddity::Contents => {
+                        "holds a file that is another user's, write-protected, linked twice or not the producer's"
+                            .into()
+                    }
                 };
                 format!("it has a {name} name, but {but}")
             }

@@ -28,6 +28,8 @@ pub struct Request {
     /// It listens on a Unix socket, and others are asked whether they are connected to it.
     pub is_server: bool,
     pub with_mounts: bool,
+    /// Whether to look for threads with a mount namespace of their own.
+    pub with_threads: bool,
     /// Its descriptors as read earlier, if it has not run since.
     pub unchanged: Option<Arc<Descriptors>>,
 }
@@ -85,8 +87,9 @@ fn read_one(
         },
         unchanged => unchanged,
     };
-    let shm = OpenTmpfs::shm_of(&process).unwrap_or(ShmMount::Unknown);
-    let mounts = request.with_mounts.then(|| tmpfs_devices(&process, mount_tables)).flatten();
+    let has_one_namespace = !request.with_threads || !process.has_thread_with_other_mounts();
+    let shm = has_one_namespace.then(|| OpenTmpfs::shm_of(&process).ok()).flatten().unwrap_or(ShmMount::Unknown);
+    let mounts = (request.with_mounts && has_one_namespace).then(|| tmpfs_devices(&process, mount_tables)).flatten();
     // Last, since it fails for a process that has begun to exit and so may have closed some.
     let Status { uids, is_asleep, termination, code_bytes } = Status::read(&process)?;
     let idle_since = is_asleep.then_some(read_at);

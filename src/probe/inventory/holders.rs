@@ -224,15 +224,19 @@ impl Holders {
         has_folders: bool,
         is_wanted_afresh: impl Fn(&Process) -> bool,
     ) -> Vec<Request> {
+        let runs = |process: &Process, programs: &[String]| programs.iter().any(|program| process.runs(program));
+        let servers = processes.iter().map(|tracked| &tracked.process).filter(|one| runs(one, &options.servers));
+        // The process that started a server stays connected, whatever program it runs next.
+        let (servers, first_clients): (Vec<_>, Vec<_>) = servers.map(|server| (server.id, server.parent)).unzip();
         let request = |Tracked { process, cpu, .. }: &Tracked| {
-            let runs_one_of = |programs: &[String]| programs.iter().any(|program| process.runs(program));
-            let (is_server, is_file_server) = (runs_one_of(&options.servers), runs_one_of(&options.file_servers));
-            let request =
-                Request { id: process.id, is_server, with_mounts: has_folders || is_file_server, unchanged: None };
+            let (is_server, is_file_server) = (servers.contains(&process.id), runs(process, &options.file_servers));
+            let (with_mounts, with_threads) = (has_folders || is_file_server, is_wanted_afresh(process));
+            let request = Request { id: process.id, is_server, with_mounts, with_threads, unchanged: None };
             let holder = self.by_process.get(&process.id).map(|known| known.holder.as_ref());
             let may_map_library = holder.is_some_and(|holder| holder.is_none_or(|holder| holder.libraries != 0));
             let Some((known, cpu_then)) = self.connections.get(&process.id) else {
-                return (is_server || is_file_server || may_map_library).then_some(request);
+                let may_be_client = may_map_library || first_clients.contains(&process.id.pid);
+                return (is_server || is_file_server || may_be_client).then_some(request);
             };
             let has_new_holdings = holder.flatten().is_some_and(|holder| holder.read_at > known.read_at);
             let lacks_mounts = request.with_mounts && known.mounts.is_none();

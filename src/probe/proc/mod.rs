@@ -111,6 +111,13 @@ impl ProcessFolder {
         namespace(self, link)
     }
 
+    /// `unshare` moves only the thread that calls it.
+    pub fn has_thread_with_other_mounts(&self) -> bool {
+        let own = self.namespace(c"ns/mnt");
+        let differs = |thread| namespace(self, format!("task/{thread}/ns/mnt")).is_some_and(|other| Some(other) != own);
+        sys::open_folder(self, c"task").and_then(numbered_entries).is_ok_and(|threads| threads.into_iter().any(differs))
+    }
+
     pub fn open_fds(&self) -> io::Result<u64> {
         // From Linux 6.2 the folder's size is the count, at a hundredth of the cost of listing it.
         let mut count = FileStatus::of_entry(self, c"fd")?.facts().size_bytes;
@@ -144,7 +151,7 @@ impl AsFd for ProcessFolder {
     }
 }
 
-pub fn namespace(at: impl AsFd, link: &CStr) -> Option<u32> {
+pub fn namespace(at: impl AsFd, link: impl rustix::path::Arg) -> Option<u32> {
     let target = rustix::fs::readlinkat(at, link, Vec::new()).ok()?;
     let number = target.as_bytes().split(|&byte| byte == b'[').nth(1)?;
     sys::leading_number(number)?.try_into().ok()

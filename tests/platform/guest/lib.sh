@@ -116,6 +116,7 @@ leave_orphans() {
 }
 
 # collects_beside_a_busy_job [SYSTEMD-RUN OPTION]...: an agent in enforce can read which manager a job is connected to.
+# shellcheck disable=SC2120
 collects_beside_a_busy_job() {
     local unit busy killed
     for unit in busy killed; do

@@ -9,7 +9,7 @@ fn ask_the_agent(scene: &mut Scene) {
 }
 
 fn reload(scene: &mut Scene, config: &str) {
-    scene.analyst.policy = Policy::new(&Config::parse(config).unwrap().gc).into();
+    scene.analyst.reconfigure(&Config::parse(config).unwrap(), scene.time.uptime);
 }
 
 #[track_caller]
@@ -66,9 +66,24 @@ fn the_wait_starts_again_when_a_reload_drops_what_kept_the_object() {
         scene.pass(86_400);
         scene.analyse();
         reload(&mut scene, "");
-        assert_eq!(scene.verdicts(), [Waiting]);
         assert_waits_ten_minutes(&mut scene);
     }
+}
+
+#[test]
+fn the_wait_starts_again_when_a_reload_brings_the_pressure_rule_nearer() {
+    let mut scene = Scene::with("[gc]\npressure = 0.9", History::for_agent());
+    scene.mount.bytes = Some(crate::model::Usage { used: 6, limit: 10 });
+    scene.leave("torch_7_1");
+    scene.analyse();
+    scene.pass(300);
+    reload(&mut scene, "");
+    for (seconds, verdict) in [(0, Waiting), (29, Waiting), (1, Orphan)] {
+        scene.pass(seconds);
+        assert_eq!(scene.verdicts(), [verdict]);
+    }
+    reload(&mut scene, "[gc]\nmode = 'enforce'");
+    assert_eq!(scene.verdicts(), [Orphan], "the mode changes no verdict");
 }
 
 #[test]

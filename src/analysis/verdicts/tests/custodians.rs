@@ -126,9 +126,10 @@ fn a_manager_that_slept_through_the_birth_keeps_nothing_even_when_it_wakes_later
 }
 
 #[test]
-fn a_newer_tracker_counts_unless_it_started_after_the_object_was_seen_unneeded() {
-    let verdict = |seen_in_between| {
+fn a_newer_tracker_counts_if_its_job_may_have_inherited_the_name() {
+    let verdict = |change: fn(&mut Scene, Pid, Pid), seen_in_between| {
         let mut scene = agent();
+        let older = scene.start("python");
         let (job, tracker) = start_python_job(&mut scene);
         scene.create(job, "sem.mp-abcd1234");
         scene.analyse();
@@ -137,10 +138,41 @@ fn a_newer_tracker_counts_unless_it_started_after_the_object_was_seen_unneeded()
             scene.analyse();
         }
         scene.pass(60);
-        start_python_job(&mut scene);
+        let (newer, _) = start_python_job(&mut scene);
+        change(&mut scene, older, newer);
         exclusions(&mut scene)
     };
-    assert_eq!([verdict(false), verdict(true)], [None, Some(vec![Exclusion::Newer])]);
+    let newer = Some(vec![Exclusion::Newer]);
+    let has_dead_parent = |scene: &mut Scene, _, newer| scene.descriptors(newer).read_pipes.push(9);
+    let has_older_member =
+        |scene: &mut Scene, older, newer| *scene.descriptors(older) = scene.descriptors(newer).clone();
+    assert_eq!(verdict(|_, _, _| {}, false), newer);
+    assert_eq!([verdict(has_dead_parent, false), verdict(has_older_member, false)], [None, None]);
+    assert_eq!(verdict(has_dead_parent, true), newer);
+}
+
+#[test]
+fn a_process_with_the_creators_pid_is_not_the_creator_if_its_manager_is_excluded() {
+    let verdict = |uid_of_twin| {
+        let mut scene = Scene::new();
+        let (twin, manager) = start_job(&mut scene, "twin");
+        (scene.process(twin).uid, scene.process(manager).uid) = (uid_of_twin, uid_of_twin);
+        scene.leave(&format!("torch_{twin}_1"));
+        scene.verdicts()
+    };
+    assert_eq!([verdict(1000), verdict(2000)], [[Waiting], [Orphan]]);
+}
+
+#[test]
+fn a_holder_from_another_job_does_not_exclude_the_creators_manager() {
+    let mut scene = agent();
+    let ((creator, _), (reader, its_manager)) = (start_job(&mut scene, "owner"), start_job(&mut scene, "reader"));
+    scene.process(reader).pid_namespace = Some(2);
+    scene.pass(1);
+    scene.create(reader, &format!("torch_{creator}_1"));
+    scene.analyse();
+    [creator, reader, its_manager].into_iter().for_each(|pid| scene.exit(pid));
+    assert_eq!(scene.verdicts(), [Waiting]);
 }
 
 #[test]

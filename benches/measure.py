@@ -313,4 +313,6 @@ def hooks() -> None:
 
 
 if __name__ == "__main__":
-    {part.__name__: part for part in (cold, steady, idle, stall, collection, fairness, scale, flood, loader, hooks)}[sys.argv[1]]()
+    {part.__name__: part for part in (cold, steady, idle, stall, collection, fairness, scale, flood, loader, hooks)}[
+        sys.argv[1]
+    ]()

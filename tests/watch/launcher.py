@@ -4,7 +4,6 @@ import ctypes
 import fcntl
 import os
 import pty
-import resource
 import socket
 import struct
 import subprocess
@@ -66,7 +65,7 @@ def state(pid):
 
 
 def descendants(pid):
-    children = subprocess.run(["pgrep", "-P", str(pid)], stdout=subprocess.PIPE).stdout.split()
+    children = subprocess.run(["pgrep", "-P", str(pid)], check=False, stdout=subprocess.PIPE).stdout.split()
     return [found for child in map(int, children) for found in [child, *descendants(child)]]
 
 

@@ -24,6 +24,17 @@ impl Usage {
         self.limit.saturating_sub(self.used)
     }
 
+    pub fn capped(self) -> Self {
+        Self { used: self.used.min(self.limit), ..self }
+    }
+
+    /// For descriptors: whether those beyond the limit were inherited with high numbers, as after
+    /// `exec 200>lock`. The kernel gives out the lowest free number, so a process that lowered its
+    /// limit beneath its count has the number of the limit itself open.
+    pub fn has_inherited_high_fds(self, is_open: impl FnOnce(u64) -> bool) -> bool {
+        self.used > self.limit && !is_open(self.limit)
+    }
+
     /// For descriptors: none is free, or so few that the limit may have been set from a count of
     /// them. Listing /proc/self/fd counts one too many.
     pub fn is_at_fd_limit(self) -> bool {

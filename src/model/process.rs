@@ -68,6 +68,8 @@ pub struct Process {
     pub open_fds_hard_limit: Option<u64>,
     /// Whether `open_fds_limit` was seen lowered to what was open, or seen being filled. `None` if neither.
     pub fd_limit_lowered: Option<bool>,
+    /// It has more open than its limit only because it inherited descriptors with higher numbers.
+    pub inherited_high_fds: bool,
     pub mappings: Option<u64>,
 }
 
@@ -87,9 +89,11 @@ impl Process {
     }
 
     /// Takes a new reading, and notes whether the limit moved to the count or the count to the limit.
-    pub fn set_fds(&mut self, open: Option<u64>, limit: Option<u64>) {
+    pub fn set_fds(&mut self, open: Option<u64>, limit: Option<u64>, is_open: impl FnOnce(u64) -> bool) {
         let before = self.fds_as_read();
         (self.open_fds, self.open_fds_limit) = (open, limit);
+        self.inherited_high_fds =
+            open.zip(limit).is_some_and(|(used, limit)| Usage { used, limit }.has_inherited_high_fds(is_open));
         let Some((before, now)) = before.zip(self.fds_as_read()) else { return };
         if now.limit != before.limit {
             let met_the_count = now.is_at_fd_limit() && Usage { used: before.used, ..now }.is_at_fd_limit();
@@ -100,7 +104,8 @@ impl Process {
     }
 
     fn fds_as_read(&self) -> Option<Usage> {
-        Some(Usage { used: self.open_fds?, limit: self.open_fds_limit? })
+        let usage = Usage { used: self.open_fds?, limit: self.open_fds_limit? };
+        Some(if self.inherited_high_fds { usage.capped() } else { usage })
     }
 
     pub fn mapping_usage(&self, max_map_count: Option<u64>) -> Option<Usage> {
@@ -135,7 +140,7 @@ mod tests {
 
     fn is_a_risk(readings: &[(u64, u64)]) -> bool {
         let mut process = Process::default();
-        readings.iter().for_each(|&(open, limit)| process.set_fds(Some(open), Some(limit)));
+        readings.iter().for_each(|&(open, limit)| process.set_fds(Some(open), Some(limit), |fd| fd < open));
         process.nearest_limit_ratio(None) > 0.5
     }
 
@@ -156,6 +161,13 @@ mod tests {
         {
             assert!(is_a_risk(&[filled]), "{filled:?}");
         }
+    }
+
+    #[test]
+    fn descriptors_inherited_above_the_limit_do_not_hide_that_it_is_filled() {
+        let mut process = Process::default();
+        process.set_fds(Some(66), Some(64), |fd| fd < 64 || [200, 201].contains(&fd));
+        assert_eq!(process.fd_usage(), Some(Usage { used: 64, limit: 64 }));
     }
 
     #[test]

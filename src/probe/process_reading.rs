@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::fs::CWD;
 
 use super::bpf::Task;
-use super::proc::{ProcessFolder, Stat};
+use super::proc::{ProcessFolder, Stat, is_fd_open};
 use super::route::OpenTmpfs;
 use super::sys::FileStatus;
 use super::tasks::{Details, Marks};
@@ -64,7 +64,7 @@ pub fn read(job: Job, details: Option<&Details>) -> io::Result<Reading> {
     let open_fds = unless_denied(folder.open_fds())?;
     if with_details || open_fds != process.open_fds {
         let limits = folder.limits()?;
-        process.set_fds(open_fds, limits.open_fds);
+        process.set_fds(open_fds, limits.open_fds, |fd| is_fd_open(folder.thread, fd));
         process.open_fds_hard_limit = limits.open_fds_hard;
         process.address_space_limit = limits.address_space;
     }

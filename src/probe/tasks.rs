@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use super::bpf::{Iterators, Task};
-use super::proc::ProcessFolder;
+use super::proc::{ProcessFolder, is_fd_open};
 use super::route::OpenTmpfs;
 use crate::model::{HashMap, Process, ShmMount};
 use crate::text;
@@ -30,7 +30,7 @@ impl Task {
         (process.parent, process.uid, process.own_pid) = (self.parent, self.uid, self.own_pid);
         (process.pid_namespace, process.ipc_namespace) = (Some(self.pid_namespace), Some(self.ipc_namespace));
         (process.virtual_bytes, process.resident_bytes) = (self.virtual_pages * page, self.resident_pages * page);
-        process.set_fds(Some(self.open_fds.into()), limit(self.fd_limit));
+        process.set_fds(Some(self.open_fds.into()), limit(self.fd_limit), |fd| is_fd_open(self.pid, fd));
         (process.open_fds_hard_limit, process.mappings) = (limit(self.fd_hard_limit), Some(self.mappings.into()));
         process.address_space_limit = limit(self.address_space_limit);
     }

@@ -145,6 +145,10 @@ impl ProcessFolder {
     }
 }
 
+pub fn is_fd_open(pid: Pid, fd: u64) -> bool {
+    FileStatus::of_entry(CWD, format!("/proc/{pid}/fd/{fd}")).is_ok()
+}
+
 impl AsFd for ProcessFolder {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.folder.as_fd()

@@ -7,7 +7,7 @@ use super::climb::Climb;
 use super::holdings::{self, Held, Tensors};
 use crate::diagnosis::ProcessUsage;
 use crate::model::{Pid, ProcessId, Uid, Usage};
-use crate::probe::proc::{Limits, ProcessFolder};
+use crate::probe::proc::{Limits, ProcessFolder, is_fd_open};
 use crate::probe::sys;
 
 /// A process sets itself up when young, so its details are read again each time its age doubles.
@@ -104,7 +104,10 @@ impl Member {
 
     fn note_fds(&mut self, now: Instant) {
         let Some(limit) = self.limits.open_fds.filter(|_| self.open_fds > 0) else { return };
-        let usage = Usage { used: self.open_fds, limit };
+        let mut usage = Usage { used: self.open_fds, limit };
+        if usage.has_inherited_high_fds(|fd| is_fd_open(self.id.pid, fd)) {
+            usage = usage.capped();
+        }
         // A process that has had room under this limit did not set it to forbid new descriptors.
         if !usage.is_lowered_fd_limit() || self.fds.peak.is_some_and(|peak| peak.limit == limit) {
             self.fds.note(usage, now);

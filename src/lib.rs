@@ -23,8 +23,9 @@ mod model;
 mod monitor;
 mod paths;
 mod probe;
+mod producers;
+mod run;
 mod text;
-mod watch;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> std::process::ExitCode {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use crate::analysis::policy::Policy;
-use crate::analysis::producers::TORCH_MANAGER;
 use crate::analysis::verdicts::{FILE_SERVERS, History};
 use crate::analysis::{Analysis, Analyst};
 use crate::config::Config;
 use crate::gc::Examiner;
 use crate::model::{Device, SET_ASIDE_PREFIX, Snapshot};
 use crate::probe::{self, Depth, Options, ProbeChoice, ProbeError, Scanner};
+use crate::producers::TORCH_MANAGER;
 
 /// The most objects that one of the agent's inventories puts to the kernel: about a tenth of a second's worth.
 const LEASES_EACH_INVENTORY: usize = 5000;

@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 use serde::de::DeserializeOwned;
 
-use super::protocol::{self, Condition, Request};
+use super::protocol::{self, Request};
 use crate::analysis::verdicts::History;
 use crate::config::Config;
 use crate::forecast::{LimitHistory, Outlook};
 use crate::incidents::Incident;
+use crate::model::Condition;
 use crate::{paths, probe};
 
 /// Every command works without the agent, so none waits long for one that has been stopped.

@@ -33,8 +33,6 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-pub use protocol::Condition;
-
 use crate::analysis::verdicts::History;
 use crate::config::{ConfigSource, ListenAddress};
 use crate::export::http;

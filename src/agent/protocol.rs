@@ -29,25 +29,6 @@ pub enum Request {
     Policy,
 }
 
-/// How the agent is doing. It is for every user, so it names no file and no process.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Condition {
-    pub version: String,
-    pub gc_mode: String,
-    pub probe: String,
-    pub probe_reason: String,
-    /// Hooks for limit hits that could not be attached.
-    pub missing_hooks: Vec<String>,
-    pub data_age_seconds: u64,
-    /// What is out of its sight, each as a phrase.
-    pub blind_spots: Vec<String>,
-    /// What an operator should mend, each as a sentence.
-    pub troubles: Vec<String>,
-    /// Under systemd, this gives it a privilege that its config calls for and that it lacks.
-    pub privilege_command: Option<String>,
-}
-
 /// Binds or connects to the socket in `folder`, whose path may be too long for a socket's address.
 pub fn at_socket<T>(folder: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::producers::ProducerId;
 use super::verdicts::{Verdict, Verdicts};
 use crate::model::{Device, HashMap, Inventory, Kind, Uid, WallTime, WorkloadId};
+use crate::producers::ProducerId;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Amount {

@@ -4,7 +4,6 @@
 mod breakdown;
 pub mod limits;
 pub mod policy;
-pub mod producers;
 pub mod spotlight;
 mod totals;
 pub mod verdicts;
@@ -14,12 +13,12 @@ use std::time::Duration;
 
 pub use breakdown::{Amount, Breakdown, Leak, Origin};
 use policy::Policy;
-use producers::{Catalogue, Producer};
 pub use totals::{Share, Totals};
 use verdicts::{Candidate, Examined, History, Judgement, Verdicts};
 
 use crate::config::{Config, Gc};
 use crate::model::{Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
+use crate::producers::{Catalogue, Producer};
 
 /// A snapshot with all that follows from it.
 #[derive(Clone)]

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::producers::{Collected, Producer};
 use crate::config::{Action, Gc, Glob, Rule};
 use crate::model::{Mount, Snapshot, Uid, Usage, WorkloadId, WorkloadKind};
+use crate::producers::{Collected, Producer};
 
 #[derive(Clone, Debug)]
 pub struct Policy {

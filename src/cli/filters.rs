@@ -2,9 +2,9 @@
 
 use super::failure::Failure;
 use crate::analysis::Analysis;
-use crate::analysis::producers::{Catalogue, ProducerId};
 use crate::config::{Glob, User};
 use crate::model::{Device, Snapshot, Uid, WorkloadId};
+use crate::producers::{Catalogue, ProducerId};
 
 #[derive(clap::Args)]
 pub struct OwnerFilter {

@@ -16,10 +16,10 @@ use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::ConfigFlag;
 use crate::diagnosis::{Ending, Measured, Place};
+use crate::run::launch::{self, Plan};
+use crate::run::observe::{self, Client, News};
+use crate::run::{Report, State};
 use crate::text;
-use crate::watch::launch::{self, Plan};
-use crate::watch::observe::{self, Client, News};
-use crate::watch::{Report, State};
 
 /// Run a job, warn as it nears a limit, and explain its failure
 ///

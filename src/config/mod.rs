@@ -17,7 +17,7 @@ pub use rules::{Action, AddedProducer, Rule};
 use serde::{Deserialize, Serialize};
 pub use values::{Glob, ListenAddress, Ratio, Size, Span, User};
 
-use crate::analysis::producers::Catalogue;
+use crate::producers::Catalogue;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]

@@ -3,7 +3,7 @@
 use super::overlap::Language;
 use super::values::AnyOf;
 use super::{Action, Config, Glob, Rule};
-use crate::analysis::producers::{Collected, Producer};
+use crate::producers::{Collected, Producer};
 
 /// About a fifth of a second's worth. A config that needs more is told that it was not fully checked.
 const MAX_STEPS: usize = 20_000_000;

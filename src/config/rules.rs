@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{AnyOf, as_text, keywords};
 use super::{Config, GcMode, Glob, Ratio, Span, User, protect};
-use crate::analysis::producers::{Catalogue, Collected, Custodians, MAX_REGEX_BYTES, Producer};
 use crate::model::Uid;
+use crate::producers::{Catalogue, Collected, Custodians, MAX_REGEX_BYTES, Producer};
 
 const MOST_ENTRIES: usize = 1000;
 /// Every object is matched against every pattern of the rules.

@@ -2,8 +2,8 @@
 
 use super::Check;
 use super::log::Sighting;
-use super::torch_name::is_generated;
 use crate::model::{Cause, Resource};
+use crate::producers::torch_name::is_generated;
 
 pub const PINNING: &str = "The error is in the pin_memory thread because that thread receives the batches. Some see it only \
     with pin_memory=True, for no known reason, so count the mappings before you blame pinning.";

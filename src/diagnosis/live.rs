@@ -1,9 +1,9 @@
 //! What the processes that still run say about a failure. A job often hangs on after its error,
 //! with all the evidence in hand.
 
-use super::torch_name::TorchName;
 use super::{Log, Measured, ProcessUsage, weigh};
 use crate::model::{HashMap, Process, ProcessId, Resource, Snapshot};
+use crate::producers::torch_name::TorchName;
 
 /// The PyTorch segments that a process holds.
 #[derive(Clone, Copy, Debug, Default)]

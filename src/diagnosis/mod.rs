@@ -21,7 +21,6 @@ mod measured;
 mod rank;
 mod recorded;
 pub mod sizing;
-mod torch_name;
 mod weigh;
 
 pub use checkup::{Checkup, Piles, agent_trouble};

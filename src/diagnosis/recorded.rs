@@ -135,7 +135,7 @@ mod tests {
 
     use super::*;
     use crate::diagnosis::{Certainty, diagnose, read};
-    use crate::forecast::Party;
+    use crate::model::Party;
     use crate::model::{Device, Moment, ProcessId};
 
     const NOW: i64 = 1_000_000;

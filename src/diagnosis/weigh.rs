@@ -7,9 +7,9 @@ use nix::sys::signal::Signal;
 
 use super::log::{Role, Sighting};
 use super::measured::{bytes_of, number_of};
-use super::torch_name::is_generated;
 use super::{Measured, ProcessUsage, ShmFile};
 use crate::model::{Cause, Usage};
+use crate::producers::torch_name::is_generated;
 use crate::text;
 
 /// A usage ratio that counts as the limit reached.

@@ -7,10 +7,10 @@ use std::time::Duration;
 use crate::analysis::{Amount, Analysis};
 use crate::config::{GcMode, Metrics};
 use crate::forecast::Outlook;
-use crate::gc::Stage;
 use crate::incidents::Incident;
+use crate::model::ScanCost;
+use crate::model::Stage;
 use crate::model::{Cause, ProcessId};
-use crate::probe::ScanCost;
 
 /// The result of one tick.
 pub struct Report {

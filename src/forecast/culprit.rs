@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use super::Party;
 use super::shares::{Share, Shares};
 use super::tally::{Measure, Subject, SubjectKey};
 use super::trend::Growth;
+use crate::model::Party;
 use crate::model::{Limit, Mount, Resource, Scope, Snapshot, Uid, WorkloadId};
 
 /// Whoever accounts for less of the growth, or of the use, is not named. The real culprit may be

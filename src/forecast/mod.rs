@@ -6,7 +6,6 @@ mod culprit;
 mod floor;
 mod habit;
 mod outlook;
-mod party;
 mod processes;
 mod recent;
 mod scale;
@@ -24,11 +23,10 @@ use std::time::Duration;
 
 pub use culprit::is_within;
 pub use outlook::{Forecast, History, LimitHistory, Outlook, amount_text};
-pub use party::Party;
 pub use recent::Recent;
 pub use tally::Measure;
 
-use crate::model::{Cause, HashMap, Limit, Mount, ProcessId, Resource, Scope, Snapshot, WorkloadId};
+use crate::model::{Cause, HashMap, Limit, Mount, Party, ProcessId, Resource, Scope, Snapshot, WorkloadId};
 use culprit::{Search, Who};
 use processes::{Growing, ProcessTrends};
 use shares::Shares;

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Party;
+use crate::model::Party;
 use crate::model::{Resource, Scope, Usage, WorkloadId};
 use crate::text;
 

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Party;
 use super::tally::{Measure, Subject, SubjectKey, held, used};
+use crate::model::Party;
 use crate::model::{HashMap, Inventory, Snapshot};
 
 /// The lengths, in seconds, of the spans over which each share's lowest value is kept.

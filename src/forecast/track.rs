@@ -6,7 +6,8 @@ use super::processes::Growing;
 use super::recent::Recent;
 use super::shares::Shares;
 use super::trend::{Growth, Trend};
-use super::{Forecast, Party, resource_of};
+use super::{Forecast, resource_of};
+use crate::model::Party;
 use crate::model::{Limit, LimitHit, ProcessId, Resource, Scope, Snapshot, Usage};
 
 /// A limit that is not growing has a culprit while its peak is above this.

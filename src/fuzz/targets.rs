@@ -1,8 +1,8 @@
 //! The parsers of what people write or choose. Those of the kernel's files are beside their code.
 
 use super::check;
-use crate::analysis::producers::{Catalogue, Collected};
 use crate::config::{Config, Size, Span};
+use crate::producers::{Catalogue, Collected};
 use crate::text;
 
 #[test]

@@ -1,6 +1,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::model::Stage;
 use crate::probe::ProbeError;
 
 #[derive(Debug, thiserror::Error)]
@@ -16,28 +17,6 @@ impl GcError {
         match self {
             Self::Probe(_) => Stage::Scan,
             Self::Audit { .. } => Stage::Audit,
-        }
-    }
-}
-
-/// Where a pass can fail.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Stage {
-    Scan,
-    Audit,
-    Permission,
-    Remove,
-}
-
-impl Stage {
-    pub const ALL: [Self; 4] = [Self::Scan, Self::Audit, Self::Permission, Self::Remove];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Scan => "scan",
-            Self::Audit => "audit",
-            Self::Permission => "permission",
-            Self::Remove => "remove",
         }
     }
 }

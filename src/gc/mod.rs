@@ -19,7 +19,7 @@ mod target;
 mod tests;
 
 pub use audit::AuditLog;
-pub use error::{GcError, Stage};
+pub use error::GcError;
 pub use examiner::Examiner;
 pub use lease::{allow_many_leases, refusal_means_held};
 pub use pass::{Collector, Outcome, Pass};

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::audit::{AuditLog, Intent};
-use super::error::{GcError, Stage};
+use super::error::GcError;
 use super::examiner::open_root;
 use super::removal::{self, NotRemoved};
 use super::target::Contents;
 use super::{plan, privileges, proof, sysv};
 use crate::analysis::verdicts::{Candidate, KernelAnswer};
 use crate::analysis::{Amount, Analysis};
+use crate::model::Stage;
 use crate::model::{Device, Mount};
 use crate::probe::ProbeError;
 use crate::probe::guard::Guard;

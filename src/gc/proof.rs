@@ -9,10 +9,10 @@ use rustix::io::Errno;
 
 use super::lease::{self, Lease};
 use super::target::{Contents, Entry, Target};
-use crate::analysis::producers::{Content, ContentTest, Sample};
 use crate::analysis::verdicts::KernelAnswer;
 use crate::model::{FileFacts, WallTime};
 use crate::probe::sys::{self, FileStatus};
+use crate::producers::{Content, ContentTest, Sample};
 
 /// An object that nobody has open. Dropping it releases the leases.
 pub struct Proven<'a> {

@@ -1,8 +1,8 @@
 //! An object as it was judged: all that proving and removing it need to know.
 
-use crate::analysis::producers::ContentTest;
 use crate::analysis::verdicts::{Candidate, Shape};
 use crate::model::{FileFacts, Name, Pid, SegmentId, Snapshot};
+use crate::producers::ContentTest;
 
 #[derive(Clone, Debug)]
 pub struct Target {

@@ -3,7 +3,8 @@ use std::time::Duration;
 use super::Incident;
 use super::limits::LimitDetector;
 use super::oom::OomKills;
-use crate::forecast::{Forecaster, Outlook, Party};
+use crate::forecast::{Forecaster, Outlook};
+use crate::model::Party;
 use crate::model::{Cause, Device, HashMap, ProcessId, Snapshot};
 
 /// A process that is refused again within this time is only retrying.

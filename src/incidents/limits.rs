@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::episodes::Episodes;
 use super::{Holding, Incident, MAX_HOLDERS, Source};
-use crate::forecast::{Forecaster, Measure, Outlook, Party, resource_of};
+use crate::forecast::{Forecaster, Measure, Outlook, resource_of};
+use crate::model::Party;
 use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot, Usage};
 
 /// A mount that filled in a second is put on record once the inventory shows by whom, or after this.

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::oom_counters::{Burst, OomCounters};
 use super::{Holding, Incident, MAX_HOLDERS, Oom, OomReason, Source};
-use crate::forecast::{Forecaster, Measure, Party, is_within};
+use crate::forecast::{Forecaster, Measure, is_within};
+use crate::model::Party;
 use crate::model::{
     Cause, HashMap, HashSet, LimitHit, Moment, Process, Resource, Scope, Snapshot, Uid, Usage, WorkloadId,
 };

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::forecast::{History, Party, amount_text, resource_of};
+use crate::forecast::{History, amount_text, resource_of};
+use crate::model::Party;
 use crate::model::{Cause, Device, Mount, Uid, Usage, WallTime};
 use crate::text;
 

@@ -1,5 +1,6 @@
 //! Plain data about a node. Nothing here touches the kernel or the clock.
 
+mod agent;
 mod blind_spot;
 mod cause;
 mod connections;
@@ -7,11 +8,13 @@ mod limit;
 mod memory;
 mod mount;
 mod process;
+mod resource_user;
 mod segment;
 mod snapshot;
 mod time;
 mod workload;
 
+pub use agent::{Condition, ScanCost, Stage};
 pub use blind_spot::{BlindSpot, BlindSpots};
 pub use cause::{Cause, LimitHit};
 pub use connections::{Connections, Descriptors, Termination};
@@ -19,6 +22,7 @@ pub use limit::{Limit, Resource, Scope, Usage};
 pub use memory::{CgroupMemory, Node};
 pub use mount::{Device, Mount, MountOrigin, MountSplit, Route};
 pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
+pub use resource_user::Party;
 pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
 pub use snapshot::{Exit, Folder, Inventory, Listing, ProbeInUse, ProbeKind, SET_ASIDE_PREFIX, Snapshot, View};
 pub use time::{Moment, WallTime};

@@ -34,7 +34,7 @@ use std::time::Duration;
 pub use inventory::listing::list as list_mount;
 pub use inventory::sysv::in_ipc_namespace;
 pub use pacing::COLLECTORS_PART;
-pub use scanner::{ScanCost, Scanner};
+pub use scanner::Scanner;
 pub use sys::now;
 pub use view::{own_pid_namespace, own_time_namespace};
 pub use workloads::cgroups::{Cgroups, Hierarchy};

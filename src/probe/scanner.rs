@@ -9,6 +9,7 @@ use super::node_reader::NodeReader;
 use super::pacing::{Allowance, Pacing};
 use super::processes::ProcessTable;
 use super::{Depth, Options, ProbeChoice, ProbeError, guard, lock, sys};
+use crate::model::ScanCost;
 use crate::model::{Device, HashSet, Inventory, Segment, Snapshot};
 
 /// The scanners that [`share`](Self::share) makes know the same about processes. Each can work on
@@ -24,14 +25,6 @@ struct Shared {
     holders: Mutex<Holders>,
     pacing: Mutex<Pacing>,
     cost: Mutex<ScanCost>,
-}
-
-/// CPU time used since the first scanner was made.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ScanCost {
-    pub limits: Duration,
-    pub inventory: Duration,
-    pub collection: Duration,
 }
 
 impl Scanner {

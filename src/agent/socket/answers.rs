@@ -3,13 +3,14 @@
 use serde::Serialize;
 
 use crate::agent::http_viewer;
-use crate::agent::protocol::{Condition, Request};
+use crate::agent::protocol::Request;
 use crate::agent::shared::Shared;
 use crate::config::{Config, GcMode};
 use crate::export::report::Report;
 use crate::export::visibility::{self, ROOT, Visible};
 use crate::forecast::{LimitHistory, Outlook};
 use crate::gc::{Privilege, Rights};
+use crate::model::Condition;
 use crate::model::{BlindSpot, Uid};
 use crate::probe;
 

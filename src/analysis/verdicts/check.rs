@@ -9,8 +9,8 @@ use super::history::{History, Record};
 use super::jobs::{Role, descriptors_of};
 use super::{Candidate, KernelAnswer, Object, Reason};
 use crate::analysis::policy::{self, Decision, Policy, RuleId, Subject};
-use crate::analysis::producers::Catalogue;
 use crate::model::{Device, HashMap, Holder, Mount, MountOrigin, Process, Segment, Snapshot, WorkloadId};
+use crate::producers::Catalogue;
 
 /// These pass mounts on to a virtual machine, as under Kata, or to gVisor. /proc shows no process of either.
 pub const FILE_SERVERS: [&str; 2] = ["virtiofsd", "runsc-gofer"];

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{Object, Shape};
-use crate::analysis::producers::Catalogue;
 use crate::model::{HashMap, MountOrigin, Pid, Process, Snapshot};
+use crate::producers::Catalogue;
 
 /// Python starts its tracker just after its first object.
 const NEWER_BY: Duration = Duration::from_secs(2);

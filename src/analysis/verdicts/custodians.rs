@@ -13,8 +13,8 @@ use super::creators::{Creator, has_mount_of, has_permission, is_newer};
 use super::history::Record;
 use super::jobs::{self, Job, Role, descriptors_of};
 use super::{Object, Shape};
-use crate::analysis::producers::{Catalogue, Custodians, ProducerId};
 use crate::model::{Device, HashMap, HashSet, Holder, Process, ProcessId, Snapshot, Uid};
+use crate::producers::{Catalogue, Custodians, ProducerId};
 
 /// The most that a birth time can be off: a smaller step of the clock is not noticed.
 const BIRTH_ERROR: Duration = Duration::from_millis(500);

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::analysis::producers::{Catalogue, Custodians, PYTHON_LIBRARIES, TORCH_LIBRARY};
 use crate::model::{Descriptors, HashMap, HashSet, Pid, Process, ProcessId, Snapshot, Termination};
+use crate::producers::{Catalogue, Custodians, PYTHON_LIBRARIES, TORCH_LIBRARY};
 
 /// PyTorch's libraries have several times this much code.
 const MIN_TORCH_CODE_BYTES: u64 = 32 << 20;

@@ -27,8 +27,8 @@ pub use reason::{KernelAnswer, Reason, Verdict};
 
 use super::Origin;
 use super::policy::{Policy, RuleId};
-use super::producers::{Catalogue, ContentTest, ProducerId};
 use crate::model::{HashMap, Kind, Segment, Snapshot, WallTime, WorkloadId};
+use crate::producers::{Catalogue, ContentTest, ProducerId};
 
 #[derive(Clone, Debug)]
 pub struct Judgement {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Judgement;
-use crate::analysis::producers::{Catalogue, Collected, Producer, ProducerId};
 use crate::model::{Device, FileFacts, Folder, HashMap, Kind, Name, Pid, Segment, SegmentId, Snapshot};
+use crate::producers::{Catalogue, Collected, Producer, ProducerId};
 
 /// A removal puts up to 41 bytes in front of a name, and a name has at most 255.
 const LONGEST_NAME: usize = 214;

@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::Oddity;
 use super::jobs::Role;
 use crate::analysis::policy::{Policy, RuleId};
-use crate::analysis::producers::{Collected, Producer, TORCH_MANAGER};
 use crate::model::{Pid, ProcessId, Segment, Snapshot};
+use crate::producers::{Collected, Producer, TORCH_MANAGER};
 use crate::text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, clap::ValueEnum)]

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::{History, KernelAnswer, Verdict};
 use crate::analysis::policy::Policy;
-use crate::analysis::producers::{PYTHON_LIBRARIES, TORCH_LIBRARY};
 use crate::analysis::{Analysis, Analyst};
 use crate::config::Config;
 use crate::model::*;
+use crate::producers::{PYTHON_LIBRARIES, TORCH_LIBRARY};
 
 pub const DEVICE: Device = Device(30);
 

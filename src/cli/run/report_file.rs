@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use crate::watch::{Report, State, launch};
+use crate::run::{Report, State, launch};
 
 /// Opened before the job starts, so that a bad path is not found out a week later.
 pub struct ReportFile {

@@ -10,9 +10,9 @@ use crate::cli::output::{HEADING, ratio_style};
 use crate::diagnosis::sizing;
 use crate::forecast::amount_text;
 use crate::model::{Resource, Usage};
+use crate::run::observe::News;
+use crate::run::{LeftBehind, Peaks, ProcessPeak, Report, State};
 use crate::text;
-use crate::watch::observe::News;
-use crate::watch::{LeftBehind, Peaks, ProcessPeak, Report, State};
 
 /// How many files or processes are named.
 const EXAMPLES: usize = 2;

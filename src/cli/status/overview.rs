@@ -7,12 +7,13 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::Serialize;
 
-use crate::agent::Condition;
 use crate::analysis::verdicts::Verdict;
 use crate::analysis::{Analysis, Leak};
 use crate::cli::sight::{self, OutOfSight};
-use crate::forecast::{Forecast, Outlook, Party};
+use crate::forecast::{Forecast, Outlook};
 use crate::incidents::Incident;
+use crate::model::Condition;
+use crate::model::Party;
 use crate::model::{Limit, Mount, Pid, ProbeInUse, Resource, Scope, Snapshot, Usage, Workload, WorkloadKind};
 
 const RECENT: Duration = Duration::from_secs(24 * 3600);

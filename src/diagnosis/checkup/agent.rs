@@ -1,12 +1,12 @@
 //! What keeps the agent from doing all that its config asks.
 
 use super::warning;
-use crate::agent::Condition;
 use crate::config::{Gc, GcMode};
 use crate::diagnosis::machine::MissingFeature;
 use crate::diagnosis::{Finding, Fix};
 use crate::gc::{Privilege, Rights};
 use crate::model::Cause;
+use crate::model::Condition;
 
 /// The agent reads the limits each second.
 const STALE_SECONDS: u64 = 60;

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{Checkup, some_of, warning};
 use crate::analysis::verdicts::{KernelAnswer, Reason, Verdict};
-use crate::diagnosis::torch_name::TorchName;
 use crate::diagnosis::{Certainty, Finding, fixes};
 use crate::model::Cause;
+use crate::producers::torch_name::TorchName;
 use crate::text;
 
 #[derive(Clone, Copy, Default)]

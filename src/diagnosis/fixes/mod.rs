@@ -8,10 +8,10 @@ mod limits;
 
 use super::log::{Log, Sighting};
 use super::sizing::{self, Loaders};
-use super::torch_name::TorchName;
 use super::{Ending, Fix, Language, Measured, Place, weigh};
 use crate::config::Config;
 use crate::model::Cause;
+use crate::producers::torch_name::TorchName;
 
 const GIB: u64 = 1 << 30;
 

@@ -9,8 +9,8 @@ use super::errno::Errno;
 use super::messages::{INDEX, Message, PathKind, Role, Trigger, compile};
 use super::window::Window;
 use super::{Log, Sighting};
-use crate::diagnosis::torch_name::TorchName;
 use crate::model::Cause;
+use crate::producers::torch_name::TorchName;
 
 // How far things may lie from a message's first words, not counting spaces.
 const LONGEST_MESSAGE: usize = 500;

@@ -3,12 +3,12 @@
 use super::labels::Labels;
 use super::sheet::Sheet;
 use super::table::*;
-use crate::analysis::producers::Collected;
 use crate::config::GcMode;
 use crate::export::report::{Health, Report};
-use crate::gc::Stage;
+use crate::model::ScanCost;
+use crate::model::Stage;
 use crate::model::{BlindSpot, Moment};
-use crate::probe::ScanCost;
+use crate::producers::Collected;
 
 pub fn write_health(sheet: &mut Sheet, health: &Health) {
     sheet.count(&BUILD_INFO, &Labels::of("version", env!("CARGO_PKG_VERSION")), 1);

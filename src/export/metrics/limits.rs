@@ -9,8 +9,9 @@ use super::selection::Selection;
 use super::sheet::Sheet;
 use super::table::*;
 use crate::export::report::Report;
-use crate::forecast::{Outlook, Party};
+use crate::forecast::Outlook;
 use crate::incidents::Incident;
+use crate::model::Party;
 use crate::model::{HashMap, HashSet, Moment};
 
 const INCIDENT_SHOWN_FOR: Duration = Duration::from_secs(3600);

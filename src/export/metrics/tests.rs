@@ -5,8 +5,9 @@ use super::*;
 use crate::analysis::spotlight::Spotlight;
 use crate::analysis::verdicts::scene::Scene;
 use crate::config::Metrics;
-use crate::forecast::{Forecaster, Party};
+use crate::forecast::Forecaster;
 use crate::incidents::{Incident, Source};
+use crate::model::Party;
 use crate::model::{Cause, WorkloadId, WorkloadKind};
 
 fn scrape(scene: &mut Scene, incidents: Vec<Incident>) -> String {

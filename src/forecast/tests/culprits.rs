@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
+use crate::forecast::Outlook;
 use crate::forecast::testing::{FakeNode, MIB, cgroup};
-use crate::forecast::{Outlook, Party};
+use crate::model::Party;
 use crate::model::{CgroupMemory, Resource};
 
 fn named(outlook: &Outlook) -> String {

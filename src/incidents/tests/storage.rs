@@ -2,11 +2,12 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crate::forecast::History;
 use crate::forecast::testing::{FakeNode, workload};
-use crate::forecast::{History, Party};
 use crate::incidents::files::{self, CURRENT};
 use crate::incidents::store::KEEP;
 use crate::incidents::{Holding, Incident, Recorder, Source, Store};
+use crate::model::Party;
 use crate::model::{Cause, Mount, ProcessId, Usage, WallTime};
 
 const RETRY: Duration = Duration::from_millis(10);

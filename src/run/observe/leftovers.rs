@@ -2,11 +2,11 @@
 
 use super::sampler::Sampler;
 use super::shm::Shm;
-use crate::analysis::producers::Producer;
 use crate::model::{Process, Segment};
 use crate::probe::proc::ProcessFolder;
-use crate::watch::{LeftBehind, LeftFile, LeftProcess};
-use crate::{probe, watch};
+use crate::producers::Producer;
+use crate::run::{LeftBehind, LeftFile, LeftProcess};
+use crate::{probe, run};
 
 /// Past this many, files are not listed.
 pub const MAX_FILES: usize = 200_000;
@@ -41,7 +41,7 @@ fn producer_of<'a>(sampler: &'a Sampler, file: &Segment) -> &'a Producer {
 /// neither it nor its files count. In a container that ends with the job it gets no such moment.
 pub fn list(sampler: &Sampler, mut files: Vec<Segment>) -> LeftBehind {
     let survivors =
-        sampler.tree.members.values().filter(|member| !watch::launch::HELPER_NAMES.contains(&&*member.command));
+        sampler.tree.members.values().filter(|member| !run::launch::HELPER_NAMES.contains(&&*member.command));
     let survivors = survivors.filter(|_| nix::unistd::getppid().as_raw() != 1).map(|member| Process {
         id: member.id,
         command: member.command.as_str().into(),

@@ -22,10 +22,10 @@ use sampler::{NEAR, Sampler};
 
 use super::launch::{Event, Progress, WatcherContext, wait_for};
 use super::{Peaks, Report, State};
-use crate::analysis::producers::Catalogue;
 use crate::diagnosis::{self, Ending, Finding, Log, Measured, machine, sizing};
 use crate::forecast::Forecast;
 use crate::model::{Cause, Resource, Segment};
+use crate::producers::Catalogue;
 use crate::{probe, text};
 
 /// A job that prints an error and is still there after this long has hung, or carries on.

@@ -9,7 +9,7 @@ use rustix::fs::inotify;
 
 use crate::diagnosis::{Log, LogScanner};
 use crate::probe::sys;
-use crate::watch::launch::{self, Tap};
+use crate::run::launch::{self, Tap};
 
 const CHUNK: usize = 64 << 10;
 /// How far behind a log file the watcher may fall before it skips ahead.

@@ -9,7 +9,7 @@ use crate::diagnosis::ProcessUsage;
 use crate::model::{HashMap, HashSet, Pid, Uid};
 use crate::probe::proc::{self, ProcessFolder};
 use crate::probe::sys;
-use crate::watch::launch::HELPER_NAMES;
+use crate::run::launch::HELPER_NAMES;
 
 /// Trying each new pid is cheaper than listing /proc up to about this many.
 const MAX_PIDS_TRIED: u32 = 64;

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Pid, Process, ProcessId, Snapshot, Uid, WorkloadId, WorkloadKind};
+use super::{Pid, Process, ProcessId, Snapshot, Uid, WorkloadId, WorkloadKind};
 
 /// Somebody who uses a resource, as far as is known: files that nobody holds have only an owner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

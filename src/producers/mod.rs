@@ -2,6 +2,7 @@
 
 mod content;
 mod table;
+pub mod torch_name;
 
 use std::sync::OnceLock;
 

@@ -11,11 +11,11 @@ use super::member::Member;
 use super::memory::Memory;
 use super::shm::Shm;
 use super::tree::Tree;
-use crate::analysis::producers::Catalogue;
 use crate::model::{Pid, Resource, Route, WallTime};
 use crate::probe;
 use crate::probe::proc::ProcessFolder;
 use crate::probe::route::OpenTmpfs;
+use crate::producers::Catalogue;
 
 /// The usage ratio at which a limit is near.
 pub const NEAR: f64 = 0.8;

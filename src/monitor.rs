@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use crate::analysis::policy::Policy;
-use crate::analysis::verdicts::{FILE_SERVERS, History};
-use crate::analysis::{Analysis, Analyst};
+use crate::analysis::verdicts::{FILE_SERVERS, ObjectHistory};
+use crate::analysis::{Analyser, Analysis};
 use crate::config::Config;
-use crate::gc::Examiner;
+use crate::gc::LeaseChecker;
 use crate::model::{Device, SET_ASIDE_PREFIX, Snapshot};
 use crate::probe::{self, Depth, Options, ProbeChoice, ProbeError, Scanner};
 use crate::producers::TORCH_MANAGER;
@@ -18,8 +18,8 @@ const LEASES_EACH_PASS: usize = 20_000;
 
 pub struct Monitor {
     pub scanner: Scanner,
-    pub analyst: Analyst,
-    examiner: Examiner,
+    pub analyser: Analyser,
+    lease_checker: LeaseChecker,
 }
 
 pub fn probe_options(config: &Config) -> Options {
@@ -39,29 +39,29 @@ pub fn probe_options(config: &Config) -> Options {
 
 impl Monitor {
     /// `history` is what is already known of the node's objects.
-    pub fn new(config: &Config, probe: ProbeChoice, history: History) -> Result<Self, ProbeError> {
+    pub fn new(config: &Config, probe: ProbeChoice, history: ObjectHistory) -> Result<Self, ProbeError> {
         let (catalogue, policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
         Ok(Self {
             scanner: Scanner::new(probe_options(config), probe)?,
-            analyst: Analyst { catalogue, policy, history: history.into() },
-            examiner: Examiner::default(),
+            analyser: Analyser { catalogue, policy, history: history.into() },
+            lease_checker: LeaseChecker::default(),
         })
     }
 
     /// For another thread. The two have the same processes and history.
     pub fn share(&self) -> Self {
-        Self { scanner: self.scanner.share(), analyst: self.analyst.clone(), examiner: Examiner::default() }
+        Self { scanner: self.scanner.share(), analyser: self.analyser.clone(), lease_checker: LeaseChecker::default() }
     }
 
     pub fn reconfigure(&mut self, config: &Config) {
         self.scanner.set_options(probe_options(config));
-        self.analyst.reconfigure(config, probe::now().uptime);
+        self.analyser.reconfigure(config, probe::now().uptime);
     }
 
     /// Everything, read now. See [`Scanner::scan`].
     pub fn scan(&mut self) -> Result<Analysis, ProbeError> {
         let snapshot = self.scanner.scan()?;
-        self.examiner.forget();
+        self.lease_checker.forget();
         Ok(self.analyse(snapshot, usize::MAX))
     }
 
@@ -69,32 +69,34 @@ impl Monitor {
     pub fn scan_for_orphans(&mut self, devices: &[Device], depth: Depth) -> Result<Analysis, ProbeError> {
         let snapshot = self.scanner.scan_for_orphans(devices, depth)?;
         if depth == Depth::Thorough {
-            self.examiner.forget();
+            self.lease_checker.forget();
         }
         Ok(self.analyse(snapshot, LEASES_EACH_PASS))
     }
 
     /// A newer inventory, if its budget allows one.
     pub fn next_inventory(&mut self) -> Result<Option<Analysis>, ProbeError> {
-        let Self { scanner, analyst, examiner } = self;
+        let Self { scanner, analyser, lease_checker } = self;
         scanner.next_inventory(|snapshot| {
-            analyst
-                .analyse(snapshot, |snapshot, candidates| examiner.examine(snapshot, candidates, LEASES_EACH_INVENTORY))
+            analyser.analyse(snapshot, |snapshot, candidates| {
+                lease_checker.examine(snapshot, candidates, LEASES_EACH_INVENTORY)
+            })
         })
     }
 
     /// The limits as they are now, with the inventory of `latest`.
     pub fn read_limits(&mut self, latest: &Analysis) -> Result<Analysis, ProbeError> {
-        Ok(Analysis::new(self.scanner.read_limits(latest.snapshot.inventory.clone())?, latest.ledger.clone()))
+        Ok(Analysis::new(self.scanner.read_limits(latest.snapshot.inventory.clone())?, latest.inventory.clone()))
     }
 
     /// Judges a scan again, after the policy or the history has been replaced.
     pub fn reconsider(&mut self, analysis: Analysis) -> Analysis {
-        self.examiner.forget();
+        self.lease_checker.forget();
         self.analyse(analysis.snapshot, usize::MAX)
     }
 
     fn analyse(&mut self, snapshot: Snapshot, max_leases: usize) -> Analysis {
-        self.analyst.analyse(snapshot, |snapshot, candidates| self.examiner.examine(snapshot, candidates, max_leases))
+        self.analyser
+            .analyse(snapshot, |snapshot, candidates| self.lease_checker.examine(snapshot, candidates, max_leases))
     }
 }

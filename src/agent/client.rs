@@ -12,11 +12,11 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockop
 use serde::de::DeserializeOwned;
 
 use super::protocol::{self, Request};
-use crate::analysis::verdicts::History;
+use crate::analysis::verdicts::ObjectHistory;
 use crate::config::Config;
-use crate::forecast::{LimitHistory, Outlook};
+use crate::forecast::{LimitHistory, LimitStatus};
 use crate::incidents::Incident;
-use crate::model::Condition;
+use crate::model::AgentStatus;
 use crate::{paths, probe};
 
 /// Every command works without the agent, so none waits long for one that has been stopped.
@@ -37,12 +37,12 @@ pub fn is_silent() -> bool {
     !probe::lock(&TIMED_OUT).is_empty()
 }
 
-pub fn condition() -> Option<Condition> {
-    ask(Request::Condition)?.pop()
+pub fn agent_status() -> Option<AgentStatus> {
+    ask(Request::AgentStatus)?.pop()
 }
 
-pub fn outlooks() -> Option<Vec<Outlook>> {
-    ask(Request::Outlooks)
+pub fn limit_statuses() -> Option<Vec<LimitStatus>> {
+    ask(Request::LimitStatuses)
 }
 
 pub fn histories() -> Option<Vec<LimitHistory>> {
@@ -54,11 +54,11 @@ pub fn incidents() -> Option<Vec<Incident>> {
     ask(Request::Incidents)
 }
 
-pub fn object_history() -> Result<Option<History>, NoAnswer> {
+pub fn object_history() -> Result<Option<ObjectHistory>, NoAnswer> {
     let Some(pid_namespace) = probe::own_pid_namespace() else { return Ok(None) };
     let request = Request::ObjectHistory { pid_namespace, time_namespace: probe::own_time_namespace() };
     let records = folders().find_map(|folder| ask_at(&folder, request).transpose());
-    Ok(records.transpose()?.map(History::from_agent))
+    Ok(records.transpose()?.map(ObjectHistory::from_agent))
 }
 
 /// Of the user's own agent and of the system's, as far as they run.
@@ -150,7 +150,7 @@ mod tests {
     fn an_agent_that_timed_out_is_asked_again_later() {
         let folder = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(folder.path().join(protocol::SOCKET_NAME)).unwrap();
-        let ask = || ask_at::<u32>(folder.path(), Request::Outlooks);
+        let ask = || ask_at::<u32>(folder.path(), Request::LimitStatuses);
         assert!(ask().is_err());
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {

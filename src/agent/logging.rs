@@ -51,18 +51,18 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 }
 
 /// The conditions that have been logged.
-pub struct Told<K>(HashMap<K, Instant>);
+pub struct LogOnce<K>(HashMap<K, Instant>);
 
-impl<K> Default for Told<K> {
+impl<K> Default for LogOnce<K> {
     fn default() -> Self {
         Self(HashMap::default())
     }
 }
 
-impl<K: Eq + Hash> Told<K> {
+impl<K: Eq + Hash> LogOnce<K> {
     /// Call it whenever the condition holds.
-    pub fn is_news(&mut self, condition: K) -> bool {
+    pub fn is_news(&mut self, agent_status: K) -> bool {
         self.0.retain(|_, held| held.elapsed() < FORGOTTEN_AFTER);
-        self.0.insert(condition, Instant::now()).is_none()
+        self.0.insert(agent_status, Instant::now()).is_none()
     }
 }

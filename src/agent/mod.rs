@@ -33,7 +33,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::analysis::verdicts::History;
+use crate::analysis::verdicts::ObjectHistory;
 use crate::config::{ConfigSource, ListenAddress};
 use crate::export::http;
 use crate::export::web_config::WebConfig;
@@ -93,7 +93,7 @@ async fn run(options: Options) -> Result<(), AgentError> {
     tokio::spawn(http::serve(listener, web_config, shared.clone()));
     tokio::spawn(feed_watchdog(shared.clone()));
     let reload = reloader.follow(shared.clone())?;
-    let monitor = Monitor::new(&shared.config(), options.probe, History::for_agent());
+    let monitor = Monitor::new(&shared.config(), options.probe, ObjectHistory::for_agent());
     let monitor = monitor.map_err(|error| AgentError::Failed(error.to_string()))?;
     let (for_inventory, for_collector) = (monitor.share(), monitor.share());
     let (ended, mut endings) = mpsc::unbounded_channel();

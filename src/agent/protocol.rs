@@ -16,8 +16,8 @@ pub const SOCKET_NAME: &str = "agent.sock";
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
 pub enum Request {
-    Condition,
-    Outlooks,
+    AgentStatus,
+    LimitStatuses,
     Histories,
     Incidents,
     /// Records name processes by pid and start time, so they mean something only in the agent's own namespaces.

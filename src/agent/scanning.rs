@@ -7,12 +7,12 @@ use rustix::time::{ClockId, clock_gettime};
 use sd_notify::NotifyState;
 
 use super::heap;
-use super::logging::Told;
+use super::logging::LogOnce;
 use super::shared::Shared;
 use crate::analysis::Analysis;
-use crate::analysis::spotlight::Spotlight;
+use crate::analysis::top_processes::TopProcesses;
 use crate::config::Config;
-use crate::export::report::{Footprint, Report};
+use crate::export::report::{AgentReport, Footprint};
 use crate::incidents::{Detector, Incident, Recorder, Store};
 use crate::model::{BlindSpot, Snapshot};
 use crate::monitor::Monitor;
@@ -20,21 +20,22 @@ use crate::{paths, text};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a tick that overran, the jobs still get the CPU for this long.
-const SHORTEST_REST: Duration = Duration::from_millis(250);
+const MIN_REST: Duration = Duration::from_millis(250);
 const FIRST_INVENTORY_POLL: Duration = Duration::from_millis(10);
 const SAVING_RETRIED_EVERY: Duration = Duration::from_secs(10);
 
 pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
     monitor.scanner.watch_limit_hits();
     let mut reporter = Reporter::new(shared);
-    let mut errors = Told::default();
+    let mut errors = LogOnce::default();
     let mut due = Instant::now();
     while shared.sleep_until(due) {
         let Some(inventory) = shared.inventory() else {
             due = Instant::now() + FIRST_INVENTORY_POLL;
             continue;
         };
-        let is_new = shared.report().is_none_or(|report| !Arc::ptr_eq(&report.analysis.ledger, &inventory.ledger));
+        let is_new =
+            shared.report().is_none_or(|report| !Arc::ptr_eq(&report.analysis.inventory, &inventory.inventory));
         match monitor.read_limits(&inventory) {
             Ok(analysis) => reporter.report(analysis, &monitor, &shared.config()),
             Err(error) => {
@@ -47,7 +48,7 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
         if is_new {
             heap::release_unused();
         }
-        due = (due + TICK).max(Instant::now() + SHORTEST_REST);
+        due = (due + TICK).max(Instant::now() + MIN_REST);
     }
     reporter.finish();
     Ok(())
@@ -56,12 +57,12 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
 /// Adds to an analysis what follows from the ones before it.
 struct Reporter<'a> {
     shared: &'a Shared,
-    spotlight: Spotlight,
+    top_processes: TopProcesses,
     detector: Detector,
     recorder: Recorder,
     store: Store,
     incidents: Arc<[Arc<Incident>]>,
-    blind_spots: Told<BlindSpot>,
+    blind_spots: LogOnce<BlindSpot>,
 }
 
 impl<'a> Reporter<'a> {
@@ -69,22 +70,22 @@ impl<'a> Reporter<'a> {
         let store = Store::open(paths::state_folder(), SAVING_RETRIED_EVERY);
         Self {
             shared,
-            spotlight: Spotlight::default(),
+            top_processes: TopProcesses::default(),
             detector: Detector::default(),
             recorder: Recorder::new(store.clone()),
             incidents: store.all().into(),
             store,
-            blind_spots: Told::default(),
+            blind_spots: LogOnce::default(),
         }
     }
 
     fn report(&mut self, analysis: Analysis, monitor: &Monitor, config: &Config) {
         let snapshot = &analysis.snapshot;
-        let (outlooks, incidents) = {
+        let (limit_statuses, incidents) = {
             let mut forecaster = self.shared.forecaster();
-            let outlooks = forecaster.observe(snapshot, &analysis.limits);
-            let incidents = self.detector.observe(snapshot, &outlooks, &forecaster);
-            (outlooks, incidents)
+            let limit_statuses = forecaster.observe(snapshot, &analysis.limits);
+            let incidents = self.detector.observe(snapshot, &limit_statuses, &forecaster);
+            (limit_statuses, incidents)
         };
         // A slow disk may deliver the earlier records late.
         if self.recorder.record(incidents, snapshot) || self.incidents.is_empty() {
@@ -100,10 +101,10 @@ impl<'a> Reporter<'a> {
                 tracing::warn!("out of sight: {}", spot.describe(count));
             }
         }
-        self.shared.publish(Report {
-            spotlight: self.spotlight.update(&analysis, config.metrics.max_processes),
+        self.shared.publish(AgentReport {
+            top_processes: self.top_processes.update(&analysis, config.metrics.max_processes),
             analysis,
-            outlooks,
+            limit_statuses,
             bounds: config.metrics,
             incident_counts: self.recorder.counts().clone(),
             incidents: self.incidents.clone(),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::http_viewer::HttpViewers;
 use crate::analysis::Analysis;
 use crate::config::Config;
-use crate::export::report::{Health, Report};
+use crate::export::report::{AgentReport, Health};
 use crate::export::web_config::WebConfig;
 use crate::export::{http, metrics};
 use crate::forecast::Forecaster;
@@ -20,7 +20,7 @@ pub struct Shared {
     web_config: WebConfig,
     http_viewers: HttpViewers,
     config: Mutex<Arc<Config>>,
-    report: Mutex<Option<Arc<Report>>>,
+    report: Mutex<Option<Arc<AgentReport>>>,
     health: Mutex<Health>,
     forecaster: Mutex<Forecaster>,
     inventory: Mutex<Option<Arc<Analysis>>>,
@@ -53,11 +53,11 @@ impl Shared {
     }
 
     /// `None` until the first inventory is done.
-    pub fn report(&self) -> Option<Arc<Report>> {
+    pub fn report(&self) -> Option<Arc<AgentReport>> {
         lock(&self.report).clone()
     }
 
-    pub fn publish(&self, report: Report) {
+    pub fn publish(&self, report: AgentReport) {
         let earlier = lock(&self.report).replace(report.into());
         // Freeing a large inventory takes a while, so that happens after the lock is released.
         drop(earlier);

@@ -27,7 +27,7 @@ pub enum RuleId {
 
 /// What rules can ask about an object.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct RuleInput<'a> {
     pub producer: &'a Producer,
     pub name: &'a str,
     pub uid: Uid,
@@ -55,7 +55,7 @@ impl Policy {
         Self { settings: settings.clone(), min_age: None, others: Vec::new() }
     }
 
-    pub fn decide(&self, subject: &Subject) -> Decision {
+    pub fn decide(&self, subject: &RuleInput) -> Decision {
         let of_others = self.others.iter().zip(0..).find_map(|((_, other), index)| match other.decide(subject) {
             Decision::Protect(RuleId::Configured(rule)) => Some(Decision::Protect(RuleId::Other(index, rule))),
             Decision::Undecided(RuleId::Configured(rule)) => Some(Decision::Undecided(RuleId::Other(index, rule))),
@@ -68,7 +68,7 @@ impl Policy {
     }
 
     /// The first rule that matches decides, and the built-in rules come last.
-    fn decide_alone(&self, subject: &Subject) -> Decision {
+    fn decide_alone(&self, subject: &RuleInput) -> Decision {
         let collected = subject.producer.collected;
         if collected == Collected::Never {
             return Decision::NotCovered;
@@ -131,7 +131,7 @@ pub fn pressure(mount: &Mount, snapshot: &Snapshot) -> f64 {
 }
 
 /// `None` when that depends on something unknown.
-fn applies(rule: &Rule, subject: &Subject) -> Option<bool> {
+fn applies(rule: &Rule, subject: &RuleInput) -> Option<bool> {
     let conditions = [
         Some(rule.producer.allows(|producer| producer.eq_ignore_ascii_case(&subject.producer.name))),
         Some(rule.name.allows(|name| name.matches(subject.name))),
@@ -169,13 +169,13 @@ mod tests {
     use crate::config::Config;
     use crate::model::{CgroupMemory, Workload};
 
-    fn decide(config: &str, name: &str, change: impl FnOnce(&mut Subject, &mut Policy)) -> Decision {
+    fn decide(config: &str, name: &str, change: impl FnOnce(&mut RuleInput, &mut Policy)) -> Decision {
         let config = Config::parse(config).unwrap();
         let (catalogue, mut policy) = (config.catalogue(), Policy::new(&config.gc));
         let workload = WorkloadId { pod: "train-7".into(), ..WorkloadId::new(WorkloadKind::Pod, "vision/train-7") };
         let mount = Mount { id: "/dev/shm".into(), ..Mount::default() };
         let producer = catalogue.get(catalogue.recognise(name.as_bytes()));
-        let mut subject = Subject {
+        let mut subject = RuleInput {
             producer,
             name,
             uid: 1000,
@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn by_default_pressure_shortens_the_wait_but_widens_nothing() {
-        let full = |subject: &mut Subject, _: &mut Policy| subject.pressure = 1.0;
+        let full = |subject: &mut RuleInput, _: &mut Policy| subject.pressure = 1.0;
         assert_eq!(decide("", "torch_1_2", |_, _| {}), collect(RuleId::Default, 600));
         assert_eq!(decide("", "torch_1_2", full), collect(RuleId::UnderPressure, 30));
         assert_eq!(decide("", "psm_01234567", full), Decision::NotCovered);
@@ -232,7 +232,7 @@ mod tests {
 
     #[test]
     fn what_is_unknown_errs_toward_keeping() {
-        let unknown = |subject: &mut Subject, _: &mut Policy| subject.workload = None;
+        let unknown = |subject: &mut RuleInput, _: &mut Policy| subject.workload = None;
         let rule = |rest| format!("[[gc.rules]]\nworkload = 'audio/*'\n{rest}");
         assert_eq!(
             decide(&rule("action = 'protect'"), "torch_1_2", unknown),
@@ -279,7 +279,7 @@ mod tests {
     fn another_policy_can_protect_but_not_collect() {
         let beside = |rule: &str| {
             let other = Policy::new(&Config::parse(&format!("[[gc.rules]]\n{rule}")).unwrap().gc);
-            move |_: &mut Subject, policy: &mut Policy| policy.others.push(("the agent".into(), other))
+            move |_: &mut RuleInput, policy: &mut Policy| policy.others.push(("the agent".into(), other))
         };
         assert_eq!(decide("", "torch_1_2", beside("action = 'protect'")), Decision::Protect(RuleId::Other(0, 0)));
         assert_eq!(
@@ -301,7 +301,7 @@ mod tests {
 
     #[test]
     fn an_age_on_the_command_line_is_never_undercut() {
-        let an_hour = |subject: &mut Subject, policy: &mut Policy| {
+        let an_hour = |subject: &mut RuleInput, policy: &mut Policy| {
             (subject.pressure, policy.min_age) = (1.0, Some(Duration::from_secs(3600)))
         };
         assert_eq!(decide("", "torch_1_2", an_hour), collect(RuleId::Default, 3600));

@@ -3,18 +3,18 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
+use super::blind_spots::{self, BlindSpotEntry};
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::in_effect::InEffect;
 use super::options::{JsonFlag, ScanFlags};
 use super::output::{self, HEADING};
-use super::sight::{self, OutOfSight};
 use crate::agent::client;
 use crate::analysis::Analysis;
 use crate::diagnosis::machine::{self, MissingFeature};
-use crate::diagnosis::{self, Checkup, Finding, Log, Measured, Piles, Severity};
-use crate::gc::Rights;
-use crate::model::Condition;
+use crate::diagnosis::{self, Checkup, Finding, Log, Measured, Severity, TensorGrowth};
+use crate::gc::Capabilities;
+use crate::model::AgentStatus;
 use crate::model::{ProbeInUse, ProbeKind};
 use crate::monitor::Monitor;
 use crate::text;
@@ -41,9 +41,9 @@ struct Report {
     findings: Vec<Finding>,
     /// This command's own, like the blind spots.
     probe: ProbeInUse,
-    blind_spots: Vec<OutOfSight>,
+    blind_spots: Vec<BlindSpotEntry>,
     missing_features: Vec<MissingFeature>,
-    agent: Option<Condition>,
+    agent: Option<AgentStatus>,
 }
 
 pub fn run(args: Args) -> Outcome {
@@ -55,15 +55,21 @@ pub fn run(args: Args) -> Outcome {
         // logind spares root, who asks on behalf of the node's users.
         here.remove_ipc = machine::remove_ipc();
     }
-    let agent = client::condition();
+    let agent = client::agent_status();
     let has_bpf = agent
         .as_ref()
         .map_or(analysis.snapshot.probe.kind == ProbeKind::Bpf, |agent| agent.probe == ProbeKind::Bpf.as_str());
     let missing_features = machine::missing_features(has_bpf);
-    let outlooks = client::outlooks().unwrap_or_default();
-    let mut findings = Checkup { analysis: &analysis, here: &here, piles: &piles, outlooks: &outlooks }.findings();
-    findings.extend(diagnosis::agent_trouble(agent.as_ref(), &in_effect.config.gc, Rights::own(), &missing_features));
-    let (probe, blind_spots) = (analysis.snapshot.probe.clone(), sight::blind_spots(&analysis.snapshot));
+    let limit_statuses = client::limit_statuses().unwrap_or_default();
+    let mut findings =
+        Checkup { analysis: &analysis, here: &here, piles: &piles, limit_statuses: &limit_statuses }.findings();
+    findings.extend(diagnosis::agent_trouble(
+        agent.as_ref(),
+        &in_effect.config.gc,
+        Capabilities::own(),
+        &missing_features,
+    ));
+    let (probe, blind_spots) = (analysis.snapshot.probe.clone(), blind_spots::blind_spots(&analysis.snapshot));
     let report = Report { findings, probe, blind_spots, missing_features, agent };
     if args.json.json {
         output::print_json(&report)?;
@@ -77,15 +83,15 @@ pub fn run(args: Args) -> Outcome {
 }
 
 /// Scans once, and a few times more if some process may be piling up tensors.
-fn watch(mut monitor: Monitor) -> Result<(Analysis, Piles), Failure> {
-    let mut piles = Piles::default();
+fn watch(mut monitor: Monitor) -> Result<(Analysis, TensorGrowth), Failure> {
+    let mut piles = TensorGrowth::default();
     loop {
         let analysis = monitor.scan().map_err(Failure::failed)?;
         piles.observe(&analysis.snapshot);
         if !piles.needs_another_reading() {
             return Ok((ScanFlags::with_the_agents_help(&mut monitor, analysis), piles));
         }
-        std::thread::sleep(Piles::READ_EVERY);
+        std::thread::sleep(TensorGrowth::READ_EVERY);
     }
 }
 

@@ -60,7 +60,9 @@ impl SegmentFilter {
     ) -> bool {
         self.owner.allows(uid, workload)
             && allows(&self.mount, |id| analysis.snapshot.mount(device).is_some_and(|mount| id.matches(&mount.id)))
-            && allows(&self.producer, |name| name.eq_ignore_ascii_case(&analysis.ledger.catalogue.get(producer).name))
+            && allows(&self.producer, |name| {
+                name.eq_ignore_ascii_case(&analysis.inventory.catalogue.get(producer).name)
+            })
     }
 
     /// Why a filter may have matched nothing.

@@ -51,10 +51,10 @@ fn parse_cause(name: &str) -> Result<Cause, String> {
 
 impl Args {
     fn wants(&self, incident: &Incident, now: WallTime) -> bool {
-        let workload = incident.party.workload.as_ref();
+        let workload = incident.resource_user.workload.as_ref();
         self.since.is_none_or(|since| now.since(incident.time) <= since)
             && self.cause.is_none_or(|cause| cause == incident.cause)
-            && self.pid.is_none_or(|pid| Some(pid) == incident.party.pid())
+            && self.pid.is_none_or(|pid| Some(pid) == incident.resource_user.pid())
             && allows(&self.workload, |name| workload.is_some_and(|id| name.matches_workload(id)))
     }
 }
@@ -150,14 +150,14 @@ fn table(incidents: &[&Incident], now: WallTime) -> Table<7> {
         Left("MOUNT"),
     ]);
     for incident in incidents {
-        let party = &incident.party;
+        let resource_user = &incident.resource_user;
         table.push([
             time_text(incident.time).into(),
             text::duration(now.since(incident.time)).into(),
             incident.cause.as_str().into(),
-            Cell::optional(party.workload.as_ref().map(|workload| &workload.name)),
-            Cell::optional(party.pid().map(|pid| pid.to_string())),
-            Cell::optional(party.command.as_ref()),
+            Cell::optional(resource_user.workload.as_ref().map(|workload| &workload.name)),
+            Cell::optional(resource_user.pid().map(|pid| pid.to_string())),
+            Cell::optional(resource_user.command.as_ref()),
             Cell::optional(incident.mount.as_ref()),
         ]);
     }
@@ -165,8 +165,8 @@ fn table(incidents: &[&Incident], now: WallTime) -> Table<7> {
 }
 
 fn write_details(out: &mut impl Write, incident: &Incident) -> io::Result<()> {
-    let (time, party) = (time_text(incident.time), incident.party.to_string());
-    writeln!(out, "\n{HEADING}{time}  {}{HEADING:#}", text::printable(&party))?;
+    let (time, resource_user) = (time_text(incident.time), incident.resource_user.to_string());
+    writeln!(out, "\n{HEADING}{time}  {}{HEADING:#}", text::printable(&resource_user))?;
     writeln!(out, "  {}", text::printable(&incident.what_happened()))?;
     if let (Some(history), Some(usage)) = (&incident.history, incident.usage)
         && let [first, _, ..] = history.used[..]
@@ -183,7 +183,7 @@ fn write_details(out: &mut impl Write, incident: &Incident) -> io::Result<()> {
                 out,
                 "  {:>10}  {}",
                 incident.amount_text(holder.amount),
-                text::printable(&holder.party.to_string())
+                text::printable(&holder.resource_user.to_string())
             )?;
         }
     }

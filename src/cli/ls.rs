@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::blind_spots::{self, BlindSpotEntry};
 use super::failure::Outcome;
 use super::filters::{SegmentFilter, allows};
 use super::options::{JsonFlag, RowFlags, ScanFlags};
 use super::output::{self, Streamed, WARNING};
 use super::segment_entry::SegmentEntry;
-use super::sight::{self, OutOfSight};
 use super::table::{Cell, Column, Table};
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::{Judgement, Verdict};
@@ -64,12 +64,12 @@ type Row<'a> = (&'a Segment, &'a Judgement);
 #[derive(Serialize)]
 struct Listing<S> {
     segments: S,
-    blind_spots: Vec<OutOfSight>,
+    blind_spots: Vec<BlindSpotEntry>,
 }
 
 pub fn run(args: Args) -> Outcome {
     let analysis = args.scan.scan()?;
-    args.filter.check(&analysis.ledger.catalogue)?;
+    args.filter.check(&analysis.inventory.catalogue)?;
     let mut rows: Vec<Row> = analysis.segments().filter(|&row| args.wants(row, &analysis)).collect();
     rows.sort_unstable_by_key(|(segment, _)| (&segment.name, segment.id));
     match args.sort {
@@ -81,7 +81,7 @@ pub fn run(args: Args) -> Outcome {
     if args.json.json {
         let segments =
             Streamed(rows.iter().map(|(segment, judgement)| SegmentEntry::new(segment, judgement, &analysis)));
-        output::print_json(&Listing { segments, blind_spots: sight::blind_spots(&analysis.snapshot) })?;
+        output::print_json(&Listing { segments, blind_spots: blind_spots::blind_spots(&analysis.snapshot) })?;
     } else {
         print(&rows, &args, &analysis)?;
     }
@@ -144,6 +144,6 @@ fn print(rows: &[Row], args: &Args, analysis: &Analysis) -> io::Result<()> {
         }
     }
     output::write_lines(&mut out, args.filter.hints(&analysis.snapshot))?;
-    sight::write(&mut out, &analysis.snapshot)?;
+    blind_spots::write(&mut out, &analysis.snapshot)?;
     out.flush()
 }

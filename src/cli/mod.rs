@@ -1,5 +1,6 @@
 //! The command line. Each command has a file, which parses, calls the other modules and prints.
 
+mod blind_spots;
 mod check_config;
 mod doctor;
 mod explain;
@@ -17,7 +18,6 @@ mod ps;
 mod run;
 mod segment_entry;
 mod serve;
-mod sight;
 mod size;
 mod status;
 mod table;

@@ -6,7 +6,7 @@ use super::failure::Failure;
 use super::in_effect::InEffect;
 use crate::agent::client;
 use crate::analysis::Analysis;
-use crate::analysis::verdicts::{History, KernelAnswer, Reason, Verdict};
+use crate::analysis::verdicts::{KernelAnswer, ObjectHistory, Reason, Verdict};
 use crate::config::{Config, ConfigSource};
 use crate::monitor::Monitor;
 use crate::probe::ProbeChoice;
@@ -69,12 +69,12 @@ pub struct ScanFlags {
 impl ScanFlags {
     pub fn monitor(&self, in_effect: &InEffect) -> Result<Monitor, Failure> {
         let mut monitor = self.monitor_with(&in_effect.config)?;
-        monitor.analyst.policy = in_effect.policy().into();
+        monitor.analyser.policy = in_effect.policy().into();
         Ok(monitor)
     }
 
     pub fn monitor_with(&self, config: &Config) -> Result<Monitor, Failure> {
-        Monitor::new(config, self.probe, History::default()).map_err(Failure::failed)
+        Monitor::new(config, self.probe, ObjectHistory::default()).map_err(Failure::failed)
     }
 
     /// Everything, read now. Where that leaves a verdict open, a running agent may have seen more.
@@ -85,14 +85,14 @@ impl ScanFlags {
     }
 
     pub fn with_the_agents_help(monitor: &mut Monitor, analysis: Analysis) -> Analysis {
-        let has = |verdict| analysis.ledger.breakdown.with_verdict(verdict).count > 0;
+        let has = |verdict| analysis.inventory.breakdown.with_verdict(verdict).count > 0;
         let is_ambiguous =
             || analysis.segments().any(|(_, one)| one.reason == Reason::Kernel(KernelAnswer::AmbiguousName));
         let is_open = [Verdict::Waiting, Verdict::Orphan, Verdict::Unknown].into_iter().any(has) || is_ambiguous();
         let Some(history) = is_open.then(client::object_history).and_then(Result::ok).flatten() else {
             return analysis;
         };
-        monitor.analyst.history = history.into();
+        monitor.analyser.history = history.into();
         monitor.reconsider(analysis)
     }
 }

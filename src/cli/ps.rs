@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::blind_spots::{self, BlindSpotEntry};
 use super::failure::Outcome;
 use super::filters::{OwnerFilter, allows};
 use super::options::{JsonFlag, RowFlags, ScanFlags};
 use super::output;
-use super::sight::{self, OutOfSight};
 use super::table::{Cell, Column, Table};
 use crate::analysis::Analysis;
 use crate::config::Glob;
@@ -58,7 +58,7 @@ enum Order {
 #[derive(Serialize)]
 struct Listing<'a> {
     processes: &'a [Entry<'a>],
-    blind_spots: Vec<OutOfSight>,
+    blind_spots: Vec<BlindSpotEntry>,
 }
 
 #[derive(Serialize)]
@@ -101,7 +101,10 @@ pub fn run(args: Args) -> Outcome {
         })
     });
     if args.json.json {
-        output::print_json(&Listing { processes: &entries, blind_spots: sight::blind_spots(&analysis.snapshot) })?;
+        output::print_json(&Listing {
+            processes: &entries,
+            blind_spots: blind_spots::blind_spots(&analysis.snapshot),
+        })?;
     } else {
         print(&entries, args.rows.most(), &analysis)?;
     }
@@ -181,6 +184,6 @@ fn print(entries: &[Entry], most: usize, analysis: &Analysis) -> io::Result<()> 
         [] => writeln!(out, "No process matches, of {}.", text::number(analysis.snapshot.processes.len() as u64))?,
         _ => table.write_top(&mut out, entries.len(), "--all")?,
     }
-    sight::write(&mut out, &analysis.snapshot)?;
+    blind_spots::write(&mut out, &analysis.snapshot)?;
     out.flush()
 }

@@ -15,9 +15,9 @@ use report_file::ReportFile;
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::ConfigFlag;
-use crate::diagnosis::{Ending, Measured, Place};
+use crate::diagnosis::{JobStatus, Measured, Place};
 use crate::run::launch::{self, Plan};
-use crate::run::observe::{self, Client, News};
+use crate::run::observe::{self, Client, WatchEvent};
 use crate::run::{Report, State};
 use crate::text;
 
@@ -71,7 +71,7 @@ pub fn run(args: Args) -> Outcome {
         watch: &|context| observe::watch(context, config.catalogue(), &user),
         watchers_files: user.files.iter().map(AsRawFd::as_raw_fd).collect(),
         unwatched: &|reason| {
-            let trouble = user.store(&Report::bare(Ending::Running), [false; 2]);
+            let trouble = user.store(&Report::bare(JobStatus::Running), [false; 2]);
             format!("{trouble}shmwarden: the job runs unwatched: {reason}.\n")
         },
     };
@@ -81,7 +81,7 @@ pub fn run(args: Args) -> Outcome {
     };
     if !finished.reported {
         let report = Report::bare(finished.exit.into());
-        let words = user.tell(News::Ended { report: &report, just_told: false, mid_line: [true; 2] });
+        let words = user.tell(WatchEvent::Ended { report: &report, just_told: false, mid_line: [true; 2] });
         let _ = launch::print(io::stderr(), &words);
     }
     Ok(finished.exit.imitate())
@@ -103,7 +103,7 @@ impl User<'_> {
     /// With the statuses that a shell gives.
     fn cannot_start(&self, error: &io::Error) -> ExitCode {
         let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-        let trouble = self.store(&Report::bare(Ending::Exited(status.into())), [false; 2]);
+        let trouble = self.store(&Report::bare(JobStatus::Exited(status.into())), [false; 2]);
         let program = text::from_bytes(self.args.command[0].as_bytes());
         let _ = writeln!(io::stderr(), "{trouble}shmwarden: cannot run {}: {error}", text::printable(&program));
         status.into()
@@ -129,11 +129,11 @@ impl Client for User<'_> {
         self.elsewhere.is_none()
     }
 
-    fn tell(&self, news: News) -> Vec<u8> {
+    fn tell(&self, news: WatchEvent) -> Vec<u8> {
         let mut out = anstream::AutoStream::new(Vec::new(), anstream::AutoStream::choice(&io::stderr()));
-        let mut is_wanted = !(self.args.quiet && matches!(news, News::StderrClosed));
-        if let News::Error(report) | News::Ended { report, .. } = news {
-            let mid_line = if let News::Ended { mid_line, .. } = news { mid_line } else { [true; 2] };
+        let mut is_wanted = !(self.args.quiet && matches!(news, WatchEvent::StderrClosed));
+        if let WatchEvent::Error(report) | WatchEvent::Ended { report, .. } = news {
+            let mid_line = if let WatchEvent::Ended { mid_line, .. } = news { mid_line } else { [true; 2] };
             let _ = write!(out, "{}", self.store(report, mid_line));
             let is_routine = report.state != State::Running && report.diagnosis.findings.is_empty();
             is_wanted = !(self.args.quiet && is_routine && report.watched_throughout);

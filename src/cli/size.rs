@@ -8,7 +8,7 @@ use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::{ConfigFlag, JsonFlag};
 use super::output::{self, HEADING};
-use crate::diagnosis::sizing::{self, Bound, Loaders, Room};
+use crate::diagnosis::sizing::{self, Bound, FreeResources, Loaders};
 use crate::diagnosis::{Case, Fix, Log, Measured, machine};
 use crate::model::Usage;
 use crate::text;
@@ -111,7 +111,7 @@ pub fn run(args: Args) -> Outcome {
     args.hint_at_units();
     let mut measured = machine::measure(&Log::default());
     args.place.apply(&mut measured);
-    let room = Room {
+    let room = FreeResources {
         shm_bytes: args.shm_bytes().or(measured.shm_bytes.map(Usage::free)).or(measured.shm_is_missing.then_some(0)),
         memory_bytes: [measured.memory, measured.node_memory].into_iter().flatten().map(Usage::free).min(),
         fds: measured.limits.fds,
@@ -130,7 +130,7 @@ pub fn run(args: Args) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn answer(args: &Args, loaders: Loaders, room: Room, measured: &Measured) -> Result<Answer, Failure> {
+fn answer(args: &Args, loaders: Loaders, room: FreeResources, measured: &Measured) -> Result<Answer, Failure> {
     let bounds = room.workers(loaders, args.ranks, args.tensors);
     let workers = match (args.workers, args.shm_bytes()) {
         (Some(workers), _) => workers,
@@ -201,7 +201,7 @@ fn way_out(short_of: Bound, workers: u64, is_first: bool) -> Fix {
     }
 }
 
-fn write(out: &mut impl Write, args: &Args, loaders: Loaders, room: Room, answer: &Answer) -> io::Result<()> {
+fn write(out: &mut impl Write, args: &Args, loaders: Loaders, room: FreeResources, answer: &Answer) -> io::Result<()> {
     let width = findings::width_of(&io::stdout());
     let workers = text::counted(answer.workers, "worker");
     let each = if loaders.count > 1 { " for each loader" } else { "" };

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use file::ConfigSource;
 pub use rules::{Action, AddedProducer, Rule};
 use serde::{Deserialize, Serialize};
-pub use values::{Glob, ListenAddress, Ratio, Size, Span, User};
+pub use values::{DurationValue, Glob, ListenAddress, Ratio, Size, User};
 
 use crate::producers::Catalogue;
 
@@ -40,7 +40,7 @@ pub struct Web {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Scan {
     #[serde(deserialize_with = "values::at_least_a_second")]
-    pub inventory_interval: Span,
+    pub inventory_interval: DurationValue,
     #[serde(deserialize_with = "values::cpu_percent")]
     pub cpu_percent: f64,
     #[serde(deserialize_with = "values::absolute_paths")]
@@ -54,7 +54,7 @@ pub struct Scan {
 impl Default for Scan {
     fn default() -> Self {
         Self {
-            inventory_interval: Span(Duration::from_secs(5)),
+            inventory_interval: DurationValue(Duration::from_secs(5)),
             cpu_percent: 2.0,
             extra_mounts: Vec::new(),
             docker_roots: vec!["/var/lib/docker".into()],
@@ -94,12 +94,12 @@ values::keywords!(GcMode { Off = "off", DryRun = "dry-run", Enforce = "enforce" 
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Gc {
     pub mode: GcMode,
-    pub min_age: Span,
+    pub min_age: DurationValue,
     #[serde(deserialize_with = "values::not_zero")]
-    pub interval: Span,
+    pub interval: DurationValue,
     pub assume_full_view: bool,
     pub pressure: Ratio,
-    pub pressure_min_age: Span,
+    pub pressure_min_age: DurationValue,
     /// Zero is no limit.
     #[serde(deserialize_with = "values::count")]
     pub max_objects_per_pass: usize,
@@ -114,11 +114,11 @@ impl Default for Gc {
     fn default() -> Self {
         Self {
             mode: GcMode::default(),
-            min_age: Span(Duration::from_secs(600)),
-            interval: Span(Duration::from_secs(60)),
+            min_age: DurationValue(Duration::from_secs(600)),
+            interval: DurationValue(Duration::from_secs(60)),
             assume_full_view: false,
             pressure: Ratio(0.5),
-            pressure_min_age: Span(Duration::from_secs(30)),
+            pressure_min_age: DurationValue(Duration::from_secs(30)),
             max_objects_per_pass: 0,
             max_bytes_per_pass: Size(0),
             audit_max_size: Size(64 << 20),

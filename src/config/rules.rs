@@ -6,11 +6,11 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::values::{AnyOf, as_text, keywords};
-use super::{Config, GcMode, Glob, Ratio, Span, User, protect};
+use super::{Config, DurationValue, GcMode, Glob, Ratio, User, protect};
 use crate::model::Uid;
 use crate::producers::{Catalogue, Collected, Custodians, MAX_REGEX_BYTES, Producer};
 
-const MOST_ENTRIES: usize = 1000;
+const MAX_ENTRIES: usize = 1000;
 /// Every object is matched against every pattern of the rules.
 const MAX_GLOBS: usize = 1000;
 /// Of all producers' patterns together: as written, and compiled.
@@ -40,7 +40,7 @@ pub struct Rule {
     #[serde(default, skip_serializing_if = "AnyOf::is_empty")]
     pub workload: AnyOf<Glob>,
     pub pressure: Option<Ratio>,
-    pub min_age: Option<Span>,
+    pub min_age: Option<DurationValue>,
 }
 
 impl Rule {
@@ -164,8 +164,8 @@ impl Config {
     /// What no single value shows to be wrong: a key such as `gc.rules[0].producer`, and how.
     pub(super) fn fault(&self) -> Option<(String, String)> {
         for (key, count) in [("producers", self.producers.len()), ("gc.rules", self.gc.rules.len())] {
-            if count > MOST_ENTRIES {
-                return Some((key.into(), format!("expected at most {MOST_ENTRIES} entries")));
+            if count > MAX_ENTRIES {
+                return Some((key.into(), format!("expected at most {MAX_ENTRIES} entries")));
             }
         }
         if self.producers.iter().map(|producer| producer.pattern.len()).sum::<usize>() > MAX_PATTERN_BYTES {

@@ -109,9 +109,9 @@ pub fn keyword<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> 
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span(pub Duration);
+pub struct DurationValue(pub Duration);
 
-impl FromStr for Span {
+impl FromStr for DurationValue {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -119,13 +119,13 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for DurationValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         humantime::format_duration(self.0).fmt(f)
     }
 }
 
-as_text!(Span, "a duration such as \"10m\"");
+as_text!(DurationValue, "a duration such as \"10m\"");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size(pub u64);
@@ -340,12 +340,12 @@ fn checked<'de, T: Deserialize<'de> + fmt::Display, D: Deserializer<'de>>(
     if valid(&value) { Ok(value) } else { Err(Error::custom(format!("expected {expected}, not {value}"))) }
 }
 
-pub fn at_least_a_second<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-    checked(deserializer, "at least 1s", |span: &Span| span.0.as_secs() >= 1)
+pub fn at_least_a_second<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DurationValue, D::Error> {
+    checked(deserializer, "at least 1s", |span: &DurationValue| span.0.as_secs() >= 1)
 }
 
-pub fn not_zero<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-    checked(deserializer, "more than zero", |span: &Span| !span.0.is_zero())
+pub fn not_zero<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DurationValue, D::Error> {
+    checked(deserializer, "more than zero", |span: &DurationValue| !span.0.is_zero())
 }
 
 pub fn at_least_a_mebibyte<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Size, D::Error> {

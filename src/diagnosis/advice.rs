@@ -1,7 +1,7 @@
 //! What is said of each cause: what it is, what settles it, and what will not help.
 
 use super::Check;
-use super::log::Sighting;
+use super::log::LogMatch;
 use crate::model::{Cause, Resource};
 use crate::producers::torch_name::is_generated;
 
@@ -44,7 +44,7 @@ pub fn nearing(resource: Resource) -> &'static str {
     }
 }
 
-pub fn check(cause: Cause, sightings: &[&Sighting]) -> Option<Check> {
+pub fn check(cause: Cause, sightings: &[&LogMatch]) -> Option<Check> {
     // The scanner takes only letters, digits and `/._-+` as a name, so it needs no quoting.
     let name = sightings.iter().find_map(|sighting| sighting.names.first());
     let path = |otherwise| format!("/dev/shm/{}", name.map_or(otherwise, String::as_str));

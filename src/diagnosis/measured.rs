@@ -69,17 +69,17 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug)]
 pub struct WatchedJob {
     pub started: WallTime,
-    pub ending: Ending,
+    pub ending: JobStatus,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum JobStatus {
     Running,
     Exited(i32),
     Signalled(i32),
 }
 
-impl Ending {
+impl JobStatus {
     pub fn failed(self) -> bool {
         !matches!(self, Self::Running | Self::Exited(0))
     }

@@ -23,10 +23,10 @@ mod recorded;
 pub mod sizing;
 mod weigh;
 
-pub use checkup::{Checkup, Piles, agent_trouble};
+pub use checkup::{Checkup, TensorGrowth, agent_trouble};
 pub use finding::{Certainty, Check, Diagnosis, Finding, Fix, Language, RuledOut, Severity};
 pub use fixes::Case;
 pub use log::{Log, LogScanner, read};
-pub use measured::{Ending, Hit, Limits, Measured, Place, ProcessUsage, ShmFile, WatchedJob};
+pub use measured::{Hit, JobStatus, Limits, Measured, Place, ProcessUsage, ShmFile, WatchedJob};
 pub use rank::{diagnose, nearing};
 pub use recorded::{JobLocation, LogOrigin};

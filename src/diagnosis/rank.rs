@@ -3,9 +3,9 @@
 use nix::sys::signal::Signal;
 
 use super::fixes::Case;
-use super::log::{Log, Role, Sighting};
+use super::log::{Log, LogMatch, Role};
 use super::weigh::{self, Lean};
-use super::{Certainty, Diagnosis, Ending, Finding, Measured, RuledOut, Severity, advice};
+use super::{Certainty, Diagnosis, Finding, JobStatus, Measured, RuledOut, Severity, advice};
 use crate::model::{Cause, Resource, Usage};
 use crate::text;
 
@@ -15,7 +15,7 @@ const QUOTES: usize = 2;
 struct Candidate<'a> {
     cause: Cause,
     certainty: Certainty,
-    sightings: Vec<&'a Sighting>,
+    sightings: Vec<&'a LogMatch>,
     evidence: Vec<String>,
     against: Vec<String>,
     /// It comes from the first error, and so competes with that error's other readings.
@@ -24,7 +24,7 @@ struct Candidate<'a> {
 }
 
 impl<'a> Candidate<'a> {
-    fn new(cause: Cause, certainty: Certainty, sightings: Vec<&'a Sighting>) -> Self {
+    fn new(cause: Cause, certainty: Certainty, sightings: Vec<&'a LogMatch>) -> Self {
         Self {
             cause,
             certainty,
@@ -44,7 +44,7 @@ impl<'a> Candidate<'a> {
     /// must come as Python's exception does, and agree with the measurements.
     fn is_confirmed_by_printing(&self, lean: Lean) -> bool {
         let is_enough =
-            |one: &&Sighting| !one.message.is_bare_errno() || lean != Lean::Doubts && one.quote.contains("[Errno ");
+            |one: &&LogMatch| !one.message.is_bare_errno() || lean != Lean::Doubts && one.quote.contains("[Errno ");
         self.of_first_error && self.is_proved_by_text() && self.sightings.iter().any(is_enough)
     }
 }
@@ -124,9 +124,9 @@ fn cause_of(resource: Resource) -> Cause {
 
 /// A name that was closed or taken leads to none of the errors that leave no doubt. So if one of
 /// those comes later, the job went on.
-fn was_survived(sighting: &Sighting, log: &Log) -> bool {
+fn was_survived(sighting: &LogMatch, log: &Log) -> bool {
     let usual = sighting.message.causes().next().map(|(cause, _)| cause);
-    let is_another_error = |later: &Sighting| {
+    let is_another_error = |later: &LogMatch| {
         let proves_another = |(cause, _)| later.message.proves(cause) && Some(cause) != usual;
         later.role == Role::Error && !later.message.is_errno() && later.message.causes().any(proves_another)
     };
@@ -138,7 +138,7 @@ fn was_survived(sighting: &Sighting, log: &Log) -> bool {
 }
 
 /// Of equal roles this takes the earliest.
-fn first_error(log: &Log) -> Option<&Sighting> {
+fn first_error(log: &Log) -> Option<&LogMatch> {
     log.sightings.iter().filter(|sighting| !was_survived(sighting, log)).min_by_key(|sighting| sighting.role)
 }
 
@@ -219,7 +219,7 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, measured: &
         return;
     }
     // 124 is timeout(1)'s. A job that was stopped may have hung on a limit, but did not die of one.
-    let stopped = job.ending == Ending::Exited(124)
+    let stopped = job.ending == JobStatus::Exited(124)
         || [Signal::SIGTERM, Signal::SIGHUP].into_iter().any(|signal| job.ending.by_signal(signal));
     let took_no_part = |cause| match cause {
         Cause::ShmFull => measured.own_shm_bytes() == Some(0),
@@ -281,7 +281,7 @@ fn finding(candidate: Candidate, log: &Log, measured: &Measured) -> Finding {
     quoted.dedup_by(|later, earlier| later.quote == earlier.quote || later.line == earlier.line);
     let mut evidence: Vec<String> = quoted.iter().take(QUOTES).map(|sighting| quote(sighting, measured)).collect();
     // The meaning argues for the text's first reading, and would mislead beside another.
-    let is_first_reading = |first: &&Sighting| {
+    let is_first_reading = |first: &&LogMatch| {
         first.role == Role::Symptom || first.message.causes().next().is_some_and(|(usual, _)| usual == cause)
     };
     evidence.extend(meaning.filter(|meaning| *meaning != summary && sightings.first().is_some_and(is_first_reading)));
@@ -301,7 +301,7 @@ fn finding(candidate: Candidate, log: &Log, measured: &Measured) -> Finding {
     }
 }
 
-fn quote(sighting: &Sighting, measured: &Measured) -> String {
+fn quote(sighting: &LogMatch, measured: &Measured) -> String {
     let source = match measured.job {
         Some(_) => "The job printed".into(),
         None => format!("Line {}", text::number(sighting.line)),

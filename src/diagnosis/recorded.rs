@@ -35,12 +35,12 @@ pub struct JobLocation<'a> {
 
 impl JobLocation<'_> {
     fn has_process_of(&self, incident: &Incident) -> bool {
-        let Some(workload) = incident.party.workload.as_deref() else { return false };
+        let Some(workload) = incident.resource_user.workload.as_deref() else { return false };
         if let Some(name) = self.named {
             return name.matches_workload(workload);
         }
         let same_workload = self.own.is_some_and(|own| *own.workload == *workload);
-        let Some(namespace) = incident.party.pid_namespace else {
+        let Some(namespace) = incident.resource_user.pid_namespace else {
             return same_workload || self.snapshot.view.whole_node && !is_container(workload);
         };
         // A container that was restarted has a new namespace.
@@ -79,16 +79,16 @@ impl Measured {
         let (kernel_pids, job_pids) = (pids_in(log, true), pids_in(log, false));
         let mut with_equal_pid = Vec::new();
         for incident in incidents.iter().rev() {
-            let (party, earlier_by) = (&incident.party, origin.last_written.since(incident.time));
+            let (resource_user, earlier_by) = (&incident.resource_user, origin.last_written.since(incident.time));
             if incident.time.since(origin.last_written) > NOTICED_WITHIN || earlier_by > WORTH_A_MENTION {
                 continue;
             }
             let (is_here, in_this_shm) = (location.has_process_of(incident), location.has_mount_of(incident));
-            let of_the_owner = party.uid == Some(origin.owner);
+            let of_the_owner = resource_user.uid == Some(origin.owner);
             let of_the_node = matches!(incident.cause, Cause::NodeMemory | Cause::SystemFdLimit);
-            let equal_pid = party.own_pid.or(party.pid()).is_some_and(|pid| job_pids.contains(&pid));
+            let equal_pid = resource_user.own_pid.or(resource_user.pid()).is_some_and(|pid| job_pids.contains(&pid));
             let same_process = equal_pid && is_here && (of_the_owner || origin.owner == 0 || location.named.is_some())
-                || party.pid().is_some_and(|pid| kernel_pids.contains(&pid));
+                || resource_user.pid().is_some_and(|pid| kernel_pids.contains(&pid));
             // A full mount refuses everybody, and a worker's name is in its receiver's error too.
             let names_no_victim = job_pids.is_empty() && kernel_pids.is_empty() || !is_a_kill(incident.cause);
             let may_be_its = in_this_shm || is_here && (of_the_owner || location.named.is_some()) && names_no_victim;
@@ -135,7 +135,7 @@ mod tests {
 
     use super::*;
     use crate::diagnosis::{Certainty, diagnose, read};
-    use crate::model::Party;
+    use crate::model::ResourceUser;
     use crate::model::{Device, Moment, ProcessId};
 
     const NOW: i64 = 1_000_000;
@@ -150,21 +150,21 @@ mod tests {
     }
 
     fn incident(cause: Cause, pid: u32, uid: Uid, seconds_earlier: i64) -> Incident {
-        let party = Party {
+        let resource_user = ResourceUser {
             workload: Some(workload(HOST)),
             uid: Some(uid),
             process: Some(ProcessId { pid, start_ticks: 1 }),
             own_pid: Some(pid),
             pid_namespace: Some(HOST),
-            ..Party::default()
+            ..ResourceUser::default()
         };
-        Incident::new(WallTime::new(NOW - seconds_earlier, 0), cause, party, Source::Hook)
+        Incident::new(WallTime::new(NOW - seconds_earlier, 0), cause, resource_user, Source::Hook)
     }
 
     fn kill_in(namespace: u32, pid: Pid, own_pid: Pid, seconds_earlier: i64) -> Incident {
         let mut kill = incident(Cause::MemoryLimit, pid, 1000, seconds_earlier);
-        let party = &mut kill.party;
-        (party.workload, party.own_pid, party.pid_namespace) =
+        let resource_user = &mut kill.resource_user;
+        (resource_user.workload, resource_user.own_pid, resource_user.pid_namespace) =
             (Some(workload(namespace)), Some(own_pid), Some(namespace));
         kill
     }
@@ -210,7 +210,7 @@ mod tests {
             [(HOST, HOST, Certainty::Confirmed), (2, HOST, Certainty::Likely), (HOST, 2, Certainty::Likely)]
         {
             let mut kill = kill_in(killed_in, 4161, 7, 2);
-            (kill.party.own_pid, kill.party.pid_namespace) = (None, None);
+            (kill.resource_user.own_pid, kill.resource_user.pid_namespace) = (None, None);
             assert_eq!(first_in(explained_in, KILLED, kill).1, certainty);
         }
     }

@@ -58,14 +58,14 @@ pub enum Bound {
 
 /// What a machine has free for loaders. `None` is unknown or unlimited.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Room {
+pub struct FreeResources {
     pub shm_bytes: Option<u64>,
     pub memory_bytes: Option<u64>,
     pub fds: Option<u64>,
     pub cpus: Option<u64>,
 }
 
-impl Room {
+impl FreeResources {
     /// The most workers for each loader by each bound. A batch of `tensors` takes that many descriptors.
     pub fn workers(self, loaders: Loaders, ranks: u64, tensors: u64) -> Vec<(Bound, u64)> {
         let by_fds = |fds: u64| {
@@ -121,7 +121,8 @@ mod tests {
 
     #[test]
     fn each_limit_of_the_machine_bounds_the_workers() {
-        let room = Room { shm_bytes: Some(64 * GIB), memory_bytes: Some(16 * GIB), fds: Some(1024), cpus: Some(64) };
+        let room =
+            FreeResources { shm_bytes: Some(64 * GIB), memory_bytes: Some(16 * GIB), fds: Some(1024), cpus: Some(64) };
         let loaders = Loaders { batch_bytes: 128 * MIB, prefetch: 2, count: 8 };
         let expected = [(Bound::Shm, 31), (Bound::Memory, 7), (Bound::OpenFds, 3), (Bound::Cpus, 7)];
         assert_eq!(room.workers(loaders, 8, 100), expected);

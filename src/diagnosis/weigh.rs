@@ -5,7 +5,7 @@
 
 use nix::sys::signal::Signal;
 
-use super::log::{Role, Sighting};
+use super::log::{LogMatch, Role};
 use super::measured::{bytes_of, number_of};
 use super::{Measured, ProcessUsage, ShmFile};
 use crate::model::{Cause, Usage};
@@ -41,14 +41,14 @@ pub struct Weight {
     pub against: Vec<String>,
 }
 
-struct Scales<'a> {
+struct CauseScorer<'a> {
     measured: &'a Measured,
-    sightings: &'a [&'a Sighting],
+    sightings: &'a [&'a LogMatch],
     weight: Weight,
 }
 
-pub fn weigh(cause: Cause, sightings: &[&Sighting], measured: &Measured) -> Weight {
-    let mut scales = Scales { measured, sightings, weight: Weight::default() };
+pub fn weigh(cause: Cause, sightings: &[&LogMatch], measured: &Measured) -> Weight {
+    let mut scales = CauseScorer { measured, sightings, weight: Weight::default() };
     for hit in measured.hits.iter().filter(|hit| hit.cause == cause).take(1) {
         scales.add(Lean::Confirms, hit.description.clone());
     }
@@ -77,7 +77,7 @@ pub fn weigh(cause: Cause, sightings: &[&Sighting], measured: &Measured) -> Weig
 }
 
 /// Whether a bus error is all that points at a cause.
-pub fn is_bus_error(sightings: &[&Sighting], measured: &Measured) -> bool {
+pub fn is_bus_error(sightings: &[&LogMatch], measured: &Measured) -> bool {
     let mut telling = sightings.iter().filter(|sighting| sighting.role < Role::Symptom).peekable();
     match telling.peek() {
         Some(_) => telling.all(|sighting| sighting.message.bus_error),
@@ -95,7 +95,7 @@ pub fn lean_of_idle_shm(measured: &Measured) -> Lean {
     }
 }
 
-impl<'a> Scales<'a> {
+impl<'a> CauseScorer<'a> {
     fn add(&mut self, lean: Lean, evidence: String) {
         self.weight.lean = self.weight.lean.max(lean);
         if matches!(lean, Lean::Doubts | Lean::RulesOut) {
@@ -332,7 +332,7 @@ impl<'a> Scales<'a> {
     }
 
     fn removed(&mut self) {
-        let usual = |sighting: &&Sighting| {
+        let usual = |sighting: &&LogMatch| {
             sighting.message.causes().next().is_some_and(|(cause, _)| cause == Cause::RemovedExternally)
         };
         let text_says_so = self.sightings.iter().any(usual);

@@ -6,18 +6,18 @@ use std::time::Duration;
 
 use crate::analysis::{Amount, Analysis};
 use crate::config::{GcMode, Metrics};
-use crate::forecast::Outlook;
+use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
+use crate::model::GcStage;
 use crate::model::ScanCost;
-use crate::model::Stage;
 use crate::model::{Cause, ProcessId};
 
 /// The result of one tick.
-pub struct Report {
+pub struct AgentReport {
     pub analysis: Analysis,
-    pub outlooks: Vec<Outlook>,
+    pub limit_statuses: Vec<LimitStatus>,
     /// The processes that get series of their own.
-    pub spotlight: Vec<ProcessId>,
+    pub top_processes: Vec<ProcessId>,
     pub bounds: Metrics,
     pub incident_counts: BTreeMap<Cause, u64>,
     /// Oldest first.
@@ -59,7 +59,7 @@ pub struct Collection {
     pub passes: u64,
     /// By producer.
     pub removed: BTreeMap<String, Amount>,
-    pub errors: BTreeMap<Stage, u64>,
+    pub errors: BTreeMap<GcStage, u64>,
     /// What went wrong in the latest pass.
     pub failure: Option<String>,
 }

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::report::Report;
-use crate::forecast::Outlook;
+use super::report::AgentReport;
+use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
 use crate::model::{HashSet, Mount, Scope, ShmMount, Uid};
 
@@ -14,13 +14,13 @@ pub const ROOT: Uid = 0;
 pub const NO_USER: Uid = Uid::MAX;
 
 pub struct Visible<'a> {
-    report: &'a Report,
+    report: &'a AgentReport,
     viewer: Uid,
     mounts: HashSet<Arc<str>>,
 }
 
 impl<'a> Visible<'a> {
-    pub fn to(viewer: Uid, report: &'a Report) -> Self {
+    pub fn to(viewer: Uid, report: &'a AgentReport) -> Self {
         let snapshot = &report.analysis.snapshot;
         let own_processes = snapshot.processes.iter().filter(|process| process.uid == viewer);
         let in_use: HashSet<_> = own_processes
@@ -45,16 +45,18 @@ impl<'a> Visible<'a> {
         }
     }
 
-    pub fn outlooks(self) -> impl Iterator<Item = Outlook> + Send + use<'a> {
-        let (outlooks, viewer) = (&self.report.outlooks, self.viewer);
-        outlooks.iter().filter(move |outlook| self.has(&outlook.scope)).map(move |outlook| Outlook {
-            culprit: outlook.culprit.clone().filter(|culprit| culprit.is_visible_to(viewer)),
-            ..outlook.clone()
+    pub fn limit_statuses(self) -> impl Iterator<Item = LimitStatus> + Send + use<'a> {
+        let (limit_statuses, viewer) = (&self.report.limit_statuses, self.viewer);
+        limit_statuses.iter().filter(move |limit_status| self.has(&limit_status.scope)).map(move |limit_status| {
+            LimitStatus {
+                culprit: limit_status.culprit.clone().filter(|culprit| culprit.is_visible_to(viewer)),
+                ..limit_status.clone()
+            }
         })
     }
 }
 
 /// Oldest first.
-pub fn incidents(viewer: Uid, report: &Report) -> impl DoubleEndedIterator<Item = Incident> + Send {
+pub fn incidents(viewer: Uid, report: &AgentReport) -> impl DoubleEndedIterator<Item = Incident> + Send {
     report.incidents.iter().filter_map(move |incident| incident.seen_by(viewer))
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::shares::{Share, Shares};
 use super::tally::{Measure, Subject, SubjectKey};
 use super::trend::Growth;
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{Limit, Mount, Resource, Scope, Snapshot, Uid, WorkloadId};
 
 /// Whoever accounts for less of the growth, or of the use, is not named. The real culprit may be
 /// out of sight, and naming nobody is better than naming a bystander.
-const LEAST_PART: f64 = 0.1;
+const MIN_PART: f64 = 0.1;
 /// The lead that it takes to replace a culprit, since a change restarts its alert.
 const LEAD: f64 = 1.5;
 
@@ -28,18 +28,20 @@ pub struct Search<'a> {
     pub snapshot: &'a Snapshot,
     pub limit: &'a Limit,
     pub question: Who,
-    pub previous: Option<&'a Party>,
+    pub previous: Option<&'a ResourceUser>,
 }
 
 impl<'a> Search<'a> {
-    pub fn culprit(&self) -> Option<Party> {
+    pub fn culprit(&self) -> Option<ResourceUser> {
         match (&self.limit.scope, self.limit.resource) {
             (Scope::Mount(id), _) => self.in_mount(self.snapshot.mounts.iter().find(|mount| mount.id == *id)?),
             (Scope::Workload(workload), Resource::CgroupMemory) => self.in_cgroup(workload),
             (Scope::Workload(_), _) => {
-                Some(Party::of_process(self.snapshot.process(self.limit.process?)?, self.snapshot))
+                Some(ResourceUser::of_process(self.snapshot.process(self.limit.process?)?, self.snapshot))
             }
-            (Scope::Node, Resource::SystemFds) => Some(self.best(self.shares.of(Measure::Fds))?.party(self.snapshot)),
+            (Scope::Node, Resource::SystemFds) => {
+                Some(self.best(self.shares.of(Measure::Fds))?.resource_user(self.snapshot))
+            }
             (Scope::Node, _) => {
                 let all = self.shares.of(Measure::Memory).chain(self.shares.of(Measure::SharedMemory));
                 Some(self.narrowed(self.best(all)?, &[Measure::Memory, Measure::SharedMemory]))
@@ -48,14 +50,15 @@ impl<'a> Search<'a> {
     }
 
     /// Whether most of what `party` gains is shared memory.
-    pub fn gains_shared_memory(&self, party: &Party) -> bool {
+    pub fn gains_shared_memory(&self, resource_user: &ResourceUser) -> bool {
         let Who::Grows(growth) = self.question else { return false };
-        let keys = [party.workload.clone().map(SubjectKey::Workload), party.process.map(SubjectKey::Process)];
+        let keys =
+            [resource_user.workload.clone().map(SubjectKey::Workload), resource_user.process.map(SubjectKey::Process)];
         let share = keys.iter().flatten().find_map(|key| self.shares.get(Measure::SharedMemory, key));
         share.is_some_and(|share| share.rate(growth.span_seconds) >= 0.5 * growth.per_second)
     }
 
-    pub fn in_mount(&self, mount: &Mount) -> Option<Party> {
+    pub fn in_mount(&self, mount: &Mount) -> Option<ResourceUser> {
         let measure = Measure::of_mount(mount.device, self.limit.resource);
         let best = self.best(self.shares.of(measure).filter(|share| share.subject.as_process().is_none()));
         match best.map(|share| (share, &share.subject)) {
@@ -66,7 +69,7 @@ impl<'a> Search<'a> {
     }
 
     /// The workload that left files of `uid` in a mount without holding them.
-    fn writer(&self, mount: &Mount, uid: Uid) -> Party {
+    fn writer(&self, mount: &Mount, uid: Uid) -> ResourceUser {
         let users =
             self.snapshot.processes.iter().filter(|process| process.uid == uid && process.shm.may_be(mount.device));
         let mut workloads: Vec<&Arc<WorkloadId>> = users.map(|process| &process.workload).collect();
@@ -82,11 +85,11 @@ impl<'a> Search<'a> {
             .or_else(|| {
                 workloads.first().copied().filter(|_| workloads.len() == 1 && !matches!(self.question, Who::HasMost))
             });
-        Party { workload: workload.cloned(), ..Party::of_user(uid, self.snapshot) }
+        ResourceUser { workload: workload.cloned(), ..ResourceUser::of_user(uid, self.snapshot) }
     }
 
     /// A limit on an ancestor is shared, so the culprit may be a neighbour.
-    fn in_cgroup(&self, workload: &Arc<WorkloadId>) -> Option<Party> {
+    fn in_cgroup(&self, workload: &Arc<WorkloadId>) -> Option<ResourceUser> {
         let limited = &self.snapshot.workload(workload)?.tightest.as_ref()?.path;
         let neighbours = (self.snapshot.workloads.iter())
             .filter(|other| other.memory.as_ref().is_some_and(|memory| is_within(&memory.path, limited)))
@@ -95,28 +98,28 @@ impl<'a> Search<'a> {
         self.process_in(workload, &[Measure::Memory, Measure::SharedMemory]).or_else(|| self.whole(workload))
     }
 
-    fn narrowed(&self, share: &Share, measures: &[Measure]) -> Party {
+    fn narrowed(&self, share: &Share, measures: &[Measure]) -> ResourceUser {
         let process = share.subject.as_workload().and_then(|workload| self.process_in(workload, measures));
-        process.unwrap_or_else(|| share.party(self.snapshot))
+        process.unwrap_or_else(|| share.resource_user(self.snapshot))
     }
 
-    fn process_in(&self, workload: &Arc<WorkloadId>, measures: &[Measure]) -> Option<Party> {
+    fn process_in(&self, workload: &Arc<WorkloadId>, measures: &[Measure]) -> Option<ResourceUser> {
         let all = measures.iter().flat_map(|&measure| self.shares.of(measure));
         let members =
             all.filter(|share| share.subject.as_process().is_some_and(|process| process.workload == *workload));
         // Among the few processes of a workload that is to blame, a small part is still the most.
-        Some(self.best_above(LEAST_PART / 4.0, members)?.party(self.snapshot))
+        Some(self.best_above(MIN_PART / 4.0, members)?.resource_user(self.snapshot))
     }
 
-    fn whole(&self, workload: &Arc<WorkloadId>) -> Option<Party> {
+    fn whole(&self, workload: &Arc<WorkloadId>) -> Option<ResourceUser> {
         Some(match self.snapshot.workload(workload) {
-            Some(known) => Party::of_workload(workload, known.uid, self.snapshot),
-            None => Party { workload: Some(workload.clone()), ..Party::default() },
+            Some(known) => ResourceUser::of_workload(workload, known.uid, self.snapshot),
+            None => ResourceUser { workload: Some(workload.clone()), ..ResourceUser::default() },
         })
     }
 
     fn best(&self, shares: impl Iterator<Item = &'a Share>) -> Option<&'a Share> {
-        self.best_above(LEAST_PART, shares)
+        self.best_above(MIN_PART, shares)
     }
 
     fn best_above(&self, least_part: f64, shares: impl Iterator<Item = &'a Share>) -> Option<&'a Share> {

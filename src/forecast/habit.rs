@@ -25,12 +25,12 @@ impl Climb {
 }
 
 #[derive(Default)]
-pub struct Habit {
+pub struct SawtoothFilter {
     current: Option<Climb>,
     given_back: Option<Climb>,
 }
 
-impl Habit {
+impl SawtoothFilter {
     /// The floor is rising at `rate`, from `base` to `floor` so far, with peaks up to `top`.
     pub fn climbing(&mut self, now: f64, rate: f64, base: f64, floor: f64, top: f64) {
         let floor = floor.min(top);

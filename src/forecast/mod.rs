@@ -5,7 +5,7 @@
 mod culprit;
 mod floor;
 mod habit;
-mod outlook;
+mod limit_status;
 mod processes;
 mod recent;
 mod scale;
@@ -22,11 +22,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use culprit::is_within;
-pub use outlook::{Forecast, History, LimitHistory, Outlook, amount_text};
+pub use limit_status::{Forecast, History, LimitHistory, LimitStatus, amount_text};
 pub use recent::Recent;
 pub use tally::Measure;
 
-use crate::model::{Cause, HashMap, Limit, Mount, Party, ProcessId, Resource, Scope, Snapshot, WorkloadId};
+use crate::model::{Cause, HashMap, Limit, Mount, ProcessId, Resource, ResourceUser, Scope, Snapshot, WorkloadId};
 use culprit::{Search, Who};
 use processes::{Growing, ProcessTrends};
 use shares::Shares;
@@ -46,13 +46,13 @@ pub struct Forecaster {
 
 impl Forecaster {
     /// One outlook for each of `limits`, in their order.
-    pub fn observe(&mut self, snapshot: &Snapshot, limits: &[Limit]) -> Vec<Outlook> {
+    pub fn observe(&mut self, snapshot: &Snapshot, limits: &[Limit]) -> Vec<LimitStatus> {
         let now = snapshot.time.uptime;
         let mount_is_full = |limit: &Limit| matches!(limit.scope, Scope::Mount(_)) && limit.usage.ratio() > 0.9;
         self.shares.observe(snapshot, !snapshot.limit_hits.is_empty() || limits.iter().any(mount_is_full));
         self.growing = self.processes.observe(snapshot);
         let soonest = soonest_by_workload(&self.growing);
-        let outlooks = limits.iter().map(|limit| {
+        let limit_statuses = limits.iter().map(|limit| {
             let track =
                 self.tracks.entry((limit.resource, limit.scope.clone())).or_insert_with(|| Track::new(now, limit));
             track.note(snapshot, limit);
@@ -67,11 +67,18 @@ impl Forecaster {
             };
             track.latest_forecast = forecast.map(|forecast| (now, forecast)).or(track.latest_forecast);
             let (resource, scope, usage) = (limit.resource, limit.scope.clone(), limit.usage);
-            Outlook { resource, scope, usage, peak_ratio: track.peak_ratio, forecast, culprit: track.culprit.clone() }
+            LimitStatus {
+                resource,
+                scope,
+                usage,
+                peak_ratio: track.peak_ratio,
+                forecast,
+                culprit: track.culprit.clone(),
+            }
         });
-        let outlooks = outlooks.collect();
+        let limit_statuses = limit_statuses.collect();
         self.tracks.retain(|_, track| now < track.seen + KEPT_AFTER_END);
-        outlooks
+        limit_statuses
     }
 
     /// Every process that is gaining descriptors or mappings, where an outlook has only the soonest.
@@ -91,7 +98,7 @@ impl Forecaster {
     }
 
     /// Who filled a mount too fast for a forecast. The mount and the process may have ended since.
-    pub fn filler(&self, mount: &Mount, limit: &Limit, snapshot: &Snapshot) -> Option<Party> {
+    pub fn filler(&self, mount: &Mount, limit: &Limit, snapshot: &Snapshot) -> Option<ResourceUser> {
         let ask = |question| Search { shares: &self.shares, snapshot, limit, question, previous: None }.in_mount(mount);
         let shares = self.shares.of(Measure::of_mount(mount.device, limit.resource));
         let in_sight: u64 = shares.filter(|share| share.subject.as_process().is_none()).map(|share| share.amount).sum();
@@ -102,12 +109,12 @@ impl Forecaster {
 
     /// The most that each process, and each owner of unheld files, had in the last 10 to 20
     /// seconds, largest first. It includes processes that have just ended.
-    pub fn holders(&self, measure: Measure, snapshot: &Snapshot) -> Vec<(Party, u64)> {
+    pub fn holders(&self, measure: Measure, snapshot: &Snapshot) -> Vec<(ResourceUser, u64)> {
         let shares =
             self.shares.of(measure).filter(|share| share.subject.as_workload().is_none() && share.lately() > 0);
-        let mut holders: Vec<_> = shares.map(|share| (share.party(snapshot), share.lately())).collect();
-        holders.sort_by_key(|(party, amount)| {
-            (std::cmp::Reverse(*amount), party.process.map(|id| (id.start_ticks, id.pid)))
+        let mut holders: Vec<_> = shares.map(|share| (share.resource_user(snapshot), share.lately())).collect();
+        holders.sort_by_key(|(resource_user, amount)| {
+            (std::cmp::Reverse(*amount), resource_user.process.map(|id| (id.start_ticks, id.pid)))
         });
         holders
     }

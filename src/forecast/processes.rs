@@ -8,9 +8,9 @@ use super::trend::{Growth, Trend};
 use crate::model::{Process, ProcessId, Resource, Snapshot, Usage};
 
 /// A trend takes 2.5 KiB. Beyond this many, those that have gone longest without a new high make room.
-const MOST_TRENDS: usize = 512;
+const MAX_TRENDS: usize = 512;
 /// A count that wavers by less gets no trend.
-const LEAST_GAIN: u64 = 2;
+const MIN_GAIN: u64 = 2;
 
 pub struct Growing {
     pub resource: Resource,
@@ -36,7 +36,7 @@ impl Count {
         if self.trend.is_none() {
             let resting = self.resting.map_or(usage.used, |resting| resting.min(usage.used));
             self.resting = Some(resting);
-            if usage.used < resting + LEAST_GAIN {
+            if usage.used < resting + MIN_GAIN {
                 return None;
             }
             (self.highest, self.highest_at) = (usage.used, now);
@@ -81,9 +81,9 @@ impl ProcessTrends {
     fn make_room(&mut self) {
         let counts = self.0.iter_mut().flat_map(|(_, counts)| counts);
         let mut followed: Vec<&mut Count> = counts.filter(|count| count.trend.is_some()).collect();
-        if followed.len() > MOST_TRENDS {
+        if followed.len() > MAX_TRENDS {
             followed.sort_by_key(|count| std::cmp::Reverse(count.highest_at));
-            for count in &mut followed[MOST_TRENDS..] {
+            for count in &mut followed[MAX_TRENDS..] {
                 **count = Count::default();
             }
         }

@@ -7,7 +7,7 @@ const KEPT: usize = 6;
 const NEEDED: usize = 5;
 /// An epoch boundary spoils the fit until it has left the window. The last good floor stands
 /// that long, as long as the growth goes on.
-const MOST_MISSES: u8 = NEEDED as u8;
+const MAX_MISSES: u8 = NEEDED as u8;
 
 #[derive(Clone, Copy)]
 pub struct Scale {
@@ -72,7 +72,7 @@ impl Scale {
         };
         if let Some(found) = found {
             (self.floor, self.misses) = (Some(found.steadied_by(self.floor)), 0);
-        } else if stalled || self.misses == MOST_MISSES {
+        } else if stalled || self.misses == MAX_MISSES {
             self.floor = None;
         } else {
             self.misses += 1;

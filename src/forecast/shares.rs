@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::tally::{Measure, Subject, SubjectKey, held, used};
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{HashMap, Inventory, Snapshot};
 
 /// The lengths, in seconds, of the spans over which each share's lowest value is kept.
@@ -51,11 +51,11 @@ impl Share {
         steady + 0.02 * self.rate(seconds)
     }
 
-    pub fn party(&self, snapshot: &Snapshot) -> Party {
+    pub fn resource_user(&self, snapshot: &Snapshot) -> ResourceUser {
         match &self.subject {
-            Subject::Process(process) => Party::of_process(process, snapshot),
-            Subject::Workload(workload, uid) => Party::of_workload(workload, *uid, snapshot),
-            Subject::Owner(uid) => Party::of_user(*uid, snapshot),
+            Subject::Process(process) => ResourceUser::of_process(process, snapshot),
+            Subject::Workload(workload, uid) => ResourceUser::of_workload(workload, *uid, snapshot),
+            Subject::Owner(uid) => ResourceUser::of_user(*uid, snapshot),
         }
     }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::model::{Device, HashMap, Process, ProcessId, Resource, Snapshot, Uid, WorkloadId};
 
 /// Most of a node's processes are too small to matter, and following them would cost memory.
-const LEAST_RESIDENT_BYTES: u64 = 4 << 20;
-const LEAST_FDS: u64 = 32;
+const MIN_RESIDENT_BYTES: u64 = 4 << 20;
+const MIN_FDS: u64 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Measure {
@@ -68,8 +68,8 @@ impl Subject {
 pub fn used(snapshot: &Snapshot) -> impl Iterator<Item = (Measure, Subject, u64)> {
     let processes = snapshot.processes.iter().flat_map(|process| {
         [
-            (Measure::Memory, process.resident_bytes, LEAST_RESIDENT_BYTES),
-            (Measure::Fds, process.open_fds.unwrap_or(0), LEAST_FDS),
+            (Measure::Memory, process.resident_bytes, MIN_RESIDENT_BYTES),
+            (Measure::Fds, process.open_fds.unwrap_or(0), MIN_FDS),
         ]
         .into_iter()
         .filter(|(_, amount, least)| amount >= least)

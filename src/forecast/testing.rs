@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Forecaster, Outlook};
+use super::{Forecaster, LimitStatus};
 use crate::analysis::limits;
 use crate::model::{
     CgroupMemory, Device, Exit, FileFacts, Holder, Inventory, Moment, Mount, Node, Pid, Process, ProcessId, Resource,
@@ -21,7 +21,7 @@ pub fn workload(name: &str) -> Arc<WorkloadId> {
 pub struct FakeNode {
     pub snapshot: Snapshot,
     pub forecaster: Forecaster,
-    pub outlooks: Vec<Outlook>,
+    pub limit_statuses: Vec<LimitStatus>,
     /// The bytes of each segment in /dev/shm, by its holder's pid. With pid 0, user 1000's and unheld.
     pub segments: Vec<(Pid, u64)>,
     /// Seconds from one inventory to the next.
@@ -53,7 +53,7 @@ impl FakeNode {
         Self {
             snapshot,
             forecaster: Forecaster::default(),
-            outlooks: Vec::new(),
+            limit_statuses: Vec::new(),
             segments: Vec::new(),
             inventory_every: 1,
         }
@@ -133,13 +133,14 @@ impl FakeNode {
         for mount in &mut snapshot.mounts {
             mount.bytes = Some(Usage { used: self.segments.iter().map(|(_, bytes)| bytes).sum(), limit: SHM_SIZE });
         }
-        self.outlooks = self.forecaster.observe(snapshot, &limits::of(snapshot));
+        self.limit_statuses = self.forecaster.observe(snapshot, &limits::of(snapshot));
     }
 
     /// The outlook of the mount, or of a container.
-    pub fn outlook(&self, resource: Resource, container: &str) -> &Outlook {
-        let is_it = |outlook: &&Outlook| !matches!(&outlook.scope, Scope::Workload(id) if id.name != container);
-        self.outlooks.iter().filter(|outlook| outlook.resource == resource).find(is_it).unwrap()
+    pub fn limit_status(&self, resource: Resource, container: &str) -> &LimitStatus {
+        let is_it =
+            |limit_status: &&LimitStatus| !matches!(&limit_status.scope, Scope::Workload(id) if id.name != container);
+        self.limit_statuses.iter().filter(|limit_status| limit_status.resource == resource).find(is_it).unwrap()
     }
 }
 

@@ -7,7 +7,7 @@ use super::recent::Recent;
 use super::shares::Shares;
 use super::trend::{Growth, Trend};
 use super::{Forecast, resource_of};
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{Limit, LimitHit, ProcessId, Resource, Scope, Snapshot, Usage};
 
 /// A limit that is not growing has a culprit while its peak is above this.
@@ -21,7 +21,7 @@ pub struct Track {
     pub peak_ratio: f64,
     trend: Trend,
     pub latest_forecast: Option<(Duration, Forecast)>,
-    pub culprit: Option<Party>,
+    pub culprit: Option<ResourceUser>,
     /// When the culprit was last looked for, and whether as a grower.
     searched: Option<(Duration, bool)>,
     shared_memory: bool,
@@ -69,7 +69,8 @@ impl Track {
             self.search(snapshot, limit, None, shares);
             return None;
         };
-        (self.culprit, self.searched) = (Some(Party::of_process(&growing.process, snapshot)), Some((self.seen, true)));
+        (self.culprit, self.searched) =
+            (Some(ResourceUser::of_process(&growing.process, snapshot)), Some((self.seen, true)));
         Some(forecast(growing.growth, growing.usage, false))
     }
 
@@ -124,10 +125,11 @@ impl Track {
         let search = Search { shares, snapshot, limit, question, previous: previous.as_ref() };
         let found = search.culprit();
         if matches!(limit.resource, Resource::CgroupMemory | Resource::NodeMemory) {
-            self.shared_memory = found.as_ref().is_some_and(|party| search.gains_shared_memory(party));
+            self.shared_memory = found.as_ref().is_some_and(|resource_user| search.gains_shared_memory(resource_user));
         }
         // An inventory can lag behind the limits, and then shows nobody growing for a while.
-        self.culprit = found.or(previous.filter(|party| party.process.is_none_or(|id| snapshot.process(id).is_some())));
+        self.culprit = found
+            .or(previous.filter(|resource_user| resource_user.process.is_none_or(|id| snapshot.process(id).is_some())));
         self.searched = Some((self.seen, growing));
     }
 }

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::floor::{Floor, Point};
-use super::habit::Habit;
+use super::habit::SawtoothFilter;
 use super::scale::Scale;
 use crate::model::Usage;
 
@@ -72,14 +72,14 @@ struct Moving {
     began: Duration,
     first: f64,
     scales: [Scale; WIDTHS.len()],
-    habit: Habit,
+    habit: SawtoothFilter,
     clearing_until: Duration,
 }
 
 impl Moving {
     fn new(began: Duration, first: f64) -> Self {
         let scales = WIDTHS.map(|width| Scale::new(width, Point::default()));
-        Self { began, first, scales, habit: Habit::default(), clearing_until: Duration::ZERO }
+        Self { began, first, scales, habit: SawtoothFilter::default(), clearing_until: Duration::ZERO }
     }
 
     fn observe(&mut self, now: Duration, usage: Usage, change: f32) -> Option<Growth> {
@@ -92,7 +92,7 @@ impl Moving {
             }
         }
         if now < self.clearing_until {
-            self.habit = Habit::default();
+            self.habit = SawtoothFilter::default();
             let halfway = |floor: &Floor| floor.start.carried_to(point.seconds(), f64::from(floor.rate) / 2.0);
             for scale in &mut self.scales {
                 scale.floor.take_if(|floor| value < halfway(floor));

@@ -1,7 +1,7 @@
 //! The parsers of what people write or choose. Those of the kernel's files are beside their code.
 
 use super::check;
-use crate::config::{Config, Size, Span};
+use crate::config::{Config, DurationValue, Size};
 use crate::producers::{Catalogue, Collected};
 use crate::text;
 
@@ -13,7 +13,7 @@ fn fuzz_sizes_and_durations() {
             assert_eq!(size.to_string().parse(), Ok(size));
             assert!(written.contains(|c: char| c.is_ascii_digit()) && text::bytes(size.0).len() < 10);
         }
-        if let Ok(span) = written.parse::<Span>() {
+        if let Ok(span) = written.parse::<DurationValue>() {
             assert_eq!(span.to_string().parse(), Ok(span));
             assert!(std::time::Instant::now().checked_add(span.0).is_some());
         }

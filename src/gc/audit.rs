@@ -166,12 +166,12 @@ fn subject(orphan: &Candidate, analysis: &Analysis) -> Value {
         "mount": snapshot.mount(object.id.device).map(|mount| &mount.id),
         "name": object.name.text(),
         "inode": object.id.inode,
-        "producer": analysis.ledger.catalogue.get(object.producer).name,
+        "producer": analysis.inventory.catalogue.get(object.producer).name,
         "allocated_bytes": object.facts.allocated_bytes,
         "uid": object.facts.uid,
         "user": snapshot.user(object.facts.uid),
         "workload": orphan.workload.as_ref().map(|workload| &workload.name),
-        "rule": analysis.ledger.policy.rule_name(orphan.rule),
+        "rule": analysis.inventory.policy.rule_name(orphan.rule),
     })
 }
 

@@ -1,7 +1,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::model::Stage;
+use crate::model::GcStage;
 use crate::probe::ProbeError;
 
 #[derive(Debug, thiserror::Error)]
@@ -13,10 +13,10 @@ pub enum GcError {
 }
 
 impl GcError {
-    pub fn stage(&self) -> Stage {
+    pub fn stage(&self) -> GcStage {
         match self {
-            Self::Probe(_) => Stage::Scan,
-            Self::Audit { .. } => Stage::Audit,
+            Self::Probe(_) => GcStage::Scan,
+            Self::Audit { .. } => GcStage::Audit,
         }
     }
 }

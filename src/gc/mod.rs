@@ -6,8 +6,8 @@
 
 mod audit;
 mod error;
-mod examiner;
 mod lease;
+mod lease_checker;
 mod pass;
 mod plan;
 mod privileges;
@@ -20,7 +20,7 @@ mod tests;
 
 pub use audit::AuditLog;
 pub use error::GcError;
-pub use examiner::Examiner;
 pub use lease::{allow_many_leases, refusal_means_held};
+pub use lease_checker::LeaseChecker;
 pub use pass::{Collector, Outcome, Pass};
-pub use privileges::{Privilege, Rights};
+pub use privileges::{Capabilities, Privilege};

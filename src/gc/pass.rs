@@ -7,22 +7,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::audit::{AuditLog, Intent};
 use super::error::GcError;
-use super::examiner::open_root;
+use super::lease_checker::open_root;
 use super::removal::{self, NotRemoved};
 use super::target::Contents;
 use super::{plan, privileges, proof, sysv};
 use crate::analysis::verdicts::{Candidate, KernelAnswer};
 use crate::analysis::{Amount, Analysis};
-use crate::model::Stage;
+use crate::model::GcStage;
 use crate::model::{Device, Mount};
 use crate::probe::ProbeError;
-use crate::probe::guard::Guard;
+use crate::probe::guard::TimeoutRunner;
 use crate::text;
 
 /// Intents reach the disk this many at a time; one sync each would take minutes for a large leak.
 const BATCH: usize = 256;
 /// A killed collector leaves one reserved name, but anyone can make more, and each costs a record.
-const MOST_REPAIRS: usize = 16;
+const MAX_REPAIRS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -69,14 +69,14 @@ pub struct Pass {
 impl Pass {
     /// What a pass would do with this analysis.
     pub fn planned(analysis: Analysis, wanted: impl Fn(&Candidate, &Analysis) -> bool) -> Self {
-        let ledger = &analysis.ledger;
+        let inventory = &analysis.inventory;
         let outcomes =
-            plan::plan(&ledger.verdicts.orphans, &ledger.policy.settings, |orphan| wanted(orphan, &analysis));
+            plan::plan(&inventory.verdicts.orphans, &inventory.policy.settings, |orphan| wanted(orphan, &analysis));
         Self { analysis, outcomes, error: None, unrestored: Vec::new() }
     }
 
     pub fn outcomes(&self) -> impl Iterator<Item = (&Candidate, &Outcome)> {
-        let orphans = self.analysis.ledger.verdicts.orphans.iter();
+        let orphans = self.analysis.inventory.verdicts.orphans.iter();
         orphans.zip(&self.outcomes).filter_map(|(orphan, outcome)| Some((orphan, outcome.as_ref()?)))
     }
 
@@ -89,11 +89,11 @@ impl Pass {
     }
 
     /// The worst that went wrong.
-    pub fn failure(&self) -> Option<(Stage, String)> {
+    pub fn failure(&self) -> Option<(GcStage, String)> {
         let not_removed = || {
             self.outcomes().find_map(|(orphan, outcome)| match outcome {
                 Outcome::Failed(why) => {
-                    Some((Stage::Remove, format!("cannot remove {}: {why}", orphan.object.name.text())))
+                    Some((GcStage::Remove, format!("cannot remove {}: {why}", orphan.object.name.text())))
                 }
                 _ => None,
             })
@@ -104,7 +104,7 @@ impl Pass {
 
 #[derive(Default)]
 pub struct Collector {
-    guard: Guard<Device>,
+    guard: TimeoutRunner<Device>,
     stop: Arc<AtomicBool>,
 }
 
@@ -128,7 +128,7 @@ impl Collector {
             analysis = scan()?;
         }
         let mut pass = Pass { unrestored, ..Pass::planned(analysis, &wanted) };
-        let orphans = &pass.analysis.ledger.verdicts.orphans;
+        let orphans = &pass.analysis.inventory.verdicts.orphans;
         let due: Vec<usize> =
             (0..orphans.len()).filter(|&index| pass.outcomes[index] == Some(Outcome::WouldRemove)).collect();
         due.iter().for_each(|&index| pass.outcomes[index] = Some(Outcome::Deferred));
@@ -200,7 +200,7 @@ impl Collector {
             }
             // Under the lock, what another collector of this log has in hand is finished first.
             let log = log.open()?;
-            let most = restored + MOST_REPAIRS;
+            let most = restored + MAX_REPAIRS;
             for name in &set_aside {
                 match removal::restore(&root, name) {
                     Ok(original) => {
@@ -212,7 +212,7 @@ impl Collector {
                     }
                     Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
                     }
-                    Err(_) if unrestored.len() == MOST_REPAIRS => {}
+                    Err(_) if unrestored.len() == MAX_REPAIRS => {}
                     Err(error) => unrestored.push(format!(
                         "{} in {} cannot get its name back: {error}",
                         text::from_bytes(name),

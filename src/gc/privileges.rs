@@ -58,12 +58,12 @@ impl Privilege {
 }
 
 #[derive(Clone, Copy)]
-pub struct Rights {
+pub struct Capabilities {
     uid: Uid,
     capabilities: CapabilitySet,
 }
 
-impl Rights {
+impl Capabilities {
     pub fn own() -> Self {
         let capabilities = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
         Self { uid: rustix::process::geteuid().as_raw(), capabilities }

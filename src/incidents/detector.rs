@@ -3,8 +3,8 @@ use std::time::Duration;
 use super::Incident;
 use super::limits::LimitDetector;
 use super::oom::OomKills;
-use crate::forecast::{Forecaster, Outlook};
-use crate::model::Party;
+use crate::forecast::{Forecaster, LimitStatus};
+use crate::model::ResourceUser;
 use crate::model::{Cause, Device, HashMap, ProcessId, Snapshot};
 
 /// A process that is refused again within this time is only retrying.
@@ -22,7 +22,12 @@ pub struct Detector {
 impl Detector {
     /// `outlooks` are what `forecaster` made of this same snapshot. An incident comes out at most
     /// some ten seconds after its event, once it is known who was involved.
-    pub fn observe(&mut self, snapshot: &Snapshot, outlooks: &[Outlook], forecaster: &Forecaster) -> Vec<Incident> {
+    pub fn observe(
+        &mut self,
+        snapshot: &Snapshot,
+        limit_statuses: &[LimitStatus],
+        forecaster: &Forecaster,
+    ) -> Vec<Incident> {
         let now = snapshot.time.uptime;
         self.refused.retain(|_, at| now < *at + RETRY);
         if self.refused.len() > MAX_REFUSED {
@@ -33,20 +38,21 @@ impl Detector {
                 continue;
             }
             // The hook knows a thread's name, and the probe the process's.
-            let party = snapshot.process(hit.process).map(|process| Party::of_process(process, snapshot));
-            let party = party.unwrap_or_else(|| Party {
+            let resource_user =
+                snapshot.process(hit.process).map(|process| ResourceUser::of_process(process, snapshot));
+            let resource_user = resource_user.unwrap_or_else(|| ResourceUser {
                 process: Some(hit.process),
                 own_pid: Some(hit.own_pid),
                 pid_namespace: Some(hit.pid_namespace),
                 command: Some(hit.command.clone()),
-                ..Party::of_workload(&hit.workload, hit.uid, snapshot)
+                ..ResourceUser::of_workload(&hit.workload, hit.uid, snapshot)
             });
             match hit.cause {
-                Cause::MemoryLimit | Cause::NodeMemory => self.oom.killed(hit, party),
-                _ => self.limits.refused(hit, party, snapshot),
+                Cause::MemoryLimit | Cause::NodeMemory => self.oom.killed(hit, resource_user),
+                _ => self.limits.refused(hit, resource_user, snapshot),
             }
         }
-        self.limits.read(snapshot, outlooks);
+        self.limits.read(snapshot, limit_statuses);
         self.oom.read(snapshot);
         self.take(snapshot, forecaster, false)
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::episodes::Episodes;
 use super::{Holding, Incident, MAX_HOLDERS, Source};
-use crate::forecast::{Forecaster, Measure, Outlook, resource_of};
-use crate::model::Party;
+use crate::forecast::{Forecaster, LimitStatus, Measure, resource_of};
+use crate::model::ResourceUser;
 use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot, Usage};
 
 /// A mount that filled in a second is put on record once the inventory shows by whom, or after this.
@@ -38,7 +38,7 @@ pub struct LimitDetector {
 }
 
 impl LimitDetector {
-    pub fn refused(&mut self, hit: &LimitHit, party: Party, snapshot: &Snapshot) {
+    pub fn refused(&mut self, hit: &LimitHit, resource_user: ResourceUser, snapshot: &Snapshot) {
         let now = snapshot.time.uptime;
         let mount = hit.device.and_then(|device| snapshot.mount(device));
         let (site, read) = match (hit.cause, mount) {
@@ -48,8 +48,10 @@ impl LimitDetector {
             _ => (Site::Process(hit.process), None),
         };
         let key = (hit.cause, site);
-        let incident =
-            Incident { usage: hit.usage.or(read), ..Incident::new(hit.time.wall, hit.cause, party, Source::Hook) };
+        let incident = Incident {
+            usage: hit.usage.or(read),
+            ..Incident::new(hit.time.wall, hit.cause, resource_user, Source::Hook)
+        };
         if self.episodes.refused(&key, now, hit.process) {
             self.drafts.push(Draft { incident, site: key.1, mount: mount.cloned(), at: hit.time.uptime });
         } else if let Some(draft) = self.drafts.iter_mut().find(|draft| {
@@ -59,20 +61,25 @@ impl LimitDetector {
         }
     }
 
-    pub fn read(&mut self, snapshot: &Snapshot, outlooks: &[Outlook]) {
+    pub fn read(&mut self, snapshot: &Snapshot, limit_statuses: &[LimitStatus]) {
         let now = snapshot.time.uptime;
-        for outlook in outlooks {
-            let key = match (outlook.resource, &outlook.scope) {
+        for limit_status in limit_statuses {
+            let key = match (limit_status.resource, &limit_status.scope) {
                 (Resource::ShmBytes, Scope::Mount(id)) => (Cause::ShmFull, Site::Mount(id.clone())),
                 (Resource::ShmInodes, Scope::Mount(id)) => (Cause::ShmInodes, Site::Mount(id.clone())),
                 (Resource::SystemFds, _) => (Cause::SystemFdLimit, Site::Node),
                 _ => continue,
             };
-            let culprit = outlook.culprit.as_ref();
-            if self.episodes.read(&key, now, outlook.usage, culprit.and_then(|culprit| culprit.process)) {
+            let culprit = limit_status.culprit.as_ref();
+            if self.episodes.read(&key, now, limit_status.usage, culprit.and_then(|culprit| culprit.process)) {
                 // Whoever merely has most need not be who filled it, which is found out later.
-                let party = culprit.filter(|_| outlook.forecast.is_some() || key.1 == Site::Node).cloned();
-                self.drafts.push(Draft::of_reading(key, outlook.usage, party.unwrap_or_default(), snapshot));
+                let resource_user = culprit.filter(|_| limit_status.forecast.is_some() || key.1 == Site::Node).cloned();
+                self.drafts.push(Draft::of_reading(
+                    key,
+                    limit_status.usage,
+                    resource_user.unwrap_or_default(),
+                    snapshot,
+                ));
             }
         }
         for process in &snapshot.processes {
@@ -82,7 +89,12 @@ impl LimitDetector {
                 if let Some(usage) = usage
                     && self.episodes.read(&key, now, usage, Some(process.id))
                 {
-                    self.drafts.push(Draft::of_reading(key, usage, Party::of_process(process, snapshot), snapshot));
+                    self.drafts.push(Draft::of_reading(
+                        key,
+                        usage,
+                        ResourceUser::of_process(process, snapshot),
+                        snapshot,
+                    ));
                 }
             }
         }
@@ -104,10 +116,15 @@ impl LimitDetector {
 }
 
 impl Draft {
-    fn of_reading((cause, site): (Cause, Site), usage: Usage, party: Party, snapshot: &Snapshot) -> Self {
+    fn of_reading(
+        (cause, site): (Cause, Site),
+        usage: Usage,
+        resource_user: ResourceUser,
+        snapshot: &Snapshot,
+    ) -> Self {
         let mount = snapshot.mounts.iter().find(|mount| matches!(&site, Site::Mount(id) if *id == mount.id)).cloned();
         let incident =
-            Incident { usage: Some(usage), ..Incident::new(snapshot.time.wall, cause, party, Source::Reading) };
+            Incident { usage: Some(usage), ..Incident::new(snapshot.time.wall, cause, resource_user, Source::Reading) };
         Self { incident, site, mount, at: snapshot.time.uptime }
     }
 
@@ -127,7 +144,7 @@ impl Draft {
             Site::Mount(id) => {
                 (Scope::Mount(id), self.mount.as_ref().map(|mount| Measure::of_mount(mount.device, resource)))
             }
-            Site::Process(_) => match &incident.party.workload {
+            Site::Process(_) => match &incident.resource_user.workload {
                 Some(workload) => (Scope::Workload(workload.clone()), None),
                 None => return incident,
             },
@@ -136,19 +153,19 @@ impl Draft {
         if let Some(measure) = measure {
             let largest = || {
                 let largest = forecaster.holders(measure, snapshot).into_iter().take(MAX_HOLDERS);
-                largest.map(|(party, amount)| Holding { party, amount }).collect()
+                largest.map(|(resource_user, amount)| Holding { resource_user, amount }).collect()
             };
             incident.holders = holders.entry(measure).or_insert_with(largest).clone();
         } else if let Some(usage) =
             incident.usage.filter(|_| !matches!(resource, Resource::ShmBytes | Resource::ShmInodes))
         {
-            incident.holders = vec![Holding { party: incident.party.clone(), amount: usage.used }];
+            incident.holders = vec![Holding { resource_user: incident.resource_user.clone(), amount: usage.used }];
         }
         if let (Some(mount), Some(usage)) = (&self.mount, incident.usage)
-            && incident.party == Party::default()
+            && incident.resource_user == ResourceUser::default()
         {
             let limit = Limit { resource, scope, usage, process: None };
-            incident.party = forecaster.filler(mount, &limit, snapshot).unwrap_or_default();
+            incident.resource_user = forecaster.filler(mount, &limit, snapshot).unwrap_or_default();
         }
         incident
     }

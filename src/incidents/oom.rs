@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::oom_counters::{Burst, OomCounters};
 use super::{Holding, Incident, MAX_HOLDERS, Oom, OomReason, Source};
 use crate::forecast::{Forecaster, Measure, is_within};
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{
     Cause, HashMap, HashSet, LimitHit, Moment, Process, Resource, Scope, Snapshot, Uid, Usage, WorkloadId,
 };
@@ -66,7 +66,7 @@ struct Seen {
 struct Kill {
     time: Moment,
     cause: Cause,
-    party: Party,
+    resource_user: ResourceUser,
     usage: Option<Usage>,
     kills: u64,
 }
@@ -83,7 +83,8 @@ type Victims<'a> = HashMap<&'a Arc<WorkloadId>, Victim<'a>>;
 fn largest_ended<'a>(burst: &Burst, snapshot: &'a Snapshot, forecaster: &Forecaster) -> Victims<'a> {
     // A victim's last reading may be of when its memory was already being taken away.
     let holders = forecaster.holders(Measure::Memory, snapshot).into_iter();
-    let lately: HashMap<_, _> = holders.filter_map(|(party, bytes)| Some((party.process?, bytes))).collect();
+    let lately: HashMap<_, _> =
+        holders.filter_map(|(resource_user, bytes)| Some((resource_user.process?, bytes))).collect();
     let mut victims = Victims::default();
     for exit in snapshot.exited.iter().filter(|exit| exit.noticed >= burst.since) {
         let process = &*exit.process;
@@ -107,17 +108,19 @@ pub struct OomKills {
 }
 
 impl OomKills {
-    pub fn killed(&mut self, hit: &LimitHit, party: Party) {
+    pub fn killed(&mut self, hit: &LimitHit, resource_user: ResourceUser) {
         self.reported_at = Some(hit.time.uptime);
         // With `memory.oom.group`, or when one victim frees too little, one event has many victims.
         let same_event = |kill: &&mut Kill| {
-            kill.party.workload == party.workload
+            kill.resource_user.workload == resource_user.workload
                 && hit.time.since(kill.time) < SETTLE
                 && hit.process.started() + Duration::from_millis(10) <= kill.time.uptime
         };
         match self.reported.iter_mut().rev().find(same_event) {
             Some(kill) => kill.kills += 1,
-            None => self.reported.push(Kill { time: hit.time, cause: hit.cause, party, usage: hit.usage, kills: 1 }),
+            None => {
+                self.reported.push(Kill { time: hit.time, cause: hit.cause, resource_user, usage: hit.usage, kills: 1 })
+            }
         }
     }
 
@@ -162,7 +165,11 @@ impl OomKills {
                 // A hook that reports one kill reports them all, and better.
                 let hook_saw_it = self.reported_at.is_some_and(|at| at >= burst.since);
                 let counted = if hook_saw_it { Vec::new() } else { self.attribute(burst, snapshot, forecaster) };
-                if overdue || counted.iter().all(|kill| kill.party.process.is_some() || kill.party.workload.is_none()) {
+                if overdue
+                    || counted
+                        .iter()
+                        .all(|kill| kill.resource_user.process.is_some() || kill.resource_user.workload.is_none())
+                {
                     kills.extend(counted.into_iter().map(|kill| (kill, Source::Counter)));
                     self.counters.burst = None;
                 }
@@ -180,36 +187,36 @@ impl OomKills {
         {
             let mut suspects = self.suspects(cgroup.as_deref(), &victims);
             if let [only] = suspects[..]
-                && let Some(kill) = all.iter_mut().find(|kill| kill.party.workload.as_ref() == Some(only))
+                && let Some(kill) = all.iter_mut().find(|kill| kill.resource_user.workload.as_ref() == Some(only))
             {
                 kill.kills += count;
                 continue;
             }
-            suspects.retain(|id| all.iter().all(|kill| kill.party.workload.as_ref() != Some(id)));
+            suspects.retain(|id| all.iter().all(|kill| kill.resource_user.workload.as_ref() != Some(id)));
             // With more jobs than kills, naming one could blame a job that ended well.
             if suspects.len() as u64 > count && suspects.iter().any(|id| !id.same_job(suspects[0])) {
                 suspects.clear();
             }
             suspects.truncate(count as usize);
-            let mut parties: Vec<Party> = (suspects.into_iter())
+            let mut resource_users: Vec<ResourceUser> = (suspects.into_iter())
                 .map(|id| match victims.get(id) {
-                    Some(victim) => Party::of_process(victim.process, snapshot),
-                    None => Party::of_workload(id, self.workloads[id].uid, snapshot),
+                    Some(victim) => ResourceUser::of_process(victim.process, snapshot),
+                    None => ResourceUser::of_workload(id, self.workloads[id].uid, snapshot),
                 })
                 .collect();
-            if parties.is_empty() {
-                parties.push(Party::default());
+            if resource_users.is_empty() {
+                resource_users.push(ResourceUser::default());
             }
-            let spare = count - parties.len() as u64;
-            for (index, party) in parties.into_iter().enumerate() {
-                let own = self.seen(&party).and_then(|seen| seen.fullest.get());
-                let unlimited = own.is_none() && party.workload.is_some();
+            let spare = count - resource_users.len() as u64;
+            for (index, resource_user) in resource_users.into_iter().enumerate() {
+                let own = self.seen(&resource_user).and_then(|seen| seen.fullest.get());
+                let unlimited = own.is_none() && resource_user.workload.is_some();
                 let node_is_fuller = ratio(self.node.get()) >= NODE_FULL.max(ratio(own));
                 let cause = if unlimited || node_is_fuller { Cause::NodeMemory } else { Cause::MemoryLimit };
                 all.push(Kill {
                     time: burst.began,
                     cause,
-                    party,
+                    resource_user,
                     usage: None,
                     kills: 1 + if index == 0 { spare } else { 0 },
                 });
@@ -259,16 +266,16 @@ impl OomKills {
         (own == cgroup || !has_others_inside()).then_some(id)
     }
 
-    fn seen(&self, party: &Party) -> Option<&Seen> {
-        self.workloads.get(party.workload.as_ref()?)
+    fn seen(&self, resource_user: &ResourceUser) -> Option<&Seen> {
+        self.workloads.get(resource_user.workload.as_ref()?)
     }
 
     fn describe(&self, kill: Kill, source: Source, snapshot: &Snapshot, forecaster: &Forecaster) -> Incident {
         let (fullest, limit) = match kill.cause {
             Cause::NodeMemory => (self.node.get(), Some((Resource::NodeMemory, Scope::Node))),
             _ => (
-                self.seen(&kill.party).and_then(|seen| seen.fullest.get()),
-                kill.party.workload.clone().map(|workload| (Resource::CgroupMemory, Scope::Workload(workload))),
+                self.seen(&kill.resource_user).and_then(|seen| seen.fullest.get()),
+                kill.resource_user.workload.clone().map(|workload| (Resource::CgroupMemory, Scope::Workload(workload))),
             ),
         };
         let since = kill.time.uptime.saturating_sub(2 * PERIOD.0);
@@ -287,10 +294,12 @@ impl OomKills {
                     .into_iter()
                     .flat_map(|measure| forecaster.holders(measure, snapshot)),
             );
-            holders.retain(|(party, _)| *scope == Scope::Node || party.workload == kill.party.workload);
+            holders.retain(|(resource_user, _)| {
+                *scope == Scope::Node || resource_user.workload == kill.resource_user.workload
+            });
             holders.sort_by_key(|&(_, amount)| std::cmp::Reverse(amount));
             let mut listed = HashSet::default();
-            holders.retain(|(party, _)| listed.insert(party.process));
+            holders.retain(|(resource_user, _)| listed.insert(resource_user.process));
         }
         Incident {
             usage: kill.usage.or(fullest.map(|fullest| fullest.usage)),
@@ -299,9 +308,13 @@ impl OomKills {
                 shared_bytes: fullest.and_then(|fullest| fullest.shared_bytes),
                 reason,
             }),
-            holders: holders.into_iter().take(MAX_HOLDERS).map(|(party, amount)| Holding { party, amount }).collect(),
+            holders: holders
+                .into_iter()
+                .take(MAX_HOLDERS)
+                .map(|(resource_user, amount)| Holding { resource_user, amount })
+                .collect(),
             history: limit.and_then(|(resource, scope)| forecaster.history(resource, &scope)),
-            ..Incident::new(kill.time.wall, kill.cause, kill.party, source)
+            ..Incident::new(kill.time.wall, kill.cause, kill.resource_user, source)
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::forecast::{History, amount_text, resource_of};
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{Cause, Device, Mount, Uid, Usage, WallTime};
 use crate::text;
 
@@ -20,7 +20,7 @@ pub struct Incident {
     pub cause: Cause,
     /// Who was refused or killed. For a full mount that refused nobody yet, who filled it.
     #[serde(flatten)]
-    pub party: Party,
+    pub resource_user: ResourceUser,
     pub source: Source,
     /// The id of the mount that was full.
     pub mount: Option<Arc<str>>,
@@ -81,7 +81,7 @@ pub enum OomReason {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holding {
     #[serde(flatten)]
-    pub party: Party,
+    pub resource_user: ResourceUser,
     /// In the unit of the incident's `usage`.
     pub amount: u64,
 }
@@ -99,13 +99,13 @@ impl Incident {
         Cause::NodeMemory,
     ];
 
-    pub fn new(time: WallTime, cause: Cause, party: Party, source: Source) -> Self {
+    pub fn new(time: WallTime, cause: Cause, resource_user: ResourceUser, source: Source) -> Self {
         let holders = Vec::new();
         Self {
             version: VERSION,
             time,
             cause,
-            party,
+            resource_user,
             source,
             mount: None,
             mount_owner: None,
@@ -131,11 +131,11 @@ impl Incident {
     /// As the user `viewer` may see it. A full node, or a full mount of the host's, affects
     /// everybody, so others learn that it happened, but not through whom.
     pub fn seen_by(&self, viewer: Uid) -> Option<Self> {
-        let own = self.party.is_visible_to(viewer);
+        let own = self.resource_user.is_visible_to(viewer);
         let common = self.is_in_host_mount() || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
         (own || common).then(|| Self {
-            party: if own { self.party.clone() } else { Party::default() },
-            holders: self.holders.iter().filter(|holder| holder.party.is_visible_to(viewer)).cloned().collect(),
+            resource_user: if own { self.resource_user.clone() } else { ResourceUser::default() },
+            holders: self.holders.iter().filter(|holder| holder.resource_user.is_visible_to(viewer)).cloned().collect(),
             ..self.clone()
         })
     }
@@ -183,9 +183,9 @@ impl Incident {
 
     /// Who and what, in one line. Names are not escaped.
     pub fn summary(&self) -> String {
-        match self.party == Party::default() {
+        match self.resource_user == ResourceUser::default() {
             true => self.what_happened(),
-            false => format!("{}: {}", self.party, self.what_happened()),
+            false => format!("{}: {}", self.resource_user, self.what_happened()),
         }
     }
 }

@@ -43,12 +43,12 @@ impl Recorder {
                 continue;
             }
             *self.counts.entry(incident.cause).or_default() += 1;
-            let workload = incident.party.workload.clone();
+            let workload = incident.resource_user.workload.clone();
             let debt = self.owing.entry(workload).or_insert(Debt { until: now, overdrawn: false });
             if debt.until + REFILL > now + REFILL * BURST {
                 if !std::mem::replace(&mut debt.overdrawn, true) {
-                    let party = incident.party.to_string();
-                    tracing::warn!("a flood of incidents, most now only counted: {}", text::printable(&party));
+                    let resource_user = incident.resource_user.to_string();
+                    tracing::warn!("a flood of incidents, most now only counted: {}", text::printable(&resource_user));
                 }
                 continue;
             }
@@ -75,7 +75,7 @@ impl Recorder {
         let mount = snapshot.mounts.iter().find(|mount| Some(&mount.id) == incident.mount.as_ref());
         self.store.all().iter().any(|earlier| {
             (earlier.cause, &earlier.mount) == (incident.cause, &incident.mount)
-                && (!own_limit || earlier.party.process == incident.party.process)
+                && (!own_limit || earlier.resource_user.process == incident.resource_user.process)
                 && earlier.time < started.wall
                 && started.wall.since(earlier.time) < started.uptime
                 && mount.and_then(|mount| mount.born).is_none_or(|born| born <= earlier.time)

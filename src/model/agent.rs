@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// How the agent is doing. It is for every user, so it names no file and no process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Condition {
+pub struct AgentStatus {
     pub version: String,
     pub gc_mode: String,
     pub probe: String,
@@ -33,14 +33,14 @@ pub struct ScanCost {
 
 /// Where a collection pass can fail.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Stage {
+pub enum GcStage {
     Scan,
     Audit,
     Permission,
     Remove,
 }
 
-impl Stage {
+impl GcStage {
     pub const ALL: [Self; 4] = [Self::Scan, Self::Audit, Self::Permission, Self::Remove];
 
     pub fn as_str(self) -> &'static str {

@@ -14,7 +14,7 @@ mod snapshot;
 mod time;
 mod workload;
 
-pub use agent::{Condition, ScanCost, Stage};
+pub use agent::{AgentStatus, GcStage, ScanCost};
 pub use blind_spot::{BlindSpot, BlindSpots};
 pub use cause::{Cause, LimitHit};
 pub use connections::{Connections, Descriptors, Termination};
@@ -22,7 +22,7 @@ pub use limit::{Limit, Resource, Scope, Usage};
 pub use memory::{CgroupMemory, Node};
 pub use mount::{Device, Mount, MountOrigin, MountSplit, Route};
 pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
-pub use resource_user::Party;
+pub use resource_user::ResourceUser;
 pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
 pub use snapshot::{Exit, Folder, Inventory, Listing, ProbeInUse, ProbeKind, SET_ASIDE_PREFIX, Snapshot, View};
 pub use time::{Moment, WallTime};

@@ -8,7 +8,7 @@ use super::{Pid, Process, ProcessId, Snapshot, Uid, WorkloadId, WorkloadKind};
 /// Somebody who uses a resource, as far as is known: files that nobody holds have only an owner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Fields", into = "Fields")]
-pub struct Party {
+pub struct ResourceUser {
     pub workload: Option<Arc<WorkloadId>>,
     pub uid: Option<Uid>,
     pub user: Option<Arc<str>>,
@@ -19,7 +19,7 @@ pub struct Party {
     pub command: Option<Arc<str>>,
 }
 
-impl Party {
+impl ResourceUser {
     pub fn of_user(uid: Uid, snapshot: &Snapshot) -> Self {
         Self { uid: Some(uid), user: Some(snapshot.user(uid)), ..Self::default() }
     }
@@ -49,7 +49,7 @@ impl Party {
 }
 
 /// As it reads in a sentence: `python (pid 4312, pod vision/train-7)`. Names are not escaped.
-impl fmt::Display for Party {
+impl fmt::Display for ResourceUser {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.pid().zip(self.command.as_ref()), &self.workload, &self.user) {
             (Some((pid, command)), Some(workload), _) => write!(f, "{command} (pid {pid}, {workload})"),
@@ -86,11 +86,11 @@ struct Fields {
     command: Option<Arc<str>>,
 }
 
-impl From<Party> for Fields {
-    fn from(party: Party) -> Self {
-        let known = party.workload.is_some();
+impl From<ResourceUser> for Fields {
+    fn from(resource_user: ResourceUser) -> Self {
+        let known = resource_user.workload.is_some();
         let WorkloadId { kind, name, namespace, pod, container, hpc_job } =
-            party.workload.map(Arc::unwrap_or_clone).unwrap_or_default();
+            resource_user.workload.map(Arc::unwrap_or_clone).unwrap_or_default();
         Self {
             workload: known.then_some(name),
             workload_kind: known.then_some(kind),
@@ -98,18 +98,18 @@ impl From<Party> for Fields {
             pod,
             container,
             hpc_job,
-            uid: party.uid,
-            user: party.user,
-            pid: party.process.map(|process| process.pid),
-            start_ticks: party.process.map(|process| process.start_ticks),
-            own_pid: party.own_pid,
-            pid_namespace: party.pid_namespace,
-            command: party.command,
+            uid: resource_user.uid,
+            user: resource_user.user,
+            pid: resource_user.process.map(|process| process.pid),
+            start_ticks: resource_user.process.map(|process| process.start_ticks),
+            own_pid: resource_user.own_pid,
+            pid_namespace: resource_user.pid_namespace,
+            command: resource_user.command,
         }
     }
 }
 
-impl From<Fields> for Party {
+impl From<Fields> for ResourceUser {
     fn from(fields: Fields) -> Self {
         let Fields { namespace, pod, container, hpc_job, uid, user, own_pid, pid_namespace, command, .. } = fields;
         let kind = fields.workload_kind.unwrap_or_default();

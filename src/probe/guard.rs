@@ -22,7 +22,7 @@ const LOOKS: u32 = 3;
 const FIRST_LOOK: Duration = Duration::from_millis(100);
 /// Once one job has hung, many are likely to, and each would hold up the scan.
 const LATER_LOOK: Duration = Duration::from_millis(10);
-const MOST_STUCK_WORKERS: usize = 512;
+const MAX_STUCK_WORKERS: usize = 512;
 
 thread_local! {
     static WORKERS_CPU: Cell<Duration> = const { Cell::new(Duration::ZERO) };
@@ -33,11 +33,11 @@ pub fn cpu_spent() -> Duration {
     sys::thread_cpu() + WORKERS_CPU.get()
 }
 
-pub struct Guard<K> {
+pub struct TimeoutRunner<K> {
     stuck: HashMap<K, JoinHandle<()>>,
 }
 
-impl<K> Default for Guard<K> {
+impl<K> Default for TimeoutRunner<K> {
     fn default() -> Self {
         Self { stuck: HashMap::default() }
     }
@@ -59,7 +59,7 @@ struct State<K, J, R> {
     worker_cpu: Option<Duration>,
 }
 
-impl<K: Copy + Eq + Hash + Send + 'static> Guard<K> {
+impl<K: Copy + Eq + Hash + Send + 'static> TimeoutRunner<K> {
     /// Does the jobs in order. The result is `None` for one that hung or could not be started.
     pub fn run<J: Send + 'static, R: Send + 'static>(
         &mut self,
@@ -74,7 +74,7 @@ impl<K: Copy + Eq + Hash + Send + 'static> Guard<K> {
         let work = Arc::new(work);
 
         let mut state = batch.lock();
-        while !state.waiting.is_empty() && self.stuck.len() < MOST_STUCK_WORKERS {
+        while !state.waiting.is_empty() && self.stuck.len() < MAX_STUCK_WORKERS {
             let (worker_batch, work, shift) = (batch.clone(), work.clone(), state.shift);
             let builder = thread::Builder::new().name("read".into());
             let Ok(worker) = builder.spawn(move || worker_batch.work_through(shift, &*work)) else { break };
@@ -157,7 +157,7 @@ mod tests {
     fn a_hung_job_costs_only_its_own_result_until_it_returns() {
         let (release, released) = mpsc::channel::<()>();
         let released = Arc::new(Mutex::new(released));
-        let (mut guard, tries) = (Guard::default(), Arc::new(AtomicU32::new(0)));
+        let (mut guard, tries) = (TimeoutRunner::default(), Arc::new(AtomicU32::new(0)));
         let mut run = || {
             let (released, tries) = (released.clone(), tries.clone());
             let mut results = guard.run((1..=3).map(|key| (key, key)), move |job| {
@@ -184,18 +184,18 @@ mod tests {
     #[test]
     fn a_job_that_pauses_often_is_not_taken_for_a_hung_one() {
         let pause_often = || (0..600).for_each(|_| thread::sleep(Duration::from_millis(1)));
-        assert_eq!(Guard::default().run_one((), pause_often), Some(()));
+        assert_eq!(TimeoutRunner::default().run_one((), pause_often), Some(()));
     }
 
     #[test]
     fn a_slow_job_is_waited_for() {
         let spin = || while sys::thread_cpu() < FIRST_LOOK * (LOOKS + 2) {};
-        assert_eq!(Guard::default().run_one((), spin), Some(()));
+        assert_eq!(TimeoutRunner::default().run_one((), spin), Some(()));
     }
 
     #[test]
     fn a_panic_costs_only_its_own_result() {
-        let results = Guard::default().run([(1, 0), (2, 5)], |divisor| 10 / divisor);
+        let results = TimeoutRunner::default().run([(1, 0), (2, 5)], |divisor| 10 / divisor);
         assert_eq!(results, [(1, None), (2, Some(2))]);
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::guard::Guard;
+use super::guard::TimeoutRunner;
 use super::processes::Processes;
 use super::route::OpenTmpfs;
 use super::workloads::{Owner, Workloads, is_container_id};
@@ -27,7 +27,7 @@ pub struct Mounts {
     pub unreadable: u64,
     /// The uptime at which a mount last appeared.
     pub last_added: Duration,
-    guard: Guard<Option<Device>>,
+    guard: TimeoutRunner<Option<Device>>,
 }
 
 #[derive(Default)]

@@ -13,7 +13,7 @@ use super::{Options, sys};
 /// With much to read, a round waits until it can afford its fixed part this many times.
 const FIXED_PARTS_A_ROUND: u32 = 5;
 /// The most that is saved up: enough to read a process with 50,000 segments twice running.
-const LONGEST_ALLOWANCE: Duration = Duration::from_millis(800);
+const MAX_ALLOWANCE: Duration = Duration::from_millis(800);
 /// This part of the share is earned whether or not anything is about to go stale.
 const ALWAYS_EARNED: f64 = 0.25;
 /// The collector may take this part of the share.
@@ -53,7 +53,7 @@ impl Pacing {
     pub fn allowance(&mut self, options: &Options, demand: Demand, now: Duration) -> Option<Allowance> {
         let each_listing = demand.backlog.mul_f64(LISTING_AGE.div_duration_f64(HOLDERS_AGE));
         let needed = (self.fixed_cost * FIXED_PARTS_A_ROUND).min(self.fixed_cost + each_listing);
-        let most = needed.max(self.fixed_cost + LONGEST_ALLOWANCE);
+        let most = needed.max(self.fixed_cost + MAX_ALLOWANCE);
         let elapsed = self.earned_at.replace(now).map_or(Duration::MAX, |earlier| now - earlier);
         let to_stay_fresh =
             demand.by_urgency.div_duration_f64(HOLDERS_AGE) + self.fixed_cost.div_duration_f64(LISTING_AGE);
@@ -64,7 +64,7 @@ impl Pacing {
         let share = to_stay_fresh.max(least).min(ceiling);
         self.credit = (self.credit + elapsed.as_secs_f64() * share).min(most.as_secs_f64());
         let unearned = elapsed.as_secs_f64() * (ceiling - share);
-        self.reserve = (self.reserve + unearned).min(LONGEST_ALLOWANCE.as_secs_f64());
+        self.reserve = (self.reserve + unearned).min(MAX_ALLOWANCE.as_secs_f64());
         // Ticks are not exactly a second apart, and one that is a little early must not be lost.
         let on_time = now + Duration::from_millis(100) >= self.last_round + options.inventory_interval;
         if !demand.woken && !on_time {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::fs::CWD;
 
 use super::bpf::{Iterators, Task};
-use super::guard::Guard;
+use super::guard::TimeoutRunner;
 use super::mapping_counts::CountHistory;
 use super::proc::{self, PidList};
 use super::process_reading::{Job, Read, Reading, read};
@@ -18,13 +18,13 @@ use super::{Depth, ProbeError, view};
 use crate::model::{Exit, Pid, Process, ProcessId, Uid};
 use crate::text;
 
-const LONGEST_DETAILS_AGE: Duration = Duration::from_secs(60);
+const MAX_DETAILS_AGE: Duration = Duration::from_secs(60);
 /// Others can change a process's cgroup and limits while it sleeps. So /proc is asked even then, but
 /// after this many times the usual wait.
 const WAITS_WHILE_ASLEEP: u32 = 4;
 /// An exited process may still have to be matched to a file that no listing has shown yet.
 const EXITS_KEPT_FOR: Duration = Duration::from_secs(180);
-const MOST_EXITS_KEPT: usize = 2048;
+const MAX_EXITS_KEPT: usize = 2048;
 
 #[derive(Clone)]
 pub struct Tracked {
@@ -53,7 +53,7 @@ impl Tracked {
         // A process sets itself up when it is young, so it is read again each time its age doubles.
         // The pid spreads the later reads over the seconds.
         let id = self.process.id;
-        let longest = LONGEST_DETAILS_AGE - Duration::from_secs((id.pid % 16).into());
+        let longest = MAX_DETAILS_AGE - Duration::from_secs((id.pid % 16).into());
         let wait = self.details_read.saturating_sub(id.started()).min(longest);
         match has_run || self.stale_details {
             true => depth == Depth::Thorough || now >= self.details_read + wait,
@@ -96,7 +96,7 @@ pub struct Processes {
     read_at: Duration,
     pub iterators: Option<Arc<Iterators>>,
     pid_list: PidList,
-    guard: Guard<Pid>,
+    guard: TimeoutRunner<Pid>,
 }
 
 impl Processes {
@@ -110,7 +110,7 @@ impl Processes {
             read_at: Duration::ZERO,
             iterators: iterators.map(Arc::new),
             pid_list: PidList::default(),
-            guard: Guard::default(),
+            guard: TimeoutRunner::default(),
         }
     }
 
@@ -246,7 +246,7 @@ impl Processes {
 
     fn forget_old_exits(&mut self, now: Duration) {
         while let Some(&Exit { noticed: ended, .. }) = self.exited.front() {
-            if self.exited.len() <= MOST_EXITS_KEPT && now < ended + EXITS_KEPT_FOR {
+            if self.exited.len() <= MAX_EXITS_KEPT && now < ended + EXITS_KEPT_FOR {
                 break;
             }
             self.watched_since = ended;

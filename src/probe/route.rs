@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use super::sys::{self, FileStatus};
 use crate::model::{Device, Mount, Pid, Route, ShmMount, Usage, WallTime};
 
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 /// A user chooses where their links lead, and forty can hold 80,000 steps.
-const MOST_STEPS: usize = 128;
+const MAX_STEPS: usize = 128;
 
 /// The root of a tmpfs. It pins all of that mount's memory, so it is never kept between scans.
 pub struct OpenTmpfs {
@@ -99,7 +99,7 @@ fn resolve(root: OwnedFd, path: &Path) -> Result<(OwnedFd, bool), Errno> {
     let steps_of = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec).collect::<Vec<_>>();
     let mut steps = steps_of(path.as_os_str().as_bytes());
     let (mut walked, mut links) = (Vec::new(), 0);
-    for _ in 0..MOST_STEPS {
+    for _ in 0..MAX_STEPS {
         let Some(step) = steps.pop() else { return Ok((walked.pop().unwrap_or(root), links > 0)) };
         match &step[..] {
             b"" | b"." => {}
@@ -109,7 +109,7 @@ fn resolve(root: OwnedFd, path: &Path) -> Result<(OwnedFd, bool), Errno> {
                 let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
                 match rustix::fs::openat(here, name, flags | OFlags::DIRECTORY, Mode::empty()) {
                     Ok(folder) => walked.push(folder),
-                    Err(Errno::NOTDIR) if links < MOST_LINKS => match rustix::fs::readlinkat(here, name, Vec::new()) {
+                    Err(Errno::NOTDIR) if links < MAX_LINKS => match rustix::fs::readlinkat(here, name, Vec::new()) {
                         Ok(target) => {
                             if target.as_bytes().starts_with(b"/") {
                                 walked.clear();

@@ -12,7 +12,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 /// The server may have been down, or the user added since.
 const FAILURES_KEPT_FOR: Duration = Duration::from_secs(600);
 /// A user with a range of subordinate ids can own files under all of them.
-const MOST_USERS: usize = 4096;
+const MAX_USERS: usize = 4096;
 
 pub struct Users {
     pub names: Arc<HashMap<Uid, Arc<str>>>,
@@ -52,7 +52,7 @@ impl Users {
             self.forget_failures_at = now + FAILURES_KEPT_FOR;
         }
         for uid in uids {
-            if self.asked.len() < MOST_USERS && self.asked.insert(uid) && self.questions.send(uid).is_ok() {
+            if self.asked.len() < MAX_USERS && self.asked.insert(uid) && self.questions.send(uid).is_ok() {
                 self.unanswered += 1;
             }
         }

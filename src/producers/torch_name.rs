@@ -3,7 +3,7 @@
 use crate::model::Pid;
 
 /// Up to 1.9 the second number is random, and then almost never as small as a counter.
-const LARGEST_COUNTER: u64 = 5_000_000;
+const MAX_COUNTER: u64 = 5_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TorchName {
@@ -21,7 +21,7 @@ impl TorchName {
         let mut numbers = numbers.split('_').map(|number| number.parse::<u64>().ok());
         let (maker, second) = (numbers.next()??.try_into().ok()?, numbers.next()??);
         let (counter, recurs) = match (numbers.next(), numbers.next()) {
-            (None, _) if second < LARGEST_COUNTER => (Some(second), true),
+            (None, _) if second < MAX_COUNTER => (Some(second), true),
             (None, _) => (None, false),
             (Some(third), None) => (Some(third?), false),
             _ => return None,

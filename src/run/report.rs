@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::diagnosis::{Diagnosis, Ending, Finding, Measured, ProcessUsage};
+use crate::diagnosis::{Diagnosis, Finding, JobStatus, Measured, ProcessUsage};
 use crate::model::{Pid, Usage};
 
 /// Raised when a field changes its meaning or goes.
@@ -43,12 +43,12 @@ pub enum State {
 
 impl Report {
     /// A report that knows nothing but how the job ended.
-    pub fn bare(ending: Ending) -> Self {
+    pub fn bare(ending: JobStatus) -> Self {
         let (state, exit_code, signal) = match ending {
-            Ending::Running => (State::Running, None, None),
-            Ending::Exited(0) => (State::Succeeded, Some(0), None),
-            Ending::Exited(code) => (State::Failed, Some(code), None),
-            Ending::Signalled(signal) => (State::Failed, Some(128 + signal), Some(signal)),
+            JobStatus::Running => (State::Running, None, None),
+            JobStatus::Exited(0) => (State::Succeeded, Some(0), None),
+            JobStatus::Exited(code) => (State::Failed, Some(code), None),
+            JobStatus::Signalled(signal) => (State::Failed, Some(128 + signal), Some(signal)),
         };
         Self {
             version: VERSION,

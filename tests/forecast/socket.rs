@@ -76,10 +76,10 @@ fn oversized_and_malformed_requests_get_no_answer_and_do_no_harm() {
         let _agent = Agent::start("");
         let script = r#"
 pause()
-long = b'{"ask":"condition","more":"' + b'x' * (64 << 20) + b'"}\n'
+long = b'{"ask":"agent_status","more":"' + b'x' * (64 << 20) + b'"}\n'
 wrong = [long, b'[' * 1000 + b'\n', b'\xff\x00\n', b'\n', b'{"ask":"shutdown"}\n', b'{"ask":"object_history"}\n']
 print([ask(request) for request in wrong] == [''] * len(wrong))
-print(json.loads(ask(b'{"ask":"condition"}\n'))['gc_mode'], flush=True)"#;
+print(json.loads(ask(b'{"ask":"agent_status"}\n'))['gc_mode'], flush=True)"#;
         let mut job = client(1001, script);
         job.resume();
         job.expect("True");
@@ -99,7 +99,7 @@ fn no_request_tells_one_user_of_anothers_processes_or_objects() {
         // It claims to be the owner, which counts for nothing.
         let ask_all = r#"
 pause()
-for kind in 'condition', 'outlooks', 'histories', 'incidents', 'object_history', 'policy':
+for kind in 'agent_status', 'limit_statuses', 'histories', 'incidents', 'object_history', 'policy':
     request = {'ask': kind, 'uid': 1001} | {f'{one}_namespace': os.stat(f'/proc/self/ns/{one}').st_ino for one in ('pid', 'time')}
     answer = ask(json.dumps(request).encode() + b'\n')
     assert answer.endswith('\n')

@@ -232,7 +232,7 @@ fn neither_the_socket_nor_a_command_names_anothers_container() {
     with_hidepid(|_| {
         let ask = "
 import socket
-for kind in 'outlooks', 'histories':
+for kind in 'limit_statuses', 'histories':
     with socket.socket(socket.AF_UNIX) as s:
         s.connect('run/agent.sock')
         s.sendall(b'{\"ask\":\"%s\"}\\n' % kind.encode())

@@ -14,16 +14,16 @@ pub fn log_orphans<'a>(verb: &str, orphans: impl Iterator<Item = &'a Candidate>,
     for orphan in orphans {
         groups.entry(orphan.origin()).or_insert((Amount::default(), orphan)).0.add(orphan.object.facts.allocated_bytes);
     }
-    let (snapshot, ledger) = (&analysis.snapshot, &analysis.ledger);
+    let (snapshot, inventory) = (&analysis.snapshot, &analysis.inventory);
     for (origin, (amount, first)) in groups.iter().take(MAX_LINES_A_PASS) {
         tracing::info!(
             "{verb} {} ({}){} of user {}{}, under {}: {}{}",
-            text::counted(amount.count, &format!("{} orphan", ledger.catalogue.get(origin.producer).name)),
+            text::counted(amount.count, &format!("{} orphan", inventory.catalogue.get(origin.producer).name)),
             text::bytes(amount.bytes),
             snapshot.mount(origin.device).map(|mount| format!(" in {}", mount.id)).unwrap_or_default(),
             snapshot.user(origin.uid),
             origin.workload.as_ref().map(|workload| format!(", left by {workload}")).unwrap_or_default(),
-            ledger.policy.rule_name(first.rule),
+            inventory.policy.rule_name(first.rule),
             first.object.name.text(),
             if amount.count > 1 { " and others" } else { "" },
         );

@@ -13,13 +13,13 @@ use log::log_orphans;
 use schedule::{Batch, Schedule, devices_with_work};
 
 use super::heap;
-use super::logging::Told;
+use super::logging::LogOnce;
 use super::shared::Shared;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::Candidate;
 use crate::config::{Config, GcMode};
-use crate::gc::{AuditLog, Collector, GcError, Outcome, Pass, Rights};
-use crate::model::Stage;
+use crate::gc::{AuditLog, Capabilities, Collector, GcError, Outcome, Pass};
+use crate::model::GcStage;
 use crate::model::{HashSet, SegmentId, WallTime};
 use crate::monitor::Monitor;
 use crate::paths;
@@ -27,12 +27,13 @@ use crate::probe::{self, Depth, guard};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
 
-type Failure = (Stage, String);
+type Failure = (GcStage, String);
 
 pub fn run(shared: &Shared, monitor: Monitor) -> Result<(), String> {
     let (collector, schedule) = (Collector::until(shared.stopping.clone()), Schedule::new());
     let (announced, notes, failures) = Default::default();
-    let mut passes = Passes { shared, monitor, collector, schedule, rights: Rights::own(), announced, notes, failures };
+    let mut passes =
+        Passes { shared, monitor, collector, schedule, capabilities: Capabilities::own(), announced, notes, failures };
     let (mut config, mut interval_began, mut rest) = (None::<Arc<Config>>, None::<Instant>, Duration::ZERO);
     while shared.sleep_until(Instant::now() + rest) {
         let current = shared.config();
@@ -58,18 +59,18 @@ struct Passes<'a> {
     monitor: Monitor,
     collector: Collector,
     schedule: Schedule,
-    rights: Rights,
+    capabilities: Capabilities,
     /// The orphans that a dry run has logged.
     announced: HashSet<(SegmentId, WallTime)>,
-    notes: Told<()>,
-    failures: Told<Stage>,
+    notes: LogOnce<()>,
+    failures: LogOnce<GcStage>,
 }
 
 impl Passes<'_> {
     fn each_interval(&mut self, latest: &Analysis, config: &Config) {
         if config.gc.mode == GcMode::DryRun {
             let key = |orphan: &Candidate| (orphan.object.id, orphan.object.facts.born);
-            let orphans = &latest.ledger.verdicts.orphans;
+            let orphans = &latest.inventory.verdicts.orphans;
             let earlier = std::mem::replace(&mut self.announced, orphans.iter().map(key).collect());
             log_orphans(
                 "dry run: would remove",
@@ -78,8 +79,8 @@ impl Passes<'_> {
             );
         }
         // A failure stands until a pass succeeds, or there is nothing left to fail on.
-        let has_work = !devices_with_work(latest, |orphan| self.rights.may_remove(&orphan.object)).is_empty();
-        if config.gc.mode != GcMode::Enforce || !has_work || self.rights.missing(&config.gc).is_some() {
+        let has_work = !devices_with_work(latest, |orphan| self.capabilities.may_remove(&orphan.object)).is_empty();
+        if config.gc.mode != GcMode::Enforce || !has_work || self.capabilities.missing(&config.gc).is_some() {
             self.conclude(Ok(()), config);
         }
         self.shared.health().collection.passes += u64::from(config.gc.mode != GcMode::Off);
@@ -87,8 +88,9 @@ impl Passes<'_> {
 
     /// Returns whether any mount was due.
     fn enforce(&mut self, latest: &Analysis, config: &Config) -> bool {
-        let (rights, is_failing) = (self.rights, self.shared.health().collection.failure.is_some());
-        let Some(batch) = self.schedule.next(latest, config, is_failing, |orphan| rights.may_remove(&orphan.object))
+        let (capabilities, is_failing) = (self.capabilities, self.shared.health().collection.failure.is_some());
+        let Some(batch) =
+            self.schedule.next(latest, config, is_failing, |orphan| capabilities.may_remove(&orphan.object))
         else {
             return false;
         };
@@ -113,8 +115,8 @@ impl Passes<'_> {
 
     /// `None` if a first look shows nothing to do.
     fn collect(&mut self, batch: &Batch, config: &Config, began: Duration) -> Result<Option<Pass>, GcError> {
-        let rights = self.rights;
-        let may_remove = |orphan: &Candidate| rights.may_remove(&orphan.object);
+        let capabilities = self.capabilities;
+        let may_remove = |orphan: &Candidate| capabilities.may_remove(&orphan.object);
         let mut devices = batch.devices.clone();
         if !batch.has_known_work {
             let found = self.monitor.scan_for_orphans(&devices, Depth::Routine)?;
@@ -130,7 +132,7 @@ impl Passes<'_> {
         let is_current = || std::ptr::eq(&*self.shared.config(), config);
         let pass = self.collector.collect(scan, &log, |orphan, _| may_remove(orphan) && is_current())?;
         let has_limit = pass.total(&Outcome::Deferred).count > 0;
-        let is_unfinished = pass.analysis.ledger.verdicts.unexamined > 0 && !has_limit && pass.failure().is_none();
+        let is_unfinished = pass.analysis.inventory.verdicts.unexamined > 0 && !has_limit && pass.failure().is_none();
         self.schedule.note(&devices, Some(&pass.analysis), is_unfinished, began);
         Ok(Some(pass))
     }
@@ -143,17 +145,17 @@ impl Passes<'_> {
         }
         let mut totals = self.shared.health().collection.removed.clone();
         for orphan in removed() {
-            let producer = pass.analysis.ledger.catalogue.get(orphan.object.producer).name.clone();
+            let producer = pass.analysis.inventory.catalogue.get(orphan.object.producer).name.clone();
             totals.entry(producer).or_default().add(orphan.object.facts.allocated_bytes);
         }
         self.shared.health().collection.removed = totals;
     }
 
     fn conclude(&mut self, result: Result<(), Failure>, config: &Config) {
-        let missing = self.rights.missing(&config.gc).filter(|_| config.gc.mode == GcMode::Enforce);
-        let failure = result.err().or(missing.map(|missing| (Stage::Permission, missing.problem())));
+        let missing = self.capabilities.missing(&config.gc).filter(|_| config.gc.mode == GcMode::Enforce);
+        let failure = result.err().or(missing.map(|missing| (GcStage::Permission, missing.problem())));
         match failure.as_ref().filter(|(stage, _)| self.failures.is_news(*stage)).map(|failure| (failure, missing)) {
-            Some(((Stage::Permission, message), Some(missing))) => {
+            Some(((GcStage::Permission, message), Some(missing))) => {
                 tracing::error!("{message}; under systemd, run: {}", missing.command());
             }
             Some(((_, message), _)) => tracing::error!("{message}"),

@@ -74,7 +74,7 @@ impl Schedule {
         let mut batches: BTreeMap<u32, Batch> = BTreeMap::new();
         for (device, mount) in mounts.map(|one| (one.device, Some(one))).chain(without_mount.map(|&one| (one, None))) {
             let (look, listing) = (self.looks.get(&device), inventory.listings.get(&device));
-            let is_pressed = |mount| policy::pressure(mount, snapshot) >= latest.ledger.policy.lowest_pressure();
+            let is_pressed = |mount| policy::pressure(mount, snapshot) >= latest.inventory.policy.lowest_pressure();
             let interval = match mount.is_some_and(is_pressed) && !is_failing {
                 true => config.gc.interval.0.min(INTERVAL_UNDER_PRESSURE),
                 false => config.gc.interval.0,
@@ -150,7 +150,7 @@ fn rest_after(cost: Duration, config: &Config) -> Duration {
 
 /// Those with orphans, or with a name that a killed collector left.
 pub fn devices_with_work(analysis: &Analysis, may_remove: impl Fn(&Candidate) -> bool) -> HashSet<Device> {
-    let orphans = analysis.ledger.verdicts.orphans.iter().filter(|orphan| may_remove(orphan));
+    let orphans = analysis.inventory.verdicts.orphans.iter().filter(|orphan| may_remove(orphan));
     let listings = analysis.snapshot.inventory.listings.iter();
     let set_aside = listings.filter(|(_, listing)| listing.has_set_aside);
     orphans.map(|orphan| orphan.object.id.device).chain(set_aside.map(|(&device, _)| device)).collect()

@@ -6,23 +6,23 @@ use crate::agent::http_viewer;
 use crate::agent::protocol::Request;
 use crate::agent::shared::Shared;
 use crate::config::{Config, GcMode};
-use crate::export::report::Report;
+use crate::export::report::AgentReport;
 use crate::export::visibility::{self, ROOT, Visible};
-use crate::forecast::{LimitHistory, Outlook};
-use crate::gc::{Privilege, Rights};
-use crate::model::Condition;
+use crate::forecast::{LimitHistory, LimitStatus};
+use crate::gc::{Capabilities, Privilege};
+use crate::model::AgentStatus;
 use crate::model::{BlindSpot, Uid};
 use crate::probe;
 
 type Items<'a> = Box<dyn Iterator<Item = Vec<u8>> + Send + 'a>;
 
 /// Each item is made as it is sent, so a slow reader holds little memory.
-pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a Shared) -> Items<'a> {
-    let outlooks = || Visible::to(viewer, report).outlooks();
+pub fn items<'a>(request: Request, viewer: Uid, report: &'a AgentReport, shared: &'a Shared) -> Items<'a> {
+    let limit_statuses = || Visible::to(viewer, report).limit_statuses();
     match request {
-        Request::Condition => encoded(std::iter::once(condition(viewer, report, shared))),
-        Request::Outlooks => encoded(outlooks()),
-        Request::Histories => encoded(outlooks().filter_map(|Outlook { resource, scope, .. }| {
+        Request::AgentStatus => encoded(std::iter::once(agent_status(viewer, report, shared))),
+        Request::LimitStatuses => encoded(limit_statuses()),
+        Request::Histories => encoded(limit_statuses().filter_map(|LimitStatus { resource, scope, .. }| {
             Some(LimitHistory { history: shared.forecaster().history(resource, &scope)?, resource, scope })
         })),
         Request::Incidents => encoded(visibility::incidents(viewer, report)),
@@ -30,7 +30,7 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a Report, shared: &'a 
             let same_pids =
                 (probe::own_pid_namespace(), probe::own_time_namespace()) == (Some(pid_namespace), time_namespace);
             let records =
-                report.analysis.ledger.history.records_of(move |uid| same_pids && [ROOT, uid].contains(&viewer));
+                report.analysis.inventory.history.records_of(move |uid| same_pids && [ROOT, uid].contains(&viewer));
             let is_hidden = viewer != ROOT && http_viewer::proc_hides_processes();
             encoded(records.map(move |(id, record)| (id, if is_hidden { record.without_processes() } else { record })))
         }
@@ -49,7 +49,7 @@ fn encoded<'a>(items: impl Iterator<Item = impl Serialize> + Send + 'a) -> Items
     Box::new(items.filter_map(|item| serde_json::to_vec(&item).ok()))
 }
 
-fn condition(viewer: Uid, report: &Report, shared: &Shared) -> Condition {
+fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStatus {
     let (snapshot, health) = (&report.analysis.snapshot, shared.whole_health());
     // A failure may name another user's file, and a config error may quote the config.
     let for_viewer = |detail: Option<String>, gist: &str| {
@@ -63,9 +63,10 @@ fn condition(viewer: Uid, report: &Report, shared: &Shared) -> Condition {
             .then(|| "the agent refuses its web config and keeps the previous one; its log says why".into()),
         for_viewer(health.collection.failure, "the agent's collector is failing"),
     ];
-    let missing = Rights::own().missing(&shared.config().gc).filter(|_| health.collection.mode == GcMode::Enforce);
+    let missing =
+        Capabilities::own().missing(&shared.config().gc).filter(|_| health.collection.mode == GcMode::Enforce);
     let lasting = snapshot.blind_spots.iter().filter(|&(spot, _)| spot != BlindSpot::PendingProcesses);
-    Condition {
+    AgentStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         gc_mode: health.collection.mode.as_str().into(),
         probe: snapshot.probe.kind.as_str().into(),

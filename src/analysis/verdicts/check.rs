@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::creators::{Creator, Creators, has_permission};
 use super::custodians::{CustodianCheck, Exclusion};
-use super::history::{History, Record};
+use super::history::{ObjectHistory, ObjectRecord};
 use super::jobs::{Role, descriptors_of};
 use super::{Candidate, KernelAnswer, Object, Reason};
-use crate::analysis::policy::{self, Decision, Policy, RuleId, Subject};
+use crate::analysis::policy::{self, Decision, Policy, RuleId, RuleInput};
 use crate::model::{Device, HashMap, Holder, Mount, MountOrigin, Process, Segment, Snapshot, WorkloadId};
 use crate::producers::Catalogue;
 
@@ -19,7 +19,7 @@ pub struct OrphanCheck<'a> {
     snapshot: &'a Snapshot,
     catalogue: &'a Catalogue,
     policy: &'a Policy,
-    history: &'a History,
+    history: &'a ObjectHistory,
     creators: Creators<'a>,
     custodians: CustodianCheck<'a>,
     pressures: HashMap<Device, f64>,
@@ -27,7 +27,12 @@ pub struct OrphanCheck<'a> {
 }
 
 impl<'a> OrphanCheck<'a> {
-    pub fn new(snapshot: &'a Snapshot, catalogue: &'a Catalogue, policy: &'a Policy, history: &'a History) -> Self {
+    pub fn new(
+        snapshot: &'a Snapshot,
+        catalogue: &'a Catalogue,
+        policy: &'a Policy,
+        history: &'a ObjectHistory,
+    ) -> Self {
         let (creators, custodians) = (Creators::new(snapshot, catalogue), CustodianCheck::new(snapshot, catalogue));
         let pressures = snapshot.mounts.iter().map(|mount| (mount.device, policy::pressure(mount, snapshot))).collect();
         let processes = snapshot.processes.iter().map(|process| &**process);
@@ -43,7 +48,7 @@ impl<'a> OrphanCheck<'a> {
         checked.unwrap_or((Err(Reason::Kernel(KernelAnswer::Changed)), None))
     }
 
-    fn tests(&self, object: &Object, record: &mut Record) -> Result<Candidate, Reason> {
+    fn tests(&self, object: &Object, record: &mut ObjectRecord) -> Result<Candidate, Reason> {
         let now = self.snapshot.time;
         let holders: Vec<_> =
             self.members(object).flat_map(|member| self.snapshot.inventory.holders_of(member)).collect();
@@ -90,7 +95,7 @@ impl<'a> OrphanCheck<'a> {
         })
     }
 
-    fn observe(&self, object: &Object, record: &mut Record, holders: &[&Holder], creators: &[Creator]) {
+    fn observe(&self, object: &Object, record: &mut ObjectRecord, holders: &[&Holder], creators: &[Creator]) {
         let sole_creator = if let [creator] = creators { Some(creator.process) } else { None };
         record.note_users(holders, sole_creator);
         let libraries = self.catalogue.library_bits(&self.catalogue.get(object.producer).creator_libraries);
@@ -103,14 +108,14 @@ impl<'a> OrphanCheck<'a> {
         object.members().iter().map(|&member| &segments[member as usize])
     }
 
-    fn workload<'r>(&'r self, object: &Object, record: &'r Record) -> Option<&'r Arc<WorkloadId>> {
+    fn workload<'r>(&'r self, object: &Object, record: &'r ObjectRecord) -> Option<&'r Arc<WorkloadId>> {
         record.workload().or_else(|| self.snapshot.mount(object.id.device)?.workload.as_ref())
     }
 
     /// Test 1, but for the content, which is read under the lease.
-    fn policy_collects(&self, object: &Object, record: &Record) -> Result<(RuleId, Duration), Reason> {
+    fn policy_collects(&self, object: &Object, record: &ObjectRecord) -> Result<(RuleId, Duration), Reason> {
         let mount = self.snapshot.mount(object.id.device);
-        let subject = Subject {
+        let subject = RuleInput {
             producer: self.catalogue.get(object.producer),
             name: &object.name.text(),
             uid: object.facts.uid,
@@ -122,7 +127,7 @@ impl<'a> OrphanCheck<'a> {
         match self.policy.decide(&subject) {
             Decision::NotCovered => Err(Reason::NotCovered),
             Decision::Protect(rule) => Err(Reason::Protected(rule)),
-            _ if let Some(oddity) = object.oddity => Err(Reason::UnlikeItsProducers(oddity)),
+            _ if let Some(mismatch) = object.mismatch => Err(Reason::UnlikeItsProducers(mismatch)),
             _ if mount.is_some_and(|mount| mount.behind_link) => Err(Reason::BehindLink),
             _ if mount.is_some_and(|mount| mount.borrowed) => Err(Reason::Borrowed),
             Decision::Undecided(rule) => Err(Reason::MayBeProtected(rule)),
@@ -185,7 +190,7 @@ impl<'a> OrphanCheck<'a> {
     }
 
     /// Test 5.
-    fn no_custodian(&self, object: &Object, record: &Record) -> Result<Vec<(&'a Process, Exclusion)>, Reason> {
+    fn no_custodian(&self, object: &Object, record: &ObjectRecord) -> Result<Vec<(&'a Process, Exclusion)>, Reason> {
         let is_watched = self.history.by_agent || self.history.from_agent;
         self.custodians.check(object, record).map_err(|(process, role): (_, Role)| Reason::Custodian {
             process,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::creators::{Creator, has_mount_of, has_permission, is_newer};
-use super::history::Record;
+use super::history::ObjectRecord;
 use super::jobs::{self, Job, Role, descriptors_of};
 use super::{Object, Shape};
 use crate::model::{Device, HashMap, HashSet, Holder, Process, ProcessId, Snapshot, Uid};
@@ -63,14 +63,18 @@ impl<'a> CustodianCheck<'a> {
     }
 
     /// The first custodian that may know the object or, if there is none, why each cannot.
-    pub fn check(&self, object: &Object, record: &Record) -> Result<Vec<(&'a Process, Exclusion)>, (ProcessId, Role)> {
+    pub fn check(
+        &self,
+        object: &Object,
+        record: &ObjectRecord,
+    ) -> Result<Vec<(&'a Process, Exclusion)>, (ProcessId, Role)> {
         let jobs = self.jobs_of(object);
         let jobs = jobs.iter().filter(|job| job.role != Role::Untracked || may_be_child(job, record));
         jobs.map(|job| Ok((job.custodian, self.exclusion(job, object, record).ok_or((job.custodian.id, job.role))?)))
             .collect()
     }
 
-    fn exclusion(&self, job: &Job, object: &Object, record: &Record) -> Option<Exclusion> {
+    fn exclusion(&self, job: &Job, object: &Object, record: &ObjectRecord) -> Option<Exclusion> {
         let (Evidence { connected, pipes, idle }, id) = (&*record.evidence, job.custodian.id);
         let is_too_late = match job.role {
             Role::Manager => is_newer(job.custodian, record.born_uptime),
@@ -97,7 +101,7 @@ impl<'a> CustodianCheck<'a> {
     }
 
     /// Adds what this snapshot shows to the object's evidence.
-    pub fn observe(&self, object: &Object, record: &mut Record, holders: &[&Holder], creators: &[Creator]) {
+    pub fn observe(&self, object: &Object, record: &mut ObjectRecord, holders: &[&Holder], creators: &[Creator]) {
         // Any program may open the other producers' objects by name, and tell nobody.
         let custodians = &self.catalogue.get(object.producer).custodians;
         if !matches!(custodians, Custodians::TorchManager | Custodians::PythonTracker { inherited: true }) {
@@ -153,7 +157,7 @@ impl<'a> CustodianCheck<'a> {
 
     /// The creator has held the object, so its connections serve as a holder's do. But a process
     /// that lived too briefly to be seen can have had the same pid, if in another PID namespace.
-    fn certain_creator(&self, object: &Object, record: &Record, creators: &[Creator]) -> Option<ProcessId> {
+    fn certain_creator(&self, object: &Object, record: &ObjectRecord, creators: &[Creator]) -> Option<ProcessId> {
         let &[Creator { process, ended: None }] = creators else { return None };
         let (snapshot, born) = (self.snapshot, record.born_uptime);
         let read = snapshot.inventory.connections.get(&process.id)?;
@@ -192,7 +196,7 @@ impl<'a> CustodianCheck<'a> {
 }
 
 /// A lock is handed only to a child that starts after it was made.
-fn may_be_child(job: &Job, record: &Record) -> bool {
+fn may_be_child(job: &Job, record: &ObjectRecord) -> bool {
     job.custodian.id.started() + BIRTH_ERROR >= record.born_uptime || !record.is_birth_certain
 }
 

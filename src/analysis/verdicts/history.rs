@@ -19,7 +19,7 @@ const MAX_RECORDS: usize = 500_000;
 
 /// All its durations are uptimes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct ObjectRecord {
     /// Device and inode numbers are reused by a new mount; the birth time tells the objects apart.
     born: WallTime,
     pub uid: Uid,
@@ -53,7 +53,7 @@ pub struct Record {
     pub is_shared: bool,
 }
 
-impl Record {
+impl ObjectRecord {
     fn new(object: &Object, now: Moment, is_birth_certain: bool) -> Self {
         Self {
             born: object.facts.born,
@@ -122,11 +122,11 @@ impl Record {
 
 /// The agent's inventory and its collector both add to it, each from its own thread.
 #[derive(Debug, Default)]
-pub struct History {
+pub struct ObjectHistory {
     pub by_agent: bool,
     /// A command has it from an agent.
     pub from_agent: bool,
-    records: Mutex<HashMap<SegmentId, Record>>,
+    records: Mutex<HashMap<SegmentId, ObjectRecord>>,
     clock: Mutex<Clock>,
 }
 
@@ -139,17 +139,17 @@ struct Clock {
     listed_at: HashMap<Device, Duration>,
 }
 
-impl History {
+impl ObjectHistory {
     pub fn for_agent() -> Self {
         Self { by_agent: true, ..Self::default() }
     }
 
-    pub fn from_agent(records: impl IntoIterator<Item = (SegmentId, Record)>) -> Self {
+    pub fn from_agent(records: impl IntoIterator<Item = (SegmentId, ObjectRecord)>) -> Self {
         Self { from_agent: true, records: Mutex::new(records.into_iter().collect()), ..Self::default() }
     }
 
     /// Each is copied only when it is asked for.
-    pub fn records_of(&self, is_wanted: impl Fn(Uid) -> bool) -> impl Iterator<Item = (SegmentId, Record)> {
+    pub fn records_of(&self, is_wanted: impl Fn(Uid) -> bool) -> impl Iterator<Item = (SegmentId, ObjectRecord)> {
         let ids: Vec<_> = lock(&self.records).iter().filter(|(_, one)| is_wanted(one.uid)).map(|(&id, _)| id).collect();
         ids.into_iter().filter_map(|id| Some((id, lock(&self.records).get(&id)?.clone())))
     }
@@ -175,7 +175,7 @@ impl History {
             // A birth since the mount's last listing may be from either side of a step. The latest keeps most.
             let listed_before = clock.listed_at.get(&object.id.device).copied().or(last_seen);
             let is_birth_certain = clock.stepped_by.is_zero() || listed_before > Some(clock.stepped_by);
-            let new = || Record::new(object, now, is_birth_certain);
+            let new = || ObjectRecord::new(object, now, is_birth_certain);
             let record = records.entry(object.id).or_insert_with(new);
             if listed_at(&object.id) < record.listed_at {
                 continue;
@@ -190,7 +190,7 @@ impl History {
         }
         // What a listing left out, or was too old to have, has not gone.
         let has_room = records.len() < MAX_RECORDS;
-        let is_recent = |record: &Record| has_room && now.uptime < record.listed_at + UNLISTED_KEPT_FOR;
+        let is_recent = |record: &ObjectRecord| has_room && now.uptime < record.listed_at + UNLISTED_KEPT_FOR;
         records.retain(|id, record| match inventory.listings.get(&id.device) {
             Some(listing) => record.listed_at >= listing.read_at || (!listing.complete && is_recent(record)),
             None if id.ipc_namespace == 0 => snapshot.mount(id.device).is_some(),
@@ -204,7 +204,7 @@ impl History {
     }
 
     /// `None` if another thread has seen the object gone or replaced since.
-    pub(super) fn update<T>(&self, object: &Object, change: impl FnOnce(&mut Record) -> T) -> Option<T> {
+    pub(super) fn update<T>(&self, object: &Object, change: impl FnOnce(&mut ObjectRecord) -> T) -> Option<T> {
         lock(&self.records).get_mut(&object.id).filter(|record| record.born == object.facts.born).map(change)
     }
 }

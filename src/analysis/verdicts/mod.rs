@@ -11,7 +11,7 @@ mod jobs;
 mod objects;
 mod reason;
 #[cfg(test)]
-pub mod scene;
+pub mod simulated_node;
 #[cfg(test)]
 mod tests;
 
@@ -21,8 +21,8 @@ use std::time::Duration;
 pub use check::FILE_SERVERS;
 use check::OrphanCheck;
 pub use custodians::Exclusion;
-pub use history::{History, Record};
-pub use objects::{Object, Oddity, Shape};
+pub use history::{ObjectHistory, ObjectRecord};
+pub use objects::{Mismatch, Object, Shape};
 pub use reason::{KernelAnswer, Reason, Verdict};
 
 use super::Origin;
@@ -61,13 +61,13 @@ pub struct Candidate {
 
 /// The result of asking the kernel about a candidate.
 #[derive(Clone, Copy)]
-pub struct Examined {
+pub struct LeaseResult {
     pub answer: KernelAnswer,
     /// The access time that reading its content gave it, where that could not be avoided.
     pub accessed: Option<WallTime>,
 }
 
-impl From<KernelAnswer> for Examined {
+impl From<KernelAnswer> for LeaseResult {
     fn from(answer: KernelAnswer) -> Self {
         Self { answer, accessed: None }
     }
@@ -94,8 +94,8 @@ pub fn judge(
     snapshot: &Snapshot,
     catalogue: &Catalogue,
     policy: &Policy,
-    history: &History,
-    ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<Examined>,
+    history: &ObjectHistory,
+    ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<LeaseResult>,
 ) -> Verdicts {
     let segments = &snapshot.inventory.segments;
     let mut by_segment: Vec<_> = segments.iter().map(|segment| first_look(segment, snapshot, catalogue)).collect();
@@ -151,8 +151,8 @@ pub fn judge(
 /// Test 7. A holder that only the kernel knows of starts the minimum age again, as any other does.
 fn kernel_agrees(
     candidate: &Candidate,
-    examined: Examined,
-    record: &mut Record,
+    examined: LeaseResult,
+    record: &mut ObjectRecord,
     snapshot: &Snapshot,
 ) -> Result<(), Reason> {
     record.own_access = examined.accessed.or(record.own_access);
@@ -182,7 +182,7 @@ fn first_look(segment: &Segment, snapshot: &Snapshot, catalogue: &Catalogue) -> 
     let reason = match segment.holders.is_empty() {
         false => Reason::Held,
         true if producer == Catalogue::OTHER => Reason::NotCovered,
-        true => Reason::UnlikeItsProducers(Oddity::Place),
+        true => Reason::UnlikeItsProducers(Mismatch::Place),
     };
     let workload = (reason != Reason::Held).then(|| snapshot.mount(segment.id.device)?.workload.clone()).flatten();
     Judgement { producer, reason, workload }

@@ -7,11 +7,11 @@ use crate::model::{Device, FileFacts, Folder, HashMap, Kind, Name, Pid, Segment,
 use crate::producers::{Catalogue, Collected, Producer, ProducerId};
 
 /// A removal puts up to 41 bytes in front of a name, and a name has at most 255.
-const LONGEST_NAME: usize = 214;
+const MAX_NAME: usize = 214;
 
 /// How something differs from what the producer of its name makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Oddity {
+pub enum Mismatch {
     Place,
     Name,
     Type,
@@ -40,7 +40,7 @@ pub struct Object {
     /// A folder has its files' bytes and the newest of their timestamps.
     pub facts: FileFacts,
     pub producer: ProducerId,
-    pub oddity: Option<Oddity>,
+    pub mismatch: Option<Mismatch>,
     pub creator: Option<Pid>,
     pub group: Option<Name>,
 }
@@ -65,17 +65,17 @@ impl Object {
         let right_mode = facts.mode & !producer.1.mode & if is_folder { 0o777 } else { 0o7777 } == 0;
         // No umask takes away the owner's own rights; a person who wants the file kept does.
         let protected = producer.1.mode & if is_folder { 0o700 } else { 0o600 } & !facts.mode != 0;
-        let oddity = match () {
-            _ if parts.is_none() || name.bytes().len() > LONGEST_NAME => Some(Oddity::Name),
-            _ if producer.1.folder != is_folder => Some(Oddity::Type),
+        let mismatch = match () {
+            _ if parts.is_none() || name.bytes().len() > MAX_NAME => Some(Mismatch::Name),
+            _ if producer.1.folder != is_folder => Some(Mismatch::Type),
             // A second link is somebody's way of keeping the file.
-            _ if !is_folder && facts.links != 1 => Some(Oddity::Links),
-            _ if !right_mode || protected => Some(Oddity::Mode(facts.mode)),
+            _ if !is_folder && facts.links != 1 => Some(Mismatch::Links),
+            _ if !right_mode || protected => Some(Mismatch::Mode(facts.mode)),
             _ => None,
         };
         let parts = parts.unwrap_or_default();
         let group = parts.group.map(Name::new);
-        Self { id, name: name.clone(), shape, facts, producer: producer.0, oddity, creator: parts.creator, group }
+        Self { id, name: name.clone(), shape, facts, producer: producer.0, mismatch, creator: parts.creator, group }
     }
 }
 
@@ -95,7 +95,7 @@ pub fn gather(snapshot: &Snapshot, catalogue: &Catalogue, judgements: &[Judgemen
                 in_folders.entry((segment.id.device, segment.name.root_entry())).or_default().push(index)
             }
             (Kind::Sysv, Some(sysv)) => objects.push(Object {
-                oddity: None,
+                mismatch: None,
                 creator: Some(sysv.creator),
                 ..Object::new(segment.id, &segment.name, Shape::Sysv(index), facts, producer)
             }),
@@ -136,5 +136,5 @@ fn folder_object(
     all_its_own &= has_long_number || members.iter().all(fits);
     let object =
         Object::new(SegmentId::file(device, folder.inode), name, Shape::Folder(members.into()), facts, producer);
-    Object { oddity: object.oddity.or((!all_its_own).then_some(Oddity::Contents)), ..object }
+    Object { mismatch: object.mismatch.or((!all_its_own).then_some(Mismatch::Contents)), ..object }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Oddity;
+use super::Mismatch;
 use super::jobs::Role;
 use crate::analysis::policy::{Policy, RuleId};
 use crate::model::{Pid, ProcessId, Segment, Snapshot};
@@ -64,7 +64,7 @@ pub enum Reason {
     GroupKept(Verdict),
     GroupUnlisted,
     NotCovered,
-    UnlikeItsProducers(Oddity),
+    UnlikeItsProducers(Mismatch),
     BehindLink,
     Borrowed,
     Protected(RuleId),
@@ -166,14 +166,14 @@ impl Reason {
                 format!("{name} is collected only under a rule that names it, since {}", producer.caution)
             }
             Self::NotCovered => producer.caution.into(),
-            Self::UnlikeItsProducers(oddity) => {
-                let but = match oddity {
-                    Oddity::Place => "not the place or the type of one".into(),
-                    Oddity::Name => "not one that can have been made".into(),
-                    Oddity::Type => format!("is not a {}", if producer.folder { "folder" } else { "file" }),
-                    Oddity::Links => "also a second link".into(),
-                    Oddity::Mode(mode) => format!("the mode {mode:04o} in place of {:04o}", producer.mode),
-                    Oddity::Contents => {
+            Self::UnlikeItsProducers(mismatch) => {
+                let but = match mismatch {
+                    Mismatch::Place => "not the place or the type of one".into(),
+                    Mismatch::Name => "not one that can have been made".into(),
+                    Mismatch::Type => format!("is not a {}", if producer.folder { "folder" } else { "file" }),
+                    Mismatch::Links => "also a second link".into(),
+                    Mismatch::Mode(mode) => format!("the mode {mode:04o} in place of {:04o}", producer.mode),
+                    Mismatch::Contents => {
                         "holds a file that is another user's, write-protected, linked twice or not the producer's"
                             .into()
                     }

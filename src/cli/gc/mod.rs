@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::blind_spots::{self, BlindSpotEntry};
 use super::failure::{Failure, Outcome};
 use super::filters::SegmentFilter;
 use super::in_effect::InEffect;
 use super::options::{JsonFlag, RowFlags, ScanFlags};
 use super::output::{self, Streamed};
-use super::sight::{self, OutOfSight};
 use crate::agent::client;
 use crate::analysis::Analysis;
 use crate::analysis::policy::Policy;
@@ -57,7 +57,7 @@ struct Report<'a, S> {
     would_free_bytes: u64,
     segments: S,
     notes: &'a [String],
-    blind_spots: Vec<OutOfSight>,
+    blind_spots: Vec<BlindSpotEntry>,
 }
 
 pub fn run(args: Args) -> Outcome {
@@ -76,7 +76,7 @@ pub fn run(args: Args) -> Outcome {
     gc::allow_many_leases();
     let history = history.ok().flatten().unwrap_or_default();
     let mut monitor = Monitor::new(config, args.scan.probe, history).map_err(Failure::failed)?;
-    monitor.analyst.policy = Policy { min_age: args.min_age, ..in_effect.policy() }.into();
+    monitor.analyser.policy = Policy { min_age: args.min_age, ..in_effect.policy() }.into();
 
     let wanted = |orphan: &Candidate, analysis: &Analysis| {
         let (object, workload) = (&orphan.object, orphan.workload.as_deref());
@@ -99,7 +99,7 @@ pub fn run(args: Args) -> Outcome {
             would_free_bytes: pass.total(&gc::Outcome::WouldRemove).bytes,
             segments: Streamed(rows.iter().map(|row| row.entry(&pass.analysis))),
             notes: &notes,
-            blind_spots: sight::blind_spots(&pass.analysis.snapshot),
+            blind_spots: blind_spots::blind_spots(&pass.analysis.snapshot),
         }),
         false => screen::print(&pass, &rows, args.rows.most(), apply.then_some(&log), notes),
     };

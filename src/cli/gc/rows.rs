@@ -33,7 +33,7 @@ pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
     for (orphan, outcome) in pass.outcomes() {
         let member = |&index: &u32| Row {
             segment: Cow::Borrowed(&analysis.snapshot.inventory.segments[index as usize]),
-            judgement: Cow::Borrowed(&analysis.ledger.verdicts.by_segment[index as usize]),
+            judgement: Cow::Borrowed(&analysis.inventory.verdicts.by_segment[index as usize]),
             outcome: Some(outcome),
         };
         match orphan.object.members() {

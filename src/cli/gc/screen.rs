@@ -62,7 +62,7 @@ fn summary(pass: &Pass, rows: &[Row], log: Option<&AuditLog>) -> Vec<String> {
     if kept.count > 0 {
         lines.push(format!("Kept {} with no holder in sight, but not proved to be garbage.", some(kept, "segment")));
     }
-    let unmanaged = pass.analysis.ledger.breakdown.with_verdict(Verdict::Unmanaged);
+    let unmanaged = pass.analysis.inventory.breakdown.with_verdict(Verdict::Unmanaged);
     if done.count == 0 && unmanaged.bytes > 0 {
         let unmanaged = some(unmanaged, "segment");
         lines.push(format!("The policy does not cover {unmanaged}; `shmwarden ls --verdict unmanaged` says why."));

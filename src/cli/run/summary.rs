@@ -10,36 +10,36 @@ use crate::cli::output::{HEADING, ratio_style};
 use crate::diagnosis::sizing;
 use crate::forecast::amount_text;
 use crate::model::{Resource, Usage};
-use crate::run::observe::News;
+use crate::run::observe::WatchEvent;
 use crate::run::{LeftBehind, Peaks, ProcessPeak, Report, State};
 use crate::text;
 
 /// How many files or processes are named.
 const EXAMPLES: usize = 2;
 
-pub fn write(out: &mut impl Write, news: News, width: Option<usize>) -> io::Result<()> {
+pub fn write(out: &mut impl Write, news: WatchEvent, width: Option<usize>) -> io::Result<()> {
     let has_finding = match news {
-        News::Ended { report, .. } => !report.diagnosis.findings.is_empty(),
-        _ => !matches!(news, News::StderrClosed),
+        WatchEvent::Ended { report, .. } => !report.diagnosis.findings.is_empty(),
+        _ => !matches!(news, WatchEvent::StderrClosed),
     };
     if has_finding {
         // Sets a finding off from the traceback above it.
         writeln!(out)?;
     }
     match news {
-        News::Warning(finding) => {
+        WatchEvent::Warning(finding) => {
             headline(out, "the job is near a limit.")?;
             findings::write_brief(out, finding, width)
         }
-        News::Error(report) => {
+        WatchEvent::Error(report) => {
             headline(out, "the job printed an error and is still running. It may hang now.")?;
             findings::write_diagnosis(out, &report.diagnosis, width)
         }
-        News::StderrClosed => headline(
+        WatchEvent::StderrClosed => headline(
             out,
             "the job closed its standard error, so its report will not be printed. --report FILE keeps it.",
         ),
-        News::Ended { report, just_told, .. } => write_end(out, report, just_told, width),
+        WatchEvent::Ended { report, just_told, .. } => write_end(out, report, just_told, width),
     }
 }
 

@@ -25,8 +25,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     let analysis = args.scan.scan()?;
-    let (outlooks, incidents) = (client::outlooks().unwrap_or_default(), client::incidents().unwrap_or_default());
-    let overview = Overview::new(&analysis, client::condition(), &outlooks, incidents);
+    let (limit_statuses, incidents) =
+        (client::limit_statuses().unwrap_or_default(), client::incidents().unwrap_or_default());
+    let overview = Overview::new(&analysis, client::agent_status(), &limit_statuses, incidents);
     if args.json.json {
         output::print_json(&overview)?;
     } else {

@@ -9,11 +9,11 @@ use serde::Serialize;
 
 use crate::analysis::verdicts::Verdict;
 use crate::analysis::{Analysis, Leak};
-use crate::cli::sight::{self, OutOfSight};
-use crate::forecast::{Forecast, Outlook};
+use crate::cli::blind_spots::{self, BlindSpotEntry};
+use crate::forecast::{Forecast, LimitStatus};
 use crate::incidents::Incident;
-use crate::model::Condition;
-use crate::model::Party;
+use crate::model::AgentStatus;
+use crate::model::ResourceUser;
 use crate::model::{Limit, Mount, Pid, ProbeInUse, Resource, Scope, Snapshot, Usage, Workload, WorkloadKind};
 
 const RECENT: Duration = Duration::from_secs(24 * 3600);
@@ -28,9 +28,9 @@ pub struct Overview<'a> {
     pub orphans: Vec<OrphansEntry<'a>>,
     /// Those of the last day, newest first.
     pub incidents: Vec<Incident>,
-    pub agent: Option<Condition>,
+    pub agent: Option<AgentStatus>,
     pub probe: &'a ProbeInUse,
-    blind_spots: Vec<OutOfSight>,
+    blind_spots: Vec<BlindSpotEntry>,
 }
 
 #[derive(Serialize)]
@@ -72,7 +72,7 @@ pub struct ForecastEntry<'a> {
     pub subject: Subject<'a>,
     #[serde(flatten)]
     pub forecast: Forecast,
-    pub culprit: Option<&'a Party>,
+    pub culprit: Option<&'a ResourceUser>,
 }
 
 #[derive(Serialize)]
@@ -112,8 +112,8 @@ pub struct OrphansEntry<'a> {
 impl<'a> Overview<'a> {
     pub fn new(
         analysis: &'a Analysis,
-        agent: Option<Condition>,
-        outlooks: &'a [Outlook],
+        agent: Option<AgentStatus>,
+        limit_statuses: &'a [LimitStatus],
         mut incidents: Vec<Incident>,
     ) -> Self {
         let snapshot = &analysis.snapshot;
@@ -121,7 +121,7 @@ impl<'a> Overview<'a> {
         mounts.sort_by_key(|mount| (mount.workload.is_some(), Reverse(mount.used_bytes)));
         let mut limits: Vec<_> = analysis.limits.iter().map(|limit| LimitEntry::new(limit, snapshot)).collect();
         limits.sort_by(|a, b| b.usage.ratio().total_cmp(&a.usage.ratio()));
-        let mut forecasts: Vec<_> = outlooks.iter().filter_map(ForecastEntry::new).collect();
+        let mut forecasts: Vec<_> = limit_statuses.iter().filter_map(ForecastEntry::new).collect();
         forecasts.sort_by_key(|entry| entry.forecast.time_left());
         let mut workloads: Vec<_> = snapshot.workloads.iter().map(|one| WorkloadEntry::new(one, analysis)).collect();
         workloads.sort_by_key(|workload| Reverse((workload.shm_bytes, workload.memory_unreclaimable_bytes)));
@@ -133,11 +133,11 @@ impl<'a> Overview<'a> {
             forecasts,
             workloads,
             verdicts: Verdict::value_variants().iter().map(|&verdict| VerdictEntry::new(verdict, analysis)).collect(),
-            orphans: analysis.ledger.breakdown.leaks.iter().map(|leak| OrphansEntry::new(leak, analysis)).collect(),
+            orphans: analysis.inventory.breakdown.leaks.iter().map(|leak| OrphansEntry::new(leak, analysis)).collect(),
             incidents,
             agent,
             probe: &snapshot.probe,
-            blind_spots: sight::blind_spots(snapshot),
+            blind_spots: blind_spots::blind_spots(snapshot),
         }
     }
 }
@@ -183,16 +183,16 @@ impl<'a> LimitEntry<'a> {
 }
 
 impl<'a> ForecastEntry<'a> {
-    fn new(outlook: &'a Outlook) -> Option<Self> {
-        let subject = Subject::new(outlook.resource, &outlook.scope);
-        Some(Self { subject, forecast: outlook.forecast?, culprit: outlook.culprit.as_ref() })
+    fn new(limit_status: &'a LimitStatus) -> Option<Self> {
+        let subject = Subject::new(limit_status.resource, &limit_status.scope);
+        Some(Self { subject, forecast: limit_status.forecast?, culprit: limit_status.culprit.as_ref() })
     }
 }
 
 impl<'a> WorkloadEntry<'a> {
     fn new(workload: &'a Workload, analysis: &Analysis) -> Self {
         let (id, memory) = (&workload.id, workload.memory.as_ref());
-        let share = analysis.ledger.totals.by_workload.get(id);
+        let share = analysis.inventory.totals.by_workload.get(id);
         Self {
             name: &id.name,
             kind: id.kind,
@@ -210,7 +210,7 @@ impl<'a> WorkloadEntry<'a> {
 
 impl VerdictEntry {
     fn new(verdict: Verdict, analysis: &Analysis) -> Self {
-        let amount = analysis.ledger.breakdown.with_verdict(verdict);
+        let amount = analysis.inventory.breakdown.with_verdict(verdict);
         let segments = analysis.segments().filter(|(_, judgement)| judgement.verdict() == verdict);
         let largest = segments.max_by_key(|(segment, _)| segment.known_bytes());
         let reason = largest.map(|(segment, judgement)| analysis.reason(segment, judgement));
@@ -223,7 +223,7 @@ impl<'a> OrphansEntry<'a> {
         let (origin, snapshot) = (&leak.origin, &analysis.snapshot);
         Self {
             mount: snapshot.mount(origin.device).map(|mount| &*mount.id),
-            producer: &analysis.ledger.catalogue.get(origin.producer).name,
+            producer: &analysis.inventory.catalogue.get(origin.producer).name,
             user: snapshot.user(origin.uid),
             workload: origin.workload.as_ref().map(|workload| &*workload.name),
             count: leak.amount.count,

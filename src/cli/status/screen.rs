@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::overview::{ForecastEntry, LimitEntry, MountEntry, OrphansEntry, Overview, VerdictEntry, WorkloadEntry};
 use crate::agent::client;
+use crate::cli::blind_spots;
 use crate::cli::output::{self, DANGER, QUIET, WARNING};
-use crate::cli::sight;
 use crate::cli::table::Column::{Left, Right};
 use crate::cli::table::{Cell, Column, Table};
 use crate::forecast::amount_text;
@@ -178,5 +178,5 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
     });
     let (probe, reason) = (overview.probe.kind.as_str(), &overview.probe.reason);
     writeln!(out, "{QUIET}Read through {probe} ({reason}).\n{}{QUIET:#}", text::printable(&agent))?;
-    sight::write(out, snapshot)
+    blind_spots::write(out, snapshot)
 }

@@ -4,7 +4,7 @@ use super::feed::Board;
 use super::pages::{Page, resource_name, standings_of_workload};
 use super::sheet::Subject;
 use crate::analysis::Share;
-use crate::forecast::{Outlook, amount_text};
+use crate::forecast::{LimitStatus, amount_text};
 use crate::model::{Resource, Scope, Usage, WorkloadKind};
 use crate::text;
 
@@ -28,7 +28,7 @@ pub fn title(board: &Board, subject: &Subject) -> String {
 /// At most three lines.
 pub fn describe(board: &Board, subject: &Subject) -> Option<Vec<String>> {
     let (analysis, snapshot, title) = (&board.analysis, board.snapshot(), title(board, subject));
-    let (mut lines, outlook) = match subject {
+    let (mut lines, limit_status) = match subject {
         Subject::Mount(id) => {
             let mount = snapshot.mounts.iter().find(|mount| mount.id == *id)?;
             let split = analysis.split(mount);
@@ -56,7 +56,10 @@ pub fn describe(board: &Board, subject: &Subject) -> Option<Vec<String>> {
             let lines = vec![
                 format!("{title}{owner}: {}", holdings(Some(analysis.share_of_workload(id)))),
                 usages(
-                    standings.iter().take(3).map(|standing| (standing.outlook.resource, Some(standing.outlook.usage))),
+                    standings
+                        .iter()
+                        .take(3)
+                        .map(|standing| (standing.limit_status.resource, Some(standing.limit_status.usage))),
                 ),
             ];
             (lines, standings.first().copied())
@@ -87,7 +90,7 @@ pub fn describe(board: &Board, subject: &Subject) -> Option<Vec<String>> {
             (vec![format!("{title}{place}{}", facts.unwrap_or_default()), verdict], None)
         }
     };
-    lines.extend(outlook.and_then(|standing| growth(&standing.outlook)));
+    lines.extend(limit_status.and_then(|standing| growth(&standing.limit_status)));
     Some(lines)
 }
 
@@ -121,9 +124,9 @@ fn usages(limits: impl IntoIterator<Item = (Resource, Option<Usage>)>) -> String
     known.collect::<Vec<_>>().join(", ")
 }
 
-fn growth(outlook: &Outlook) -> Option<String> {
-    let (name, culprit) = (resource_name(outlook.resource), outlook.culprit.as_ref());
-    let Some(forecast) = outlook.forecast else { return Some(format!("Most {name}: {}", culprit?)) };
+fn growth(limit_status: &LimitStatus) -> Option<String> {
+    let (name, culprit) = (resource_name(limit_status.resource), limit_status.culprit.as_ref());
+    let Some(forecast) = limit_status.forecast else { return Some(format!("Most {name}: {}", culprit?)) };
     let because = culprit.map(|culprit| format!(" because of {culprit}")).unwrap_or_default();
-    Some(format!("{name} +{}{because}", forecast.growth_text(outlook.resource)))
+    Some(format!("{name} +{}{because}", forecast.growth_text(limit_status.resource)))
 }

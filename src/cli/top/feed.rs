@@ -8,7 +8,7 @@ use super::Event;
 use crate::agent::client;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::Verdict;
-use crate::forecast::{Forecast, Forecaster, Outlook, Recent};
+use crate::forecast::{Forecast, Forecaster, LimitStatus, Recent};
 use crate::model::{Device, HashMap, Process, ProcessId, Resource, Scope, Snapshot, Usage};
 use crate::monitor::Monitor;
 use crate::probe::ProbeError;
@@ -31,7 +31,7 @@ pub struct Board {
 
 /// A limit and its recent past.
 pub struct Standing {
-    pub outlook: Outlook,
+    pub limit_status: LimitStatus,
     /// Oldest first.
     pub trend: Vec<u64>,
 }
@@ -39,14 +39,15 @@ pub struct Standing {
 impl Standing {
     fn complete_from(&mut self, agents: &Self) {
         // Seen from a container, the same name may be another mount.
-        if agents.outlook.usage.limit != self.outlook.usage.limit {
+        if agents.limit_status.usage.limit != self.limit_status.usage.limit {
             return;
         }
         if agents.trend.len() > self.trend.len() {
             self.trend.clone_from(&agents.trend);
         }
-        if self.outlook.forecast.is_none() && agents.outlook.forecast.is_some() {
-            (self.outlook.forecast, self.outlook.culprit) = (agents.outlook.forecast, agents.outlook.culprit.clone());
+        if self.limit_status.forecast.is_none() && agents.limit_status.forecast.is_some() {
+            (self.limit_status.forecast, self.limit_status.culprit) =
+                (agents.limit_status.forecast, agents.limit_status.culprit.clone());
         }
     }
 }
@@ -62,9 +63,9 @@ impl Board {
 
     /// A limit of the whole node that is running out.
     pub fn node_warning(&self) -> Option<String> {
-        let outlook = &self.standings_of(&Scope::Node).first()?.outlook;
-        let left = text::duration(outlook.forecast?.time_left());
-        Some(format!("{} full in {left}", super::pages::resource_name(outlook.resource)))
+        let limit_status = &self.standings_of(&Scope::Node).first()?.limit_status;
+        let left = text::duration(limit_status.forecast?.time_left());
+        Some(format!("{} full in {left}", super::pages::resource_name(limit_status.resource)))
     }
 }
 
@@ -90,7 +91,7 @@ impl Feed {
 
     pub fn run(mut self, interval: Duration, events: &Sender<Event>) {
         if let Ok(Some(history)) = client::object_history() {
-            self.monitor.analyst.history = history.into();
+            self.monitor.analyser.history = history.into();
         }
         let mut agent_due = Instant::now();
         loop {
@@ -119,15 +120,17 @@ impl Feed {
 
     fn board(&mut self, analysis: Analysis) -> Board {
         let mut standings: HashMap<Scope, Vec<Standing>> = HashMap::default();
-        for outlook in self.forecaster.observe(&analysis.snapshot, &analysis.limits) {
-            let history = self.forecaster.history(outlook.resource, &outlook.scope).unwrap_or_default();
-            let mut standing = Standing { trend: latest(&history.used), outlook };
-            if let Some(agents) = self.from_agent.get(&(standing.outlook.resource, standing.outlook.scope.clone())) {
+        for limit_status in self.forecaster.observe(&analysis.snapshot, &analysis.limits) {
+            let history = self.forecaster.history(limit_status.resource, &limit_status.scope).unwrap_or_default();
+            let mut standing = Standing { trend: latest(&history.used), limit_status };
+            if let Some(agents) =
+                self.from_agent.get(&(standing.limit_status.resource, standing.limit_status.scope.clone()))
+            {
                 standing.complete_from(agents);
             }
-            standings.entry(standing.outlook.scope.clone()).or_default().push(standing);
+            standings.entry(standing.limit_status.scope.clone()).or_default().push(standing);
         }
-        standings.values_mut().for_each(|all| all.sort_by(|a, b| a.outlook.by_urgency(&b.outlook)));
+        standings.values_mut().for_each(|all| all.sort_by(|a, b| a.limit_status.by_urgency(&b.limit_status)));
         let mut orphan_bytes = HashMap::default();
         for (segment, _) in analysis.segments().filter(|(_, judgement)| judgement.verdict() == Verdict::Orphan) {
             *orphan_bytes.entry(segment.id.device).or_default() += segment.known_bytes();
@@ -144,15 +147,15 @@ impl Feed {
                 (Resource::OpenFds, process.fd_usage()),
                 (Resource::Mappings, process.mapping_usage(snapshot.node.max_map_count)),
             ];
-            let outlooks = usages.into_iter().filter_map(|(resource, usage)| {
+            let limit_statuses = usages.into_iter().filter_map(|(resource, usage)| {
                 let (key, usage) = ((process.id, resource), usage?);
                 self.processes.entry(key).or_default().add(snapshot.time.uptime, usage);
                 let (scope, forecast) = (Scope::Workload(process.workload.clone()), forecasts.get(&key).copied());
-                Some(Outlook { resource, scope, usage, peak_ratio: usage.ratio(), forecast, culprit: None })
+                Some(LimitStatus { resource, scope, usage, peak_ratio: usage.ratio(), forecast, culprit: None })
             });
-            let outlook = outlooks.min_by(Outlook::by_urgency)?;
-            let trend = latest(&self.processes[&(process.id, outlook.resource)].history().used);
-            Some((process.id, Standing { outlook, trend }))
+            let limit_status = limit_statuses.min_by(LimitStatus::by_urgency)?;
+            let trend = latest(&self.processes[&(process.id, limit_status.resource)].history().used);
+            Some((process.id, Standing { limit_status, trend }))
         };
         snapshot.processes.iter().filter_map(standing).collect()
     }
@@ -162,12 +165,12 @@ fn ask_agent() -> Option<HashMap<(Resource, Scope), Standing>> {
     let histories = client::histories()?.into_iter();
     let mut trends: HashMap<_, _> =
         histories.map(|one| ((one.resource, one.scope), latest(&one.history.used))).collect();
-    let standing = |outlook: Outlook| {
-        let key = (outlook.resource, outlook.scope.clone());
+    let standing = |limit_status: LimitStatus| {
+        let key = (limit_status.resource, limit_status.scope.clone());
         let trend = trends.remove(&key).unwrap_or_default();
-        (key, Standing { outlook, trend })
+        (key, Standing { limit_status, trend })
     };
-    Some(client::outlooks()?.into_iter().map(standing).collect())
+    Some(client::limit_statuses()?.into_iter().map(standing).collect())
 }
 
 fn latest(values: &[u64]) -> Vec<u64> {

@@ -157,24 +157,24 @@ pub fn standings_of_workload<'a>(board: &'a Board, workload: &Workload) -> Vec<&
     for mount in &board.snapshot().mounts {
         let is_its_own = mount.workload.as_ref().is_some_and(|owner| owner.same_job(&workload.id));
         standings.extend(board.standings_of(&Scope::Mount(mount.id.clone())).iter().filter(|standing| {
-            let culprit = standing.outlook.culprit.as_ref().and_then(|culprit| culprit.workload.as_ref());
+            let culprit = standing.limit_status.culprit.as_ref().and_then(|culprit| culprit.workload.as_ref());
             is_its_own || culprit == Some(&workload.id)
         }));
     }
-    standings.sort_by(|a, b| a.outlook.by_urgency(&b.outlook));
+    standings.sort_by(|a, b| a.limit_status.by_urgency(&b.limit_status));
     standings
 }
 
 /// The cells under LIMIT, USE, TREND and FULL IN.
 fn standing_cells(standing: Option<&Standing>) -> [Cell; 4] {
-    let Some(Standing { outlook, trend }) = standing else {
+    let Some(Standing { limit_status, trend }) = standing else {
         return [Cell::Unknown, Cell::Unknown, Cell::Blank, Cell::Blank];
     };
     [
-        Cell::Word(resource_name(outlook.resource), Style::new()),
-        Cell::Gauge(outlook.forecast.map_or(outlook.usage, |forecast| forecast.usage)),
+        Cell::Word(resource_name(limit_status.resource), Style::new()),
+        Cell::Gauge(limit_status.forecast.map_or(limit_status.usage, |forecast| forecast.usage)),
         Cell::Trend(trend.clone()),
-        outlook.forecast.map_or(Cell::Blank, |forecast| Cell::TimeLeft(forecast.time_left())),
+        limit_status.forecast.map_or(Cell::Blank, |forecast| Cell::TimeLeft(forecast.time_left())),
     ]
 }
 
@@ -247,12 +247,14 @@ fn segment_row(board: &Board, segment: &Segment, judgement: &Judgement) -> Row {
 fn mount_row(board: &Board, mount: &Mount) -> Row {
     let split = board.analysis.split(mount);
     // The bar is of bytes, unless inodes are the real danger.
-    let matters = |Standing { outlook, .. }: &&Standing| {
-        outlook.resource == Resource::ShmBytes || outlook.forecast.is_some() || outlook.usage.ratio() >= 0.25
+    let matters = |Standing { limit_status, .. }: &&Standing| {
+        limit_status.resource == Resource::ShmBytes
+            || limit_status.forecast.is_some()
+            || limit_status.usage.ratio() >= 0.25
     };
     let standing = board.standings_of(&Scope::Mount(mount.id.clone())).iter().find(matters);
     let [_, gauge, trend, time_left] = standing_cells(standing);
-    let of_inodes = standing.is_some_and(|standing| standing.outlook.resource == Resource::ShmInodes);
+    let of_inodes = standing.is_some_and(|standing| standing.limit_status.resource == Resource::ShmInodes);
     let cells = vec![
         Cell::Text(if of_inodes { format!("{} (inodes)", mount.id).into() } else { mount.id.clone() }),
         Cell::Bytes(split.used),

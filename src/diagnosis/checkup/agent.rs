@@ -4,18 +4,18 @@ use super::warning;
 use crate::config::{Gc, GcMode};
 use crate::diagnosis::machine::MissingFeature;
 use crate::diagnosis::{Finding, Fix};
-use crate::gc::{Privilege, Rights};
+use crate::gc::{Capabilities, Privilege};
+use crate::model::AgentStatus;
 use crate::model::Cause;
-use crate::model::Condition;
 
 /// The agent reads the limits each second.
 const STALE_SECONDS: u64 = 60;
 
 /// `settings` and `rights` are this command's own, which stand in where no agent runs.
 pub fn agent_trouble(
-    agent: Option<&Condition>,
+    agent: Option<&AgentStatus>,
     settings: &Gc,
-    rights: Rights,
+    capabilities: Capabilities,
     missing: &[MissingFeature],
 ) -> Option<Finding> {
     let enforces = agent.map_or(settings.mode == GcMode::Enforce, |agent| agent.gc_mode == GcMode::Enforce.to_string());
@@ -28,8 +28,8 @@ pub fn agent_trouble(
         }
         None if enforces => {
             troubles.push("gc.mode is \"enforce\", but no agent answers, so nothing is collected".into());
-            troubles.extend(rights.missing(settings).map(Privilege::problem));
-            privilege_command = rights.missing(settings).map(Privilege::command);
+            troubles.extend(capabilities.missing(settings).map(Privilege::problem));
+            privilege_command = capabilities.missing(settings).map(Privilege::command);
             fixes.push(Fix::advice("start_agent", "Start it").shell("systemctl enable --now shmwarden"));
         }
         _ => {}

@@ -10,11 +10,11 @@ mod piles;
 mod settings;
 
 pub use agent::agent_trouble;
-pub use piles::Piles;
+pub use piles::TensorGrowth;
 
 use super::{Case, Certainty, Finding, Fix, Measured, Place, Severity, advice};
 use crate::analysis::Analysis;
-use crate::forecast::Outlook;
+use crate::forecast::LimitStatus;
 use crate::model::{BlindSpot, Cause, Resource, Scope, Segment, WorkloadId, WorkloadKind};
 use crate::text;
 
@@ -25,9 +25,9 @@ pub struct Checkup<'a> {
     pub analysis: &'a Analysis,
     /// What a job that starts here gets.
     pub here: &'a Measured,
-    pub piles: &'a Piles,
+    pub piles: &'a TensorGrowth,
     /// The agent's, if one runs.
-    pub outlooks: &'a [Outlook],
+    pub limit_statuses: &'a [LimitStatus],
 }
 
 impl Checkup<'_> {
@@ -80,16 +80,18 @@ impl Checkup<'_> {
         !view.whole_node && view.private_shm != Some(segment.id.device)
     }
 
-    fn outlook(&self, resource: Resource, scope: &Scope) -> Option<&Outlook> {
-        self.outlooks.iter().find(|outlook| outlook.resource == resource && outlook.scope == *scope)
+    fn limit_status(&self, resource: Resource, scope: &Scope) -> Option<&LimitStatus> {
+        self.limit_statuses
+            .iter()
+            .find(|limit_status| limit_status.resource == resource && limit_status.scope == *scope)
     }
 
     /// The agent's forecast for a limit, as a sentence, if it runs out within a day.
     fn forecast(&self, resource: Resource, scope: &Scope) -> Option<String> {
-        let outlook = self.outlook(resource, scope)?;
-        let forecast = outlook.forecast.filter(|forecast| forecast.exhaustion_seconds < 86_400.0)?;
+        let limit_status = self.limit_status(resource, scope)?;
+        let forecast = limit_status.forecast.filter(|forecast| forecast.exhaustion_seconds < 86_400.0)?;
         let (growth, left) = (forecast.growth_text(resource), text::duration(forecast.time_left()));
-        let through = outlook.culprit.as_ref().map_or(String::new(), |culprit| format!(", through {culprit}"));
+        let through = limit_status.culprit.as_ref().map_or(String::new(), |culprit| format!(", through {culprit}"));
         Some(format!("The agent sees it gain {growth}{through}, and run out in {left}."))
     }
 }

@@ -11,27 +11,27 @@ use crate::model::{Cause, HashMap, HashSet, Process, ProcessId, Resource, Scope,
 use crate::text;
 
 /// Fewer may be just the batches in flight.
-const LEAST_TENSORS: u64 = 100;
+const MIN_TENSORS: u64 = 100;
 /// What is in flight goes up and down, and seldom only up over this many readings.
 const READINGS: usize = 5;
-const MOST_FINDINGS: usize = 5;
+const MAX_FINDINGS: usize = 5;
 
 /// The tensors that processes hold, over a few readings.
 #[derive(Default)]
-pub struct Piles {
+pub struct TensorGrowth {
     latest: HashMap<ProcessId, Tensors>,
     /// The counts of those that began with many and have let go of none.
     counts: HashMap<ProcessId, Vec<u64>>,
     times: Vec<Duration>,
 }
 
-impl Piles {
+impl TensorGrowth {
     pub const READ_EVERY: Duration = Duration::from_millis(600);
 
     pub fn observe(&mut self, snapshot: &Snapshot) {
         self.latest = live::tensors_by_process(snapshot);
         if self.times.is_empty() {
-            let large = self.latest.iter().filter(|(_, tensors)| tensors.all >= LEAST_TENSORS);
+            let large = self.latest.iter().filter(|(_, tensors)| tensors.all >= MIN_TENSORS);
             self.counts = large.map(|(&id, _)| (id, Vec::new())).collect();
         }
         self.times.push(snapshot.time.uptime);
@@ -68,7 +68,7 @@ impl Checkup<'_> {
         piles.sort_by(|a, b| b.held.usage.ratio().total_cmp(&a.held.usage.ratio()));
         let mut told = HashSet::default();
         piles.retain(|pile| told.insert((&pile.process.workload, pile.resource, pile.growth.is_some())));
-        piles.into_iter().take(MOST_FINDINGS).map(|pile| self.finding_of(pile)).collect()
+        piles.into_iter().take(MAX_FINDINGS).map(|pile| self.finding_of(pile)).collect()
     }
 
     fn pile<'a>(&self, process: &'a Process) -> Option<Pile<'a>> {
@@ -76,7 +76,7 @@ impl Checkup<'_> {
         let piles = [Resource::OpenFds, Resource::Mappings].into_iter().filter_map(|resource| {
             let held = live::usage_of(process, resource, tensors, &self.analysis.snapshot)?;
             let growth = self.forecast_of(process, resource).or_else(|| self.seen_growth(process, resource, &held));
-            let kept = held.received_tensors.is_some_and(|kept| kept >= LEAST_TENSORS.max(held.usage.limit / 4));
+            let kept = held.received_tensors.is_some_and(|kept| kept >= MIN_TENSORS.max(held.usage.limit / 4));
             (held.usage.ratio() >= WARNING_RATIO || kept || growth.is_some()).then_some(Pile {
                 process,
                 resource,
@@ -89,12 +89,12 @@ impl Checkup<'_> {
 
     fn forecast_of(&self, process: &Process, resource: Resource) -> Option<String> {
         let scope = Scope::Workload(process.workload.clone());
-        let culprit = self.outlook(resource, &scope)?.culprit.as_ref()?;
+        let culprit = self.limit_status(resource, &scope)?.culprit.as_ref()?;
         self.forecast(resource, &scope).filter(|_| culprit.process == Some(process.id))
     }
 
     fn seen_growth(&self, process: &Process, resource: Resource, held: &ProcessUsage) -> Option<String> {
-        let growth_per_second = self.piles.growth(process.id).filter(|_| held.tensors >= Some(LEAST_TENSORS))?;
+        let growth_per_second = self.piles.growth(process.id).filter(|_| held.tensors >= Some(MIN_TENSORS))?;
         let exhaustion_seconds = held.usage.free() as f64 / growth_per_second;
         let forecast = Forecast { exhaustion_seconds, growth_per_second, usage: held.usage, shared_memory: false };
         let (growth, left) = (forecast.growth_text(resource), text::duration(forecast.time_left()));

@@ -7,7 +7,7 @@ use crate::text;
 
 const AMPLE_FDS: u64 = 65_536;
 /// `fs.nr_open`'s default, above which not even root can go.
-const MOST_FDS: u64 = 1 << 20;
+const MAX_FDS: u64 = 1 << 20;
 const AMPLE_MAPPINGS: u64 = 1 << 20;
 
 impl Case<'_> {
@@ -80,7 +80,7 @@ impl Case<'_> {
     pub fn more_descriptors(&self) -> Vec<Fix> {
         let soft = self.measured.fd_limit().filter(|_| self.is_here);
         let hard = self.measured.fd_hard_limit().filter(|_| self.is_here);
-        let wanted = soft.map_or(AMPLE_FDS, |soft| soft.saturating_mul(4).clamp(AMPLE_FDS, MOST_FDS));
+        let wanted = soft.map_or(AMPLE_FDS, |soft| soft.saturating_mul(4).clamp(AMPLE_FDS, MAX_FDS));
         if soft.is_some_and(|soft| soft >= wanted) {
             return Vec::new();
         }

@@ -6,9 +6,9 @@
 mod code;
 mod limits;
 
-use super::log::{Log, Sighting};
+use super::log::{Log, LogMatch};
 use super::sizing::{self, Loaders};
-use super::{Ending, Fix, Language, Measured, Place, weigh};
+use super::{Fix, JobStatus, Language, Measured, Place, weigh};
 use crate::config::Config;
 use crate::model::Cause;
 use crate::producers::torch_name::TorchName;
@@ -20,7 +20,7 @@ pub struct Case<'a> {
     measured: &'a Measured,
     place: Place,
     log: Option<&'a Log>,
-    sightings: &'a [&'a Sighting],
+    sightings: &'a [&'a LogMatch],
     /// Whether the measurements are known to describe the job's machine.
     is_here: bool,
 }
@@ -31,7 +31,7 @@ impl<'a> Case<'a> {
     }
 
     /// A log that nothing here confirms may have been carried to a laptop from anywhere.
-    pub fn of_failure(measured: &'a Measured, log: &'a Log, sightings: &'a [&'a Sighting], confirmed: bool) -> Self {
+    pub fn of_failure(measured: &'a Measured, log: &'a Log, sightings: &'a [&'a LogMatch], confirmed: bool) -> Self {
         let is_here = confirmed || measured.job.is_some();
         let hinted = Place::NAMES.into_iter().rev().find(|name| log.hints.contains(name)).and_then(Place::from_name);
         let place = match (&measured.place, hinted) {
@@ -77,7 +77,7 @@ impl<'a> Case<'a> {
     }
 
     fn own_fixes(&self, cause: Cause) -> Vec<Fix> {
-        let usual = |sighting: &&&Sighting| sighting.message.causes().next().is_some_and(|(usual, _)| usual == cause);
+        let usual = |sighting: &&&LogMatch| sighting.message.causes().next().is_some_and(|(usual, _)| usual == cause);
         let own = self.sightings.iter().filter(usual).find_map(|sighting| {
             let own = sighting.message.fix.as_ref()?;
             let fix = Fix { needs_admin: own.needs_admin, ..Fix::advice("program_setting", &own.summary) };
@@ -119,7 +119,7 @@ impl<'a> Case<'a> {
     /// Whether there is a process left to look at.
     fn still_runs(&self) -> bool {
         match self.measured.job {
-            Some(job) => job.ending == Ending::Running,
+            Some(job) => job.ending == JobStatus::Running,
             None => self.log.is_none() || self.measured.fds.is_some() || self.measured.mappings.is_some(),
         }
     }

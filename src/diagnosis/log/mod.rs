@@ -21,7 +21,7 @@ use lines::Cleaner;
 use window::Window;
 
 /// A longer line is cut into pieces, which matching joins again like any other wrap.
-const LONGEST_LINE: usize = 8 << 10;
+const MAX_LINE: usize = 8 << 10;
 /// More writers than this share windows, which only matters if their wrapped lines interleave.
 const WINDOWS: usize = 61;
 /// Names and pids kept of each kind of error.
@@ -31,7 +31,7 @@ const DETAILS: usize = 16;
 #[derive(Clone, Debug, Default)]
 pub struct Log {
     /// In the order of the log.
-    pub sightings: Vec<Sighting>,
+    pub sightings: Vec<LogMatch>,
     /// Signs of where the job ran and what it used, by their ids in the table.
     pub hints: BTreeSet<&'static str>,
     /// Whether there was anything but blank space.
@@ -40,7 +40,7 @@ pub struct Log {
 
 /// The first time that a kind of error appears.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct LogMatch {
     pub message: &'static Message,
     /// The message's own role, or less where the log says that the program carried on.
     pub role: Role,
@@ -61,7 +61,7 @@ pub struct Sighting {
 impl Log {
     /// Whether a real error about shared memory or a limit was printed.
     pub fn has_error(&self) -> bool {
-        let ours = |sighting: &Sighting| sighting.message.causes().any(|(cause, _)| cause != Cause::NotSharedMemory);
+        let ours = |sighting: &LogMatch| sighting.message.causes().any(|(cause, _)| cause != Cause::NotSharedMemory);
         self.sightings.iter().any(|sighting| sighting.role == Role::Error && ours(sighting))
     }
 
@@ -93,8 +93,8 @@ impl Log {
         self.sightings.iter().flat_map(|sighting| sighting.pids.iter().copied()).collect()
     }
 
-    fn add(&mut self, mut new: Sighting) {
-        let same = |old: &&mut Sighting| std::ptr::eq(old.message, new.message) && old.role == new.role;
+    fn add(&mut self, mut new: LogMatch) {
+        let same = |old: &&mut LogMatch| std::ptr::eq(old.message, new.message) && old.role == new.role;
         match self.sightings.iter_mut().find(same) {
             Some(old) => {
                 // Each writer's window is searched when it fills, so sightings come out of order.
@@ -138,11 +138,11 @@ impl LogScanner {
 
     pub fn feed(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            let room = bytes.len().min(LONGEST_LINE - self.unfinished.len());
+            let room = bytes.len().min(MAX_LINE - self.unfinished.len());
             let Some(end) = memchr::memchr2(b'\n', b'\r', &bytes[..room]) else {
                 self.unfinished.extend_from_slice(&bytes[..room]);
                 bytes = &bytes[room..];
-                if self.unfinished.len() == LONGEST_LINE {
+                if self.unfinished.len() == MAX_LINE {
                     self.cut_long_line();
                 }
                 continue;
@@ -163,8 +163,8 @@ impl LogScanner {
 
     /// Cuts at a space where there is one, so as not to split an escape sequence.
     fn cut_long_line(&mut self) {
-        let space = memchr::memrchr(b' ', &self.unfinished).filter(|&at| at > LONGEST_LINE / 2);
-        let rest = self.unfinished.split_off(space.unwrap_or(LONGEST_LINE));
+        let space = memchr::memrchr(b' ', &self.unfinished).filter(|&at| at > MAX_LINE / 2);
+        let rest = self.unfinished.split_off(space.unwrap_or(MAX_LINE));
         self.end_line(b"");
         self.unfinished.extend(rest);
     }

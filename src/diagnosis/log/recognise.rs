@@ -8,12 +8,12 @@ use regex::bytes::Regex;
 use super::errno::Errno;
 use super::messages::{INDEX, Message, PathKind, Role, Trigger, compile};
 use super::window::Window;
-use super::{Log, Sighting};
+use super::{Log, LogMatch};
 use crate::model::Cause;
 use crate::producers::torch_name::TorchName;
 
 // How far things may lie from a message's first words, not counting spaces.
-const LONGEST_MESSAGE: usize = 500;
+const MAX_MESSAGE: usize = 500;
 const ERRNO_AFTER: usize = 60;
 const SAME_MESSAGE_BEFORE: usize = 140;
 const TRACEBACK_BEFORE: usize = 600;
@@ -23,7 +23,7 @@ const MAX_ERRNO_SPELLINGS: usize = 4;
 
 /// Words shorter than this could be part of others, so they must start and end where a word does.
 const SHORT_WORDS: usize = 12;
-const LONGEST_QUOTE: usize = 300;
+const MAX_QUOTE: usize = 300;
 
 struct Shapes {
     shm_path: Regex,
@@ -95,12 +95,12 @@ impl Text<'_> {
         start + 1
     }
 
-    fn matches(&self, trigger: &Trigger, start: usize) -> Option<(usize, Sighting)> {
+    fn matches(&self, trigger: &Trigger, start: usize) -> Option<(usize, LogMatch)> {
         let message = trigger.message;
         if trigger.words.len() < SHORT_WORDS && !self.is_word_edge(start) {
             return None;
         }
-        let ahead = &self.dense[start..self.dense.len().min(start + LONGEST_MESSAGE)];
+        let ahead = &self.dense[start..self.dense.len().min(start + MAX_MESSAGE)];
         let captures = match trigger.pattern {
             Some(pattern) => Some(pattern.anchored().captures(ahead)?),
             None => None,
@@ -143,7 +143,7 @@ impl Text<'_> {
         }
         let position = self.window.position(self.origins[start]);
         let quote = self.quote(start..end);
-        let sighting = Sighting {
+        let sighting = LogMatch {
             message,
             role: role_of(message, &quote, &self.dense[end..self.dense.len().min(end + RETRY_AFTER)]),
             line: position.0,
@@ -259,12 +259,12 @@ impl Text<'_> {
 
     fn is_source_code(&self, start: usize) -> bool {
         let at = self.origins[start];
-        let line = self.window.line_around(at).start.max(at.saturating_sub(LONGEST_QUOTE));
+        let line = self.window.line_around(at).start.max(at.saturating_sub(MAX_QUOTE));
         SHAPES.source_code.is_match(&self.window.text[line..at])
     }
 
     /// A test's name, or a script that tidies /dev/shm and meets nothing, or what is not its own.
-    fn is_noise(&self, start: usize, sighting: &Sighting) -> bool {
+    fn is_noise(&self, start: usize, sighting: &LogMatch) -> bool {
         let (message, quote) = (sighting.message, sighting.quote.as_bytes());
         let from = start.saturating_sub(SAME_MESSAGE_BEFORE);
         let by_housekeeper = || {
@@ -279,8 +279,8 @@ impl Text<'_> {
     fn quote(&self, message: Range<usize>) -> String {
         let (first, last) = (self.origins[message.start], self.origins[message.end - 1]);
         let (line_start, line_end) = (self.window.line_around(first).start, self.window.line_around(last).end);
-        let start = if first - line_start > LONGEST_QUOTE / 3 { first } else { line_start };
-        let end = line_end.min((start + LONGEST_QUOTE).max(last + 1));
+        let start = if first - line_start > MAX_QUOTE / 3 { first } else { line_start };
+        let end = line_end.min((start + MAX_QUOTE).max(last + 1));
         let words = String::from_utf8_lossy(&self.window.text[start..end]);
         let (open, close) = (if start > line_start { "... " } else { "" }, if end < line_end { " ..." } else { "" });
         format!("{open}{}{close}", Vec::from_iter(words.split_whitespace()).join(" "))

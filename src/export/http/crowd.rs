@@ -51,9 +51,9 @@ struct Connection {
 }
 
 #[derive(Default)]
-pub struct Crowd(Mutex<Vec<Connection>>);
+pub struct ConnectionTable(Mutex<Vec<Connection>>);
 
-impl Crowd {
+impl ConnectionTable {
     /// Makes room for a connection, and spawns the task that serves it.
     pub fn admit<F>(&self, endpoints: Endpoints, local_user: Option<Uid>, serve: impl FnOnce(Arc<Client>) -> F)
     where

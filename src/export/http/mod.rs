@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 
 use super::web_config::{RateLimit, WebConfig};
 use crate::model::Uid;
-use crowd::Crowd;
+use crowd::ConnectionTable;
 
 /// A failed accept leaves the listener readable, so trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -43,7 +43,7 @@ pub trait Site: Send + Sync + 'static {
 struct Server {
     site: Arc<dyn Site>,
     web_config: WebConfig,
-    crowd: Crowd,
+    crowd: ConnectionTable,
     /// Held while encoding the metrics. Waiters are served in order.
     encoder: tokio::sync::Mutex<()>,
     warnings: RateLimit,
@@ -61,7 +61,8 @@ impl Server {
 /// Serves until the runtime ends.
 pub async fn serve(listener: TcpListener, web_config: WebConfig, site: Arc<dyn Site>) {
     let warnings = RateLimit::new(Duration::from_secs(60), 5);
-    let server = Arc::new(Server { site, web_config, crowd: Crowd::default(), encoder: Default::default(), warnings });
+    let server =
+        Arc::new(Server { site, web_config, crowd: ConnectionTable::default(), encoder: Default::default(), warnings });
     loop {
         match listener.accept().await {
             Ok((stream, client)) => {

@@ -4,9 +4,9 @@ use super::labels::Labels;
 use super::sheet::Sheet;
 use super::table::*;
 use crate::config::GcMode;
-use crate::export::report::{Health, Report};
+use crate::export::report::{AgentReport, Health};
+use crate::model::GcStage;
 use crate::model::ScanCost;
-use crate::model::Stage;
 use crate::model::{BlindSpot, Moment};
 use crate::producers::Collected;
 
@@ -26,7 +26,7 @@ pub fn write_health(sheet: &mut Sheet, health: &Health) {
     }
     sheet.count(&GC_PASSES, Labels::NONE, collection.passes);
     sheet.count(&GC_SUCCESSFUL, Labels::NONE, u64::from(collection.failure.is_none()));
-    for stage in Stage::ALL {
+    for stage in GcStage::ALL {
         sheet.count(&GC_ERRORS, &Labels::of("stage", stage.as_str()), *collection.errors.get(&stage).unwrap_or(&0));
     }
     for (producer, amount) in &collection.removed {
@@ -35,10 +35,11 @@ pub fn write_health(sheet: &mut Sheet, health: &Health) {
     }
 }
 
-pub fn write_report(sheet: &mut Sheet, report: &Report, now: Moment) {
+pub fn write_report(sheet: &mut Sheet, report: &AgentReport, now: Moment) {
     let snapshot = &report.analysis.snapshot;
     // A counter that starts at its first increase hides that increase from rate().
-    for producer in report.analysis.ledger.catalogue.iter().filter(|producer| producer.collected != Collected::Never) {
+    for producer in report.analysis.inventory.catalogue.iter().filter(|producer| producer.collected != Collected::Never)
+    {
         sheet.count(&GC_REMOVED, &Labels::of("producer", &producer.name), 0);
         sheet.count(&GC_FREED, &Labels::of("producer", &producer.name), 0);
     }

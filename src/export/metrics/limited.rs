@@ -6,11 +6,11 @@
 use super::selection::Selection;
 use super::sheet::Sheet;
 use super::{limits, mounts, workloads};
-use crate::export::report::Report;
+use crate::export::report::AgentReport;
 use crate::export::visibility::{self, Visible};
 use crate::model::{Moment, Scope, Uid};
 
-pub fn write(sheet: &mut Sheet, report: &Report, viewer: Uid, now: Moment) {
+pub fn write(sheet: &mut Sheet, report: &AgentReport, viewer: Uid, now: Moment) {
     let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
     let visible = Visible::to(viewer, report);
     let selection = Selection::among(report, |scope| visible.has(scope));
@@ -21,11 +21,11 @@ pub fn write(sheet: &mut Sheet, report: &Report, viewer: Uid, now: Moment) {
     for workload in snapshot.workloads.iter().filter(|workload| visible.has(&Scope::Workload(workload.id.clone()))) {
         workloads::write_workload(sheet, workload, analysis, &selection);
     }
-    for process in report.spotlight.iter().filter_map(|&id| snapshot.process(id)).filter(|one| one.uid == viewer) {
+    for process in report.top_processes.iter().filter_map(|&id| snapshot.process(id)).filter(|one| one.uid == viewer) {
         workloads::write_process(sheet, process, analysis);
     }
-    for outlook in visible.outlooks() {
-        limits::write_limit(sheet, &outlook, &selection);
+    for limit_status in visible.limit_statuses() {
+        limits::write_limit(sheet, &limit_status, &selection);
     }
     limits::write_recent_incidents(sheet, visibility::incidents(viewer, report), now);
 }

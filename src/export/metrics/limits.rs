@@ -8,18 +8,18 @@ use super::labels::{Labels, OTHER};
 use super::selection::Selection;
 use super::sheet::Sheet;
 use super::table::*;
-use crate::export::report::Report;
-use crate::forecast::Outlook;
+use crate::export::report::AgentReport;
+use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{HashMap, HashSet, Moment};
 
 const INCIDENT_SHOWN_FOR: Duration = Duration::from_secs(3600);
 const MAX_INCIDENTS: usize = 32;
 
-pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Moment) {
-    for outlook in &report.outlooks {
-        write_limit(sheet, outlook, selection);
+pub fn write(sheet: &mut Sheet, report: &AgentReport, selection: &Selection, now: Moment) {
+    for limit_status in &report.limit_statuses {
+        write_limit(sheet, limit_status, selection);
     }
 
     for (cause, &count) in &report.incident_counts {
@@ -28,15 +28,15 @@ pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Mom
     write_recent_incidents(sheet, report.incidents.iter().map(Arc::as_ref), now);
 }
 
-pub fn write_limit(sheet: &mut Sheet, outlook: &Outlook, selection: &Selection) {
-    let labels = selection.labels(&outlook.scope);
-    let labels = labels.and("resource", outlook.resource.as_str()).and("scope", outlook.scope.as_str());
-    sheet.put(&LIMIT_RATIO, &labels, outlook.usage.ratio());
-    sheet.put(&LIMIT_PEAK, &labels, outlook.peak_ratio);
-    if let Some(forecast) = outlook.forecast {
+pub fn write_limit(sheet: &mut Sheet, limit_status: &LimitStatus, selection: &Selection) {
+    let labels = selection.labels(&limit_status.scope);
+    let labels = labels.and("resource", limit_status.resource.as_str()).and("scope", limit_status.scope.as_str());
+    sheet.put(&LIMIT_RATIO, &labels, limit_status.usage.ratio());
+    sheet.put(&LIMIT_PEAK, &labels, limit_status.peak_ratio);
+    if let Some(forecast) = limit_status.forecast {
         sheet.put(&LIMIT_EXHAUSTION, &labels, forecast.exhaustion_seconds);
     }
-    if let Some(culprit) = outlook.culprit.as_ref().filter(|_| selection.has(&outlook.scope)) {
+    if let Some(culprit) = limit_status.culprit.as_ref().filter(|_| selection.has(&limit_status.scope)) {
         sheet.count(&LIMIT_CULPRIT, &and_culprit(labels, culprit), 1);
     }
 }
@@ -51,10 +51,12 @@ pub fn write_recent_incidents(
     let recent =
         incidents.iter().map(Borrow::borrow).filter(|one: &&Incident| now.wall.since(one.time) < INCIDENT_SHOWN_FOR);
     let mut seen = HashSet::default();
-    let mut latest = Vec::from_iter(recent.filter(|one| seen.insert((one.cause, &one.mount, &one.party.workload))));
+    let mut latest =
+        Vec::from_iter(recent.filter(|one| seen.insert((one.cause, &one.mount, &one.resource_user.workload))));
     // Every user's latest comes before anybody's second, so that one user cannot take all the series.
     let mut per_user: HashMap<_, usize> = HashMap::default();
-    latest.sort_by_cached_key(|one| *per_user.entry(one.party.uid).and_modify(|count| *count += 1).or_default());
+    latest
+        .sort_by_cached_key(|one| *per_user.entry(one.resource_user.uid).and_modify(|count| *count += 1).or_default());
     let folded = latest.split_off(latest.len().min(MAX_INCIDENTS));
     sheet.count(&FOLDED, &Labels::of("what", "incidents"), folded.len() as u64);
     for incident in folded {
@@ -63,8 +65,9 @@ pub fn write_recent_incidents(
     }
     for incident in latest {
         let labels = Labels::of("cause", incident.cause.as_str()).and("mount", incident.mount.as_deref().unwrap_or(""));
-        let (labels, user) = (and_process(labels, &incident.party), incident.party.user.as_deref().unwrap_or(""));
-        let labels = match &incident.party.workload {
+        let (labels, user) =
+            (and_process(labels, &incident.resource_user), incident.resource_user.user.as_deref().unwrap_or(""));
+        let labels = match &incident.resource_user.workload {
             Some(workload) => labels.and_workload(workload, user),
             None => labels.and("user", user),
         };
@@ -72,7 +75,7 @@ pub fn write_recent_incidents(
     }
 }
 
-fn and_culprit(labels: Labels, culprit: &Party) -> Labels {
+fn and_culprit(labels: Labels, culprit: &ResourceUser) -> Labels {
     let workload = culprit.workload.clone().unwrap_or_default();
     and_process(labels, culprit)
         .and("culprit_workload", &workload.name)
@@ -82,7 +85,7 @@ fn and_culprit(labels: Labels, culprit: &Party) -> Labels {
         .and("culprit_hpc_job", &workload.hpc_job)
 }
 
-fn and_process(labels: Labels, party: &Party) -> Labels {
-    let pid = party.pid().map(|pid| pid.to_string()).unwrap_or_default();
-    labels.and("pid", &pid).and("command", party.command.as_deref().unwrap_or(""))
+fn and_process(labels: Labels, resource_user: &ResourceUser) -> Labels {
+    let pid = resource_user.pid().map(|pid| pid.to_string()).unwrap_or_default();
+    labels.and("pid", &pid).and("command", resource_user.command.as_deref().unwrap_or(""))
 }

@@ -14,7 +14,7 @@ mod table;
 mod tests;
 mod workloads;
 
-use super::report::{Health, Report};
+use super::report::{AgentReport, Health};
 use super::visibility::ROOT;
 use crate::model::{Moment, Uid};
 use labels::Labels;
@@ -22,7 +22,7 @@ use selection::Selection;
 use sheet::Sheet;
 
 /// The text format, as `viewer` may see it. Before the first report there is only the agent's own state.
-pub fn encode(report: Option<&Report>, health: &Health, viewer: Uid, now: Moment) -> Vec<u8> {
+pub fn encode(report: Option<&AgentReport>, health: &Health, viewer: Uid, now: Moment) -> Vec<u8> {
     let mut sheet = Sheet::default();
     agent::write_health(&mut sheet, health);
     sheet.count(&table::SCRAPE_LIMITED, Labels::NONE, u64::from(viewer != ROOT));

@@ -5,23 +5,23 @@ use super::selection::Selection;
 use super::sheet::Sheet;
 use super::table::*;
 use crate::analysis::Analysis;
-use crate::export::report::Report;
+use crate::export::report::AgentReport;
 use crate::model::{Moment, Mount, Scope};
 
 /// Users choose their files' names, and so how many producers and owners a mount has.
-const MOST_CLASSES: usize = 160;
-const MOST_LEAKS: usize = 32;
+const MAX_CLASSES: usize = 160;
+const MAX_LEAKS: usize = 32;
 
-pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Moment) {
+pub fn write(sheet: &mut Sheet, report: &AgentReport, selection: &Selection, now: Moment) {
     let analysis = &report.analysis;
     for mount in &analysis.snapshot.mounts {
         write_mount(sheet, mount, analysis, selection);
     }
 
-    let (breakdown, catalogue) = (&analysis.ledger.breakdown, &analysis.ledger.catalogue);
+    let (breakdown, catalogue) = (&analysis.inventory.breakdown, &analysis.inventory.catalogue);
     for (rank, (class, amount)) in breakdown.classes.iter().enumerate() {
         let labels = match rank {
-            ..MOST_CLASSES => selection.mount(class.device).and("producer", &catalogue.get(class.producer).name),
+            ..MAX_CLASSES => selection.mount(class.device).and("producer", &catalogue.get(class.producer).name),
             _ => Labels::of("mount", OTHER).and("producer", OTHER),
         };
         let labels = labels.and("kind", class.kind.as_str()).and("verdict", class.verdict.as_str());
@@ -36,7 +36,7 @@ pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Mom
     for (rank, leak) in breakdown.leaks.iter().enumerate() {
         let (origin, mount) = (&leak.origin, selection.mount(leak.origin.device));
         let labels = match rank {
-            ..MOST_LEAKS => mount
+            ..MAX_LEAKS => mount
                 .and("producer", &catalogue.get(origin.producer).name)
                 .and("user", &analysis.snapshot.user(origin.uid))
                 .and("workload", origin.workload.as_ref().map_or("", |workload| &workload.name)),
@@ -48,8 +48,8 @@ pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection, now: Mom
     }
     for (what, count) in [
         ("mounts", selection.folded_mounts),
-        ("segment_groups", breakdown.classes.len().saturating_sub(MOST_CLASSES)),
-        ("orphan_groups", breakdown.leaks.len().saturating_sub(MOST_LEAKS)),
+        ("segment_groups", breakdown.classes.len().saturating_sub(MAX_CLASSES)),
+        ("orphan_groups", breakdown.leaks.len().saturating_sub(MAX_LEAKS)),
     ] {
         sheet.count(&FOLDED, &Labels::of("what", what), count as u64);
     }

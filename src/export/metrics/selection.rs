@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::labels::{Labels, OTHER};
-use crate::export::report::Report;
+use crate::export::report::AgentReport;
 use crate::model::{Device, HashMap, Scope};
 
 pub struct Selection {
@@ -15,18 +15,18 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn of(report: &Report) -> Self {
+    pub fn of(report: &AgentReport) -> Self {
         Self::among(report, |_| true)
     }
 
-    pub fn among(report: &Report, is_candidate: impl Fn(&Scope) -> bool) -> Self {
+    pub fn among(report: &AgentReport, is_candidate: impl Fn(&Scope) -> bool) -> Self {
         let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
         let mut risks: HashMap<&Scope, u32> = HashMap::default();
-        for outlook in &report.outlooks {
+        for limit_status in &report.limit_statuses {
             let of_forecast =
-                outlook.forecast.map_or(0, |forecast| if forecast.exhaustion_seconds < 3600.0 { 20 } else { 6 });
-            let of_ratio = if outlook.peak_ratio > 0.5 { (outlook.peak_ratio * 10.0) as u32 } else { 0 };
-            let risk = risks.entry(&outlook.scope).or_default();
+                limit_status.forecast.map_or(0, |forecast| if forecast.exhaustion_seconds < 3600.0 { 20 } else { 6 });
+            let of_ratio = if limit_status.peak_ratio > 0.5 { (limit_status.peak_ratio * 10.0) as u32 } else { 0 };
+            let risk = risks.entry(&limit_status.scope).or_default();
             *risk = of_forecast.max(of_ratio).max(*risk);
         }
         // Ranks are coarse and ties keep their order, so that the choice seldom changes.

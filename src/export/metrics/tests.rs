@@ -2,19 +2,19 @@ use std::sync::Arc;
 
 use super::table::{ALL, Metric};
 use super::*;
-use crate::analysis::spotlight::Spotlight;
-use crate::analysis::verdicts::scene::Scene;
+use crate::analysis::top_processes::TopProcesses;
+use crate::analysis::verdicts::simulated_node::SimulatedNode;
 use crate::config::Metrics;
 use crate::forecast::Forecaster;
 use crate::incidents::{Incident, Source};
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{Cause, WorkloadId, WorkloadKind};
 
-fn scrape(scene: &mut Scene, incidents: Vec<Incident>) -> String {
+fn scrape(scene: &mut SimulatedNode, incidents: Vec<Incident>) -> String {
     let (analysis, bounds) = (scene.analyse(), Metrics::default());
-    let report = Report {
-        outlooks: Forecaster::default().observe(&analysis.snapshot, &analysis.limits),
-        spotlight: Spotlight::default().update(&analysis, bounds.max_processes),
+    let report = AgentReport {
+        limit_statuses: Forecaster::default().observe(&analysis.snapshot, &analysis.limits),
+        top_processes: TopProcesses::default().update(&analysis, bounds.max_processes),
         analysis,
         bounds,
         incident_counts: Default::default(),
@@ -32,7 +32,7 @@ fn values(scrape: &str, name: &str) -> Vec<f64> {
 
 #[test]
 fn a_thousand_owners_and_holders_are_folded_and_still_add_up() {
-    let mut scene = Scene::new();
+    let mut scene = SimulatedNode::new();
     for number in 0..1000 {
         scene.leave(&format!("torch_7_{number}")).facts.uid = number;
         let pid = scene.start_in(&format!("job-{number}"), "python");
@@ -48,13 +48,13 @@ fn a_thousand_owners_and_holders_are_folded_and_still_add_up() {
 
 #[test]
 fn one_users_incidents_do_not_hide_anothers() {
-    let mut scene = Scene::new();
+    let mut scene = SimulatedNode::new();
     let incident = |uid, name: String| {
         let workload = Some(WorkloadId::new(WorkloadKind::Container, name).into());
         Incident::new(
             scene.time.wall,
             Cause::FdLimit,
-            Party { workload, uid: Some(uid), ..Party::default() },
+            ResourceUser { workload, uid: Some(uid), ..ResourceUser::default() },
             Source::Hook,
         )
     };

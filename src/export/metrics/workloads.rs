@@ -5,20 +5,20 @@ use super::selection::Selection;
 use super::sheet::Sheet;
 use super::table::*;
 use crate::analysis::Analysis;
-use crate::export::report::Report;
+use crate::export::report::AgentReport;
 use crate::model::{Node, Process, Scope, Workload};
 
-pub fn write(sheet: &mut Sheet, report: &Report, selection: &Selection) {
+pub fn write(sheet: &mut Sheet, report: &AgentReport, selection: &Selection) {
     let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
     write_node(sheet, &snapshot.node);
     for workload in &snapshot.workloads {
         write_workload(sheet, workload, analysis, selection);
     }
-    for process in report.spotlight.iter().filter_map(|&id| snapshot.process(id)) {
+    for process in report.top_processes.iter().filter_map(|&id| snapshot.process(id)) {
         write_process(sheet, process, analysis);
     }
-    let holders = analysis.ledger.totals.by_holder.iter().zip(&snapshot.inventory.holders);
-    let unshown = holders.filter(|(share, holder)| share.segments > 0 && !report.spotlight.contains(&holder.id));
+    let holders = analysis.inventory.totals.by_holder.iter().zip(&snapshot.inventory.holders);
+    let unshown = holders.filter(|(share, holder)| share.segments > 0 && !report.top_processes.contains(&holder.id));
     sheet.count(&FOLDED, &Labels::of("what", "processes"), unshown.count() as u64);
     sheet.count(&FOLDED, &Labels::of("what", "workloads"), selection.folded_workloads as u64);
 }
@@ -49,7 +49,7 @@ pub fn write_process(sheet: &mut Sheet, process: &Process, analysis: &Analysis) 
 pub fn write_workload(sheet: &mut Sheet, workload: &Workload, analysis: &Analysis, selection: &Selection) {
     let scope = Scope::Workload(workload.id.clone());
     let (labels, memory) = (selection.labels(&scope), workload.memory.as_ref());
-    let share = analysis.ledger.totals.by_workload.get(&workload.id);
+    let share = analysis.inventory.totals.by_workload.get(&workload.id);
     sheet.count(&WORKLOAD_PROCESSES, &labels, u64::from(workload.processes));
     sheet.count(&WORKLOAD_SEGMENTS, &labels, share.map(|share| share.segments));
     sheet.count(&WORKLOAD_BYTES, &labels, share.map(|share| share.bytes));

@@ -1,12 +1,12 @@
 use std::sync::Arc;
 
-use crate::forecast::Outlook;
+use crate::forecast::LimitStatus;
 use crate::forecast::testing::{FakeNode, MIB, cgroup};
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{CgroupMemory, Resource};
 
-fn named(outlook: &Outlook) -> String {
-    outlook.culprit.as_ref().map_or("nobody".into(), Party::to_string)
+fn named(limit_status: &LimitStatus) -> String {
+    limit_status.culprit.as_ref().map_or("nobody".into(), ResourceUser::to_string)
 }
 
 #[test]
@@ -19,10 +19,11 @@ fn the_grower_is_named_rather_than_the_largest_or_the_busiest() {
     for second in 0..120 {
         node.segments = vec![(1, 600 * MIB), (2, random.u64(20..=24) * MIB), (3, 50 * MIB), (4, second * MIB)];
         node.tick();
-        let outlook = node.outlook(Resource::ShmBytes, "");
-        assert!(second < 60 || outlook.forecast.is_some(), "at {second} s");
-        let expected = if outlook.forecast.is_some() { "(pid 4, container leaky)" } else { "(pid 1, container large)" };
-        assert_eq!(named(outlook), format!("python {expected}"), "at {second} s");
+        let limit_status = node.limit_status(Resource::ShmBytes, "");
+        assert!(second < 60 || limit_status.forecast.is_some(), "at {second} s");
+        let expected =
+            if limit_status.forecast.is_some() { "(pid 4, container leaky)" } else { "(pid 1, container large)" };
+        assert_eq!(named(limit_status), format!("python {expected}"), "at {second} s");
     }
 }
 
@@ -37,7 +38,7 @@ fn files_that_nobody_holds_lead_to_the_workload_that_is_charged_for_them() {
         node.charge("writer", 10, 2 * second, 0);
         node.tick();
     }
-    assert_eq!(named(node.outlook(Resource::ShmBytes, "")), "container writer");
+    assert_eq!(named(node.limit_status(Resource::ShmBytes, "")), "container writer");
 }
 
 #[test]
@@ -50,9 +51,9 @@ fn a_leaking_process_is_forecast_while_another_is_still_fuller() {
         node.process(2).open_fds = Some(24 + 4 * second);
         node.tick();
     }
-    let outlook = node.outlook(Resource::OpenFds, "job");
-    assert_eq!((outlook.usage.used, named(outlook).as_str()), (800, "python (pid 2, container job)"));
-    let forecast = outlook.forecast.unwrap();
+    let limit_status = node.limit_status(Resource::OpenFds, "job");
+    assert_eq!((limit_status.usage.used, named(limit_status).as_str()), (800, "python (pid 2, container job)"));
+    let forecast = limit_status.forecast.unwrap();
     assert_eq!((forecast.exhaustion_seconds.round(), forecast.growth_text(Resource::OpenFds).as_str()), (190.0, "4/s"));
 }
 
@@ -70,11 +71,14 @@ fn under_a_shared_limit_the_neighbour_that_grows_is_named() {
         }
         node.tick();
     }
-    let outlook = node.outlook(Resource::CgroupMemory, "sidecar");
-    assert_eq!(named(outlook), "python (pid 2, container trainer)");
-    assert!(outlook.forecast.unwrap().shared_memory);
-    let mount = node.outlook(Resource::ShmBytes, "");
-    assert!(mount.forecast.is_some() && outlook.by_urgency(mount).is_lt(), "the OOM kill comes before the full mount");
+    let limit_status = node.limit_status(Resource::CgroupMemory, "sidecar");
+    assert_eq!(named(limit_status), "python (pid 2, container trainer)");
+    assert!(limit_status.forecast.unwrap().shared_memory);
+    let mount = node.limit_status(Resource::ShmBytes, "");
+    assert!(
+        mount.forecast.is_some() && limit_status.by_urgency(mount).is_lt(),
+        "the OOM kill comes before the full mount"
+    );
 }
 
 #[test]
@@ -86,12 +90,15 @@ fn a_spike_and_who_made_it_show_for_two_minutes() {
     node.end(1);
     for second in 1..=130 {
         node.tick();
-        let outlook = node.outlook(Resource::ShmBytes, "");
+        let limit_status = node.limit_status(Resource::ShmBytes, "");
         match second {
             ..=120 => {
-                assert_eq!((outlook.peak_ratio, named(outlook).as_str()), (0.75, "python (pid 1, container job)"))
+                assert_eq!(
+                    (limit_status.peak_ratio, named(limit_status).as_str()),
+                    (0.75, "python (pid 1, container job)")
+                )
             }
-            125.. => assert_eq!((outlook.peak_ratio, named(outlook).as_str()), (0.0, "nobody")),
+            125.. => assert_eq!((limit_status.peak_ratio, named(limit_status).as_str()), (0.0, "nobody")),
             _ => {}
         }
     }
@@ -105,7 +112,7 @@ fn a_habit_is_excused_only_while_the_process_that_has_it_lives() {
             node.segments = vec![(pid, 5 * second * MIB)];
             node.tick();
         }
-        node.outlook(Resource::ShmBytes, "").forecast.is_some()
+        node.limit_status(Resource::ShmBytes, "").forecast.is_some()
     };
     node.start(1, "job");
     assert!(climb(&mut node, 1));
@@ -128,7 +135,7 @@ fn the_grower_is_found_and_stays_named_between_rare_inventories() {
             node.segments = vec![(1, 600 * MIB), (2, random.u64(20..=24) * MIB), (3, leaked * MIB)];
             node.tick();
             if leaked >= 60.max(every + 30) {
-                let culprit = named(node.outlook(Resource::ShmBytes, ""));
+                let culprit = named(node.limit_status(Resource::ShmBytes, ""));
                 assert_eq!(culprit, "python (pid 3, container leaky)", "every {every} s, {leaked} s in");
             }
         }
@@ -147,7 +154,8 @@ fn a_forecast_carries_on_while_two_limits_take_turns_at_being_tightest() {
                 Some(Arc::new(CgroupMemory { limit_bytes: Some(8000 * MIB), ..Arc::unwrap_or_clone(pod) }));
         }
         node.tick();
-        let left = node.outlook(Resource::CgroupMemory, "job").forecast.map(|forecast| forecast.exhaustion_seconds);
+        let left =
+            node.limit_status(Resource::CgroupMemory, "job").forecast.map(|forecast| forecast.exhaustion_seconds);
         let is_right = left.is_some_and(|left| (left + second as f64 - 250.0).abs() < 5.0);
         assert!(second < 60 || is_right, "{left:?} at {second} s");
     }
@@ -162,6 +170,6 @@ fn a_small_leak_is_not_blamed_for_growth_that_is_out_of_sight() {
         node.snapshot.node.memory.as_mut().unwrap().used += 20 * MIB;
         node.tick();
     }
-    let outlook = node.outlook(Resource::NodeMemory, "");
-    assert_eq!((outlook.forecast.is_some(), named(outlook).as_str()), (true, "nobody"));
+    let limit_status = node.limit_status(Resource::NodeMemory, "");
+    assert_eq!((limit_status.forecast.is_some(), named(limit_status).as_str()), (true, "nobody"));
 }

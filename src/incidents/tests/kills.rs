@@ -66,7 +66,7 @@ fn an_oom_kill_is_put_down_to_its_job_after_the_cgroup_is_gone() {
         incident.what_happened(),
         "OOM kill at the memory limit (last seen at 996 MiB of 1000 MiB); the reason is shared memory, 396 MiB of it"
     );
-    assert_eq!(incident.holders[0].party.pid(), Some(2));
+    assert_eq!(incident.holders[0].resource_user.pid(), Some(2));
     assert_eq!(incident.history.as_ref().unwrap().used.last(), Some(&(996 * MIB)));
 }
 

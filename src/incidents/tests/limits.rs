@@ -14,7 +14,8 @@ fn a_mount_that_stays_full_or_keeps_touching_its_limit_is_one_incident() {
     }
     assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Reading, Some(2))], "the filler is named, not the largest");
     let incident = &node.found[0];
-    let holders: Vec<_> = incident.holders.iter().map(|holder| (holder.party.pid(), holder.amount / MIB)).collect();
+    let holders: Vec<_> =
+        incident.holders.iter().map(|holder| (holder.resource_user.pid(), holder.amount / MIB)).collect();
     assert_eq!(holders, [(Some(1), 700), (Some(2), 300)]);
     assert!(incident.history.as_ref().unwrap().used.ends_with(&[700 * MIB, 700 * MIB, SHM_SIZE]));
 
@@ -119,5 +120,5 @@ fn the_holders_of_a_mount_that_ended_with_its_container_are_recorded() {
     node.end(2);
     node.snapshot.mounts.clear();
     assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Reading, Some(2))]);
-    assert_eq!((node.found[0].holders[0].party.pid(), node.found[0].holders[0].amount), (Some(2), SHM_SIZE));
+    assert_eq!((node.found[0].holders[0].resource_user.pid(), node.found[0].holders[0].amount), (Some(2), SHM_SIZE));
 }

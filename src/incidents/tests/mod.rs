@@ -41,7 +41,11 @@ impl Watched {
     fn wait(&mut self, seconds: u32) {
         for _ in 0..seconds {
             self.node.tick();
-            self.found.extend(self.detector.observe(&self.node.snapshot, &self.node.outlooks, &self.node.forecaster));
+            self.found.extend(self.detector.observe(
+                &self.node.snapshot,
+                &self.node.limit_statuses,
+                &self.node.forecaster,
+            ));
             self.snapshot.limit_hits.clear();
         }
     }
@@ -74,6 +78,6 @@ impl Watched {
     /// Everything found, once nothing more can come.
     fn outcome(&mut self) -> Vec<(Cause, Source, Option<Pid>)> {
         self.wait(20);
-        self.found.iter().map(|incident| (incident.cause, incident.source, incident.party.pid())).collect()
+        self.found.iter().map(|incident| (incident.cause, incident.source, incident.resource_user.pid())).collect()
     }
 }

@@ -7,31 +7,31 @@ use crate::forecast::testing::{FakeNode, workload};
 use crate::incidents::files::{self, CURRENT};
 use crate::incidents::store::KEEP;
 use crate::incidents::{Holding, Incident, Recorder, Source, Store};
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{Cause, Mount, ProcessId, Usage, WallTime};
 
 const RETRY: Duration = Duration::from_millis(10);
 
 fn incident(pid: u32) -> Incident {
-    let party = Party {
+    let resource_user = ResourceUser {
         workload: Some(workload("a \"job\"\n")),
         uid: Some(1000),
         user: Some("ada".into()),
         process: Some(ProcessId { pid, start_ticks: 7 }),
         command: Some("python".into()),
-        ..Party::default()
+        ..ResourceUser::default()
     };
     Incident {
         mount: Some("/dev/shm".into()),
         usage: Some(Usage { used: 9, limit: 9 }),
-        holders: vec![Holding { party: party.clone(), amount: 9 }],
+        holders: vec![Holding { resource_user: resource_user.clone(), amount: 9 }],
         history: Some(History { interval_seconds: 5, used: vec![1, 9] }),
-        ..Incident::new(WallTime::new(1_700_000_000, 250_000_000), Cause::ShmFull, party, Source::Reading)
+        ..Incident::new(WallTime::new(1_700_000_000, 250_000_000), Cause::ShmFull, resource_user, Source::Reading)
     }
 }
 
 fn pids_in(folder: &Path) -> Vec<u32> {
-    files::load(folder, KEEP).incidents.iter().map(|incident| incident.party.pid().unwrap()).collect()
+    files::load(folder, KEEP).incidents.iter().map(|incident| incident.resource_user.pid().unwrap()).collect()
 }
 
 fn wait_until(condition: impl Fn() -> bool) {
@@ -109,7 +109,7 @@ fn a_flood_from_one_workload_is_counted_but_cannot_push_out_the_others() {
     let folder = tempfile::tempdir().unwrap();
     let (node, store) = (FakeNode::new(), Store::open(folder.path().into(), RETRY));
     let mut recorder = Recorder::new(store.clone());
-    let other = Incident { party: Party::default(), ..incident(0) };
+    let other = Incident { resource_user: ResourceUser::default(), ..incident(0) };
     recorder.record([other.clone()].into_iter().chain((1..=3000).map(incident)).collect(), &node.snapshot);
     assert_eq!((recorder.counts()[&Cause::ShmFull], store.all().len()), (3001, 501));
     assert_eq!(*store.all()[0], other);
@@ -121,7 +121,10 @@ fn others_learn_of_a_full_mount_but_not_through_whom() {
     let full = incident(1);
     assert_eq!(full.seen_by(0).as_ref(), Some(&full));
     assert_eq!(full.seen_by(1000).as_ref(), Some(&full));
-    assert_eq!(full.seen_by(1001), Some(Incident { party: Party::default(), holders: Vec::new(), ..full.clone() }));
+    assert_eq!(
+        full.seen_by(1001),
+        Some(Incident { resource_user: ResourceUser::default(), holders: Vec::new(), ..full.clone() })
+    );
     assert_eq!(Incident { mount: Some("job:/dev/shm".into()), ..full.clone() }.seen_by(1001), None);
     for (id, owner) in [("/mnt/a:/dev/shm", None), ("/dev/shm", Some(workload("job")))] {
         let mut incident = full.clone();

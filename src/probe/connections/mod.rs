@@ -15,7 +15,7 @@ use peers::Peers;
 use status::Status;
 
 use super::bpf::Iterators;
-use super::guard::Guard;
+use super::guard::TimeoutRunner;
 use super::proc::{self, ProcessFolder};
 use super::route::OpenTmpfs;
 use super::sys::{self, FileStatus};
@@ -50,7 +50,7 @@ pub fn read(
     requests: Vec<Request>,
     iterators: Option<Arc<Iterators>>,
     is_producer_name: &NameTest,
-    guard: &mut Guard<ProcessId>,
+    guard: &mut TimeoutRunner<ProcessId>,
 ) -> Vec<(ProcessId, Connections)> {
     let read_at = sys::now().uptime;
     // Servers first: a client that is alive after its own read was connected during theirs.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::listing::{self, ListingQuota};
 use crate::model::{BlindSpot, BlindSpots, Device, HashMap, Kind, Listing, Moment, Mount, Segment, Usage, WallTime};
-use crate::probe::guard::Guard;
+use crate::probe::guard::TimeoutRunner;
 use crate::probe::mounts::{BytesAndInodes, Mounts};
 use crate::probe::pacing::Demand;
 use crate::probe::{Options, sys};
@@ -22,7 +22,7 @@ const QUIET_AFTER: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Listings {
     by_device: HashMap<Device, LastListing>,
-    guard: Guard<Device>,
+    guard: TimeoutRunner<Device>,
 }
 
 struct LastListing {

@@ -26,7 +26,7 @@ use listings::{Files, Listings};
 use room::Room;
 
 use super::bpf::Iterators;
-use super::guard::Guard;
+use super::guard::TimeoutRunner;
 use super::mapping_counts::MappingCount;
 use super::processes::ProcessTable;
 use super::{Depth, Options, connections, lock, sys};
@@ -45,8 +45,8 @@ pub struct Inventories {
     pub listings: Listings,
     unexplained: UnexplainedBytes,
     internal: InternalDevices,
-    ipc_guard: Guard<u32>,
-    process_guard: Guard<ProcessId>,
+    ipc_guard: TimeoutRunner<u32>,
+    process_guard: TimeoutRunner<ProcessId>,
 }
 
 /// A round that has listed the mounts.
@@ -102,7 +102,7 @@ impl Inventories {
             libraries: options.libraries.clone(),
             most_held: options.max_files_per_user,
             segments: Room::new(room::most_segments(options.max_files_per_user), 0),
-            holdings: Room::new(room::MOST_HOLDINGS, 0),
+            holdings: Room::new(room::MAX_HOLDINGS, 0),
             described: Mutex::new(files.segments.iter().map(|segment| segment.id).collect()),
         };
         let mounts = (sysv_device.is_none() && !is_whole_node).then_some(mounts);
@@ -133,7 +133,7 @@ impl Inventories {
     ) -> Vec<MappingCount> {
         let due = {
             let mut holders = lock(holders);
-            draft.round.holdings.set(room::MOST_HOLDINGS, holders.count_holdings());
+            draft.round.holdings.set(room::MAX_HOLDINGS, holders.count_holdings());
             holders.due(processes, &plan, |process| draft.covers(process))
         };
         let (round, allowance) = (draft.round.clone(), plan.allowance);

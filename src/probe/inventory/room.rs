@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Together these keep the agent within its unit's MemoryMax.
-const MOST_SEGMENTS: usize = 400_000;
+const MAX_SEGMENTS: usize = 400_000;
 /// A holding is one process's hold on one segment.
-pub const MOST_HOLDINGS: usize = 4_000_000;
+pub const MAX_HOLDINGS: usize = 4_000_000;
 
 pub fn most_segments(max_files_per_user: usize) -> usize {
-    max_files_per_user.saturating_mul(2).max(MOST_SEGMENTS)
+    max_files_per_user.saturating_mul(2).max(MAX_SEGMENTS)
 }
 
 /// Places that many parties share. Each may have as many as it leaves, so a flood gets half of

@@ -12,7 +12,7 @@ use crate::probe::{proc, sys};
 /// Runs `work` in an IPC namespace, reached through a process that is in it.
 ///
 /// The calling thread stays there, and would keep a dead container's segments alive, so this is
-/// only for a thread that is about to end, such as a [`Guard`](crate::probe::guard::Guard)'s.
+/// only for a thread that is about to end, such as a [`TimeoutRunner`](crate::probe::guard::Guard)'s.
 pub fn in_ipc_namespace<T>(namespace: u32, member: Pid, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     if proc::namespace(CWD, c"/proc/thread-self/ns/ipc") != Some(namespace) {
         let link = sys::open_file(CWD, format!("/proc/{member}/ns/ipc"))?;

@@ -25,7 +25,7 @@ use crate::model::{Pid, ProcessId};
 /// Enough for an interpreter's long path and the module that it runs.
 const COMMAND_LINE_BYTES: usize = 1024;
 /// After this many closed descriptors in a row, any further ones are listed instead of tried.
-const LONGEST_GAP: u32 = 4;
+const MAX_GAP: u32 = 4;
 
 /// Visits the numbers in a freshly opened `fd` folder, and a few that are not there. `visit` says
 /// whether it found the descriptor open.
@@ -33,7 +33,7 @@ pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(u32, &CStr) -> b
     // The lowest free number is always the next to be used, so counting up finds nearly all of
     // them, and saves the listing's own lookup of each.
     let (mut number, mut misses, mut last_found) = (0, 0, 0);
-    while misses <= number / 16 && number <= last_found + LONGEST_GAP {
+    while misses <= number / 16 && number <= last_found + MAX_GAP {
         match visit(number, DecInt::new(number).as_c_str()) {
             true => last_found = number,
             false => misses += 1,

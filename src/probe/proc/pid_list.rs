@@ -10,8 +10,8 @@ use crate::model::Pid;
 use crate::probe::sys;
 
 /// A restored process chooses its own pid, and so starts without a trace in the latest one.
-const LONGEST_AGE: Duration = Duration::from_secs(10);
-const MOST_PIDS_TRIED: Pid = 1024;
+const MAX_AGE: Duration = Duration::from_secs(10);
+const MAX_PIDS_TRIED: Pid = 1024;
 
 /// Every process that /proc lists, in order of pid.
 pub fn pids() -> io::Result<Vec<Pid>> {
@@ -38,8 +38,8 @@ pub struct PidList {
 impl PidList {
     pub fn read(&mut self, now: Duration) -> io::Result<Vec<Pid>> {
         let latest = latest_pid();
-        let new = self.latest[0].zip(latest).filter(|&(old, new)| (old..old + MOST_PIDS_TRIED).contains(&new));
-        match new.filter(|_| now < self.listed_at + LONGEST_AGE) {
+        let new = self.latest[0].zip(latest).filter(|&(old, new)| (old..old + MAX_PIDS_TRIED).contains(&new));
+        match new.filter(|_| now < self.listed_at + MAX_AGE) {
             Some((old, new)) => {
                 // The id of a further thread has no process's clock.
                 self.pids.extend((old + 1..=new).filter(|&pid| sys::process_cpu(pid).is_some()));

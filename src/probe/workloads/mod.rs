@@ -15,7 +15,7 @@ use cgroups::{Cgroups, Hierarchy};
 use names::NameFiles;
 pub use owner::{Owner, is_container_id};
 
-use super::guard::{self, Guard};
+use super::guard::{self, TimeoutRunner};
 use super::processes::Processes;
 use super::route::root_path;
 use super::users::Users;
@@ -23,7 +23,7 @@ use super::{Depth, mount_table, sys, view};
 use crate::model::{HashMap, Node, Process, Uid, Workload, WorkloadId, WorkloadKind};
 
 /// A name that is missing is looked for again each time the wait doubles, up to this.
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const MAX_RETRY: Duration = Duration::from_secs(60);
 /// The CPU time that one refresh gives to the names of a user's rootless containers. The user
 /// chooses how many there are, and how large their files.
 const LOOKUPS_OF_ONE_USER: Duration = Duration::from_millis(50);
@@ -40,7 +40,7 @@ pub struct Workloads {
     oom_kills: Option<u64>,
     own_pid_namespace: Option<u32>,
     now: Duration,
-    guard: Guard<u64>,
+    guard: TimeoutRunner<u64>,
 }
 
 struct Named {
@@ -53,7 +53,7 @@ struct Named {
 
 /// Processes that agree in these are in the same workload.
 #[derive(PartialEq, Eq, Hash)]
-struct Seat(Arc<str>, Uid, Option<u32>);
+struct WorkloadKey(Arc<str>, Uid, Option<u32>);
 
 #[derive(Default)]
 pub struct Members {
@@ -80,7 +80,7 @@ impl Workloads {
             oom_kills: None,
             own_pid_namespace: view::own_pid_namespace(),
             now: Duration::ZERO,
-            guard: Guard::default(),
+            guard: TimeoutRunner::default(),
         }
     }
 
@@ -91,14 +91,14 @@ impl Workloads {
     /// Gives every process its workload, and reads each workload's memory.
     pub fn refresh(&mut self, processes: &mut Processes, node: &Node, depth: Depth) {
         self.now = sys::now().uptime;
-        self.names.retain(|_, named| self.now < named.used_at + LONGEST_RETRY);
+        self.names.retain(|_, named| self.now < named.used_at + MAX_RETRY);
         self.spent_on_lookups.clear();
         self.learn_slurm_jobs(processes);
 
-        let mut seats: HashMap<Seat, (Arc<WorkloadId>, Members)> = HashMap::default();
+        let mut seats: HashMap<WorkloadKey, (Arc<WorkloadId>, Members)> = HashMap::default();
         for tracked in processes.tracked.values_mut() {
             let process = &tracked.process;
-            let seat = Seat(process.cgroup.clone(), process.uid, process.pid_namespace);
+            let seat = WorkloadKey(process.cgroup.clone(), process.uid, process.pid_namespace);
             let (id, members) = seats.entry(seat).or_insert_with(|| self.identify(process));
             members.add(1, Some((process.uid == 0, process.id.start_ticks, process.uid)));
             if process.workload != *id {
@@ -187,7 +187,7 @@ impl Workloads {
         }
         let (mut id, complete) = self.look_up(owner);
         self.keep_apart(owner, &mut id);
-        let retry_at = (!complete).then(|| now + (now - first_tried).min(LONGEST_RETRY));
+        let retry_at = (!complete).then(|| now + (now - first_tried).min(MAX_RETRY));
         let id = Arc::new(id);
         self.names.insert(owner.clone(), Named { id: id.clone(), first_tried, retry_at, used_at: now });
         id

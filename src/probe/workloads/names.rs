@@ -11,8 +11,8 @@ use crate::model::{Uid, WorkloadId, WorkloadKind};
 use crate::probe::{route, sys};
 
 /// A rootless store belongs to its user, who can put anything there.
-const LARGEST_FILE: u64 = 8 << 20;
-const LONGEST_NAME: usize = 253;
+const MAX_FILE: u64 = 8 << 20;
+const MAX_NAME: usize = 253;
 
 #[derive(Clone)]
 pub struct NameFiles {
@@ -55,7 +55,7 @@ impl NameFiles {
         docker_roots
             .find_map(|root| self.docker_name(&root, id))
             .or_else(|| podman_stores.find_map(|store| self.podman_name(&store, id)))
-            .filter(|name| (1..=LONGEST_NAME).contains(&name.len()))
+            .filter(|name| (1..=MAX_NAME).contains(&name.len()))
     }
 
     fn docker_data_root(&self) -> Option<PathBuf> {
@@ -102,9 +102,9 @@ impl NameFiles {
         // Opening a FIFO or a device can block or act, so the type is checked on a mere handle.
         let handle = fs::File::from(route::reach(&self.root, path).ok()?);
         // So can reading a file of /proc, and those have no size.
-        handle.metadata().ok().filter(|file| file.is_file() && (1..=LARGEST_FILE).contains(&file.len()))?;
+        handle.metadata().ok().filter(|file| file.is_file() && (1..=MAX_FILE).contains(&file.len()))?;
         let file = fs::File::open(sys::path_of(&handle)).ok()?;
-        serde_json::from_reader(BufReader::new(file.take(LARGEST_FILE))).ok()
+        serde_json::from_reader(BufReader::new(file.take(MAX_FILE))).ok()
     }
 }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::inherited::Inherited;
 use super::sys;
-use crate::diagnosis::Ending;
+use crate::diagnosis::JobStatus;
 
 /// How the job's first process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,7 +43,7 @@ impl Exit {
     }
 }
 
-impl From<Exit> for Ending {
+impl From<Exit> for JobStatus {
     fn from(exit: Exit) -> Self {
         match exit {
             Exit::Code(code) => Self::Exited(code.into()),

@@ -63,7 +63,7 @@ pub enum Event {
     /// Some of the job's standard error still waits for its reader.
     StderrStalled,
     /// The job's first process has ended, and its last output is on its way.
-    Ending,
+    JobStatus,
     /// All that it wrote is in the taps, unless a reader has stalled.
     Ended(Exit),
 }

@@ -165,7 +165,7 @@ impl Supervisor {
     /// Sees the job's last output delivered, then lets the watcher report. Returns whether it did.
     pub fn finish(mut self, exit: Exit) -> bool {
         let ended_at = Instant::now();
-        self.tell_watcher(Event::Ending);
+        self.tell_watcher(Event::JobStatus);
         let timeout = if Pid::this().as_raw() == 1 { INIT_FLUSH_TIMEOUT } else { FLUSH_TIMEOUT };
         self.relay.flush(Flush { is_last: true, timeout });
         // A job that ends by itself would have waited for a slow reader, and one that is signalled would not.

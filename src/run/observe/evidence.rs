@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use super::sampler::Sampler;
-use crate::diagnosis::{Ending, Hit, Log, Measured, ShmFile, WatchedJob, machine};
+use crate::diagnosis::{Hit, JobStatus, Log, Measured, ShmFile, WatchedJob, machine};
 use crate::model::{Cause, Segment};
 use crate::{probe, text};
 
@@ -31,7 +31,7 @@ pub fn measure(
     log: &Log,
     named: &mut NamedFiles,
     new_files: &[Segment],
-    ending: Ending,
+    ending: JobStatus,
 ) -> Measured {
     let mut measured = machine::measure(log);
     named.note(&measured);
@@ -77,7 +77,7 @@ fn shm_file(file: &Segment) -> Option<ShmFile> {
 
 /// The kernel counts kills for a cgroup, which the job may share. They are taken as the job's only
 /// if something of the job is known to have been killed.
-fn add_oom_kills(sampler: &Sampler, log: &Log, ending: Ending, measured: &mut Measured) {
+fn add_oom_kills(sampler: &Sampler, log: &Log, ending: JobStatus, measured: &mut Measured) {
     let memory = &sampler.memory;
     let (kills, place) =
         memory.oom_kills().map_or((memory.node_oom_kills(), "on this node"), |kills| (kills, "in the job's cgroup"));

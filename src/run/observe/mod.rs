@@ -22,7 +22,7 @@ use sampler::{NEAR, Sampler};
 
 use super::launch::{Event, Progress, WatcherContext, wait_for};
 use super::{Peaks, Report, State};
-use crate::diagnosis::{self, Ending, Finding, Log, Measured, machine, sizing};
+use crate::diagnosis::{self, Finding, JobStatus, Log, Measured, machine, sizing};
 use crate::forecast::Forecast;
 use crate::model::{Cause, Resource, Segment};
 use crate::producers::Catalogue;
@@ -43,7 +43,7 @@ const WARNINGS: [(Resource, f64); 7] = [
     (Resource::SystemFds, 0.9),
 ];
 
-pub enum News<'a> {
+pub enum WatchEvent<'a> {
     Warning(&'a Finding),
     /// The job has printed an error and still runs.
     Error(&'a Report),
@@ -65,7 +65,7 @@ pub trait Client {
     /// False if the command only asks for the job to be run, so that measurements say nothing of it.
     fn job_is_here(&self) -> bool;
     /// Returns what to write to standard error.
-    fn tell(&self, news: News) -> Vec<u8>;
+    fn tell(&self, news: WatchEvent) -> Vec<u8>;
 }
 
 struct Watcher<'a> {
@@ -117,7 +117,7 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client)
         }
         wait_for(&sources, job_runs.then(|| watcher.timeout()));
         match context.link.receive(Duration::ZERO) {
-            Ok(Some(Event::Ending)) => {
+            Ok(Some(Event::JobStatus)) => {
                 job_runs = false;
                 watcher.sampler.gather_evidence();
             }
@@ -128,7 +128,7 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client)
             Ok(Some(Event::OutputSkipped)) => watcher.output.has_skipped = true,
             Ok(Some(Event::StderrStalled)) => watcher.output.stderr_is_stalled = true,
             Ok(Some(Event::StderrClosed)) => {
-                watcher.output.say(client.tell(News::StderrClosed));
+                watcher.output.say(client.tell(WatchEvent::StderrClosed));
                 super::launch::close([], &[2]);
             }
             Ok(_) if job_runs => watcher.step(),
@@ -187,7 +187,7 @@ impl Watcher<'_> {
                 continue;
             };
             self.sampler.gather_evidence();
-            let measured = self.measure(&Log::default(), &[], Ending::Running);
+            let measured = self.measure(&Log::default(), &[], JobStatus::Running);
             let mut finding = diagnosis::nearing(resource, &measured);
             if let Some((rate, usage)) = climb.steady_rate().zip(climb.peak) {
                 let exhaustion_seconds = usage.free() as f64 / rate;
@@ -200,7 +200,7 @@ impl Watcher<'_> {
             let log = self.output.log();
             self.react_to(&log);
             if self.diagnosis_due.is_none() && !self.told.contains(&finding.cause) {
-                self.output.say(self.client.tell(News::Warning(&finding)));
+                self.output.say(self.client.tell(WatchEvent::Warning(&finding)));
             }
             self.warnings.push((resource, finding));
         }
@@ -208,29 +208,29 @@ impl Watcher<'_> {
 
     fn speak_up(&mut self) {
         self.sampler.gather_evidence();
-        let report = self.report(Ending::Running);
+        let report = self.report(JobStatus::Running);
         if let Some(first) = report.diagnosis.findings.first().filter(|first| !self.told.contains(&first.cause)) {
             self.told.push(first.cause);
-            self.output.say(self.client.tell(News::Error(&report)));
+            self.output.say(self.client.tell(WatchEvent::Error(&report)));
         }
     }
 
-    fn conclude(&mut self, ending: Ending) {
+    fn conclude(&mut self, ending: JobStatus) {
         self.sampler.take_last_look();
         let report = self.report(ending);
         let just_told = self.output.bytes_since_speaking < SCREENFUL
             && report.diagnosis.findings.first().is_some_and(|first| self.told.last() == Some(&first.cause));
         let mid_line = self.output.mid_line();
-        self.output.say(self.client.tell(News::Ended { report: &report, just_told, mid_line }));
+        self.output.say(self.client.tell(WatchEvent::Ended { report: &report, just_told, mid_line }));
     }
 
-    fn measure(&mut self, log: &Log, new_files: &[Segment], ending: Ending) -> Measured {
+    fn measure(&mut self, log: &Log, new_files: &[Segment], ending: JobStatus) -> Measured {
         let mut measured = evidence::measure(&self.sampler, log, &mut self.named_files, new_files, ending);
         self.client.adjust(&mut measured);
         measured
     }
 
-    fn report(&mut self, ending: Ending) -> Report {
+    fn report(&mut self, ending: JobStatus) -> Report {
         let duration = probe::now().wall.since(self.sampler.started);
         self.output.catch_up();
         let log = self.output.log();
@@ -253,7 +253,7 @@ impl Watcher<'_> {
             report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
         }
         report.left_behind =
-            (ending != Ending::Running && self.job_is_here).then(|| leftovers::list(&self.sampler, new_files));
+            (ending != JobStatus::Running && self.job_is_here).then(|| leftovers::list(&self.sampler, new_files));
         report
     }
 }

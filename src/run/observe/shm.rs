@@ -12,7 +12,7 @@ use crate::model::{HashSet, Mount, Route};
 use crate::probe::route::OpenTmpfs;
 
 /// The least difference that is not put down to the census's own error.
-const LEAST_CORRECTION: u64 = 1 << 20;
+const MIN_CORRECTION: u64 = 1 << 20;
 /// Memory that a census cannot place may be on its way between processes, or being freed.
 const DOUBT_TIME: Duration = Duration::from_millis(200);
 
@@ -76,7 +76,7 @@ pub struct Share {
 impl Share {
     fn note_total(&mut self, used: u64) {
         self.highest_total = self.highest_total.max(used);
-        self.others_change |= used + LEAST_CORRECTION < self.others;
+        self.others_change |= used + MIN_CORRECTION < self.others;
     }
 
     /// The most that the job has had.
@@ -99,7 +99,7 @@ impl Share {
     /// gained since `peak_before` came during the census, and is left for the next.
     pub fn note_census(&mut self, own: u64, total: u64, peak_before: u64, now: Instant) {
         let own = own.min(total);
-        if (total - own).abs_diff(self.others) > own / 2 + LEAST_CORRECTION {
+        if (total - own).abs_diff(self.others) > own / 2 + MIN_CORRECTION {
             self.others_change |= now >= *self.doubted_since.get_or_insert(now) + DOUBT_TIME;
         } else {
             self.doubted_since = None;

@@ -8,7 +8,7 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::analysis::verdicts::scene::OTHER_DEVICE;
+use crate::analysis::verdicts::simulated_node::OTHER_DEVICE;
 use crate::model::{HashMap, Pid, Process};
 
 struct Message {
@@ -17,7 +17,7 @@ struct Message {
 }
 
 struct World {
-    scene: Scene,
+    node: SimulatedNode,
     random: Rng,
     /// Every process but the managers, with the managers that it is connected to.
     clients: std::collections::BTreeMap<Pid, Vec<Pid>>,
@@ -30,11 +30,11 @@ struct World {
 
 impl World {
     fn spawn(&mut self, command: &str, parent: &Process) -> Pid {
-        let pid = self.scene.start(command);
+        let pid = self.node.start(command);
         let in_container = parent.pid_namespace.filter(|&namespace| namespace != 1);
         let own_pid =
             in_container.map_or(pid, |one| *self.last_own_pid.entry(one).and_modify(|last| *last += 1).or_insert(1));
-        let child = self.scene.process(pid);
+        let child = self.node.process(pid);
         *child = Process { id: child.id, command: command.into(), parent: parent.id.pid, own_pid, ..parent.clone() };
         pid
     }
@@ -56,22 +56,22 @@ impl World {
     fn connect(&mut self, client: Pid, manager: Pid) {
         if !self.clients[&client].contains(&manager) {
             self.clients.get_mut(&client).unwrap().push(manager);
-            self.scene.connect(client, manager);
+            self.node.connect(client, manager);
         }
-        self.scene.wake(manager);
+        self.node.wake(manager);
     }
 
     fn lives(&self, pid: Pid) -> bool {
-        self.scene.processes.contains_key(&pid)
+        self.node.processes.contains_key(&pid)
     }
 
     fn create(&mut self, creator: Pid) -> Option<u64> {
-        let process = self.scene.process(creator).clone();
+        let process = self.node.process(creator).clone();
         let manager = self.clients[&creator].last().copied().unwrap_or_else(|| self.spawn(MANAGER, &process));
         self.lives(manager).then_some(())?;
         self.connect(creator, manager);
         self.serial += 1;
-        let inode = self.scene.create(creator, &format!("torch_{}_{}", process.own_pid, self.serial)).inode;
+        let inode = self.node.create(creator, &format!("torch_{}_{}", process.own_pid, self.serial)).inode;
         self.manager_of.insert(inode, manager);
         Some(inode)
     }
@@ -93,39 +93,39 @@ impl World {
     }
 
     fn fork(&mut self, parent: Pid) -> Pid {
-        let process = self.scene.process(parent).clone();
+        let process = self.node.process(parent).clone();
         let child = self.spawn("python", &process);
         self.clients.insert(child, Vec::new());
         for manager in self.clients[&parent].clone() {
             self.clients.get_mut(&child).unwrap().push(manager);
             if self.lives(manager) {
-                self.scene.connect(child, manager);
+                self.node.connect(child, manager);
             }
         }
-        let inherited = self.scene.files.iter_mut().filter(|file| file.holders.contains(&parent));
+        let inherited = self.node.files.iter_mut().filter(|file| file.holders.contains(&parent));
         inherited.for_each(|file| file.holders.push(child));
         child
     }
 
     fn exit(&mut self, pid: Pid) {
         self.clients.remove(&pid);
-        self.scene.exit(pid);
+        self.node.exit(pid);
     }
 
     /// With its managers, as a cgroup is killed.
     fn kill_job_of(&mut self, member: Pid) {
-        let workload = self.scene.process(member).workload.clone();
-        let members = self.scene.processes.values().filter(|process| process.workload == workload);
+        let workload = self.node.process(member).workload.clone();
+        let members = self.node.processes.values().filter(|process| process.workload == workload);
         members.map(|process| process.id.pid).collect::<Vec<_>>().into_iter().for_each(|pid| self.exit(pid));
     }
 
-    fn file(&mut self, inode: u64) -> &mut scene::File {
-        self.scene.files.iter_mut().find(|file| file.inode == inode).unwrap()
+    fn file(&mut self, inode: u64) -> &mut simulated_node::File {
+        self.node.files.iter_mut().find(|file| file.inode == inode).unwrap()
     }
 
     fn can_open(&self, pid: Pid, inode: u64) -> bool {
-        let file = self.scene.files.iter().find(|file| file.inode == inode);
-        let process = self.scene.processes.get(&pid);
+        let file = self.node.files.iter().find(|file| file.inode == inode);
+        let process = self.node.processes.get(&pid);
         file.zip(process)
             .is_some_and(|(file, one)| one.shm == ShmMount::On(file.device) && [0, file.facts.uid].contains(&one.uid))
     }
@@ -150,7 +150,7 @@ impl World {
         match self.random.u8(..20) {
             0..3 => drop(self.create(actor)),
             3..6 => {
-                let held = self.scene.files.iter().find(|file| file.holders.contains(&actor)).map(|file| file.inode);
+                let held = self.node.files.iter().find(|file| file.holders.contains(&actor)).map(|file| file.inode);
                 held.into_iter().for_each(|inode| self.send(actor, inode));
             }
             6..9 => self.receive(actor),
@@ -165,17 +165,17 @@ impl World {
                     .for_each(|one| one.receiver = worker);
                 self.receive(worker);
                 if self.random.u8(..3) == 0 {
-                    self.scene.process(worker).uid = 2000;
+                    self.node.process(worker).uid = 2000;
                 }
                 self.create(worker).into_iter().for_each(|inode| self.send(worker, inode));
                 self.exit(worker);
             }
-            12 => self.scene.process(actor).uid = self.random.choice([1000, 2000]).unwrap(),
-            13 => self.scene.process(actor).shm = ShmMount::On(self.random.choice([DEVICE, OTHER_DEVICE]).unwrap()),
+            12 => self.node.process(actor).uid = self.random.choice([1000, 2000]).unwrap(),
+            13 => self.node.process(actor).shm = ShmMount::On(self.random.choice([DEVICE, OTHER_DEVICE]).unwrap()),
             14 => self.exit(actor),
             15 => self.kill_job_of(actor),
             _ => {
-                self.scene.pass(self.random.u64(1..6));
+                self.node.pass(self.random.u64(1..6));
                 return true;
             }
         }
@@ -185,14 +185,14 @@ impl World {
     /// Removes the orphans. Returns how many there were, or the name of one that was still needed.
     fn collect(&mut self) -> Result<usize, String> {
         let orphans: Vec<_> =
-            self.scene.analyse().ledger.verdicts.orphans.iter().map(|orphan| orphan.object.id.inode).collect();
+            self.node.analyse().inventory.verdicts.orphans.iter().map(|orphan| orphan.object.id.inode).collect();
         for &inode in &orphans {
             let is_queued = self.queued.iter().any(|message| message.inode == inode && self.is_deliverable(message));
             if is_queued || !self.file(inode).holders.is_empty() {
                 return Err(self.file(inode).name.clone());
             }
         }
-        self.scene.files.retain(|file| !orphans.contains(&file.inode));
+        self.node.files.retain(|file| !orphans.contains(&file.inode));
         Ok(orphans.len())
     }
 }
@@ -207,29 +207,29 @@ struct Tally {
 fn live_through(seed: u64, tally: &mut Tally) -> Result<(), String> {
     // An agent scans often. A command looks now and then, and remembers nothing.
     let is_agent = !seed.is_multiple_of(4);
-    let (scene, random) = (if is_agent { agent() } else { Scene::new() }, Rng::with_seed(seed));
+    let (node, random) = (if is_agent { agent() } else { SimulatedNode::new() }, Rng::with_seed(seed));
     let (clients, manager_of, queued, last_own_pid, serial) = Default::default();
-    let mut world = World { scene, random, clients, manager_of, queued, last_own_pid, serial };
+    let mut world = World { node, random, clients, manager_of, queued, last_own_pid, serial };
     for _ in 0..120 {
         let is_sure_to_scan = world.act();
         if is_agent && world.random.u8(..60) == 0 {
-            world.scene.step_clock(world.random.i64(-5000..5000));
+            world.node.step_clock(world.random.i64(-5000..5000));
         } else if !is_agent {
-            world.scene.forget();
+            world.node.forget();
         }
         if (is_agent && is_sure_to_scan) || world.random.u8(..4) == 0 {
             let removed = world.collect()?;
-            let has_manager = world.scene.processes.len() > world.clients.len();
+            let has_manager = world.node.processes.len() > world.clients.len();
             tally.removed_beside_managers += if has_manager { removed } else { 0 };
             tally.kept_while_queued += world.queued.iter().filter(|message| world.is_deliverable(message)).count();
             tally.with_several_managers += world.clients.values().filter(|managers| managers.len() > 1).count();
         }
     }
-    while let Some(&pid) = world.scene.processes.keys().next() {
+    while let Some(&pid) = world.node.processes.keys().next() {
         world.kill_job_of(pid);
     }
     world.collect()?;
-    assert!(world.scene.files.is_empty(), "seed {seed}: garbage is left");
+    assert!(world.node.files.is_empty(), "seed {seed}: garbage is left");
     Ok(())
 }
 

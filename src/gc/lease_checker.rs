@@ -8,9 +8,9 @@ use super::plan::in_turns;
 use super::proof::{self, answer_for};
 use super::sysv;
 use super::target::{Contents, Target};
-use crate::analysis::verdicts::{Candidate, Examined, KernelAnswer};
+use crate::analysis::verdicts::{Candidate, KernelAnswer, LeaseResult};
 use crate::model::{Device, HashMap, Mount, SegmentId, Snapshot, WallTime};
-use crate::probe::guard::Guard;
+use crate::probe::guard::TimeoutRunner;
 use crate::probe::route::OpenTmpfs;
 
 /// An orphan in a dry run lies there for weeks, and need not be opened at every inventory.
@@ -18,20 +18,20 @@ const SETTLED_ANSWERS_KEPT_FOR: Duration = Duration::from_secs(300);
 const OTHER_ANSWERS_KEPT_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Examiner {
+pub struct LeaseChecker {
     /// By object and newest timestamp, with the uptime at which each expires.
-    answers: HashMap<(SegmentId, WallTime), (Examined, Duration)>,
-    guard: Guard<Device>,
+    answers: HashMap<(SegmentId, WallTime), (LeaseResult, Duration)>,
+    guard: TimeoutRunner<Device>,
 }
 
-impl Examiner {
+impl LeaseChecker {
     /// Has the kernel asked again about everything that may now be an orphan.
     pub fn forget(&mut self) {
         self.answers.retain(|_, (examined, _)| examined.answer == KernelAnswer::ForeignContent);
     }
 
     /// Asks about at most `max_leases` of the candidates; the rest keep their last answer, if any.
-    pub fn examine(&mut self, snapshot: &Snapshot, candidates: &[Candidate], max_leases: usize) -> Vec<Examined> {
+    pub fn examine(&mut self, snapshot: &Snapshot, candidates: &[Candidate], max_leases: usize) -> Vec<LeaseResult> {
         let now = snapshot.time.uptime;
         let key = |candidate: &Candidate| (candidate.object.id, candidate.object.facts.touched);
         let mut earlier = std::mem::take(&mut self.answers);
@@ -76,12 +76,12 @@ pub fn open_root(mount: Option<&Mount>) -> Result<OwnedFd, KernelAnswer> {
         .map_err(|error| answer_for(&error))
 }
 
-fn ask(root: &Result<OwnedFd, KernelAnswer>, target: &Target) -> Examined {
+fn ask(root: &Result<OwnedFd, KernelAnswer>, target: &Target) -> LeaseResult {
     let mut accessed = None;
     let proved = match (&target.contents, root) {
         (&Contents::Sysv(member), _) => sysv::prove(&target.entry, member),
         (_, Ok(root)) => proof::prove(root, target, &mut accessed).map(drop),
         (_, Err(answer)) => Err(*answer),
     };
-    Examined { answer: proved.err().unwrap_or(KernelAnswer::Unheld), accessed }
+    LeaseResult { answer: proved.err().unwrap_or(KernelAnswer::Unheld), accessed }
 }

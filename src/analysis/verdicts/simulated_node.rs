@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{History, KernelAnswer, Verdict};
+use super::{KernelAnswer, ObjectHistory, Verdict};
 use crate::analysis::policy::Policy;
-use crate::analysis::{Analysis, Analyst};
+use crate::analysis::{Analyser, Analysis};
 use crate::config::Config;
 use crate::model::*;
 use crate::producers::{PYTHON_LIBRARIES, TORCH_LIBRARY};
@@ -25,7 +25,7 @@ pub struct File {
     pub hidden_holder: bool,
 }
 
-pub struct Scene {
+pub struct SimulatedNode {
     pub time: Moment,
     pub view: View,
     pub mount: Mount,
@@ -33,7 +33,7 @@ pub struct Scene {
     pub processes: BTreeMap<Pid, Process>,
     pub without_torch: Vec<Pid>,
     pub connections: BTreeMap<Pid, Connections>,
-    pub analyst: Analyst,
+    pub analyser: Analyser,
     /// Of every process as it was last seen.
     seen_connections: HashMap<ProcessId, Connections>,
     exited: Vec<Exit>,
@@ -43,13 +43,13 @@ pub struct Scene {
     last_number: u32,
 }
 
-impl Scene {
+impl SimulatedNode {
     /// As a command sees it, with a minimum age of zero.
     pub fn new() -> Self {
-        Self::with("[gc]\nmin_age = 0", History::default())
+        Self::with("[gc]\nmin_age = 0", ObjectHistory::default())
     }
 
-    pub fn with(config: &str, history: History) -> Self {
+    pub fn with(config: &str, history: ObjectHistory) -> Self {
         let config = Config::parse(config).unwrap();
         let time = Moment { wall: WallTime::new(1_700_000_000, 0), uptime: Duration::from_secs(100_000) };
         Self {
@@ -61,7 +61,7 @@ impl Scene {
             without_torch: Vec::new(),
             connections: BTreeMap::new(),
             seen_connections: HashMap::default(),
-            analyst: Analyst {
+            analyser: Analyser {
                 catalogue: config.catalogue().into(),
                 policy: Policy::new(&config.gc).into(),
                 history: history.into(),
@@ -84,7 +84,7 @@ impl Scene {
 
     /// Makes the next analysis a fresh command's.
     pub fn forget(&mut self) {
-        self.analyst.history = Arc::default();
+        self.analyser.history = Arc::default();
         self.seen_connections.clear();
         self.connections.values_mut().for_each(|connections| connections.idle_since = None);
         self.exited.clear();
@@ -183,7 +183,7 @@ impl Scene {
             let read = Connections { read_at: now, true_at: now, uids, shm: process.shm, ..connections.clone() };
             self.seen_connections.insert(process.id, read);
         }
-        let bits = |libraries: &[&str]| self.analyst.catalogue.library_bits(libraries).unwrap();
+        let bits = |libraries: &[&str]| self.analyser.catalogue.library_bits(libraries).unwrap();
         let (python, torch) = (bits(PYTHON_LIBRARIES), bits(&[TORCH_LIBRARY]));
         let holder = |process: &Process| Holder {
             id: process.id,
@@ -227,7 +227,7 @@ impl Scene {
             view: self.view.clone(),
             ..Snapshot::default()
         };
-        self.analyst.analyse(snapshot, |_, candidates| {
+        self.analyser.analyse(snapshot, |_, candidates| {
             let hidden = |inode| self.files.iter().any(|file| file.inode == inode && file.hidden_holder);
             let answer = |inode| if hidden(inode) { KernelAnswer::Held } else { KernelAnswer::Unheld };
             candidates.iter().map(|candidate| answer(candidate.object.id.inode).into()).collect()

@@ -3,13 +3,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Party;
+use crate::model::ResourceUser;
 use crate::model::{Resource, Scope, Usage, WorkloadId};
 use crate::text;
 
 /// Where one limit stands and where it is heading.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Outlook {
+pub struct LimitStatus {
     pub resource: Resource,
     #[serde(with = "ScopeFields")]
     pub scope: Scope,
@@ -19,13 +19,14 @@ pub struct Outlook {
     /// Only for what is growing.
     pub forecast: Option<Forecast>,
     /// Who is growing or, without a forecast, who uses most of a limit whose peak is over a half.
-    pub culprit: Option<Party>,
+    pub culprit: Option<ResourceUser>,
 }
 
-impl Outlook {
+impl LimitStatus {
     /// Sorts what is forecast first, soonest first, and then the rest, fullest first.
     pub fn by_urgency(&self, other: &Self) -> std::cmp::Ordering {
-        let left = |outlook: &Self| outlook.forecast.map_or(f64::INFINITY, |forecast| forecast.exhaustion_seconds);
+        let left =
+            |limit_status: &Self| limit_status.forecast.map_or(f64::INFINITY, |forecast| forecast.exhaustion_seconds);
         left(self).total_cmp(&left(other)).then(other.usage.ratio().total_cmp(&self.usage.ratio()))
     }
 }

@@ -9,15 +9,17 @@ use crate::model::Snapshot;
 use crate::text;
 
 #[derive(Serialize)]
-pub struct OutOfSight {
+pub struct BlindSpotEntry {
     reason: &'static str,
     count: u64,
     description: String,
 }
 
-pub fn blind_spots(snapshot: &Snapshot) -> Vec<OutOfSight> {
+pub fn blind_spots(snapshot: &Snapshot) -> Vec<BlindSpotEntry> {
     let spots = snapshot.blind_spots.iter();
-    spots.map(|(spot, count)| OutOfSight { reason: spot.as_str(), count, description: spot.describe(count) }).collect()
+    spots
+        .map(|(spot, count)| BlindSpotEntry { reason: spot.as_str(), count, description: spot.describe(count) })
+        .collect()
 }
 
 pub fn write(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {

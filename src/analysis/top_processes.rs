@@ -18,7 +18,7 @@ const ONE_ADMISSION_EVERY: Duration = Duration::from_secs(60);
 const SHORT_LIFE: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
-pub struct Spotlight {
+pub struct TopProcesses {
     chosen: HashMap<ProcessId, Arc<Process>>,
     /// For each family with a chosen member that died young: its longest such life, and when.
     short_lived: HashMap<Family, (Duration, Duration)>,
@@ -53,7 +53,7 @@ impl Claim {
     }
 }
 
-impl Spotlight {
+impl TopProcesses {
     /// At most `places` processes, in order of pid.
     pub fn update(&mut self, analysis: &Analysis, places: usize) -> Vec<ProcessId> {
         let (snapshot, now) = (&analysis.snapshot, analysis.snapshot.time.uptime);
@@ -124,31 +124,32 @@ impl Spotlight {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::verdicts::scene::Scene;
+    use crate::analysis::verdicts::simulated_node::SimulatedNode;
     use crate::model::HashSet;
 
     /// A job whose `workers` hold more than it does and are replaced every 30 seconds. With
     /// `disguised`, no two workers look related.
     fn pids_shown_in_an_hour(workers: usize, disguised: bool) -> usize {
-        let (mut scene, mut spotlight, mut shown) = (Scene::new(), Spotlight::default(), HashSet::default());
-        let job = scene.start("python");
-        scene.create(job, "model");
+        let (mut node, mut top_processes, mut shown) =
+            (SimulatedNode::new(), TopProcesses::default(), HashSet::default());
+        let job = node.start("python");
+        node.create(job, "model");
         for epoch in 0..120 {
             let start = |worker| {
-                let pid = scene.start(&if disguised { format!("w{epoch}-{worker}") } else { "worker".into() });
-                scene.create(pid, &format!("batch-{worker}-a"));
-                scene.create(pid, &format!("batch-{worker}-b"));
+                let pid = node.start(&if disguised { format!("w{epoch}-{worker}") } else { "worker".into() });
+                node.create(pid, &format!("batch-{worker}-a"));
+                node.create(pid, &format!("batch-{worker}-b"));
                 pid
             };
             let pids: Vec<_> = (0..workers).map(start).collect();
             for _ in 0..3 {
-                scene.pass(10);
-                shown.extend(spotlight.update(&scene.analyse(), 20));
+                node.pass(10);
+                shown.extend(top_processes.update(&node.analyse(), 20));
             }
-            pids.into_iter().for_each(|pid| scene.exit(pid));
-            scene.files.truncate(1);
+            pids.into_iter().for_each(|pid| node.exit(pid));
+            node.files.truncate(1);
         }
-        assert!(spotlight.chosen.keys().any(|id| id.pid == job), "the job itself lost its place");
+        assert!(top_processes.chosen.keys().any(|id| id.pid == job), "the job itself lost its place");
         shown.len()
     }
 
@@ -164,11 +165,11 @@ mod tests {
 
     #[test]
     fn a_process_near_its_limit_displaces_the_largest() {
-        let (mut scene, mut spotlight) = (Scene::new(), Spotlight::default());
-        let (large, leaking) = (scene.start("large"), scene.start("leaking"));
-        scene.create(large, "model");
-        assert_eq!(spotlight.update(&scene.analyse(), 1)[0].pid, large);
-        (scene.process(leaking).open_fds, scene.process(leaking).open_fds_limit) = (Some(900), Some(1024));
-        assert_eq!(spotlight.update(&scene.analyse(), 1)[0].pid, leaking);
+        let (mut node, mut top_processes) = (SimulatedNode::new(), TopProcesses::default());
+        let (large, leaking) = (node.start("large"), node.start("leaking"));
+        node.create(large, "model");
+        assert_eq!(top_processes.update(&node.analyse(), 1)[0].pid, large);
+        (node.process(leaking).open_fds, node.process(leaking).open_fds_limit) = (Some(900), Some(1024));
+        assert_eq!(top_processes.update(&node.analyse(), 1)[0].pid, leaking);
     }
 }

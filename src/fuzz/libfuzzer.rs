@@ -1,4 +1,4 @@
-//! Hands a property to the libFuzzer that `tests/fuzz` links in.
+//! Hands a property to the libFuzzer that `tests/tools/fuzz` links in.
 
 use std::cell::Cell;
 use std::ffi::{CString, c_char, c_int};

@@ -1,7 +1,7 @@
 //! Properties that the project's own parsers keep for any input.
 //!
 //! Each test named `fuzz_…` hands its property to [`check`]. That tries seeded mutations of a few
-//! samples, or under `tests/fuzz`, whatever libFuzzer's coverage leads to.
+//! samples, or under `tests/tools/fuzz`, whatever libFuzzer's coverage leads to.
 
 #[cfg(fuzzing)]
 mod libfuzzer;

@@ -24,7 +24,7 @@ fn source_of(variable: &Value) -> Option<(String, &str)> {
 fn metrics_of_rules() -> BTreeSet<String> {
     let rules = read("config/alerts.yml") + &read("config/recording.yml");
     let metrics = selectors(&rules).into_iter().map(|(metric, _)| metric);
-    // That one needs TLS, and tests/tls checks it.
+    // That one needs TLS, and tests/http checks it.
     metrics.filter(|metric| !metric.contains("certificate_expiry")).map(|metric| format!("count({metric})")).collect()
 }
 

@@ -6,8 +6,8 @@ use crate::guest::Guest;
 
 /// Runs a program of this suite in a guest, and returns the report that it prints last.
 pub fn report_of(guest: Guest, program: &str) -> Value {
-    let guest = guest.copy("tests/forecast/programs", "/guest/programs").option("--timeout", "1800");
-    let output = guest.run(format!("tests/forecast/programs/{program}"));
+    let guest = guest.copy("tests/programs", "/guest/programs").option("--timeout", "1800");
+    let output = guest.run(format!("tests/programs/{program}"));
     serde_json::from_str(output.lines().last().unwrap()).unwrap()
 }
 

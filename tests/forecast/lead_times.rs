@@ -95,7 +95,7 @@ fn beside_the_guest_pytorch_that_keeps_its_batches_is_named_a_minute_before_it_f
     sandbox::run(|| {
         let _agent = Agent::start("");
         let mut script = Command::new(tools::PYTHON);
-        script.arg("-B").arg(format!("{REPOSITORY}/tests/forecast/programs/sandbox_leaks.py"));
+        script.arg("-B").arg(format!("{REPOSITORY}/tests/programs/sandbox_leaks.py"));
         script.arg(format!("{REPOSITORY}/config")).arg(torch).current_dir(scratch("")).stderr(Stdio::inherit());
         let report: Value = serde_json::from_str(&stdout_of(&mut script)).unwrap();
         println!("{}", report["jobs"]);

@@ -1,4 +1,4 @@
-//! Forecasts and incidents, from the kernel through the agent to Alertmanager.
+//! Forecasts, and OOM kills in the same guest, from the kernel through the agent to Alertmanager.
 
 #[path = "../support/guest.rs"]
 mod guest;
@@ -6,9 +6,5 @@ mod guest;
 mod support;
 
 mod agent;
-mod incidents;
 mod kills;
 mod lead_times;
-mod lowered_limits;
-mod socket;
-mod state;

@@ -8,6 +8,7 @@ pub mod product;
 pub mod prometheus;
 pub mod sandbox;
 pub mod shm;
+pub mod tmux;
 pub mod tools;
 
 pub use agent::{Agent, Scrape};

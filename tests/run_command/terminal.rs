@@ -1,7 +1,7 @@
 //! A job under `run` in a real terminal.
 
+use crate::support::tmux::Terminal;
 use crate::support::{sandbox, scratch, tools};
-use crate::tmux::Terminal;
 
 /// Starts `shmwarden run -- WRAPPER python job.py` at a shell's prompt, and checks after `test` that the
 /// terminal's modes are as they were.

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::incidents::{FILL_DESCRIPTORS, list, stop, wait_for_incidents};
+use crate::limit_hits::{FILL_DESCRIPTORS, list, stop, wait_for_incidents};
 use crate::support::product::BINARY;
 use crate::support::{Agent, Job, eventually, json, mount_tmpfs, sandbox, scratch, sh, shmwarden, stdout_of, tools};
 

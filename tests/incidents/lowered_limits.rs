@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::incidents::{list, stop, wait_for_incidents};
+use crate::limit_hits::{list, stop, wait_for_incidents};
 use crate::support::{Agent, Job, entries, entry, json, mount_tmpfs, sandbox, shmwarden, stdout_of};
 
 /// `limit` may use `count`, the number of open descriptors.

@@ -1,4 +1,4 @@
-//! `run` and `top`.
+//! `shmwarden run`.
 
 #[path = "../support/guest.rs"]
 mod guest;
@@ -18,8 +18,6 @@ mod readers;
 mod signals;
 mod streams;
 mod terminal;
-mod tmux;
-mod top;
 mod watching;
 
 use std::process::{Command, ExitStatus};

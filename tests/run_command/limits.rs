@@ -54,7 +54,7 @@ fn a_cgroup_with_room_for_few_processes_gets_none_of_runs() {
 #[test]
 #[ignore = "boots a guest"]
 fn in_a_guest_a_job_that_uses_its_whole_pids_max_passes() {
-    let printed = Guest::with_shmwarden().run("tests/watch/limits_guest.sh");
+    let printed = Guest::with_shmwarden().run("tests/run_command/limits_guest.sh");
     assert_eq!(printed.matches("passed").count(), 4, "{printed}");
     assert_eq!(printed.matches("the job runs unwatched").count(), 3, "{printed}");
     assert_eq!(printed.matches("the job succeeded").count(), 1, "{printed}");

@@ -1,9 +1,12 @@
 //! `top` in a real terminal.
 
+#[path = "../support/mod.rs"]
+mod support;
+
 use std::process::Command;
 
+use crate::support::tmux::Terminal;
 use crate::support::{Agent, Job, eventually, sandbox, sh, shmwarden, tools};
-use crate::tmux::Terminal;
 
 /// Runs `test` beside two processes that hold segments, then checks that the shell has its terminal
 /// back as it was.

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use crate::support::tools::PYTHON;
-use crate::support::{eventually, scratch, stdout_of};
+use super::tools::PYTHON;
+use super::{eventually, scratch, stdout_of};
 
 pub struct Terminal;
 
@@ -12,7 +12,7 @@ impl Terminal {
     pub fn open() -> Self {
         let bin = scratch("bin");
         std::fs::create_dir(&bin).unwrap();
-        std::os::unix::fs::symlink(crate::BINARY, bin.join("shmwarden")).unwrap();
+        std::os::unix::fs::symlink(super::product::BINARY, bin.join("shmwarden")).unwrap();
         std::os::unix::fs::symlink(PYTHON, bin.join("python")).unwrap();
         let shell = format!("exec env PS1='$ ' HISTFILE= PATH={}:/usr/bin:/bin bash --norc", bin.display());
         let terminal = Self;

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::incidents::{FILL_DESCRIPTORS, list, wait_for_incidents};
+use crate::limit_hits::{FILL_DESCRIPTORS, list, wait_for_incidents};
 use crate::state::{old_record, write_state};
 use crate::support::agent::EAGER;
 use crate::support::product::{as_user, shmwarden_as};

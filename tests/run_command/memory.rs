@@ -7,7 +7,7 @@ use crate::guest::Guest;
 #[test]
 #[ignore = "boots a guest"]
 fn in_a_guest_an_oom_kill_is_told_from_any_other_kill() {
-    let printed = Guest::with_shmwarden().run("tests/watch/memory_guest.sh");
+    let printed = Guest::with_shmwarden().run("tests/run_command/memory_guest.sh");
     println!("{printed}");
     let reports: Vec<Value> = printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let [filled, killed] = &reports[..] else { panic!("two reports were expected") };

@@ -4,6 +4,7 @@ mod agent;
 mod blind_spot;
 mod cause;
 mod connections;
+mod host;
 mod limit;
 mod memory;
 mod mount;
@@ -12,12 +13,15 @@ mod resource_user;
 mod segment;
 mod snapshot;
 mod time;
+mod token_bucket;
 mod workload;
 
 pub use agent::{AgentStatus, GcStage, ScanCost};
 pub use blind_spot::{BlindSpot, BlindSpots};
 pub use cause::{Cause, LimitHit};
 pub use connections::{Connections, Descriptors, Termination};
+#[allow(unused_imports)]
+pub use host::*;
 pub use limit::{Limit, Resource, Scope, Usage};
 pub use memory::{CgroupMemory, Node};
 pub use mount::{Device, Mount, MountOrigin, MountSplit, Route};
@@ -26,6 +30,8 @@ pub use resource_user::ResourceUser;
 pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
 pub use snapshot::{Exit, Folder, Inventory, Listing, ProbeInUse, ProbeKind, SET_ASIDE_PREFIX, Snapshot, View};
 pub use time::{Moment, WallTime};
+#[allow(unused_imports)]
+pub use token_bucket::*;
 pub use workload::{Workload, WorkloadId, WorkloadKind};
 
 // Seeded per process, since users choose many of the keys.

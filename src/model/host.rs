@@ -1,0 +1,1 @@
+//! The settings and limits of the place where a job would run.

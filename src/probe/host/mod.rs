@@ -1,0 +1,1 @@
+//! Reads the settings and limits of the place where a job would run.

@@ -1,0 +1,1 @@
+//! A log of JSON lines that rotates by size.

@@ -6,6 +6,7 @@
 mod bpf;
 mod connections;
 pub mod guard;
+pub mod host;
 mod inventory;
 mod limit_hits;
 mod lock_pacing;

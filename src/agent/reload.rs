@@ -93,7 +93,7 @@ impl Reloader {
                 if config != *earlier {
                     shared.set_config(config);
                 }
-                tracing::info!("reloaded the config {}; gc.mode is {}", self.source.path.display(), mode.as_str());
+                tracing::info!("reloaded the config {}; gc.mode is {mode}", self.source.path.display());
             }
             Err(error) => tracing::error!("keeping the previous config: {error}"),
         }

@@ -133,7 +133,7 @@ fn first_inventory(snapshot: &Snapshot, config: &Config) -> String {
         text::counted(snapshot.processes.len() as u64, "process"),
         snapshot.probe.kind.as_str(),
         snapshot.probe.reason,
-        config.gc.mode.as_str(),
+        config.gc.mode,
     )
 }
 

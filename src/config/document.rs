@@ -1,4 +1,4 @@
-//! A config's TOML, parsed within limits and with its keys in lower case. Strings stay as written.
+//! Parses a config's TOML within limits, and converts its keys to lower case. Strings are not changed.
 
 use std::collections::BTreeMap;
 
@@ -8,9 +8,9 @@ use toml_parser::lexer::TokenKind;
 
 use crate::text;
 
-/// A config needs four. The toml crate allows 80, each with 80 dotted keys, which can overflow the stack.
+/// A config needs four levels. The toml crate allows 80, each with 80 dotted keys, which can overflow the stack.
 const MAX_NESTING: usize = 8;
-/// Each value may cost a lookup of a user, or the compiling of a pattern.
+/// Each value may need a user lookup, or a pattern to be compiled.
 const MAX_VALUES: u64 = 20_000;
 
 pub struct SyntaxError {
@@ -49,7 +49,7 @@ fn describe(error: &toml::de::Error, text: &str) -> SyntaxError {
     let offset = text.floor_char_boundary(error.span().map_or(0, |span| span.start));
     let line_start = text[..offset].rfind('\n').map_or(0, |end| end + 1);
     let line = text[line_start..].lines().next().unwrap_or_default();
-    let cause = text::paste_fault(line).unwrap_or_else(|| error.message().into());
+    let cause = text::paste_error(line).unwrap_or_else(|| error.message().into());
     SyntaxError { offset, message: format!("{cause}, in: {:.80}", line.trim()) }
 }
 
@@ -81,7 +81,7 @@ fn can_merge(values: &[Spanned<DeValue>]) -> bool {
     values.iter().all(is_table) || values.iter().all(|value| value.get_ref().get(0).is_some_and(is_table))
 }
 
-/// Takes one value, or several that [`can_merge`].
+/// `values` is one value, or several that pass [`can_merge`].
 fn merged(values: Vec<Spanned<DeValue<'_>>>) -> Result<Spanned<DeValue<'_>>, SyntaxError> {
     let (span, is_table) = (values[0].span(), values[0].get_ref().is_table());
     let (mut entries, mut items) = (Vec::new(), Vec::new());

@@ -1,5 +1,9 @@
-//! The settings, and their defaults. `config/config.toml` documents each.
+//! The config's keys and their defaults.
+//!
+//! A new key needs a field here, a line in `config/config.toml` and a row in `docs/config.md`. Tests compare the
+//! three.
 
+mod custom_producer;
 mod document;
 mod file;
 mod overlap;
@@ -7,17 +11,21 @@ mod protect;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod validate;
 mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use file::ConfigSource;
-pub use rules::{Action, AddedProducer, Rule};
 use serde::{Deserialize, Serialize};
-pub use values::{DurationValue, Glob, ListenAddress, Ratio, Size, User};
+use serde_with::SerializeDisplay;
+use strum::{Display, VariantArray};
 
 use crate::producers::Catalogue;
+pub use custom_producer::CustomProducer;
+pub use file::ConfigSource;
+pub use rules::{Action, Rule};
+pub use values::{DurationValue, Glob, ListenAddress, Ratio, Size, User};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -27,7 +35,7 @@ pub struct Config {
     pub metrics: Metrics,
     pub gc: Gc,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub producers: Vec<AddedProducer>,
+    pub producers: Vec<CustomProducer>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -80,7 +88,8 @@ impl Default for Metrics {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, VariantArray, SerializeDisplay)]
+#[strum(serialize_all = "kebab-case")]
 pub enum GcMode {
     Off,
     #[default]
@@ -88,11 +97,10 @@ pub enum GcMode {
     Enforce,
 }
 
-values::keywords!(GcMode { Off = "off", DryRun = "dry-run", Enforce = "enforce" });
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Gc {
+    #[serde(deserialize_with = "values::keyword")]
     pub mode: GcMode,
     pub min_age: DurationValue,
     #[serde(deserialize_with = "values::not_zero")]
@@ -100,7 +108,7 @@ pub struct Gc {
     pub assume_full_view: bool,
     pub pressure: Ratio,
     pub pressure_min_age: DurationValue,
-    /// Zero is no limit.
+    /// Zero means no limit.
     #[serde(deserialize_with = "values::count")]
     pub max_objects_per_pass: usize,
     pub max_bytes_per_pass: Size,
@@ -128,7 +136,8 @@ impl Default for Gc {
 }
 
 impl Config {
+    /// The built-in producers, followed by the config's own.
     pub fn catalogue(&self) -> Catalogue {
-        Catalogue::new(self.producers.iter().map(AddedProducer::to_producer))
+        Catalogue::new(self.producers.iter().map(CustomProducer::to_producer))
     }
 }

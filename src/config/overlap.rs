@@ -1,4 +1,6 @@
-//! Says whether a shell pattern and a regular expression have a match in common.
+//! Finds out whether any text matches both a shell pattern and a regular expression.
+//!
+//! It runs the shell pattern through the expression's automaton, and tracks every state that can be reached.
 
 use std::cell::LazyCell;
 
@@ -10,22 +12,24 @@ use regex_automata::{Anchored, MatchKind};
 use super::Glob;
 use crate::model::HashSet;
 
-/// What compiling counts as, and the memory that one expression may take.
+/// Compiling an expression is charged as this many steps of the caller's budget.
 const STEPS_TO_COMPILE: usize = 20_000;
+/// The memory for one expression. A config may have a thousand.
 const MAX_AUTOMATON_BYTES: usize = 64 << 10;
 
-/// The texts that a regular expression matches as a whole.
-pub struct Language {
+/// A regular expression that must match a whole text.
+pub struct RegexMatcher {
     regex: String,
+    /// Compiled on first use. `Some(None)` if that failed.
     automaton: Option<Option<Box<(DFA, Cache)>>>,
 }
 
-impl Language {
+impl RegexMatcher {
     pub fn new(regex: &str) -> Self {
         Self { regex: format!("(?:{regex})$"), automaton: None }
     }
 
-    /// Errs toward yes, as it does once `steps_left` is 0.
+    /// Returns true when in doubt, including once `steps_left` is 0.
     pub fn overlaps(&mut self, glob: &Glob, steps_left: &mut usize) -> bool {
         self.search(glob.as_str(), steps_left).unwrap_or(true)
     }
@@ -37,7 +41,7 @@ impl Language {
         };
         spend(if self.automaton.is_none() { STEPS_TO_COMPILE } else { 1 })?;
         let (dfa, cache) = &mut **self.automaton.get_or_insert_with(|| compile(&self.regex)).as_mut()?;
-        // One byte stands for all that the expression treats alike.
+        // One byte from each class of bytes that the expression treats alike.
         let any_byte =
             LazyCell::new(|| Vec::from_iter(dfa.byte_classes().representatives(..).filter_map(|unit| unit.as_u8())));
         let mut states =
@@ -76,7 +80,7 @@ impl Language {
 }
 
 fn compile(regex: &str) -> Option<Box<(DFA, Cache)>> {
-    // Clearing the cache would void the states in hand, so a full one is an error.
+    // Clearing the cache would invalidate the tracked states, so a full cache is an error.
     let config =
         DFA::config().match_kind(MatchKind::All).cache_capacity(MAX_AUTOMATON_BYTES).minimum_cache_clear_count(Some(0));
     let dfa =

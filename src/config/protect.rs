@@ -1,69 +1,77 @@
-//! Finds protect rules that can never match. Whoever wrote one believes that their data is safe.
+//! Finds protect rules that can never match. Such a rule is dangerous, because its author believes the data is
+//! safe.
 
-use super::overlap::Language;
+use super::overlap::RegexMatcher;
 use super::values::AnyOf;
 use super::{Action, Config, Glob, Rule};
 use crate::producers::{Collected, Producer};
 
-/// About a fifth of a second's worth. A config that needs more is told that it was not fully checked.
+/// About 0.2 s of work. A config that needs more gets a warning that it was not fully checked.
 const MAX_STEPS: usize = 20_000_000;
-/// A workload's /dev/shm or a pod's volume, with the device if two would be equal.
+/// Matches the id of a workload's /dev/shm or of a pod's volume. `@DEVICE` is appended where two ids would be
+/// equal.
 const WORKLOAD_MOUNT_IDS: &str = r"[\w/][^:]*:(/dev/shm|[a-z0-9-]+)(@\d+:\d+)?";
 /// System V segments are named after their keys.
 const SYSV_NAMES: &str = "SYSV[0-9a-f]{8}";
 
-/// A pattern that is a mistake whatever the node has: its key, and why.
-pub fn fault(rule: &Rule) -> Option<(&'static str, String)> {
-    let patterns = [("name", &rule.name), ("mount", &rule.mount), ("workload", &rule.workload)];
-    patterns.into_iter().flat_map(|(key, list)| list.0.iter().map(move |one| (key, one.as_str()))).find_map(
-        |(key, text)| {
-            // A unit's name may have `\x2d`, and `[^a]` is a class.
-            let outside_classes = text.replace("[^", "[").replace(r"\x", "");
-            let why = match key {
-                _ if outside_classes.contains(['^', '$', '\\', '|', '{'])
-                    || text.contains("]+")
-                    || text.contains(".+") =>
-                {
-                    "it is not a regular expression, but a shell pattern with *, ? and [a-z]. For several, give a list"
-                }
-                _ if text.trim() != text => "it begins or ends with a space",
-                "name" if text.contains('/') => {
-                    "a name is that of one entry at the mount's root, such as \"torch_*\", with no folder"
-                }
-                "mount" if text.ends_with('/') || text.ends_with("/dev/shm/*") || text.contains("//") => {
-                    "a mount's id, as `shmwarden status` shows it, ends with the mount's own name, as in \"/dev/shm\""
-                }
-                "mount" if !text.contains(['/', ':', '*', '?', '[']) => {
-                    "a mount's id, as `shmwarden status` shows it, is such as \"/dev/shm\" or \"web:/dev/shm\""
-                }
-                _ => return None,
-            };
-            Some((key, format!("\"{text}\" would protect nothing: {why}")))
-        },
-    )
+/// Refuses a pattern that is a mistake on any node. The error is the pattern's key and a message.
+pub fn check_patterns(rule: &Rule) -> Result<(), (&'static str, String)> {
+    for (key, patterns) in [("name", &rule.name), ("mount", &rule.mount), ("workload", &rule.workload)] {
+        for pattern in &patterns.0 {
+            if let Some(mistake) = pattern_mistake(key, pattern.as_str()) {
+                return Err((key, format!("\"{pattern}\" would protect nothing: {mistake}")));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn pattern_mistake(key: &str, pattern: &str) -> Option<&'static str> {
+    // Neither `\x2d`, as in a unit's name, nor the class `[^a]` suggests a regular expression.
+    let has_regex_syntax = pattern.replace("[^", "[").replace(r"\x", "").contains(['^', '$', '\\', '|', '{']);
+    Some(match key {
+        _ if has_regex_syntax || pattern.contains("]+") || pattern.contains(".+") => {
+            "write a shell pattern with *, ? and [a-z], not a regular expression. For several patterns, give a list"
+        }
+        _ if pattern.trim() != pattern => "the pattern begins or ends with a space",
+        "name" if pattern.contains('/') => {
+            "give the name of an entry at the mount's root, such as \"torch_*\", not a path"
+        }
+        "mount" if pattern.ends_with('/') || pattern.ends_with("/dev/shm/*") || pattern.contains("//") => {
+            "a mount's id ends with the mount's own name, as in \"/dev/shm\". `shmwarden status` shows the ids"
+        }
+        "mount" if !pattern.contains(['/', ':', '*', '?', '[']) => {
+            "a mount's id looks like \"/dev/shm\" or \"web:/dev/shm\". `shmwarden status` shows the ids"
+        }
+        _ => return None,
+    })
 }
 
 impl Config {
-    /// Rules that are well formed, and still protect nothing under this config.
+    /// Warnings about protect rules that are valid, but protect nothing under this config.
     pub fn protect_warnings(&self) -> Vec<String> {
         let (rules, catalogue) = (&self.gc.rules, self.catalogue());
         let producers = catalogue.iter().filter(|producer| producer.collected != Collected::Never);
-        let names_of = |one: &Producer| Language::new(if one.pattern.is_empty() { SYSV_NAMES } else { &one.pattern });
+        let names_of = |producer: &Producer| {
+            RegexMatcher::new(if producer.pattern.is_empty() { SYSV_NAMES } else { &producer.pattern })
+        };
         let mut producers: Vec<_> = producers.map(|producer| (producer, names_of(producer))).collect();
-        let mut mount_ids = Language::new(WORKLOAD_MOUNT_IDS);
+        let mut mount_ids = RegexMatcher::new(WORKLOAD_MOUNT_IDS);
         let (mut warnings, mut steps_left) = (Vec::new(), MAX_STEPS);
         for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| rule.action == Action::Protect) {
             let mut warn = |why: String| warnings.push(format!("rule {} protects nothing{why}", index + 1));
-            let mut matched: Vec<_> = producers.iter_mut().filter(|(producer, _)| names(rule, producer)).collect();
+            let mut matched: Vec<_> =
+                producers.iter_mut().filter(|(producer, _)| allows_producer(rule, producer)).collect();
             for name in &rule.name.0 {
                 if !matched.iter_mut().any(|(_, names)| names.overlaps(name, &mut steps_left)) {
                     warn(format!(
-                        " by the name \"{name}\": nothing that is ever collected has such a name. It is a shell pattern for the whole name"
+                        " by the name \"{name}\": no collected object has such a name. The shell pattern must match the whole name"
                     ));
                 }
             }
             matched.retain_mut(|(_, names)| rule.name.allows(|name| names.overlaps(name, &mut steps_left)));
-            if let Some(earlier) = collected_first(rule, &rules[..index], matched.iter().map(|one| one.0)) {
+            if let Some(earlier) = shadowing_rule(rule, &rules[..index], matched.iter().map(|(producer, _)| *producer))
+            {
                 warn(format!(
                     ": rule {} comes first and collects the same objects. Put the protect rule above it",
                     earlier + 1
@@ -72,10 +80,12 @@ impl Config {
             let host_mounts =
                 || self.scan.extra_mounts.iter().map(|path| path.to_string_lossy()).chain(["/dev/shm".into()]);
             for id in rule.mount.0.iter().filter(|id| !host_mounts().any(|path| id.matches(&path))) {
-                // A cgroup's path can be a workload's name, but nobody means that.
+                // A workload can be named by its cgroup's path, but a path here almost always means a mount point.
                 let is_path = id.as_str().starts_with('/') && !id.as_str().contains([':', '@']);
                 if is_path || !(id.as_str().contains('@') || mount_ids.overlaps(id, &mut steps_left)) {
-                    warn(format!(" in the mount \"{id}\": no mount can have that id; `shmwarden status` shows theirs"));
+                    warn(format!(
+                        " in the mount \"{id}\": no mount can have that id; `shmwarden status` shows the ids"
+                    ));
                 }
             }
             for workload in &rule.workload.0 {
@@ -88,7 +98,7 @@ impl Config {
             }
             if steps_left == 0 {
                 warnings.push(format!(
-                    "there are too many patterns to check that those from rule {} on can match",
+                    "there are too many patterns; rule {} and later rules were not fully checked",
                     index + 1
                 ));
                 break;
@@ -98,16 +108,19 @@ impl Config {
     }
 }
 
-fn names(rule: &Rule, producer: &Producer) -> bool {
+fn allows_producer(rule: &Rule, producer: &Producer) -> bool {
     rule.producer.allows(|name| name.eq_ignore_ascii_case(&producer.name))
 }
 
-/// The first of the `earlier` rules, if between them they collect all that `rule` could keep of these producers.
-fn collected_first<'a>(rule: &Rule, earlier: &[Rule], producers: impl Iterator<Item = &'a Producer>) -> Option<usize> {
+/// If the `earlier` rules together collect everything that `rule` could protect of these producers, returns the
+/// index of the first of them.
+fn shadowing_rule<'a>(rule: &Rule, earlier: &[Rule], producers: impl Iterator<Item = &'a Producer>) -> Option<usize> {
     let is_wider = |(_, other): &(usize, &Rule)| {
         other.action == Action::Collect
             && other.pressure.map_or(0.0, |from| from.0) <= rule.pressure.map_or(0.0, |from| from.0)
-            && includes(&other.user, &rule.user, |wide, one| wide == one || (wide.uid.is_some() && wide.uid == one.uid))
+            && includes(&other.user, &rule.user, |wide, value| {
+                wide == value || (wide.uid.is_some() && wide.uid == value.uid)
+            })
             && globs_include(&other.mount, &rule.mount)
             && globs_include(&other.workload, &rule.workload)
     };
@@ -116,7 +129,7 @@ fn collected_first<'a>(rule: &Rule, earlier: &[Rule], producers: impl Iterator<I
     let mut first = None::<usize>;
     for producer in producers {
         let is_opted_in = |other: &Rule| producer.collected == Collected::ByDefault || !other.producer.is_empty();
-        let has_all_its_names = |other: &Rule| {
+        let covers_all_names = |other: &Rule| {
             other
                 .name
                 .0
@@ -124,8 +137,9 @@ fn collected_first<'a>(rule: &Rule, earlier: &[Rule], producers: impl Iterator<I
                 .filter_map(|name| name.as_str().strip_suffix('*'))
                 .any(|start| producer.always_starts_with(start))
         };
-        let mut collecting = wider.iter().filter(|(_, other, _)| names(other, producer) && is_opted_in(other));
-        match collecting.find(|(_, other, has_the_names)| *has_the_names || has_all_its_names(other)) {
+        let mut collecting =
+            wider.iter().filter(|(_, other, _)| allows_producer(other, producer) && is_opted_in(other));
+        match collecting.find(|(_, other, covers_protected_names)| *covers_protected_names || covers_all_names(other)) {
             Some(&(index, ..)) => first = Some(first.map_or(index, |first| first.min(index))),
             None if producer.collected == Collected::ByDefault || !rule.producer.is_empty() => return None,
             None => {}
@@ -134,12 +148,14 @@ fn collected_first<'a>(rule: &Rule, earlier: &[Rule], producers: impl Iterator<I
     first
 }
 
+/// Whether `wide` allows everything that `narrow` allows.
 fn includes<T>(wide: &AnyOf<T>, narrow: &AnyOf<T>, includes: impl Fn(&T, &T) -> bool) -> bool {
-    wide.is_empty() || (!narrow.is_empty() && narrow.0.iter().all(|one| wide.0.iter().any(|wide| includes(wide, one))))
+    wide.is_empty()
+        || (!narrow.is_empty() && narrow.0.iter().all(|value| wide.0.iter().any(|wide| includes(wide, value))))
 }
 
 fn globs_include(wide: &AnyOf<Glob>, narrow: &AnyOf<Glob>) -> bool {
-    wide.0.iter().any(Glob::matches_everything) || includes(wide, narrow, |wide, one| wide.matches(one.as_str()))
+    wide.0.iter().any(Glob::matches_everything) || includes(wide, narrow, |wide, value| wide.matches(value.as_str()))
 }
 
 #[cfg(test)]
@@ -150,7 +166,7 @@ mod tests {
         let earlier =
             if before.is_empty() { String::new() } else { format!("[[gc.rules]]\naction = 'collect'\n{before}\n") };
         let config = Config::parse(&format!("{earlier}[[gc.rules]]\naction = 'protect'\n{conditions}"));
-        config.map(|config| config.protect_warnings()).map_err(|fault| fault.to_string())
+        config.map(|config| config.protect_warnings()).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -172,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rule_that_matches_nothing_collected_is_warned_of() {
+    fn a_rule_that_matches_nothing_collected_gets_a_warning() {
         for (before, conditions) in [
             ("", "name = 'torch_.*'"),
             ("", "name = 'torch_'"),
@@ -197,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_dead_rule_is_found_behind_hundreds_of_live_ones() {
+    fn a_useless_rule_is_found_after_hundreds_of_working_ones() {
         let rule = |name: &str| format!("[[gc.rules]]\naction = 'protect'\nname = '{name}'\n");
         let live: String = (0..300).map(|number| rule(&format!("*_{number}_*"))).collect();
         let warnings = Config::parse(&(live + &rule("torch_.*"))).unwrap().protect_warnings();
@@ -205,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rule_that_can_match_is_accepted_in_silence() {
+    fn a_rule_that_can_match_gets_no_warning() {
         for (before, conditions) in [
             ("", "name = ['torch_*', 'sem.*', '*_12_?', 'nccl-[a-k]*', 'SYSV*', 'psm_0123abcd']"),
             ("", "mount = ['/dev/shm', 'web:*', 'vision/*', '*']"),

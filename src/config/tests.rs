@@ -1,3 +1,5 @@
+//! Tests of parsing, of error messages, and that the example and the docs list every key.
+
 use super::*;
 
 const EXAMPLE: &str = include_str!("../../config/config.toml");
@@ -25,7 +27,7 @@ fn keys(table: &toml::Table, prefix: &str) -> Vec<String> {
 }
 
 #[test]
-fn the_example_spells_out_exactly_the_defaults() {
+fn the_example_lists_exactly_the_defaults() {
     assert_eq!(Config::parse(EXAMPLE).unwrap(), Config::default());
     assert_eq!(keys(&EXAMPLE.parse().unwrap(), ""), keys(&toml::Table::try_from(Config::default()).unwrap(), ""));
 }
@@ -52,11 +54,11 @@ fn the_settings_in_effect_read_back_the_same() {
 }
 
 #[test]
-fn a_config_reads_as_its_author_meant() {
-    let meant =
+fn letter_case_and_other_spellings_give_the_same_config() {
+    let expected =
         Config::parse("[gc]\nmode = \"dry-run\"\nmin_age = \"90m\"\nassume_full_view = true\npressure = 0.8").unwrap();
     let written = "[GC]\nMode = 'DRY_RUN'\nmin_age = '1h 30m'\n\"Assume_Full_View\" = true # ‘yes’\npressure = '80%'";
-    assert_eq!(Config::parse(written).unwrap(), meant);
+    assert_eq!(Config::parse(written).unwrap(), expected);
 }
 
 #[test]
@@ -79,7 +81,7 @@ fn tables_that_differ_only_in_letter_case_are_one_and_rules_keep_their_order() {
 }
 
 #[test]
-fn what_a_word_processor_put_in_is_refused_with_its_line() {
+fn pasted_characters_are_refused_with_their_line() {
     for (text, expected) in [
         ("[gc]\n\nmode = “off”", "3: the line has curly quotes; use straight ones, in: mode = “off”"),
         ("[gc]\nmode = 'off’\nmin_age = '1m'", "2: the line has curly quotes"),
@@ -111,13 +113,16 @@ fn a_config_past_a_limit_is_refused_in_a_short_message() {
 }
 
 #[test]
-fn a_fault_names_its_line_its_key_and_what_was_expected() {
+fn an_error_names_the_line_the_key_and_what_was_expected() {
     for (text, expected) in [
         ("\n[gc]\nmin-age = '1m'", "3: gc.min-age: unknown key; did you mean \"min_age\"?"),
         ("[zzz]", "1: zzz: unknown key; expected one of web, scan, metrics, gc,"),
         ("[gc]\nmode = 'on'", "2: gc.mode: expected one of \"off\", \"dry-run\", \"enforce\", not \"on\""),
         ("[gc]\nmin_age = 10", "2: gc.min_age: 10 has no unit"),
-        ("[gc]\nmin_age = true", "2: gc.min_age: invalid type: boolean `true`, expected a duration"),
+        ("[gc]\nmin_age = true", "2: gc.min_age: expected a duration such as 30s"),
+        ("[gc]\nmode = false", "2: gc.mode: expected one of \"off\","),
+        ("[gc]\nmax_bytes_per_pass = ['1G']", "2: gc.max_bytes_per_pass: expected a size"),
+        ("[[gc.rules]]\naction = 'protect'\nname = true", "3: gc.rules[0].name: expected a string or a list"),
         ("[gc]\npressure = 80", "2: gc.pressure: expected a ratio from 0 to 1, or a percentage"),
         ("[gc]\ninterval = 0", "2: gc.interval: expected more than zero"),
         ("[web]\nlisten_address = 10746", "2: web.listen_address: expected an address such as"),
@@ -125,7 +130,10 @@ fn a_fault_names_its_line_its_key_and_what_was_expected() {
         ("[metrics]\nmax_mounts = -1", "2: metrics.max_mounts: expected a whole number"),
         ("[[gc.rules]]\nuser = 'a'", "1: gc.rules[0]: missing key `action`"),
         ("[[gc.rules]]\naction = 'collect'\nuser = []", "3: gc.rules[0].user: an empty list"),
-        ("[[gc.rules]]\naction = 'protect'\nmin_age = '1d'", "3: gc.rules[0].min_age: a protect rule keeps for ever"),
+        (
+            "[[gc.rules]]\naction = 'protect'\nmin_age = '1d'",
+            "3: gc.rules[0].min_age: a protect rule keeps objects for ever",
+        ),
         (
             "[[gc.rules]]\naction = 'protect'\nproducer = 'troch'",
             "3: gc.rules[0].producer: there is no producer \"troch\"; did you mean \"torch\"?",
@@ -172,7 +180,7 @@ fn patterns_that_would_cost_too_much_are_refused_and_one_large_one_is_not() {
         (rule(&"'a',".repeat(1001)), "at most 1000 names"),
         (rule(&format!("'{}'", "*a".repeat(9))), "8 stars"),
     ] {
-        assert!(Config::parse(&config).is_err_and(|fault| fault.to_string().contains(cause)), "{cause}");
+        assert!(Config::parse(&config).is_err_and(|error| error.to_string().contains(cause)), "{cause}");
     }
     assert!(Config::parse(&producers(1, r"(?u)feeder_\w{8}")).is_ok());
 }

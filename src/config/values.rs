@@ -1,114 +1,58 @@
-//! The kinds of value in a config. Each accepts the ways people write it, and says what it expected.
+//! The types of value in a config. Each accepts the usual spellings, and its error says what was expected.
 
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use serde::de::{Deserializer, Error, SeqAccess, Visitor};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::de::{Deserializer, Error};
+use serde::{Deserialize, Serialize};
+use serde_with::SerializeDisplay;
+use strum::VariantArray;
+use toml::Value;
 
 use crate::model::{Uid, WorkloadId};
 use crate::text;
 
-/// A string or a number, as text: quotes around a figure, or their lack, change nothing.
-pub fn scalar<'de, D: Deserializer<'de>>(deserializer: D, expected: &'static str) -> Result<String, D::Error> {
-    let mut values = deserializer.deserialize_any(Scalars { expected, list: false })?;
-    Ok(values.pop().unwrap_or_default())
-}
-
-struct Scalars {
-    expected: &'static str,
-    list: bool,
-}
-
-impl<'de> Visitor<'de> for Scalars {
-    type Value = Vec<String>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.expected)
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
-        Ok(vec![text.into()])
-    }
-
-    fn visit_i64<E>(self, number: i64) -> Result<Self::Value, E> {
-        Ok(vec![number.to_string()])
-    }
-
-    fn visit_f64<E>(self, number: f64) -> Result<Self::Value, E> {
-        Ok(vec![number.to_string()])
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-        #[derive(Deserialize)]
-        struct Item(#[serde(deserialize_with = "item")] String);
-        fn item<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-            scalar(deserializer, "a string")
-        }
-        if !self.list {
-            return Err(Error::invalid_type(serde::de::Unexpected::Seq, &self));
-        }
-        std::iter::from_fn(|| list.next_element().transpose()).map(|item| item.map(|Item(text)| text)).collect()
-    }
-}
-
-/// Gives a type with `FromStr` and `Display` its place in a config.
-macro_rules! as_text {
-    ($type:ty, $expected:expr) => {
-        impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                $crate::config::values::scalar(deserializer, $expected)?.parse().map_err(serde::de::Error::custom)
-            }
-        }
-
-        impl serde::Serialize for $type {
-            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
-            }
-        }
-    };
-}
-
-/// An enum written as a word, in any letter case and with any separator.
-macro_rules! keywords {
-    ($type:ident { $($variant:ident = $word:literal),+ }) => {
-        impl std::str::FromStr for $type {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
-                $crate::config::values::keyword(text, &[$(($word, Self::$variant)),+])
-            }
-        }
-
-        impl $type {
-            pub fn as_str(self) -> &'static str {
-                match self { $(Self::$variant => $word),+ }
-            }
-        }
-
-        impl std::fmt::Display for $type {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str(self.as_str())
-            }
-        }
-
-        $crate::config::values::as_text!($type, concat!("one of" $(, " \"", $word, "\"")+));
-    };
-}
-
-pub(super) use {as_text, keywords};
-
-pub fn keyword<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let letters = |word: &str| word.to_lowercase().replace(['-', '_', ' '], "");
-    choices.iter().find(|(word, _)| letters(word) == letters(text)).map(|&(_, value)| value).ok_or_else(|| {
-        let words: Vec<_> = choices.iter().map(|(word, _)| format!("\"{word}\"")).collect();
-        format!("expected one of {}, not \"{text}\"", words.join(", "))
+/// Reads any value as text, so that a number means the same with and without quotes.
+fn as_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Ok(match Value::deserialize(deserializer)? {
+        Value::String(text) => text,
+        // TOML's own format would turn `1e3` into `1000.0`, which is not a count.
+        Value::Float(number) => number.to_string(),
+        other => other.to_string(),
     })
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Reads a list of strings and numbers. A single value counts as a list of one.
+fn as_texts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let items = match Value::deserialize(deserializer)? {
+        Value::Array(items) => items,
+        single => vec![single],
+    };
+    let to_text = |item| match item {
+        Value::String(text) => Ok(text),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Float(number) => Ok(number.to_string()),
+        other => Err(Error::custom(format!("expected a string or a list of strings, not {other}"))),
+    };
+    items.into_iter().map(to_text).collect()
+}
+
+/// Like `serde_with::DeserializeFromStr`, which would refuse the number in `min_age = 0`.
+macro_rules! deserialize_from_text {
+    ($($type:ty),+) => {$(
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                as_text(deserializer)?.parse().map_err(Error::custom)
+            }
+        }
+    )+};
+}
+
+deserialize_from_text!(DurationValue, Size, Ratio, ListenAddress, Permissions);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay)]
 pub struct DurationValue(pub Duration);
 
 impl FromStr for DurationValue {
@@ -125,9 +69,7 @@ impl fmt::Display for DurationValue {
     }
 }
 
-as_text!(DurationValue, "a duration such as \"10m\"");
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay)]
 pub struct Size(pub u64);
 
 impl FromStr for Size {
@@ -138,7 +80,7 @@ impl FromStr for Size {
     }
 }
 
-/// Exact, so that it reads back the same.
+/// Prints the exact size, so that the text parses to the same value.
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = if self.0 == 0 { 0 } else { (self.0.trailing_zeros() / 10).min(4) };
@@ -146,25 +88,45 @@ impl fmt::Display for Size {
     }
 }
 
-as_text!(Size, "a size such as \"64MiB\"");
-
-/// From 0 to 1, written so or as a percentage.
+/// A number from 0 to 1, written as `0.8` or `"80%"`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Ratio(pub f64);
 
-impl<'de> Deserialize<'de> for Ratio {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const EXPECTED: &str = "a ratio from 0 to 1, or a percentage such as \"80%\"";
-        let text = scalar(deserializer, EXPECTED)?;
-        let (number, whole) = text.trim().strip_suffix('%').map_or((&*text, 1.0), |number| (number, 100.0));
-        let ratio =
-            number.trim().parse::<f64>().ok().map(|number| number / whole).filter(|ratio| (0.0..=1.0).contains(ratio));
-        ratio.map(Self).ok_or_else(|| Error::custom(format!("expected {EXPECTED}, not {text}")))
+impl FromStr for Ratio {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (number, scale) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+        match number.trim().parse::<f64>().map(|number| number / scale) {
+            Ok(ratio @ 0.0..=1.0) => Ok(Self(ratio)),
+            _ => Err(format!("expected a ratio from 0 to 1, or a percentage such as \"80%\", not {text}")),
+        }
+    }
+}
+
+/// A file's permission bits, written in octal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay)]
+pub struct Permissions(pub u16);
+
+impl FromStr for Permissions {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match u16::from_str_radix(text.trim().trim_start_matches("0o"), 8) {
+            Ok(mode @ 0o600..=0o777) => Ok(Self(mode)),
+            _ => Err(format!("expected permissions in quotes, from \"0600\" to \"0777\", not {text}")),
+        }
+    }
+}
+
+impl fmt::Display for Permissions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04o}", self.0)
     }
 }
 
 /// `HOST:PORT`, or `:PORT` for every address.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay)]
 pub struct ListenAddress {
     pub host: String,
     pub port: u16,
@@ -198,14 +160,12 @@ impl fmt::Display for ListenAddress {
     }
 }
 
-as_text!(ListenAddress, "an address such as \"127.0.0.1:10746\"");
-
-/// No name is longer, and matching slows with each star.
+/// A longer pattern exceeds any real name, and each star slows matching.
 const MAX_GLOB_BYTES: usize = 512;
 const MAX_STARS: usize = 8;
 
 /// A shell pattern that must match the whole text.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay)]
 pub struct Glob(glob::Pattern);
 
 impl Glob {
@@ -213,12 +173,12 @@ impl Glob {
         self.0.as_str()
     }
 
-    /// A name such as LSF's `42[2]` also matches itself.
+    /// A pattern also matches its own text, for names such as LSF's `42[2]`.
     pub fn matches(&self, text: &str) -> bool {
         self.0.as_str() == text || self.0.matches(text)
     }
 
-    /// By its name, or by its pod, container or job alone.
+    /// Matches the workload's name, or its pod, container or job number alone.
     pub fn matches_workload(&self, id: &WorkloadId) -> bool {
         [&id.name, &id.pod, &id.container, &id.hpc_job].iter().any(|part| !part.is_empty() && self.matches(part))
     }
@@ -238,7 +198,9 @@ impl FromStr for Glob {
         if text.len() > MAX_GLOB_BYTES || text.matches('*').count() > MAX_STARS {
             return Err(format!("expected a pattern of at most {MAX_GLOB_BYTES} bytes and {MAX_STARS} stars"));
         }
-        glob::Pattern::new(text).map(Self).map_err(|error| format!("\"{text}\" is no shell pattern: {}", error.msg))
+        glob::Pattern::new(text)
+            .map(Self)
+            .map_err(|error| format!("\"{text}\" is not a valid shell pattern: {}", error.msg))
     }
 }
 
@@ -248,13 +210,11 @@ impl fmt::Display for Glob {
     }
 }
 
-as_text!(Glob, "a name or a pattern such as \"torch_*\"");
-
 /// A user, by name or number.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay)]
 pub struct User {
     written: String,
-    /// `None` for a name that this machine did not know when it was read.
+    /// `None` if the name did not exist on this machine when the config was read.
     pub uid: Option<Uid>,
 }
 
@@ -263,9 +223,9 @@ impl User {
         Self { written: uid.to_string(), uid: Some(uid) }
     }
 
-    /// `None` when neither side could be translated.
+    /// Compares by uid, or else by name. `None` if this user has no uid and the other has no name.
     pub fn is(&self, uid: Uid, name: Option<&str>) -> Option<bool> {
-        self.uid.map(|own| own == uid).or_else(|| Some(name? == self.written))
+        self.uid.map(|known| known == uid).or_else(|| Some(name? == self.written))
     }
 }
 
@@ -287,10 +247,8 @@ impl fmt::Display for User {
     }
 }
 
-as_text!(User, "a user's name or number");
-
-/// A rule's condition: one value or a list, of which any may match. Left out, it allows everything.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A condition of a rule: a list of values, of which any may match. An omitted condition allows everything.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct AnyOf<T>(pub Vec<T>);
 
 impl<T> Default for AnyOf<T> {
@@ -308,7 +266,7 @@ impl<T> AnyOf<T> {
         self.is_empty() || self.0.iter().any(matches)
     }
 
-    /// For a test that may not know.
+    /// Like [`Self::allows`], for a test whose result may be unknown (`None`).
     pub fn may_allow(&self, matches: impl Fn(&T) -> Option<bool>) -> Option<bool> {
         let allowed = self.allows(|value| matches(value) == Some(true));
         (allowed || self.0.iter().all(|value| matches(value).is_some())).then_some(allowed)
@@ -317,7 +275,7 @@ impl<T> AnyOf<T> {
 
 impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for AnyOf<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let values = deserializer.deserialize_any(Scalars { expected: "a string or a list of strings", list: true })?;
+        let values = as_texts(deserializer)?;
         if values.is_empty() {
             return Err(Error::custom("an empty list could mean all or none; leave the key out to mean all"));
         }
@@ -325,10 +283,16 @@ impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for AnyOf<T> {
     }
 }
 
-impl<T: Serialize> Serialize for AnyOf<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize(serializer)
-    }
+/// Reads an enum's variant by name, ignoring letter case and separators.
+pub fn keyword<'de, T: VariantArray + fmt::Display + Copy, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    let text = as_text(deserializer)?;
+    let letters = |word: &str| word.to_lowercase().replace(['-', '_', ' '], "");
+    T::VARIANTS.iter().copied().find(|variant| letters(&variant.to_string()) == letters(&text)).ok_or_else(|| {
+        let names: Vec<_> = T::VARIANTS.iter().map(|variant| format!("\"{variant}\"")).collect();
+        Error::custom(format!("expected one of {}, not \"{text}\"", names.join(", ")))
+    })
 }
 
 fn checked<'de, T: Deserialize<'de> + fmt::Display, D: Deserializer<'de>>(
@@ -341,11 +305,11 @@ fn checked<'de, T: Deserialize<'de> + fmt::Display, D: Deserializer<'de>>(
 }
 
 pub fn at_least_a_second<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DurationValue, D::Error> {
-    checked(deserializer, "at least 1s", |span: &DurationValue| span.0.as_secs() >= 1)
+    checked(deserializer, "at least 1s", |duration: &DurationValue| duration.0.as_secs() >= 1)
 }
 
 pub fn not_zero<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DurationValue, D::Error> {
-    checked(deserializer, "more than zero", |span: &DurationValue| !span.0.is_zero())
+    checked(deserializer, "more than zero", |duration: &DurationValue| !duration.0.is_zero())
 }
 
 pub fn at_least_a_mebibyte<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Size, D::Error> {
@@ -353,23 +317,23 @@ pub fn at_least_a_mebibyte<'de, D: Deserializer<'de>>(deserializer: D) -> Result
 }
 
 pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
-    const EXPECTED: &str = "a whole number from 0 to 4294967295";
-    let text = scalar(deserializer, EXPECTED)?;
-    text.trim()
-        .parse::<u32>()
-        .map(|count| count as usize)
-        .map_err(|_| Error::custom(format!("expected {EXPECTED}, not {text}")))
+    let text = as_text(deserializer)?;
+    match text.trim().parse::<u32>() {
+        Ok(count) => Ok(count as usize),
+        Err(_) => Err(Error::custom(format!("expected a whole number from 0 to {}, not {text}", u32::MAX))),
+    }
 }
 
 pub fn cpu_percent<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    const EXPECTED: &str = "a percentage of one core, from 0.1 to 100";
-    let text = scalar(deserializer, EXPECTED)?;
-    let percent = text.trim_end_matches('%').trim().parse().ok().filter(|percent| (0.1..=100.0).contains(percent));
-    percent.ok_or_else(|| Error::custom(format!("expected {EXPECTED}, not {text}")))
+    let text = as_text(deserializer)?;
+    match text.trim_end_matches('%').trim().parse::<f64>() {
+        Ok(percent @ 0.1..=100.0) => Ok(percent),
+        _ => Err(Error::custom(format!("expected a percentage of one core, from 0.1 to 100, not {text}"))),
+    }
 }
 
 pub fn absolute_paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
-    let paths = deserializer.deserialize_any(Scalars { expected: "a list of absolute paths", list: true })?;
+    let paths = as_texts(deserializer)?;
     match paths.iter().find(|path| !path.starts_with('/')) {
         Some(path) => Err(Error::custom(format!("expected an absolute path, not \"{path}\""))),
         None => Ok(paths.into_iter().map(PathBuf::from).collect()),

@@ -10,4 +10,4 @@ pub use decode::decode;
 pub use escape::{from_bytes, printable, shortened};
 pub use format::{bytes, counted, duration, number, percent};
 pub use parse::{closest, parse_bytes, parse_duration};
-pub use pasted::{CURLY_QUOTES, INVISIBLE_CHARACTERS, paste_fault};
+pub use pasted::{CURLY_QUOTES, INVISIBLE_CHARACTERS, paste_error};

@@ -38,7 +38,7 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a AgentReport, shared:
             let config = shared.config();
             let mut policy = Config { gc: config.gc.clone(), producers: config.producers.clone(), ..Config::default() };
             if viewer != ROOT {
-                policy.gc.rules.iter_mut().for_each(|rule| rule.narrow_to(viewer));
+                policy.gc.rules.iter_mut().for_each(|rule| rule.redact_for(viewer));
             }
             encoded(toml::to_string(&policy).into_iter())
         }
@@ -68,7 +68,7 @@ fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStat
     let lasting = snapshot.blind_spots.iter().filter(|&(spot, _)| spot != BlindSpot::PendingProcesses);
     AgentStatus {
         version: env!("CARGO_PKG_VERSION").into(),
-        gc_mode: health.collection.mode.as_str().into(),
+        gc_mode: health.collection.mode.to_string(),
         probe: snapshot.probe.kind.as_str().into(),
         probe_reason: snapshot.probe.reason.to_string(),
         missing_hooks: snapshot

@@ -22,7 +22,7 @@ pub fn write_health(sheet: &mut Sheet, health: &Health) {
 
     let collection = &health.collection;
     for mode in [GcMode::Off, GcMode::DryRun, GcMode::Enforce] {
-        sheet.count(&GC_MODE, &Labels::of("mode", mode.as_str()), u64::from(mode == collection.mode));
+        sheet.count(&GC_MODE, &Labels::of("mode", &mode.to_string()), u64::from(mode == collection.mode));
     }
     sheet.count(&GC_PASSES, Labels::NONE, collection.passes);
     sheet.count(&GC_SUCCESSFUL, Labels::NONE, u64::from(collection.failure.is_none()));

@@ -59,7 +59,7 @@ fn refuse_pasted_characters(text: &str) -> Result<(), String> {
         _ => None,
     });
     let faults = text.lines().zip(1..).filter(|(_, number)| lines.as_ref().is_some_and(|lines| lines.contains(number)));
-    let fault = faults.filter_map(|(line, number)| Some(format!("line {number}: {}", text::paste_fault(line)?))).next();
+    let fault = faults.filter_map(|(line, number)| Some(format!("line {number}: {}", text::paste_error(line)?))).next();
     fault.map_or(Ok(()), Err)
 }
 
@@ -67,7 +67,7 @@ fn line_fault(text: &str, number: usize) -> Option<String> {
     let line = text.lines().nth(number - 1)?;
     let has_tab = line.trim_start_matches(' ').starts_with('\t');
     let fault =
-        if has_tab { "the line is indented with a tab; YAML needs spaces".into() } else { text::paste_fault(line)? };
+        if has_tab { "the line is indented with a tab; YAML needs spaces".into() } else { text::paste_error(line)? };
     Some(format!("line {number}: {fault}"))
 }
 

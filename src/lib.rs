@@ -1,7 +1,7 @@
-//! shmwarden tracks a node's shared memory to its processes and workloads. It is a program: the
-//! library exists so that the binary stays thin, and has no stable items besides [`main`].
+//! shmwarden tracks a node's shared memory to its processes and workloads.
 //!
-//! Data flows one way, as `docs/architecture.md` describes:
+//! This library exists only to keep `main.rs` small, and [`main`] is its only public item. Data flows one way, as
+//! `docs/architecture.md` describes:
 //!
 //! ```text
 //! probe -> model::Snapshot -> analysis -> export | cli

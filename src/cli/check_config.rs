@@ -1,3 +1,5 @@
+//! `shmwarden check-config`: validates the config and prints it with the defaults filled in.
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -10,7 +12,7 @@ use crate::text;
 
 /// Validate the config and print the settings in effect
 ///
-/// The output is itself a config. Warnings go to standard error, and do not change the exit status.
+/// The output is a valid config file. Warnings go to standard error, and do not change the exit status.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

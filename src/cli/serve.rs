@@ -1,3 +1,5 @@
+//! `shmwarden serve`: the agent's flags and exit status.
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -8,14 +10,14 @@ use crate::config::ListenAddress;
 
 /// Run the agent: export metrics, forecast limits, record incidents and collect orphans
 ///
-/// It serves /metrics, /-/healthy and /-/ready. It reloads its config when that changes and on
-/// SIGHUP, and ends on SIGTERM. It removes nothing unless gc.mode is "enforce".
+/// The agent serves /metrics, /-/healthy and /-/ready. It reloads the config when the file changes and on SIGHUP,
+/// and stops on SIGTERM. It removes nothing unless gc.mode is "enforce".
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to listen; ":10746" is every address [default: the config's, or 127.0.0.1:10746]
+    /// Address to listen on; ":10746" means every address [default: web.listen_address, or 127.0.0.1:10746]
     #[arg(long = "web.listen-address", value_name = "ADDRESS")]
     listen_address: Option<ListenAddress>,
-    /// TLS and passwords, in the format of Prometheus's exporter toolkit
+    /// File with TLS settings and passwords, in the format of Prometheus's exporter toolkit
     #[arg(long = "web.config.file", value_name = "FILE")]
     web_config: Option<PathBuf>,
     #[command(flatten)]

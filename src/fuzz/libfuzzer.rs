@@ -1,4 +1,4 @@
-//! Hands a property to the libFuzzer that `tests/tools/fuzz` links in.
+//! Runs a property under libFuzzer, which `tests/tools/fuzz` links in.
 
 use std::cell::Cell;
 use std::ffi::{CString, c_char, c_int};
@@ -18,7 +18,7 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// A panic cannot unwind from here, so it aborts, and libFuzzer saves the input.
+/// A panic cannot unwind out of this function. The process aborts, and libFuzzer saves the input.
 extern "C" fn try_input(data: *const u8, length: usize) -> c_int {
     // SAFETY: libFuzzer passes `length` bytes, on the thread of `run`, whose property outlives the call.
     unsafe { (*PROPERTY.get().cast::<Property>())(std::slice::from_raw_parts(data, length)) };

@@ -1,15 +1,16 @@
-//! Properties that the project's own parsers keep for any input.
+//! Fuzz tests for the project's own parsers.
 //!
-//! Each test named `fuzz_…` hands its property to [`check`]. That tries seeded mutations of a few
-//! samples, or under `tests/tools/fuzz`, whatever libFuzzer's coverage leads to.
+//! Each test named `fuzz_…` passes [`check`] a few samples and a property that must hold for any input. `cargo
+//! test` tries seeded mutations of the samples. `tests/tools/fuzz` runs the same tests under libFuzzer.
 
 #[cfg(fuzzing)]
 mod libfuzzer;
 mod targets;
 
+/// Few enough for every `cargo test`. Longer searches belong to libFuzzer.
 const ROUNDS: usize = 1500;
-/// What parsers tend to trip over.
-const PIECES: [&[u8]; 14] = [
+/// Byte sequences that often break parsers.
+const TRICKY_BYTES: [&[u8]; 14] = [
     b"\n",
     b"\r",
     b"\0",
@@ -34,24 +35,25 @@ pub fn check(samples: &[impl AsRef<[u8]>], mut property: impl FnMut(&[u8])) {
     let mut random = fastrand::Rng::with_seed(8);
     for _ in 0..ROUNDS {
         let input = mutated(&samples, &mut random);
-        let held = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| property(&input)));
-        assert!(held.is_ok(), "for the input b\"{}\"", input.escape_ascii());
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| property(&input)));
+        assert!(result.is_ok(), "for the input b\"{}\"", input.escape_ascii());
     }
 }
 
+/// A random sample, with one to four short ranges replaced.
 fn mutated(samples: &[&[u8]], random: &mut fastrand::Rng) -> Vec<u8> {
     let mut input = random.choice(samples).unwrap().to_vec();
     for _ in 0..random.usize(1..5) {
         let start = random.usize(..=input.len());
         let end = input.len().min(start + random.choice([0, 1, 1, 4, 40]).unwrap());
         let other = random.choice(samples).unwrap();
-        let piece = match random.u8(..4) {
+        let replacement = match random.u8(..4) {
             0 => &[random.u8(..)][..],
-            1 => random.choice(PIECES).unwrap(),
+            1 => random.choice(TRICKY_BYTES).unwrap(),
             2 => &other[random.usize(..=other.len())..],
             _ => b"",
         };
-        input.splice(start..end, piece.iter().copied());
+        input.splice(start..end, replacement.iter().copied());
     }
     input
 }

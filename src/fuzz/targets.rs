@@ -1,4 +1,4 @@
-//! The parsers of what people write or choose. Those of the kernel's files are beside their code.
+//! Fuzz tests for configs and segment names. The tests for the kernel's files are beside their parsers.
 
 use super::check;
 use crate::config::{Config, DurationValue, Size};
@@ -13,9 +13,9 @@ fn fuzz_sizes_and_durations() {
             assert_eq!(size.to_string().parse(), Ok(size));
             assert!(written.contains(|c: char| c.is_ascii_digit()) && text::bytes(size.0).len() < 10);
         }
-        if let Ok(span) = written.parse::<DurationValue>() {
-            assert_eq!(span.to_string().parse(), Ok(span));
-            assert!(std::time::Instant::now().checked_add(span.0).is_some());
+        if let Ok(duration) = written.parse::<DurationValue>() {
+            assert_eq!(duration.to_string().parse(), Ok(duration));
+            assert!(std::time::Instant::now().checked_add(duration.0).is_some());
         }
     });
 }
@@ -51,10 +51,11 @@ fn fuzz_segment_names() {
     ];
     check(&samples, |name| {
         let producer = catalogue.get(catalogue.recognise(name));
-        // The shortcut by prefix must find what trying every pattern would.
-        let by_pattern = catalogue.iter().find(|one| !one.pattern.is_empty() && one.parts(name).is_some());
+        // The fast lookup by prefix must agree with trying every pattern.
+        let by_pattern =
+            catalogue.iter().find(|candidate| !candidate.pattern.is_empty() && candidate.parts(name).is_some());
         if producer.parts(name).is_some() || producer.name == "other" {
-            assert_eq!(by_pattern.map_or("other", |one| &one.name), producer.name);
+            assert_eq!(by_pattern.map_or("other", |candidate| &candidate.name), producer.name);
         }
         let shown = text::from_bytes(name);
         assert!(!text::printable(&shown).contains(char::is_control));

@@ -1,3 +1,5 @@
+//! Formats sizes, counts, ratios and durations for people.
+
 use std::time::Duration;
 
 /// `512 B`, `4.0 KiB`, `147 MiB`.
@@ -57,7 +59,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn figures_read_well_at_the_edges() {
+    fn values_are_formatted_correctly_at_unit_boundaries() {
         assert_eq!(
             [0, 1023, 1024, 10_239, 1_048_575, u64::MAX].map(bytes),
             ["0 B", "1023 B", "1.0 KiB", "10 KiB", "1.0 MiB", "16 EiB"]

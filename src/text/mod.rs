@@ -1,4 +1,4 @@
-//! Figures and names as people read and write them.
+//! Formats, parses and escapes the text that people read and write.
 
 mod decode;
 mod escape;

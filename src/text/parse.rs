@@ -1,3 +1,5 @@
+//! Parses sizes and durations, and suggests corrections for misspelt words.
+
 use std::time::Duration;
 
 /// A size as Docker, Kubernetes or a person writes it. `64M`, `8g`, `8gb`, `64Mi` and `1.5 GiB`
@@ -7,14 +9,14 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     if text.contains(',') {
         return Err(format!("the comma in \"{text}\" could mark decimals or thousands; write it as 1.5GiB or 1500MiB"));
     }
-    let unreadable = || format!("expected a size such as 64MiB, 1.5G or 4096, not \"{text}\"");
-    // The crate overflows when it rounds a 21st digit into the largest number.
+    let invalid = || format!("expected a size such as 64MiB, 1.5G or 4096, not \"{text}\"");
+    // `parse_size` overflows when it rounds a 21st digit into the largest number.
     if text.bytes().filter(u8::is_ascii_digit).count() > 20 {
-        return Err(unreadable());
+        return Err(invalid());
     }
     let si = text.ends_with('B') && !text.ends_with("iB");
     let units = if si { parse_size::Config::new() } else { parse_size::Config::new().with_binary() };
-    units.parse_size(text).map_err(|_| unreadable())
+    units.parse_size(text).map_err(|_| invalid())
 }
 
 /// A duration such as `30s`, `10m`, `1.5h` or `1h 30m`.
@@ -31,7 +33,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         return Err(format!("the M in \"{text}\" could be minutes or months; write m for minutes or d for days"));
     }
     match humantime::parse_duration(&text.to_lowercase()) {
-        // Anything longer is a slip, and would overflow when added to a clock.
+        // A duration over a century is a typing error, and could overflow when added to a clock.
         Ok(duration) if duration.as_secs() < 100 * 366 * 86_400 => Ok(duration),
         _ => Err(format!("expected a duration such as 30s, 10m or 1h 30m, not \"{text}\"")),
     }
@@ -49,7 +51,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sizes_mean_what_their_authors_meant() {
+    fn sizes_are_parsed_as_docker_and_kubernetes_write_them() {
         for text in ["64M", "64m", "64mb", "64Mi", "64MiB", " 64 mib ", "0.0625g", "67108864"] {
             assert_eq!(parse_bytes(text), Ok(64 << 20), "{text}");
         }
@@ -62,7 +64,7 @@ mod tests {
     }
 
     #[test]
-    fn durations_mean_what_their_authors_meant() {
+    fn durations_are_parsed_unless_ambiguous() {
         for text in ["90m", "1h 30m", "1h30m", "1.5h", "90 Minutes", "1H 30m", "5400s"] {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(5400)), "{text}");
         }

@@ -1,7 +1,8 @@
-//! Asks a running agent. A function gives `None` if there is none and, unless it can fail, if
-//! that does not answer.
+//! Sends requests to a running agent. A function returns `None` if no agent runs. If the agent does not answer,
+//! functions that return a `Result` fail, and the others return `None`.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -19,20 +20,21 @@ use crate::incidents::Incident;
 use crate::model::AgentStatus;
 use crate::{paths, probe};
 
-/// Every command works without the agent, so none waits long for one that has been stopped.
+/// Short, because every command also works without the agent.
 const TIMEOUT: Duration = Duration::from_secs(3);
-const RETRY_AFTER: Duration = Duration::from_millis(50);
-/// A command asks several questions, and should not wait for each. `top` lives long enough to try again.
-const SILENCE_REMEMBERED_FOR: Duration = Duration::from_secs(10);
+const RETRY_DELAY: Duration = Duration::from_millis(50);
+/// After a timeout, further requests fail at once for this long, so that a command waits only once. `top` runs long
+/// enough to try again.
+const SKIP_AFTER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The agents that kept this command waiting, and when.
+/// The runtime folder of each agent that timed out, and when.
 static TIMED_OUT: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
 
 #[derive(Debug, thiserror::Error)]
 #[error("the agent with its socket in {} does not answer", .0.display())]
 pub struct NoAnswer(PathBuf);
 
-/// Whether an agent runs that has just failed to answer.
+/// Whether an agent is running but did not answer a recent request.
 pub fn is_silent() -> bool {
     !probe::lock(&TIMED_OUT).is_empty()
 }
@@ -61,7 +63,7 @@ pub fn object_history() -> Result<Option<ObjectHistory>, NoAnswer> {
     Ok(records.transpose()?.map(ObjectHistory::from_agent))
 }
 
-/// Of the user's own agent and of the system's, as far as they run.
+/// The policies of the user's own agent and of the system's agent, if they run.
 pub fn policies() -> Vec<Result<Config, NoAnswer>> {
     let policy_at = |folder: PathBuf| {
         let answer = ask_at::<String>(&folder, Request::Policy).transpose()?;
@@ -70,7 +72,7 @@ pub fn policies() -> Vec<Result<Config, NoAnswer>> {
     folders().filter_map(policy_at).collect()
 }
 
-/// The user's own agent, or else the system's.
+/// Asks the user's own agent, or else the system's agent.
 fn ask<T: DeserializeOwned>(request: Request) -> Option<Vec<T>> {
     folders().find_map(|folder| ask_at(&folder, request).ok().flatten())
 }
@@ -80,16 +82,16 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     (own != system).then_some(own).into_iter().chain([system])
 }
 
-/// `None` if no agent that this user can trust listens there.
+/// `None` if no trusted agent listens in `folder`.
 fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Result<Option<Vec<T>>, NoAnswer> {
     let mut timed_out = probe::lock(&TIMED_OUT);
-    timed_out.retain(|(_, at)| at.elapsed() < SILENCE_REMEMBERED_FOR);
+    timed_out.retain(|(_, at)| at.elapsed() < SKIP_AFTER_TIMEOUT);
     if timed_out.iter().any(|(silent, _)| silent == folder) {
         return Err(NoAnswer(folder.into()));
     }
     let began = Instant::now();
     while began.elapsed() < TIMEOUT {
-        match connect(folder).and_then(|stream| converse(stream, request)).map_err(|error| error.kind()) {
+        match connect(folder).and_then(|stream| exchange(stream, request)).map_err(|error| error.kind()) {
             Ok(answer) => return Ok(Some(answer)),
             Err(
                 ErrorKind::NotFound
@@ -99,9 +101,9 @@ fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Result<Option
             ) => {
                 return Ok(None);
             }
-            // The agent hangs up while it starts, and on a user who has many commands asking at once.
+            // The agent closes the connection while it starts, and when one user has too many connections.
             Err(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
-                std::thread::sleep(RETRY_AFTER);
+                std::thread::sleep(RETRY_DELAY);
             }
             Err(_) => break,
         }
@@ -112,23 +114,21 @@ fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Result<Option
 
 fn connect(folder: &Path) -> io::Result<UnixStream> {
     let stream = UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
-    // Set first, since connecting waits too while the agent's backlog is full.
+    // Set the timeouts first, since `connect` also blocks while the agent's backlog is full.
     stream.set_write_timeout(Some(TIMEOUT))?;
     stream.set_read_timeout(Some(TIMEOUT))?;
-    protocol::at_socket(folder, |path| {
-        Ok(socket::connect(std::os::fd::AsRawFd::as_raw_fd(&stream), &UnixAddr::new(path)?)?)
-    })?;
-    // What the agent says can decide a removal. Only root can give away a folder in /run.
+    protocol::with_socket_path(folder, |path| Ok(socket::connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?))?;
+    // The answer can decide a removal, so check the peer's uid. Only root can set the owner of a folder in /run.
     let peer = socket::getsockopt(&stream, sockopt::PeerCredentials)?.uid();
-    let is_the_systems = folder == Path::new(paths::SYSTEM_RUNTIME_FOLDER) && folder.metadata()?.uid() == peer;
-    if is_the_systems || [0, rustix::process::geteuid().as_raw()].contains(&peer) {
+    let is_system_agent = folder == Path::new(paths::SYSTEM_RUNTIME_FOLDER) && folder.metadata()?.uid() == peer;
+    if is_system_agent || [0, rustix::process::geteuid().as_raw()].contains(&peer) {
         Ok(stream)
     } else {
         Err(ErrorKind::PermissionDenied.into())
     }
 }
 
-fn converse<T: DeserializeOwned>(mut stream: UnixStream, request: Request) -> io::Result<Vec<T>> {
+fn exchange<T: DeserializeOwned>(mut stream: UnixStream, request: Request) -> io::Result<Vec<T>> {
     stream.write_all(format!("{}\n", serde_json::to_string(&request)?).as_bytes())?;
     let mut items = Vec::new();
     for line in BufReader::with_capacity(1 << 16, stream).lines() {
@@ -158,7 +158,7 @@ mod tests {
                 let _ = stream.write_all(b"7\n\n");
             }
         });
-        probe::lock(&TIMED_OUT).iter_mut().for_each(|(_, at)| *at -= SILENCE_REMEMBERED_FOR);
+        probe::lock(&TIMED_OUT).iter_mut().for_each(|(_, at)| *at -= SKIP_AFTER_TIMEOUT);
         assert_eq!(ask().unwrap(), Some(vec![7]));
     }
 }

@@ -1,5 +1,5 @@
-//! Keeps the inventory up to date. It has a thread of its own, so that no flood of files and no
-//! huge process delays the limits.
+//! The thread that keeps the inventory up to date. It is separate so that a flood of files or a huge process cannot
+//! delay the reading of limits.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,22 +7,22 @@ use std::time::{Duration, Instant};
 use super::shared::Shared;
 use crate::monitor::Monitor;
 
-/// How often the budget is asked.
-const POLL_EVERY: Duration = Duration::from_secs(1);
+/// How often to check whether the CPU budget allows a new inventory.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
     let mut config = shared.config();
     monitor.reconfigure(&config);
     shared.set_inventory(monitor.scan().map_err(|error| error.to_string())?);
-    let mut due = Instant::now() + POLL_EVERY;
+    let mut due = Instant::now() + POLL_INTERVAL;
     while shared.sleep_until(due) {
-        due = Instant::now() + POLL_EVERY;
+        due = Instant::now() + POLL_INTERVAL;
         if let Some(latest) = shared.inventory().filter(|_| !Arc::ptr_eq(&config, &shared.config())) {
             config = shared.config();
             monitor.reconfigure(&config);
             shared.set_inventory(monitor.reconsider((*latest).clone()));
         }
-        // Whatever fails here also fails for the limits, which report it.
+        // An error here also occurs in the `reporting` thread, which logs it.
         if let Ok(Some(analysis)) = monitor.next_inventory() {
             shared.set_inventory(analysis);
         }

@@ -14,25 +14,25 @@ use tracing_subscriber::registry::LookupSpan;
 use crate::model::HashMap;
 use crate::{probe, text};
 
-/// A condition that comes and goes is told again only after it has been gone this long.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+/// A condition is logged again only after it has been absent this long, so one that flaps does not fill the log.
+const LOG_AGAIN_AFTER: Duration = Duration::from_secs(3600);
 
 pub fn start() {
-    let format = Line { for_journal: stderr_is_journal() };
+    let format = LineFormat { for_journal: stderr_is_journal() };
     tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false).event_format(format).init();
 }
 
-/// The variable is inherited by processes whose output goes elsewhere, so systemd names the stream in it.
+/// `JOURNAL_STREAM` is also inherited by processes whose output goes elsewhere, so compare the device and inode.
 fn stderr_is_journal() -> bool {
     let stream = std::fs::metadata("/proc/self/fd/2").map(|stream| format!("{}:{}", stream.dev(), stream.ino()));
     stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
 }
 
-struct Line {
+struct LineFormat {
     for_journal: bool,
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Line {
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for LineFormat {
     fn format_event(&self, _: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
         let (priority, word) = match *event.metadata().level() {
             Level::ERROR => (3, "error"),
@@ -41,7 +41,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         };
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
-        // Names in a message are chosen by users, who must not be able to forge a line.
+        // Messages contain names that users choose. Escape them, so that nobody can forge a line.
         let message = text::printable(&message);
         match self.for_journal {
             true => writeln!(writer, "<{priority}>{message}"),
@@ -50,7 +50,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
     }
 }
 
-/// The conditions that have been logged.
+/// Remembers which conditions have been logged.
 pub struct LogOnce<K>(HashMap<K, Instant>);
 
 impl<K> Default for LogOnce<K> {
@@ -60,9 +60,9 @@ impl<K> Default for LogOnce<K> {
 }
 
 impl<K: Eq + Hash> LogOnce<K> {
-    /// Call it whenever the condition holds.
-    pub fn is_news(&mut self, agent_status: K) -> bool {
-        self.0.retain(|_, held| held.elapsed() < FORGOTTEN_AFTER);
-        self.0.insert(agent_status, Instant::now()).is_none()
+    /// Call this each time the condition holds. Returns whether to log it now.
+    pub fn is_news(&mut self, condition: K) -> bool {
+        self.0.retain(|_, last_seen| last_seen.elapsed() < LOG_AGAIN_AFTER);
+        self.0.insert(condition, Instant::now()).is_none()
     }
 }

@@ -1,7 +1,7 @@
-//! What commands and the agent say to each other over the local socket.
+//! The protocol between commands and the agent on the local socket.
 //!
-//! A request is one line of JSON. The answer is a line of JSON for each item, and then an empty
-//! line, by which a whole answer is told from one that was cut off.
+//! A request is one line of JSON. The answer is one line of JSON for each item, followed by an empty line. The
+//! empty line shows that the answer is complete.
 
 use std::io;
 use std::path::Path;
@@ -20,17 +20,17 @@ pub enum Request {
     LimitStatuses,
     Histories,
     Incidents,
-    /// Records name processes by pid and start time, so they mean something only in the agent's own namespaces.
+    /// The records identify processes by pid and start time, so they are valid only in the agent's own namespaces.
     ObjectHistory {
         pid_namespace: u32,
         time_namespace: Option<u32>,
     },
-    /// The part of its config that decides what is removed, as TOML.
+    /// The part of the agent's config that decides what is removed, as TOML.
     Policy,
 }
 
-/// Binds or connects to the socket in `folder`, whose path may be too long for a socket's address.
-pub fn at_socket<T>(folder: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+/// Calls `open` with a short path to the socket in `folder`. The real path may be too long for a socket address.
+pub fn with_socket_path<T>(folder: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     open(&Path::new(&sys::path_of(&folder)).join(SOCKET_NAME))
 }

@@ -1,4 +1,4 @@
-//! What the agent's threads share. A scrape takes no lock that is held for longer than a copy.
+//! The state that the agent's threads share. The locks that a scrape takes are held only to copy a value.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -14,6 +14,7 @@ use crate::forecast::Forecaster;
 use crate::model::Uid;
 use crate::probe::{self, lock};
 
+/// The age of the latest report at which /-/healthy fails. The alert ShmwardenAgentStale uses the same age.
 const UNHEALTHY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Shared {
@@ -67,8 +68,8 @@ impl Shared {
         lock(&self.health)
     }
 
-    /// A copy, with the web config's part filled in.
-    pub fn whole_health(&self) -> Health {
+    /// A copy of [`Self::health`] that includes the state of the web config.
+    pub fn full_health(&self) -> Health {
         Health {
             web_config_rejected: !self.web_config.last_reload_successful(),
             certificate_expiry: self.web_config.certificate_expiry(),
@@ -80,17 +81,18 @@ impl Shared {
         lock(&self.forecaster)
     }
 
-    /// The latest inventory with its verdicts, which the next report will have.
+    /// The latest inventory and its verdicts. The next report includes it.
     pub fn inventory(&self) -> Option<Arc<Analysis>> {
         lock(&self.inventory).clone()
     }
 
     pub fn set_inventory(&self, analysis: Analysis) {
         let earlier = lock(&self.inventory).replace(analysis.into());
+        // As in `publish`.
         drop(earlier);
     }
 
-    /// Returns false as soon as the agent is stopping.
+    /// Returns true at the deadline, or false as soon as the agent is stopping.
     pub fn sleep_until(&self, deadline: Instant) -> bool {
         while !self.stopping.load(Ordering::Relaxed) {
             match deadline.checked_duration_since(Instant::now()) {
@@ -102,17 +104,17 @@ impl Shared {
     }
 }
 
-impl http::Site for Shared {
+impl http::Backend for Shared {
     fn local_user(&self, connection: http::Endpoints) -> Option<Uid> {
         super::http_viewer::socket_owner::of_client(connection).ok()
     }
 
     fn viewer(&self, connection: http::Endpoints) -> Uid {
-        self.http_viewers.of(connection)
+        self.http_viewers.viewer(connection)
     }
 
     fn metrics(&self, viewer: Uid) -> Vec<u8> {
-        metrics::encode(self.report().as_deref(), &self.whole_health(), viewer, probe::now())
+        metrics::encode(self.report().as_deref(), &self.full_health(), viewer, probe::now())
     }
 
     fn is_ready(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Metrics and HTTP. This reads the latest report, and never the kernel.
+//! Serves the agent's latest report as metrics over HTTP. Nothing here reads the node itself.
 
 pub mod http;
 pub mod metrics;

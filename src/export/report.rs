@@ -1,4 +1,4 @@
-//! What the agent hands over to be exported.
+//! The data that the agent publishes for scrapes and for commands.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,58 +8,56 @@ use crate::analysis::{Amount, Analysis};
 use crate::config::{GcMode, Metrics};
 use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
-use crate::model::GcStage;
-use crate::model::ScanCost;
-use crate::model::{Cause, ProcessId};
+use crate::model::{Cause, GcStage, ProcessId, ScanCost};
 
-/// The result of one tick.
+/// The node's state, published once a second.
 pub struct AgentReport {
     pub analysis: Analysis,
     pub limit_statuses: Vec<LimitStatus>,
     /// The processes that get series of their own.
     pub top_processes: Vec<ProcessId>,
-    pub bounds: Metrics,
+    pub metrics_config: Metrics,
     pub incident_counts: BTreeMap<Cause, u64>,
     /// Oldest first.
     pub incidents: Arc<[Arc<Incident>]>,
     pub scan_cost: ScanCost,
-    pub footprint: Footprint,
+    pub own_usage: OwnUsage,
 }
 
-/// What the agent itself uses.
+/// The resources that the agent itself uses.
 #[derive(Default)]
-pub struct Footprint {
+pub struct OwnUsage {
     pub cpu: Duration,
     pub resident_bytes: Option<u64>,
     pub open_fds: Option<u64>,
 }
 
-/// How the agent's own work is going. Counts are since its start.
+/// The state of the agent's own work. Counts start at 0 when the agent starts.
 #[derive(Clone, Default)]
 pub struct Health {
-    pub errors: Errors,
-    /// Why the config file is not the one in effect.
+    pub errors: ErrorCounts,
+    /// Why the config file was refused, while the previous config stays in effect.
     pub config_error: Option<String>,
     pub web_config_rejected: bool,
     /// Since the Unix epoch.
     pub certificate_expiry: Option<Duration>,
-    pub collection: Collection,
+    pub collection: CollectorHealth,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Errors {
+pub struct ErrorCounts {
     pub scan: u64,
     pub incidents: u64,
     pub socket: u64,
 }
 
 #[derive(Clone, Default)]
-pub struct Collection {
+pub struct CollectorHealth {
     pub mode: GcMode,
     pub passes: u64,
     /// By producer.
     pub removed: BTreeMap<String, Amount>,
     pub errors: BTreeMap<GcStage, u64>,
-    /// What went wrong in the latest pass.
+    /// The error of the latest pass, if it failed.
     pub failure: Option<String>,
 }

@@ -1,5 +1,5 @@
-//! What one user may see of a report: the node, the host's mounts, and what is their own.
-//! The socket and HTTP both go by it.
+//! Decides what workload user may see of a report: the node, the host's mounts, and the user's own workloads and mounts.
+//! The socket and HTTP both use it. The viewer is the uid whose view a client gets.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
 use crate::model::{HashSet, Mount, Scope, ShmMount, Uid};
 
-/// As a viewer, it sees everything.
+/// The viewer that sees everything.
 pub const ROOT: Uid = 0;
 /// The viewer for a client that could not be identified. No process or file has this uid.
 pub const NO_USER: Uid = Uid::MAX;
@@ -36,18 +36,20 @@ impl<'a> Visible<'a> {
         Self { report, viewer, mounts }
     }
 
-    pub fn has(&self, scope: &Scope) -> bool {
+    pub fn contains(&self, scope: &Scope) -> bool {
         match scope {
             _ if self.viewer == ROOT => true,
             Scope::Node => true,
             Scope::Mount(id) => self.mounts.contains(id),
-            Scope::Workload(id) => self.report.analysis.snapshot.workload(id).is_some_and(|one| one.uid == self.viewer),
+            Scope::Workload(id) => {
+                self.report.analysis.snapshot.workload(id).is_some_and(|workload| workload.uid == self.viewer)
+            }
         }
     }
 
     pub fn limit_statuses(self) -> impl Iterator<Item = LimitStatus> + Send + use<'a> {
         let (limit_statuses, viewer) = (&self.report.limit_statuses, self.viewer);
-        limit_statuses.iter().filter(move |limit_status| self.has(&limit_status.scope)).map(move |limit_status| {
+        limit_statuses.iter().filter(move |limit_status| self.contains(&limit_status.scope)).map(move |limit_status| {
             LimitStatus {
                 culprit: limit_status.culprit.clone().filter(|culprit| culprit.is_visible_to(viewer)),
                 ..limit_status.clone()
@@ -56,7 +58,7 @@ impl<'a> Visible<'a> {
     }
 }
 
-/// Oldest first.
+/// The incidents that `viewer` may see, oldest first.
 pub fn incidents(viewer: Uid, report: &AgentReport) -> impl DoubleEndedIterator<Item = Incident> + Send {
     report.incidents.iter().filter_map(move |incident| incident.seen_by(viewer))
 }

@@ -44,14 +44,14 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
             (tls("client_auth_type: RequireAnyClientCert\n  client_ca_file: ca.crt"), "client_ca_file has no effect"),
             (tls("client_allowed_sans: [a]"), "client_allowed_sans has no effect without"),
             (tls(&format!("{verify}\n  client_ca_file: ca.crt\n  client_allowed_sans: []")), "would admit nobody"),
-            (tls(&format!("{verify}\n  client_ca_file: ca.key")), "client_ca_file ca.key holds no PEM certificate"),
+            (tls(&format!("{verify}\n  client_ca_file: ca.key")), "client_ca_file ca.key contains no PEM certificate"),
             (tls("key: hunter2"), "give key or key_file, not both"),
             ("tls_server_config: {min_version: TLS13}".into(), "cert_file or cert is missing"),
             ("tls_server_config: {cert_file: server.crt}".into(), "key_file or key is missing"),
             (files("missing.crt", "server.key"), "cert_file: cannot read missing.crt: No such file"),
-            (files("cut.crt", "server.key"), "cert_file cut.crt is cut off"),
-            (files("server.crt", "server.crt"), "key_file server.crt holds no whole PEM private key"),
-            (files("server.crt", "'-----BEGIN hunter2'"), "key_file takes a path"),
+            (files("cut.crt", "server.key"), "cert_file cut.crt is truncated"),
+            (files("server.crt", "server.crt"), "key_file server.crt contains no complete PEM private key"),
+            (files("server.crt", "'-----BEGIN hunter2'"), "key_file needs a path"),
             (files("server.crt", "ca.key"), "key_file ca.key is not the key of"),
             (files("server.crt", "locked.key"), "key_file locked.key has a passphrase"),
             (files("server.crt", "p521.key"), "key_file p521.key is not supported"),
@@ -93,13 +93,13 @@ fn an_empty_or_cut_off_file_is_refused_with_the_cause() {
         let empty =
             ["", " \n\n", "# later\n", "---\n", "null", "{}", "http_server_config: {}", "rate_limit: {interval: 0}"];
         for (config, message) in
-            empty.map(|config| (config.to_owned(), "it is empty, or turns nothing on")).into_iter().chain([
+            empty.map(|config| (config.to_owned(), "the file is empty, or turns nothing on")).into_iter().chain([
                 ("basic_auth_users:\n".into(), "line 1: basic_auth_users: the key has no value"),
                 ("basic_auth_users:\n  # ada: hash\n".into(), "basic_auth_users: the key has no value"),
                 ("basic_auth_users: ~".into(), "basic_auth_users: the key has no value"),
                 ("tls_server_config:".into(), "tls_server_config: the key has no value"),
                 (format!("{TLS}basic_auth_users:"), "line 4: basic_auth_users: the key has no value"),
-                (format!("{TLS}basic_auth_users: {{}}"), "basic_auth_users: it names no user"),
+                (format!("{TLS}basic_auth_users: {{}}"), "basic_auth_users: no user is listed"),
                 (format!("tls_server_config:\n{users}"), "tls_server_config: the key has no value"),
                 (format!("{users}tls_server_config: {{}}"), "tls_server_config: cert_file or cert is missing"),
                 (format!("{users}tls_server_config: {{cert_file: ''}}"), "cert_file or cert is missing"),
@@ -126,7 +126,7 @@ fn a_file_with_only_a_rate_limit_means_plain_http_and_a_warning() {
         assert_eq!(curl("http", "/-/healthy", "").status, 200);
         server.wait_for_log("the web config turns on neither TLS nor passwords");
         write_web_config("");
-        server.wait_for_log("keeping the previous web config: web.yml: it is empty");
+        server.wait_for_log("keeping the previous web config: web.yml: the file is empty");
     });
 }
 
@@ -253,7 +253,7 @@ fn a_damaged_file_never_opens_the_door() {
         let named = format!("{verified}  client_allowed_sans: [client]\n");
         let server = Server::start(format!("{users}{named}"));
         for (config, message) in [
-            (String::new(), "it is empty"),
+            (String::new(), "the file is empty"),
             (format!("{named}basic_auth_users:\n"), "basic_auth_users: the key has no value"),
             (users.clone(), "no longer has tls_server_config"),
             (format!("{users}{TLS}"), "no longer has RequireAndVerifyClientCert"),

@@ -1,4 +1,4 @@
-//! Tells the accounts of services from those of people.
+//! Distinguishes system accounts from people's accounts.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +10,7 @@ const NOBODY: Uid = 65534;
 
 pub struct SystemAccounts {
     uid_min: Uid,
-    /// In a user namespace, every user that it does not map looks like `nobody`.
+    /// In a user namespace, every unmapped user appears as `nobody`.
     all_uids_are_mapped: bool,
 }
 
@@ -23,7 +23,7 @@ impl SystemAccounts {
         }
     }
 
-    /// Root and the agent's own user are among them. Prometheus's container image runs as `nobody`.
+    /// Includes root and the agent's own user. Also includes `nobody`, as whom Prometheus's container image runs.
     pub fn contains(&self, uid: Uid) -> bool {
         if uid == NOBODY {
             return self.all_uids_are_mapped;
@@ -36,7 +36,7 @@ fn uid_min(login_defs: &str) -> Option<Uid> {
     login_defs.lines().rev().find_map(|line| line.trim().strip_prefix("UID_MIN")?.trim().parse().ok())
 }
 
-/// systemd's lock file is the evidence. Its range of uids is not, since LDAP gives those to people too.
+/// Checks for systemd's lock file. The uid range would not do, since LDAP can assign those uids to people.
 fn is_dynamic_user(uid: Uid) -> bool {
     Path::new(&format!("/run/systemd/dynamic-uid/{uid}")).exists()
 }

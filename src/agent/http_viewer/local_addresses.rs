@@ -1,4 +1,4 @@
-//! The addresses that a process on this node can connect from.
+//! Finds out whether an IP address belongs to this node.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 const RTF_LOCAL: u32 = 0x8000_0000;
 
-/// A pod has a network namespace of its own, and the node's users are in that of pid 1.
-pub fn contain(address: IpAddr) -> io::Result<bool> {
+/// Checks the agent's network namespace and that of pid 1. They differ for an agent in a pod.
+pub fn is_local(address: IpAddr) -> io::Result<bool> {
     let in_nodes_namespace = || match is_local_to("1", address) {
         // An agent without privileges cannot see pid 1, nor any other user's process.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(false),
@@ -52,7 +52,7 @@ fn is_local_v6(address: Ipv6Addr, ipv6_route: &str) -> bool {
     ipv6_route.lines().any(|line| matches(line) == Some(true))
 }
 
-/// A local default route belongs to a transparent proxy, and would make every address local.
+/// Ignores a local default route (length 0). Transparent proxies add one, and it would make every address local.
 fn covers(prefix_length: u32, equal_bits: u32) -> bool {
     (1..=equal_bits).contains(&prefix_length)
 }

@@ -1,7 +1,7 @@
-//! Decides whose view of the node an HTTP client gets.
+//! Decides which user's view of the node an HTTP client gets.
 //!
-//! Where /proc hides processes, an ordinary user of the node gets their own view, as on the socket.
-//! Everybody else gets root's.
+//! If /proc hides processes, an ordinary local user gets their own view, as on the socket. Every other client gets
+//! root's view.
 
 mod accounts;
 mod local_addresses;
@@ -17,27 +17,27 @@ use accounts::SystemAccounts;
 
 pub struct HttpViewers {
     system_accounts: SystemAccounts,
-    first_limited: Once,
+    limited_warning: Once,
 }
 
 impl HttpViewers {
     pub fn new() -> Self {
-        Self { system_accounts: SystemAccounts::read(), first_limited: Once::new() }
+        Self { system_accounts: SystemAccounts::read(), limited_warning: Once::new() }
     }
 
-    pub fn of(&self, connection: Endpoints) -> Uid {
+    pub fn viewer(&self, connection: Endpoints) -> Uid {
         let owner = socket_owner::of_client(connection);
         if owner.as_ref().is_ok_and(|&uid| self.system_accounts.contains(uid)) || !proc_hides_processes() {
             return ROOT;
         }
-        let (viewer, who) = match owner {
+        let (viewer, client) = match owner {
             Ok(uid) => (uid, format!("uid {uid}")),
-            Err(_) if local_addresses::contain(connection.client.ip()).is_ok_and(|is_local| !is_local) => return ROOT,
+            Err(_) if local_addresses::is_local(connection.client.ip()).is_ok_and(|is_local| !is_local) => return ROOT,
             Err(error) => (NO_USER, format!("a local client that could not be identified ({error})")),
         };
-        self.first_limited.call_once(|| {
+        self.limited_warning.call_once(|| {
             tracing::warn!(
-                "{who} gets limited metrics, because /proc is mounted with hidepid; a scraper on this node needs a \
+                "{client} gets limited metrics, because /proc is mounted with hidepid; a scraper on this node needs a \
                  system account, or a password from the web config"
             );
         });
@@ -45,7 +45,7 @@ impl HttpViewers {
     }
 }
 
-/// The service and the pod have a /proc of their own, so that of pid 1 is checked too.
+/// Also checks the /proc of pid 1, since the systemd service and the pod mount their own.
 pub fn proc_hides_processes() -> bool {
     let has_hidepid = |mounts: Vec<u8>| String::from_utf8_lossy(&mounts).lines().any(is_proc_with_hidepid);
     ["/proc/1/mounts", "/proc/self/mounts"].iter().any(|path| fs::read(path).map_or(true, has_hidepid))

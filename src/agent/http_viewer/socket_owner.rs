@@ -16,8 +16,8 @@ const STATE: usize = 1;
 const UID: usize = 64;
 const INODE: usize = 68;
 
-/// One lookup in a hash table, however many sockets the node has. It finds only a socket that is
-/// open, and in the agent's network namespace.
+/// Costs one hash lookup in the kernel, however many sockets the node has. Finds only open sockets in the agent's
+/// network namespace.
 pub fn of_client(Endpoints { client, server }: Endpoints) -> io::Result<Uid> {
     let family = if client.ip().to_canonical().is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let interface = match client {
@@ -35,7 +35,7 @@ pub fn of_client(Endpoints { client, server }: Endpoints) -> io::Result<Uid> {
         &interface.to_ne_bytes(),
         &ANY_COOKIE,
     ])?;
-    owner_in(&message).ok_or_else(|| io::Error::other("sock_diag shows no open socket of it"))
+    owner_in(&message).ok_or_else(|| io::Error::other("sock_diag found no open socket for the client"))
 }
 
 fn address_field(address: IpAddr) -> [u8; 16] {
@@ -47,8 +47,8 @@ fn address_field(address: IpAddr) -> [u8; 16] {
 
 fn owner_in(message: &[u8]) -> Option<Uid> {
     let number = |offset: usize| Some(u32::from_ne_bytes(*message.get(offset..)?.first_chunk()?));
-    // Without a match the kernel gives a listener on the client's port. A closed socket has no
-    // inode, and reads as root's.
+    // Without an exact match, the kernel returns a listener on the client's port. A closed socket has no inode, and
+    // its uid reads as 0.
     (*message.get(STATE)? != TCP_LISTEN && number(INODE)? != 0).then_some(number(UID)?)
 }
 

@@ -1,4 +1,4 @@
-//! What each user may be told: root everything, and others what is their own, plus the totals.
+//! Builds the answer to a request. Root gets everything. Other users get the totals and their own details.
 
 use serde::Serialize;
 
@@ -10,13 +10,12 @@ use crate::export::report::AgentReport;
 use crate::export::visibility::{self, ROOT, Visible};
 use crate::forecast::{LimitHistory, LimitStatus};
 use crate::gc::{Capabilities, Privilege};
-use crate::model::AgentStatus;
-use crate::model::{BlindSpot, Uid};
+use crate::model::{AgentStatus, BlindSpot, Uid};
 use crate::probe;
 
 type Items<'a> = Box<dyn Iterator<Item = Vec<u8>> + Send + 'a>;
 
-/// Each item is made as it is sent, so a slow reader holds little memory.
+/// Each item is encoded only when it is sent, so a slow reader uses little memory.
 pub fn items<'a>(request: Request, viewer: Uid, report: &'a AgentReport, shared: &'a Shared) -> Items<'a> {
     let limit_statuses = || Visible::to(viewer, report).limit_statuses();
     match request {
@@ -50,22 +49,22 @@ fn encoded<'a>(items: impl Iterator<Item = impl Serialize> + Send + 'a) -> Items
 }
 
 fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStatus {
-    let (snapshot, health) = (&report.analysis.snapshot, shared.whole_health());
+    let (snapshot, health) = (&report.analysis.snapshot, shared.full_health());
     // A failure may name another user's file, and a config error may quote the config.
-    let for_viewer = |detail: Option<String>, gist: &str| {
-        detail.map(|detail| if viewer == ROOT { detail } else { format!("{gist}; its log says why") })
+    let for_viewer = |detail: Option<String>, summary: &str| {
+        detail.map(|detail| if viewer == ROOT { detail } else { format!("{summary}; its log says why") })
     };
     let config_error = health.config_error.map(|error| format!("the agent keeps its previous config: {error}"));
     let troubles = [
-        for_viewer(config_error, "the agent refuses its config file and keeps the previous one"),
+        for_viewer(config_error, "the agent refused its config file and keeps the previous config"),
         health
             .web_config_rejected
-            .then(|| "the agent refuses its web config and keeps the previous one; its log says why".into()),
+            .then(|| "the agent refused its web config and keeps the previous settings; its log says why".into()),
         for_viewer(health.collection.failure, "the agent's collector is failing"),
     ];
     let missing =
         Capabilities::own().missing(&shared.config().gc).filter(|_| health.collection.mode == GcMode::Enforce);
-    let lasting = snapshot.blind_spots.iter().filter(|&(spot, _)| spot != BlindSpot::PendingProcesses);
+    let blind_spots = snapshot.blind_spots.iter().filter(|&(spot, _)| spot != BlindSpot::PendingProcesses);
     AgentStatus {
         version: env!("CARGO_PKG_VERSION").into(),
         gc_mode: health.collection.mode.to_string(),
@@ -79,7 +78,7 @@ fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStat
             .map(|&(hook, _)| hook.into())
             .collect(),
         data_age_seconds: probe::now().since(snapshot.time).as_secs(),
-        blind_spots: lasting.map(|(spot, count)| spot.describe(count)).collect(),
+        blind_spots: blind_spots.map(|(spot, count)| spot.describe(count)).collect(),
         troubles: troubles.into_iter().flatten().collect(),
         privilege_command: missing.map(Privilege::command),
     }

@@ -1,4 +1,4 @@
-//! The local socket. It has a thread of its own, so no user's requests can delay a scrape.
+//! The Unix socket that commands connect to. It has its own thread, so requests cannot delay a scrape.
 
 mod answers;
 
@@ -20,21 +20,24 @@ use crate::export::visibility::ROOT;
 use crate::model::Uid;
 use crate::paths;
 
+/// Every local user can connect, so these limit the memory, time and descriptors that clients can use. A real
+/// request is under 100 bytes, and a command opens one connection at a time.
 const MAX_REQUEST_BYTES: u64 = 1024;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 64;
 const MAX_CONNECTIONS_PER_USER: usize = 8;
 
-/// The agent's claim to its runtime folder. Dropping it removes the socket.
+/// The listening socket, and a lock that keeps a second agent out of the folder. Dropping it removes the socket.
 pub struct Socket {
     path: PathBuf,
     _lock: File,
 }
 
 impl Socket {
-    /// Fails only if another agent has the folder. Metrics are worth serving without a socket.
-    pub fn claim(folder: &Path, shared: &Arc<Shared>) -> Result<Option<Self>, String> {
+    /// Fails only if another agent uses the folder. After any other error, the agent serves metrics without a
+    /// socket.
+    pub fn start(folder: &Path, shared: &Arc<Shared>) -> Result<Option<Self>, String> {
         match Self::open(folder, shared.clone()) {
             Ok(socket) => Ok(Some(socket)),
             Err(TryLockError::WouldBlock) => Err(format!(
@@ -67,9 +70,9 @@ impl Socket {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
             let _inside = runtime.enter();
-            protocol::at_socket(folder, |path| UnixListener::bind(path))
+            protocol::with_socket_path(folder, |path| UnixListener::bind(path))
         };
-        // Anyone may ask. The peer's uid decides what they are told.
+        // Every user may connect. The peer's uid decides what the answer contains.
         match listener
             .and_then(|listener| fs::set_permissions(&self.path, Permissions::from_mode(0o666)).map(|()| listener))
         {
@@ -95,7 +98,7 @@ async fn accept(listener: UnixListener, shared: Arc<Shared>) {
     let mut connections: Vec<(Uid, JoinHandle<_>)> = Vec::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Short of descriptors, most likely.
+            // Most likely the agent is out of descriptors. Retrying at once would spin.
             shared.health().errors.socket += 1;
             tokio::time::sleep(Duration::from_millis(500)).await;
             continue;
@@ -103,22 +106,22 @@ async fn accept(listener: UnixListener, shared: Arc<Shared>) {
         let Ok(uid) = stream.peer_cred().map(|peer| peer.uid()) else { continue };
         connections.retain(|(_, task)| !task.is_finished());
         let count = |user: Uid| connections.iter().filter(|(uid, _)| *uid == user).count();
-        // Hanging up costs nothing, where answering a flood would keep all others in the backlog.
+        // Close at once. Answering a flood would keep other users waiting in the backlog.
         if count(uid) >= MAX_CONNECTIONS_PER_USER {
             continue;
         }
         if connections.len() >= MAX_CONNECTIONS {
-            let oldest_of_the_busiest = (0..connections.len()).rev().max_by_key(|&index| count(connections[index].0));
-            let (_, task) = connections.remove(oldest_of_the_busiest.unwrap_or(0));
+            let oldest_of_busiest_user = (0..connections.len()).rev().max_by_key(|&index| count(connections[index].0));
+            let (_, task) = connections.remove(oldest_of_busiest_user.unwrap_or(0));
             task.abort();
-            // Its descriptor is closed only then.
+            // The task's descriptor is closed only once the task has ended.
             let _ = task.await;
         }
-        connections.push((uid, tokio::spawn(converse(stream, uid, shared.clone()))));
+        connections.push((uid, tokio::spawn(serve_connection(stream, uid, shared.clone()))));
     }
 }
 
-async fn converse(mut stream: UnixStream, peer: Uid, shared: Arc<Shared>) -> io::Result<()> {
+async fn serve_connection(mut stream: UnixStream, peer: Uid, shared: Arc<Shared>) -> io::Result<()> {
     // The agent's own user can read its memory and its state folder anyway.
     let viewer = if peer == rustix::process::geteuid().as_raw() { ROOT } else { peer };
     let mut line = Vec::new();

@@ -1,10 +1,9 @@
-//! The HTTP server: metrics, health and a landing page. It changes nothing.
+//! The HTTP server: metrics, health checks and a landing page. No request changes anything.
 //!
-//! A full server never turns a newcomer away, because the newcomer may be Prometheus. It closes an
-//! older connection instead.
+//! A full server never refuses a new connection, because that may be Prometheus. It closes an older one instead.
 
 mod connection;
-mod crowd;
+mod connection_table;
 mod pages;
 
 use std::net::SocketAddr;
@@ -15,7 +14,7 @@ use tokio::net::TcpListener;
 
 use super::web_config::{RateLimit, WebConfig};
 use crate::model::Uid;
-use crowd::ConnectionTable;
+use connection_table::ConnectionTable;
 
 /// A failed accept leaves the listener readable, so trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -27,11 +26,11 @@ pub struct Endpoints {
     pub server: SocketAddr,
 }
 
-/// What the pages say.
-pub trait Site: Send + Sync + 'static {
-    /// The owner of the client's socket, if that is on this node.
+/// The agent, as the server sees it.
+pub trait Backend: Send + Sync + 'static {
+    /// The owner of the client's socket, if the socket is on this node.
     fn local_user(&self, connection: Endpoints) -> Option<Uid>;
-    /// The user whose view of the node a client without a password or certificate gets.
+    /// The uid whose view of the node an unauthenticated client gets.
     fn viewer(&self, connection: Endpoints) -> Uid;
     /// In Prometheus's text format.
     fn metrics(&self, viewer: Uid) -> Vec<u8>;
@@ -39,19 +38,19 @@ pub trait Site: Send + Sync + 'static {
     fn is_healthy(&self) -> bool;
 }
 
-/// What connections share.
+/// The state that all connections share.
 struct Server {
-    site: Arc<dyn Site>,
+    backend: Arc<dyn Backend>,
     web_config: WebConfig,
-    crowd: ConnectionTable,
+    connections: ConnectionTable,
     /// Held while encoding the metrics. Waiters are served in order.
     encoder: tokio::sync::Mutex<()>,
     warnings: RateLimit,
 }
 
 impl Server {
-    /// Logs a trouble that clients can cause as often as they like.
-    fn warn(&self, message: &str) {
+    /// Logs at a limited rate, since clients can cause these warnings as often as they like.
+    fn log_warning(&self, message: &str) {
         if self.warnings.allows(Instant::now()) {
             tracing::warn!("{}", crate::text::printable(message));
         }
@@ -59,24 +58,30 @@ impl Server {
 }
 
 /// Serves until the runtime ends.
-pub async fn serve(listener: TcpListener, web_config: WebConfig, site: Arc<dyn Site>) {
+pub async fn serve(listener: TcpListener, web_config: WebConfig, backend: Arc<dyn Backend>) {
     let warnings = RateLimit::new(Duration::from_secs(60), 5);
-    let server =
-        Arc::new(Server { site, web_config, crowd: ConnectionTable::default(), encoder: Default::default(), warnings });
+    let server = Arc::new(Server {
+        backend,
+        web_config,
+        connections: ConnectionTable::default(),
+        encoder: Default::default(),
+        warnings,
+    });
     loop {
         match listener.accept().await {
             Ok((stream, client)) => {
                 let Ok(local) = stream.local_addr() else { continue };
                 let endpoints = Endpoints { client, server: local };
-                server.crowd.admit(endpoints, server.site.local_user(endpoints), |client| {
+                server.connections.admit(endpoints, server.backend.local_user(endpoints), |client| {
                     connection::serve(stream, client, server.clone())
                 });
-                // Lets the newcomer speak before others can push it out, and the one it pushed out close.
+                // Let the new connection send its request before later ones can replace it, and let a replaced one
+                // close.
                 tokio::task::yield_now().await;
             }
             Err(error) => {
-                server.warn(&format!("cannot accept an HTTP connection: {error}"));
-                server.crowd.close_idle();
+                server.log_warning(&format!("cannot accept an HTTP connection: {error}"));
+                server.connections.close_idle();
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
@@ -90,12 +95,12 @@ mod tests {
 
     use super::*;
 
-    /// More than half of what answers may take.
+    /// More than half of the memory for unsent responses.
     const PAGE_BYTES: usize = 12 << 20;
 
-    struct Ailing;
+    struct UnhealthyAgent;
 
-    impl Site for Ailing {
+    impl Backend for UnhealthyAgent {
         fn local_user(&self, _: Endpoints) -> Option<Uid> {
             None
         }
@@ -113,11 +118,11 @@ mod tests {
         }
     }
 
-    /// For each path, a connection that has read the status of its answer and no more.
+    /// For each path, a connection that has read the status of its response and nothing more.
     async fn begin_requests<const N: usize>(paths: [&str; N]) -> [(TcpStream, String); N] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, WebConfig::follow(None).unwrap(), Arc::new(Ailing)));
+        tokio::spawn(serve(listener, WebConfig::follow(None).unwrap(), Arc::new(UnhealthyAgent)));
         let mut begun = Vec::new();
         for path in paths {
             let (mut stream, mut line) = (TcpStream::connect(address).await.unwrap(), [0; 12]);
@@ -129,17 +134,17 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn an_ailing_agent_fails_its_probes_and_still_serves_metrics() {
+    async fn an_unhealthy_agent_fails_its_health_checks_and_still_serves_metrics() {
         let answers = begin_requests(["/-/healthy", "/-/ready", "/metrics"]).await;
         assert_eq!(answers.map(|(_, status)| status), ["503", "503", "200"]);
     }
 
     #[tokio::test]
-    async fn an_unread_answer_gives_up_its_memory_to_a_newer_one() {
-        let mut whole = Vec::new();
+    async fn an_unread_response_is_dropped_to_make_room_for_a_newer_one() {
+        let mut is_complete = Vec::new();
         for (mut stream, _) in begin_requests(["/metrics"; 2]).await {
-            whole.push(stream.read_to_end(&mut Vec::new()).await.is_ok_and(|length| length > PAGE_BYTES));
+            is_complete.push(stream.read_to_end(&mut Vec::new()).await.is_ok_and(|length| length > PAGE_BYTES));
         }
-        assert_eq!(whole, [false, true]);
+        assert_eq!(is_complete, [false, true]);
     }
 }

@@ -1,4 +1,4 @@
-//! The answer to one request.
+//! Routes a request and builds its response.
 
 use std::io::{self, Write};
 use std::time::Instant;
@@ -12,7 +12,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 
 use super::Server;
-use super::crowd::Client;
+use super::connection_table::Client;
 use crate::export::visibility::ROOT;
 use crate::export::web_config::Settings;
 
@@ -22,7 +22,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const HTML: &str = "text/html; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// Its links are relative, so that they work behind a proxy.
+/// The links are relative, so that they work behind a proxy.
 const LANDING_PAGE: &str = concat!(
     "<!DOCTYPE html>\n<html lang=\"en\">\n<title>shmwarden</title>\n<h1>shmwarden ",
     env!("CARGO_PKG_VERSION"),
@@ -35,7 +35,7 @@ const LANDING_PAGE: &str = concat!(
     "</ul>\n</html>\n",
 );
 
-pub(super) async fn answer(request: &Parts, client: &Client, server: &Server) -> Response {
+pub(super) async fn respond(request: &Parts, client: &Client, server: &Server) -> Response {
     let settings = server.web_config.current();
     let mut response = match refusal(request, client, server, &settings).await {
         Some(refusal) => refusal,
@@ -45,20 +45,25 @@ pub(super) async fn answer(request: &Parts, client: &Client, server: &Server) ->
     response
 }
 
+/// The error response, if the password, the rate limit or the method rules the request out.
 async fn refusal(request: &Parts, client: &Client, server: &Server, settings: &Settings) -> Option<Response> {
     let login = request.headers.get(header::AUTHORIZATION);
     if !server.web_config.passwords().admit(&settings.users, login, &client.login_turn).await {
         if login.is_some() {
-            server.warn(&format!("{} gave a wrong user or password", client.address));
+            server.log_warning(&format!("{} gave a wrong user or password", client.address));
         }
         let response = text(StatusCode::UNAUTHORIZED, "This page needs a user and password.\n");
-        return Some(with(response, header::WWW_AUTHENTICATE, "Basic realm=\"shmwarden\", charset=\"UTF-8\""));
+        return Some(with_header(response, header::WWW_AUTHENTICATE, "Basic realm=\"shmwarden\", charset=\"UTF-8\""));
     }
     if settings.rate_limit.as_ref().is_some_and(|limit| !limit.allows(Instant::now())) {
-        return Some(text(StatusCode::TOO_MANY_REQUESTS, "The web config's rate_limit is used up.\n"));
+        return Some(text(StatusCode::TOO_MANY_REQUESTS, "Too many requests: the web config sets a rate_limit.\n"));
     }
     if ![Method::GET, Method::HEAD].contains(&request.method) {
-        return Some(with(text(StatusCode::METHOD_NOT_ALLOWED, "Use GET or HEAD.\n"), header::ALLOW, "GET, HEAD"));
+        return Some(with_header(
+            text(StatusCode::METHOD_NOT_ALLOWED, "Use GET or HEAD.\n"),
+            header::ALLOW,
+            "GET, HEAD",
+        ));
     }
     None
 }
@@ -68,24 +73,26 @@ async fn page(request: &Parts, client: &Client, server: &Server, settings: &Sett
     match request.uri.path() {
         "/metrics" => metrics(accepts_gzip(&request.headers), client, server, settings).await,
         "/" => content(HTML, LANDING_PAGE.into()),
-        "/-/healthy" if server.site.is_healthy() => text(StatusCode::OK, "Healthy.\n"),
+        "/-/healthy" if server.backend.is_healthy() => text(StatusCode::OK, "Healthy.\n"),
         "/-/healthy" => text(StatusCode::SERVICE_UNAVAILABLE, "Not healthy: the scans have stopped.\n"),
-        "/-/ready" if server.site.is_ready() => text(StatusCode::OK, "Ready.\n"),
+        "/-/ready" if server.backend.is_ready() => text(StatusCode::OK, "Ready.\n"),
         "/-/ready" => text(StatusCode::SERVICE_UNAVAILABLE, "Not ready: the first scan has not finished.\n"),
         _ => text(StatusCode::NOT_FOUND, "There is no such page. The metrics are at /metrics.\n"),
     }
 }
 
 async fn metrics(compress: bool, client: &Client, server: &Server, settings: &Settings) -> Response {
-    // One encoding for each round of the runtime, so that a flood of scrapes holds up nothing else.
+    // Encode once per turn of the event loop, so that a flood of scrapes does not block other tasks.
     let _encoder = server.encoder.lock().await;
     tokio::task::yield_now().await;
-    // A client that has logged in could ask from another machine as well.
-    let viewer = if settings.authenticates_clients() { ROOT } else { server.site.viewer(client.endpoints) };
-    let plain = server.site.metrics(viewer);
-    let page = |bytes| with(content(METRICS, server.crowd.hold(client, bytes)), header::VARY, "Accept-Encoding");
+    // An authenticated client gets everything, since it could also connect from another machine.
+    let viewer = if settings.authenticates_clients() { ROOT } else { server.backend.viewer(client.endpoints) };
+    let plain = server.backend.metrics(viewer);
+    let page = |bytes| {
+        with_header(content(METRICS, server.connections.track_unsent(client, bytes)), header::VARY, "Accept-Encoding")
+    };
     match compress.then(|| gzip(&plain)) {
-        Some(Ok(compressed)) => with(page(compressed), header::CONTENT_ENCODING, "gzip"),
+        Some(Ok(compressed)) => with_header(page(compressed), header::CONTENT_ENCODING, "gzip"),
         _ => page(plain),
     }
 }
@@ -106,7 +113,7 @@ fn accepts_gzip(headers: &HeaderMap) -> bool {
 }
 
 fn content(kind: &'static str, body: Bytes) -> Response {
-    with(Response::new(Full::new(body)), header::CONTENT_TYPE, kind)
+    with_header(Response::new(Full::new(body)), header::CONTENT_TYPE, kind)
 }
 
 fn text(status: StatusCode, body: &'static str) -> Response {
@@ -115,7 +122,7 @@ fn text(status: StatusCode, body: &'static str) -> Response {
     response
 }
 
-fn with(mut response: Response, name: HeaderName, value: &'static str) -> Response {
+fn with_header(mut response: Response, name: HeaderName, value: &'static str) -> Response {
     response.headers_mut().insert(name, HeaderValue::from_static(value));
     response
 }

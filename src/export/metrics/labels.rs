@@ -1,3 +1,5 @@
+//! The labels of label series.
+
 use std::rc::Rc;
 
 use prometheus::proto::LabelPair;
@@ -5,10 +7,11 @@ use prometheus::proto::LabelPair;
 use crate::model::{Snapshot, WorkloadId};
 use crate::text;
 
-/// Stands for all that has no series of its own.
+/// The label value for everything that is merged because it has no series of its own.
 pub const OTHER: &str = "(other)";
-/// The middle four are dcgm-exporter's names, so that queries join.
-pub const OF_WORKLOAD: [&str; 7] = ["workload", "workload_kind", "namespace", "pod", "container", "hpc_job", "user"];
+/// `namespace`, `pod`, `container` and `hpc_job` match dcgm-exporter's labels, so that queries can join on them.
+pub const WORKLOAD_LABELS: [&str; 7] =
+    ["workload", "workload_kind", "namespace", "pod", "container", "hpc_job", "user"];
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Labels(Vec<(&'static str, Rc<str>)>);
@@ -20,7 +23,7 @@ impl Labels {
         Self::default().and(name, value)
     }
 
-    /// An empty value is left out, which to Prometheus is the same.
+    /// Adds a label. An empty value is left out, which means the same to Prometheus.
     pub fn and(mut self, name: &'static str, value: &str) -> Self {
         // The format can escape a newline, but would carry other control characters raw.
         let is_plain = !value.contains(|c: char| c.is_control() && c != '\n');
@@ -32,17 +35,19 @@ impl Labels {
 
     pub fn and_workload(self, id: &WorkloadId, user: &str) -> Self {
         let values = [&id.name, id.kind.as_str(), &id.namespace, &id.pod, &id.container, &id.hpc_job, user];
-        OF_WORKLOAD.into_iter().zip(values).fold(self, |labels, (name, value)| labels.and(name, value))
+        WORKLOAD_LABELS.into_iter().zip(values).fold(self, |labels, (name, value)| labels.and(name, value))
     }
 
-    /// With the workload's user, if it has processes. A pod goes by its first container's.
+    /// Like [`Self::and_workload`], but looks the user up. A pod has the user of its first container. A workload
+    /// without processes has no user.
     pub fn and_workload_in(self, id: &WorkloadId, snapshot: &Snapshot) -> Self {
         let running = snapshot.workload(id).or_else(|| snapshot.workloads.iter().find(|other| other.id.same_job(id)));
         self.and_workload(id, &running.map(|workload| snapshot.user(workload.uid)).unwrap_or_default())
     }
 
-    pub fn are_among(&self, declared: &str) -> bool {
-        let declares = |name| declared.split(' ').any(|one| one == name || (one == "W" && OF_WORKLOAD.contains(&name)));
+    pub fn are_declared_in(&self, declared: &str) -> bool {
+        let declares =
+            |name| declared.split(' ').any(|label| label == name || (label == "W" && WORKLOAD_LABELS.contains(&name)));
         self.0.iter().all(|&(name, _)| declares(name))
     }
 

@@ -1,67 +1,72 @@
-//! Limits that are near, and limits that were hit.
+//! Writes the metrics about limits, forecasts and incidents.
 
 use std::borrow::Borrow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::labels::{Labels, OTHER};
+use super::samples::Samples;
 use super::selection::Selection;
-use super::sheet::Sheet;
 use super::table::*;
 use crate::export::report::AgentReport;
 use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
-use crate::model::ResourceUser;
-use crate::model::{HashMap, HashSet, Moment};
+use crate::model::{HashMap, HashSet, Moment, ResourceUser};
 
+/// Longer than the ten minutes that the alerts look back, so a missed scrape loses nothing.
 const INCIDENT_SHOWN_FOR: Duration = Duration::from_secs(3600);
+/// Limits the number of series. Further incidents are merged as `(other)`.
 const MAX_INCIDENTS: usize = 32;
 
-pub fn write(sheet: &mut Sheet, report: &AgentReport, selection: &Selection, now: Moment) {
+pub fn write(samples: &mut Samples, report: &AgentReport, selection: &Selection, now: Moment) {
     for limit_status in &report.limit_statuses {
-        write_limit(sheet, limit_status, selection);
+        write_limit(samples, limit_status, selection);
     }
 
     for (cause, &count) in &report.incident_counts {
-        sheet.count(&INCIDENTS, &Labels::of("cause", cause.as_str()), count);
+        samples.add(&INCIDENTS, &Labels::of("cause", cause.as_str()), count);
     }
-    write_recent_incidents(sheet, report.incidents.iter().map(Arc::as_ref), now);
+    write_recent_incidents(samples, report.incidents.iter().map(Arc::as_ref), now);
 }
 
-pub fn write_limit(sheet: &mut Sheet, limit_status: &LimitStatus, selection: &Selection) {
+pub fn write_limit(samples: &mut Samples, limit_status: &LimitStatus, selection: &Selection) {
     let labels = selection.labels(&limit_status.scope);
     let labels = labels.and("resource", limit_status.resource.as_str()).and("scope", limit_status.scope.as_str());
-    sheet.put(&LIMIT_RATIO, &labels, limit_status.usage.ratio());
-    sheet.put(&LIMIT_PEAK, &labels, limit_status.peak_ratio);
+    samples.add_float(&LIMIT_RATIO, &labels, limit_status.usage.ratio());
+    samples.add_float(&LIMIT_PEAK, &labels, limit_status.peak_ratio);
     if let Some(forecast) = limit_status.forecast {
-        sheet.put(&LIMIT_EXHAUSTION, &labels, forecast.exhaustion_seconds);
+        samples.add_float(&LIMIT_EXHAUSTION, &labels, forecast.exhaustion_seconds);
     }
-    if let Some(culprit) = limit_status.culprit.as_ref().filter(|_| selection.has(&limit_status.scope)) {
-        sheet.count(&LIMIT_CULPRIT, &and_culprit(labels, culprit), 1);
+    if let Some(culprit) = limit_status.culprit.as_ref().filter(|_| selection.contains(&limit_status.scope)) {
+        samples.add(&LIMIT_CULPRIT, &and_culprit(labels, culprit), 1);
     }
 }
 
-/// `incidents` has the oldest first.
+/// `incidents` must be sorted oldest first.
 pub fn write_recent_incidents(
-    sheet: &mut Sheet,
+    samples: &mut Samples,
     incidents: impl DoubleEndedIterator<Item = impl Borrow<Incident>>,
     now: Moment,
 ) {
     let incidents = Vec::from_iter(incidents.rev());
-    let recent =
-        incidents.iter().map(Borrow::borrow).filter(|one: &&Incident| now.wall.since(one.time) < INCIDENT_SHOWN_FOR);
+    let recent = incidents
+        .iter()
+        .map(Borrow::borrow)
+        .filter(|incident: &&Incident| now.wall.since(incident.time) < INCIDENT_SHOWN_FOR);
     let mut seen = HashSet::default();
-    let mut latest =
-        Vec::from_iter(recent.filter(|one| seen.insert((one.cause, &one.mount, &one.resource_user.workload))));
-    // Every user's latest comes before anybody's second, so that one user cannot take all the series.
+    let mut latest = Vec::from_iter(
+        recent.filter(|incident| seen.insert((incident.cause, &incident.mount, &incident.resource_user.workload))),
+    );
+    // Each user's latest incident comes before any user's second, so that one user cannot fill all the series.
     let mut per_user: HashMap<_, usize> = HashMap::default();
-    latest
-        .sort_by_cached_key(|one| *per_user.entry(one.resource_user.uid).and_modify(|count| *count += 1).or_default());
+    latest.sort_by_cached_key(|incident| {
+        *per_user.entry(incident.resource_user.uid).and_modify(|count| *count += 1).or_default()
+    });
     let folded = latest.split_off(latest.len().min(MAX_INCIDENTS));
-    sheet.count(&FOLDED, &Labels::of("what", "incidents"), folded.len() as u64);
+    samples.add(&FOLDED, &Labels::of("what", "incidents"), folded.len() as u64);
     for incident in folded {
         let labels = Labels::of("cause", incident.cause.as_str()).and("workload", OTHER);
-        sheet.put(&INCIDENT_TIME, &labels, incident.time.unix_seconds());
+        samples.add_float(&INCIDENT_TIME, &labels, incident.time.unix_seconds());
     }
     for incident in latest {
         let labels = Labels::of("cause", incident.cause.as_str()).and("mount", incident.mount.as_deref().unwrap_or(""));
@@ -71,7 +76,7 @@ pub fn write_recent_incidents(
             Some(workload) => labels.and_workload(workload, user),
             None => labels.and("user", user),
         };
-        sheet.put(&INCIDENT_TIME, &labels, incident.time.unix_seconds());
+        samples.add_float(&INCIDENT_TIME, &labels, incident.time.unix_seconds());
     }
 }
 

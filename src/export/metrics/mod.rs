@@ -1,41 +1,43 @@
-//! The metrics. `table` declares them, and each other file fills in one section.
+//! The Prometheus metrics. `table.rs` declares every metric, and `agent.rs`, `limits.rs`, `mounts.rs` and
+//! `workloads.rs` write the values.
 //!
-//! A scrape is built from the latest report alone, so a series ends when its subject does.
+//! A scrape is built from the latest report alone, so a series ends when its mount, workload or process does.
 
 mod agent;
 mod labels;
-mod limited;
 mod limits;
 mod mounts;
+mod samples;
 mod selection;
-mod sheet;
 mod table;
 #[cfg(test)]
 mod tests;
+mod user_view;
 mod workloads;
 
 use super::report::{AgentReport, Health};
 use super::visibility::ROOT;
 use crate::model::{Moment, Uid};
 use labels::Labels;
+use samples::Samples;
 use selection::Selection;
-use sheet::Sheet;
 
-/// The text format, as `viewer` may see it. Before the first report there is only the agent's own state.
+/// Encodes the metrics that `viewer` may see, in Prometheus's text format. Before the first report there are only
+/// metrics about the agent itself.
 pub fn encode(report: Option<&AgentReport>, health: &Health, viewer: Uid, now: Moment) -> Vec<u8> {
-    let mut sheet = Sheet::default();
-    agent::write_health(&mut sheet, health);
-    sheet.count(&table::SCRAPE_LIMITED, Labels::NONE, u64::from(viewer != ROOT));
+    let mut samples = Samples::default();
+    agent::write_health(&mut samples, health);
+    samples.add(&table::SCRAPE_LIMITED, Labels::NONE, u64::from(viewer != ROOT));
     if let Some(report) = report {
-        agent::write_report(&mut sheet, report, now);
+        agent::write_report(&mut samples, report, now);
         if viewer == ROOT {
             let selection = Selection::of(report);
-            mounts::write(&mut sheet, report, &selection, now);
-            workloads::write(&mut sheet, report, &selection);
-            limits::write(&mut sheet, report, &selection, now);
+            mounts::write(&mut samples, report, &selection, now);
+            workloads::write(&mut samples, report, &selection);
+            limits::write(&mut samples, report, &selection, now);
         } else {
-            limited::write(&mut sheet, report, viewer, now);
+            user_view::write(&mut samples, report, viewer, now);
         }
     }
-    sheet.encode()
+    samples.encode()
 }

@@ -7,9 +7,9 @@ use crate::export::report::AgentReport;
 use crate::model::{Device, HashMap, Scope};
 
 pub struct Selection {
-    /// Each chosen mount and workload, with the labels that its limits have.
+    /// The chosen mounts and workloads, each with the labels for its limits.
     chosen: HashMap<Scope, Labels>,
-    mount_names: HashMap<Device, Labels>,
+    mount_labels: HashMap<Device, Labels>,
     pub folded_mounts: usize,
     pub folded_workloads: usize,
 }
@@ -21,31 +21,33 @@ impl Selection {
 
     pub fn among(report: &AgentReport, is_candidate: impl Fn(&Scope) -> bool) -> Self {
         let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
+        // Risk ranks a limit that runs out within an hour first (20), then by tenths of usage above a half (5 to 10).
+        // A later forecast counts as 60% used.
         let mut risks: HashMap<&Scope, u32> = HashMap::default();
         for limit_status in &report.limit_statuses {
-            let of_forecast =
+            let forecast_risk =
                 limit_status.forecast.map_or(0, |forecast| if forecast.exhaustion_seconds < 3600.0 { 20 } else { 6 });
-            let of_ratio = if limit_status.peak_ratio > 0.5 { (limit_status.peak_ratio * 10.0) as u32 } else { 0 };
+            let usage_risk = if limit_status.peak_ratio > 0.5 { (limit_status.peak_ratio * 10.0) as u32 } else { 0 };
             let risk = risks.entry(&limit_status.scope).or_default();
-            *risk = of_forecast.max(of_ratio).max(*risk);
+            *risk = forecast_risk.max(usage_risk).max(*risk);
         }
         // Ranks are coarse and ties keep their order, so that the choice seldom changes.
         let rank = |scope: &Scope, bytes: u64| Reverse((risks.get(scope).copied().unwrap_or(0), bytes.checked_ilog(4)));
         let mut mounts: Vec<_> = snapshot.mounts.iter().map(|mount| (Scope::Mount(mount.id.clone()), mount)).collect();
         mounts.retain(|(scope, _)| is_candidate(scope));
         mounts.sort_by_cached_key(|(scope, mount)| (mount.workload.is_some(), rank(scope, analysis.split(mount).used)));
-        let folded_mounts = mounts.split_off(mounts.len().min(report.bounds.max_mounts));
+        let folded_mounts = mounts.split_off(mounts.len().min(report.metrics_config.max_mounts));
         let mut workloads: Vec<_> =
-            snapshot.workloads.iter().map(|one| (Scope::Workload(one.id.clone()), one)).collect();
+            snapshot.workloads.iter().map(|workload| (Scope::Workload(workload.id.clone()), workload)).collect();
         workloads.retain(|(scope, _)| is_candidate(scope));
         workloads.sort_by_cached_key(|(scope, workload)| rank(scope, analysis.share_of_workload(&workload.id).bytes));
-        let folded_workloads = workloads.split_off(workloads.len().min(report.bounds.max_workloads)).len();
+        let folded_workloads = workloads.split_off(workloads.len().min(report.metrics_config.max_workloads)).len();
 
         let names = mounts.iter().map(|(_, mount)| (mount.device, Labels::of("mount", &mount.id)));
         let other_names = folded_mounts.iter().map(|(_, mount)| (mount.device, Labels::of("mount", OTHER)));
         let mut selection = Self {
             chosen: HashMap::default(),
-            mount_names: names.chain(other_names).collect(),
+            mount_labels: names.chain(other_names).collect(),
             folded_mounts: folded_mounts.len(),
             folded_workloads,
         };
@@ -60,7 +62,7 @@ impl Selection {
         selection
     }
 
-    pub fn has(&self, scope: &Scope) -> bool {
+    pub fn contains(&self, scope: &Scope) -> bool {
         *scope == Scope::Node || self.chosen.contains_key(scope)
     }
 
@@ -72,8 +74,8 @@ impl Selection {
         })
     }
 
-    /// The label `mount` alone, or none for a segment that is on no mount.
-    pub fn mount(&self, device: Device) -> Labels {
-        self.mount_names.get(&device).cloned().unwrap_or_default()
+    /// Only the label `mount`. Empty for a device that is not a watched mount.
+    pub fn mount_label(&self, device: Device) -> Labels {
+        self.mount_labels.get(&device).cloned().unwrap_or_default()
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of the limits on series, and that `docs/metrics.md` matches the table.
+
 use std::sync::Arc;
 
 use super::table::{ALL, Metric};
@@ -7,22 +9,21 @@ use crate::analysis::verdicts::simulated_node::SimulatedNode;
 use crate::config::Metrics;
 use crate::forecast::Forecaster;
 use crate::incidents::{Incident, Source};
-use crate::model::ResourceUser;
-use crate::model::{Cause, WorkloadId, WorkloadKind};
+use crate::model::{Cause, ResourceUser, WorkloadId, WorkloadKind};
 
-fn scrape(scene: &mut SimulatedNode, incidents: Vec<Incident>) -> String {
-    let (analysis, bounds) = (scene.analyse(), Metrics::default());
+fn scrape(node: &mut SimulatedNode, incidents: Vec<Incident>) -> String {
+    let (analysis, metrics_config) = (node.analyse(), Metrics::default());
     let report = AgentReport {
         limit_statuses: Forecaster::default().observe(&analysis.snapshot, &analysis.limits),
-        top_processes: TopProcesses::default().update(&analysis, bounds.max_processes),
+        top_processes: TopProcesses::default().update(&analysis, metrics_config.max_processes),
         analysis,
-        bounds,
+        metrics_config,
         incident_counts: Default::default(),
         incidents: incidents.into_iter().map(Arc::new).collect(),
         scan_cost: Default::default(),
-        footprint: Default::default(),
+        own_usage: Default::default(),
     };
-    String::from_utf8(encode(Some(&report), &Health::default(), ROOT, scene.time)).unwrap()
+    String::from_utf8(encode(Some(&report), &Health::default(), ROOT, node.time)).unwrap()
 }
 
 fn values(scrape: &str, name: &str) -> Vec<f64> {
@@ -32,13 +33,13 @@ fn values(scrape: &str, name: &str) -> Vec<f64> {
 
 #[test]
 fn a_thousand_owners_and_holders_are_folded_and_still_add_up() {
-    let mut scene = SimulatedNode::new();
+    let mut node = SimulatedNode::new();
     for number in 0..1000 {
-        scene.leave(&format!("torch_7_{number}")).facts.uid = number;
-        let pid = scene.start_in(&format!("job-{number}"), "python");
-        scene.create(pid, &format!("held-{number}"));
+        node.leave(&format!("torch_7_{number}")).facts.uid = number;
+        let pid = node.start_in(&format!("job-{number}"), "python");
+        node.create(pid, &format!("held-{number}"));
     }
-    let scrape = scrape(&mut scene, Vec::new());
+    let scrape = scrape(&mut node, Vec::new());
     assert_eq!(values(&scrape, "orphans").iter().sum::<f64>(), 1000.0);
     assert_eq!(values(&scrape, "orphans").len(), 33);
     assert_eq!(values(&scrape, "segment_bytes").iter().sum::<f64>(), 2000.0 * 4096.0);
@@ -48,11 +49,11 @@ fn a_thousand_owners_and_holders_are_folded_and_still_add_up() {
 
 #[test]
 fn one_users_incidents_do_not_hide_anothers() {
-    let mut scene = SimulatedNode::new();
+    let mut node = SimulatedNode::new();
     let incident = |uid, name: String| {
         let workload = Some(WorkloadId::new(WorkloadKind::Container, name).into());
         Incident::new(
-            scene.time.wall,
+            node.time.wall,
             Cause::FdLimit,
             ResourceUser { workload, uid: Some(uid), ..ResourceUser::default() },
             Source::Hook,
@@ -60,7 +61,7 @@ fn one_users_incidents_do_not_hide_anothers() {
     };
     let later = (0..100).map(|number| incident(1002, format!("noisy-{number}")));
     let incidents = [incident(1001, "trainer".into())].into_iter().chain(later).collect();
-    let scrape = scrape(&mut scene, incidents);
+    let scrape = scrape(&mut node, incidents);
     for workload in ["trainer", "noisy-99", "(other)"] {
         assert!(scrape.contains(&format!("seconds{{cause=\"fd_limit\",workload=\"{workload}\"")), "{scrape}");
     }
@@ -69,7 +70,7 @@ fn one_users_incidents_do_not_hide_anothers() {
 }
 
 #[test]
-fn names_keep_to_prometheus_conventions() {
+fn names_follow_prometheus_conventions() {
     for Metric { name, labels, .. } in ALL {
         assert!(!name.ends_with("_count"), "{name}");
         assert!(!labels.split(' ').any(|label| ["job", "instance", "type"].contains(&label)), "{name}");
@@ -77,7 +78,7 @@ fn names_keep_to_prometheus_conventions() {
 }
 
 #[test]
-fn the_reference_is_made_from_the_table() {
+fn the_reference_is_generated_from_the_table() {
     let row = |metric: &&Metric| {
         let labels: Vec<_> = metric.labels.split_whitespace().map(|label| format!("`{label}`")).collect();
         format!("| `shmwarden_{}` | {} | {} |\n", metric.name, labels.join(" ").replace("`W`", "W"), metric.help)

@@ -1,4 +1,4 @@
-//! Which clients may finish a handshake: Go's five `ClientAuthType`s, and a list of allowed names.
+//! Verifies client certificates: Go's five `ClientAuthType` values, and a list of allowed names.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use super::file::{self, choose};
 
 pub const VERIFIED_CLIENTS: &str = "RequireAndVerifyClientCert";
 
-/// The handshake names the authorities to the client, in a field of 64 KiB. That hint is optional.
+/// The handshake can list the authorities for the client, in a field of 64 KiB. A longer list is left out.
 const MAX_HINT_BYTES: usize = 32 << 10;
 
 const CLIENT_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2");
@@ -42,9 +42,9 @@ const POLICIES: [(&str, Option<Policy>); 6] = [
 #[derive(Debug)]
 pub struct ClientCertificates {
     required: bool,
-    /// Without them any certificate will do.
+    /// If `None`, any certificate is accepted.
     authorities: Option<Authorities>,
-    /// If there are none, any name will do.
+    /// If empty, any name is accepted.
     allowed_names: Vec<String>,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -60,12 +60,13 @@ impl ClientCertificates {
             "" => None,
             word => choose("client_auth_type", word, &POLICIES)?,
         };
-        // The toolkit accepts some of these, and then admits anybody while the file looks strict.
+        // The toolkit accepts some of these combinations, and then admits every client although the file looks
+        // strict.
         let unverified = |key| Err(format!("{key} has no effect without client_auth_type: RequireAndVerifyClientCert"));
         let required = policy.is_some_and(|policy| policy.required) || file.client_allowed_sans.is_some();
         let authorities = match (policy.is_some_and(|policy| policy.verified), authorities) {
             (true, Some(certificates)) => Some(Authorities::new(certificates, provider)?),
-            // The toolkit's own samples have this. No certificate is trusted, and none is needed.
+            // The toolkit's own examples use this. No certificate is trusted, and none is required.
             (true, None) if !required => Some(Authorities::new(Vec::new(), provider)?),
             (true, None) => return Err(format!("{} needs client_ca_file or client_ca", file.client_auth_type)),
             (false, Some(_)) => {
@@ -167,8 +168,8 @@ impl Authorities {
             let chains = self.chains.as_ref().ok_or(CertificateError::UnknownIssuer)?;
             return chains.verify_client_cert(leaf, intermediates, now).map(drop);
         }
-        // Go admits a client whose own certificate is listed. webpki would not when it says CA:TRUE,
-        // as one made by `openssl req -x509` does.
+        // Go admits a client whose own certificate is listed. webpki refuses such a certificate if it has CA:TRUE,
+        // which `openssl req -x509` sets.
         let leaf = parse(leaf)?;
         let leaf = leaf.tbs_certificate();
         let purposes = leaf.get_extension::<ExtendedKeyUsage>().map_err(|_| CertificateError::BadEncoding)?;
@@ -188,7 +189,7 @@ fn parse(certificate: &CertificateDer) -> Result<Certificate, CertificateError> 
     Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)
 }
 
-/// Its subject alternative names, as Go prints them.
+/// The certificate's subject alternative names, formatted as Go does.
 fn names(certificate: &CertificateDer) -> Result<Vec<String>, CertificateError> {
     let extension = parse(certificate)?.tbs_certificate().get_extension::<SubjectAltName>();
     let names = extension.map_err(|_| CertificateError::BadEncoding)?.into_iter().flat_map(|(_, names)| names.0);

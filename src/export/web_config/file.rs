@@ -1,4 +1,4 @@
-//! The file as it is written. The keys are those of the toolkit's `web/tls_config.go`.
+//! The web config's keys, before validation. They match the toolkit's `web/tls_config.go`.
 
 use serde::{Deserialize, Deserializer, de};
 
@@ -14,7 +14,7 @@ pub struct File {
     pub rate_limit: Section<RateLimit>,
 }
 
-/// As in the toolkit, an empty text or list is the same as a key left out.
+/// As in the toolkit, an empty string or list means the same as an omitted key.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tls {
@@ -25,19 +25,19 @@ pub struct Tls {
     pub client_ca: String,
     pub client_ca_file: String,
     pub client_auth_type: String,
-    /// The exception: there an empty list admits nobody.
+    /// The exception: in the toolkit, an empty list here admits nobody.
     pub client_allowed_sans: Option<Vec<String>>,
     pub min_version: Option<String>,
     pub max_version: Option<String>,
     pub cipher_suites: Vec<String>,
     pub curve_preferences: Vec<String>,
-    pub prefer_server_cipher_suites: Option<Switch>,
+    pub prefer_server_cipher_suites: Option<YamlBool>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Http {
-    pub http2: Option<Switch>,
+    pub http2: Option<YamlBool>,
     pub headers: Names,
 }
 
@@ -48,11 +48,11 @@ pub struct RateLimit {
     pub burst: Option<u32>,
 }
 
-/// A boolean of YAML 1.1, which the toolkit reads.
+/// A YAML 1.1 boolean, as the toolkit reads it.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Switch(pub bool);
+pub struct YamlBool(pub bool);
 
-impl<'de> Deserialize<'de> for Switch {
+impl<'de> Deserialize<'de> for YamlBool {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match String::deserialize(deserializer)?.to_lowercase().as_str() {
             "true" | "yes" | "on" | "y" => Ok(Self(true)),
@@ -68,7 +68,7 @@ impl File {
     }
 }
 
-/// The value that `word` names, in any letter case, as the value of `key`.
+/// Looks `word` up in `choices`, ignoring letter case. `key` is for the error message.
 pub fn choose<T: Clone>(key: &str, word: &str, choices: &[(impl AsRef<str>, T)]) -> Result<T, String> {
     match choices.iter().find(|(name, _)| name.as_ref().eq_ignore_ascii_case(word)) {
         Some((_, value)) => Ok(value.clone()),

@@ -1,7 +1,7 @@
-//! How the web config reads a YAML mapping: a key without a value is an error.
+//! Deserializes the web config's YAML mappings, and refuses a key without a value.
 //!
-//! To YAML and to the toolkit such a key is the same as none. But it is how a cut-off file ends, and
-//! how a template renders a missing secret, and it would silently turn a protection off.
+//! YAML and the toolkit treat such a key as omitted. But a truncated file, or a template with a missing secret, has
+//! such a key, and ignoring it would silently turn off a protection.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,7 +14,7 @@ use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, IntoDeseriali
 #[derive(Default)]
 pub struct Section<T>(pub T);
 
-/// Keys that the operator chooses, such as users' names. They stay as written.
+/// A map whose keys the operator chooses, such as user names. Their letter case is kept.
 #[derive(Default)]
 pub struct Names(pub BTreeMap<String, String>);
 

@@ -21,10 +21,10 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-pub use passwords::Passwords;
+pub use passwords::PasswordChecker;
 pub use rate_limit::RateLimit;
 pub use settings::Settings;
-use sources::Sources;
+use sources::SourceFiles;
 
 /// The files are compared by content, which sees every way of replacing them, on any file system.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,13 +34,13 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub struct WebConfig {
     settings: watch::Receiver<Arc<Settings>>,
     up_to_date: Arc<AtomicBool>,
-    passwords: Arc<Passwords>,
+    passwords: Arc<PasswordChecker>,
 }
 
 impl WebConfig {
     /// Reads the file, and follows it and those that it names from then on.
     pub fn follow(path: Option<&Path>) -> Result<Self, String> {
-        let mut sources = Sources::default();
+        let mut sources = SourceFiles::default();
         let first = path.map(|path| Settings::read(path, &mut sources)).transpose()?;
         let (sender, settings) = watch::channel(Arc::new(first.unwrap_or_default()));
         let up_to_date = Arc::new(AtomicBool::new(true));
@@ -54,7 +54,7 @@ impl WebConfig {
             let thread = std::thread::Builder::new().name("web-config".into());
             thread.spawn(|| follower.run()).map_err(|error| format!("cannot start a thread: {error}"))?;
         }
-        Ok(Self { settings, up_to_date, passwords: Passwords::new()? })
+        Ok(Self { settings, up_to_date, passwords: PasswordChecker::new()? })
     }
 
     /// False while a change to the files has not taken effect.
@@ -67,7 +67,7 @@ impl WebConfig {
         self.current().tls.as_ref().map(|tls| tls.expiry)
     }
 
-    pub fn passwords(&self) -> &Arc<Passwords> {
+    pub fn passwords(&self) -> &Arc<PasswordChecker> {
         &self.passwords
     }
 
@@ -89,7 +89,7 @@ impl WebConfig {
 
 struct Follower {
     path: PathBuf,
-    sources: Sources,
+    sources: SourceFiles,
     settings: watch::Sender<Arc<Settings>>,
     up_to_date: Arc<AtomicBool>,
 }
@@ -111,7 +111,7 @@ impl Follower {
     }
 
     fn reload(&mut self) -> Result<(), String> {
-        self.sources = Sources::default();
+        self.sources = SourceFiles::default();
         let settings = Settings::read(&self.path, &mut self.sources)?;
         // A file that was cut off between two keys is valid, and must not turn a protection off.
         if let Some(protection) = self.settings.borrow().protection_missing_from(&settings) {

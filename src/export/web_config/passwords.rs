@@ -1,8 +1,8 @@
-//! Basic authentication against bcrypt hashes.
+//! Checks HTTP basic authentication against bcrypt hashes.
 //!
-//! A hash costs tens of milliseconds by design, and anyone who reaches the port can ask for one. So
-//! a right password is hashed once and remembered, wrong ones get a tenth of one core between them,
-//! and addresses take turns, so that one that guesses delays another's first login by one hash.
+//! A hash takes tens of milliseconds by design, and any client can make the agent compute one. Three things limit
+//! the harm. A correct password is hashed once and then cached. All wrong passwords together get a tenth of one
+//! core. Addresses take turns, so guesses from one address delay a first login from another by only one hash.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -16,13 +16,14 @@ use ring::hmac;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-/// It is htpasswd's maximum too. Each step doubles the time of a hash, and first logins wait for each other.
+/// Also htpasswd's maximum. Each step doubles the time of a hash, and first logins wait for each other.
 const MAX_COST: u32 = 17;
 
-/// After a wrong password, no hash is computed for this many times its CPU time.
-const REST_FACTOR: u32 = 9;
+/// After a wrong password, hashing pauses for this multiple of the hash's CPU time. That leaves a tenth of one
+/// core.
+const PAUSE_FACTOR: u32 = 9;
 
-/// Wrong credentials are answered no sooner than this, whether or not the user exists.
+/// The minimum time to refuse a login, so that the timing does not show whether the user exists.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 
 /// Each user's bcrypt hash.
@@ -32,11 +33,11 @@ pub struct Users(BTreeMap<String, String>);
 impl Users {
     pub(super) fn new(mut hashes: BTreeMap<String, String>) -> Result<Self, String> {
         if hashes.is_empty() {
-            return Err("it names no user; add one, or remove the key to ask for no password".into());
+            return Err("no user is listed; add one, or remove the key to ask for no password".into());
         }
         for (user, hash) in &mut hashes {
             if user.contains(':') {
-                return Err("a user's name cannot have a colon; write each as `NAME: HASH`".into());
+                return Err("a user name cannot contain a colon; write each user as `NAME: HASH`".into());
             }
             *hash = hash.trim().to_owned();
             match hash.parse::<bcrypt::HashParts>().map(|parts| parts.get_cost()) {
@@ -59,12 +60,12 @@ impl Users {
     }
 }
 
-/// Checks passwords. It outlives reloads, so that a new certificate logs nobody out.
-pub struct Passwords {
-    /// Random, so that what is remembered is of no use outside this process.
+/// Checks passwords. Its cache survives reloads, so a new certificate does not slow the next login.
+pub struct PasswordChecker {
+    /// A random key, so that the cache is useless outside this process.
     key: hmac::Key,
-    accepted: Mutex<BTreeMap<String, hmac::Tag>>,
-    /// Held while hashing and resting. Waiters are served in order.
+    cache: Mutex<BTreeMap<String, hmac::Tag>>,
+    /// Held while hashing and during the pause. Waiters are served in order.
     hasher: Arc<Semaphore>,
 }
 
@@ -83,28 +84,28 @@ impl Login {
         Some(Self { user: user.clone(), hash: hash.clone(), password: decoded[colon + 1..].to_vec() })
     }
 
-    /// With the hash in it, so that a changed password is no longer remembered.
+    /// Includes the hash, so that changing a password invalidates the cache entry.
     fn fingerprint(&self) -> Vec<u8> {
         [self.hash.as_bytes(), &self.password].concat()
     }
 }
 
-impl Passwords {
+impl PasswordChecker {
     pub fn new() -> Result<Arc<Self>, String> {
         let key = hmac::Key::generate(hmac::HMAC_SHA256, &ring::rand::SystemRandom::new());
         let key = key.map_err(|_| "cannot get random bytes from the kernel")?;
-        Ok(Arc::new(Self { key, accepted: Mutex::default(), hasher: Arc::new(Semaphore::new(1)) }))
+        Ok(Arc::new(Self { key, cache: Mutex::default(), hasher: Arc::new(Semaphore::new(1)) }))
     }
 
-    /// Whether a request with this `Authorization` header may pass. `turn` is a semaphore of one
-    /// permit that the connections from the client's address share.
+    /// Whether a request with this `Authorization` header is allowed. `turn` is a semaphore with one permit, shared
+    /// by all connections from the client's address.
     pub async fn admit(self: &Arc<Self>, users: &Users, header: Option<&HeaderValue>, turn: &Semaphore) -> bool {
         let Some(header) = header.filter(|_| !users.is_empty()) else {
             return users.is_empty();
         };
         let start = Instant::now();
         let admitted = match Login::parse(header, users) {
-            Some(login) => self.remembers(&login) || self.check_in_turn(login, turn).await,
+            Some(login) => self.is_cached(&login) || self.check_in_turn(login, turn).await,
             None => false,
         };
         if !admitted {
@@ -118,30 +119,30 @@ impl Passwords {
         let hasher = self.hasher.clone().acquire_owned().await;
         let (answer, answered) = tokio::sync::oneshot::channel();
         let passwords = self.clone();
-        // The thread owns the permit, so a client cannot cut the rest short by hanging up.
+        // The thread owns the permit, so a client cannot shorten the pause by disconnecting.
         let check = move || {
             let _hasher = hasher;
-            let right = passwords.remembers(&login) || passwords.verify(&login);
-            let _ = answer.send(right);
-            if !right {
+            let is_correct = passwords.is_cached(&login) || passwords.verify(&login);
+            let _ = answer.send(is_correct);
+            if !is_correct {
                 let spent = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(REFUSAL_DELAY, Duration::from);
-                std::thread::sleep(spent * REST_FACTOR);
+                std::thread::sleep(spent * PAUSE_FACTOR);
             }
         };
         std::thread::Builder::new().name("bcrypt".into()).spawn(check).is_ok() && answered.await.unwrap_or(false)
     }
 
-    fn remembers(&self, login: &Login) -> bool {
-        let accepted = self.accepted.lock().unwrap_or_else(PoisonError::into_inner);
-        accepted.get(&login.user).is_some_and(|tag| hmac::verify(&self.key, &login.fingerprint(), tag.as_ref()).is_ok())
+    fn is_cached(&self, login: &Login) -> bool {
+        let cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        cache.get(&login.user).is_some_and(|tag| hmac::verify(&self.key, &login.fingerprint(), tag.as_ref()).is_ok())
     }
 
     fn verify(&self, login: &Login) -> bool {
-        let right = bcrypt::verify(&login.password, &login.hash).unwrap_or(false);
-        if right {
+        let is_correct = bcrypt::verify(&login.password, &login.hash).unwrap_or(false);
+        if is_correct {
             let tag = hmac::sign(&self.key, &login.fingerprint());
-            self.accepted.lock().unwrap_or_else(PoisonError::into_inner).insert(login.user.clone(), tag);
+            self.cache.lock().unwrap_or_else(PoisonError::into_inner).insert(login.user.clone(), tag);
         }
-        right
+        is_correct
     }
 }

@@ -1,3 +1,5 @@
+//! Validates a web config, and turns it into the settings that the server uses.
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -5,15 +7,15 @@ use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
 
 use super::client_certificates::VERIFIED_CLIENTS;
-use super::file::{File, Switch, choose};
+use super::file::{File, YamlBool, choose};
 use super::mapping::{Names, Section};
 use super::passwords::Users;
 use super::rate_limit::RateLimit;
-use super::sources::Sources;
+use super::sources::SourceFiles;
 use super::tls::Tls;
 use crate::text;
 
-/// The headers that the toolkit allows, with their values where it allows only some.
+/// The headers that the toolkit allows, each with its allowed values. An empty list allows any value.
 const HEADERS: [(&str, &[&str]); 5] = [
     ("Content-Security-Policy", &[]),
     ("Strict-Transport-Security", &[]),
@@ -22,7 +24,7 @@ const HEADERS: [(&str, &[&str]); 5] = [
     ("X-XSS-Protection", &[]),
 ];
 
-/// A web config, checked and ready to use.
+/// A validated web config.
 #[derive(Default)]
 pub struct Settings {
     pub tls: Option<Tls>,
@@ -33,7 +35,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(super) fn read(path: &Path, sources: &mut Sources) -> Result<Self, String> {
+    pub(super) fn read(path: &Path, sources: &mut SourceFiles) -> Result<Self, String> {
         let text = sources.read(path)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let settings =
@@ -44,7 +46,7 @@ impl Settings {
     fn new(file: File, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
         let within = |section: &'static str| move |error| format!("{section}: {error}");
         let (Section(http), Section(rate_limit)) = (file.http_server_config, file.rate_limit);
-        if http.http2 == Some(Switch(true)) {
+        if http.http2 == Some(YamlBool(true)) {
             return Err("http_server_config: http2 is not supported; leave it out or set it to false".into());
         }
         let tls = file.tls_server_config.map(|Section(tls)| Tls::new(&tls, read)).transpose();
@@ -57,7 +59,7 @@ impl Settings {
         };
         let sets_something = !settings.headers.is_empty() || settings.rate_limit.is_some() || http.http2.is_some();
         if settings.protections().is_empty() && !sets_something {
-            return Err("it is empty, or turns nothing on; for plain HTTP without a password, leave out \
+            return Err("the file is empty, or turns nothing on; for plain HTTP without a password, leave out \
                         --web.config.file"
                 .into());
         }
@@ -74,7 +76,7 @@ impl Settings {
         self.protections().into_iter().find(|protection| !kept.contains(protection))
     }
 
-    /// What keeps strangers out, by the keys that turn it on.
+    /// The protections that are on, each named by its key.
     pub(super) fn protections(&self) -> Vec<&'static str> {
         let mut protections = self.tls.as_ref().map_or_else(Vec::new, |tls| tls.protections.clone());
         protections.extend((!self.users.is_empty()).then_some("basic_auth_users"));

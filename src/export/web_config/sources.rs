@@ -1,3 +1,5 @@
+//! Reads the web config and the files that it names, and detects changes to them.
+
 use std::fs::OpenOptions;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
@@ -7,14 +9,14 @@ use nix::fcntl::OFlag;
 
 use crate::text;
 
-/// A distribution's whole bundle of authorities is a quarter of this.
+/// About four times a distribution's whole CA bundle.
 const MAX_BYTES: u64 = 1 << 20;
 
-/// The files that one reading of the config opened, or tried to, and what they held.
+/// The files that one load of the web config read or tried to read, with their contents.
 #[derive(Default)]
-pub struct Sources(Vec<(PathBuf, Result<Vec<u8>, String>)>);
+pub struct SourceFiles(Vec<(PathBuf, Result<Vec<u8>, String>)>);
 
-impl Sources {
+impl SourceFiles {
     pub fn read(&mut self, path: &Path) -> Result<String, String> {
         let content = read(path);
         let text = content.as_deref().map(text::decode).map_err(String::clone);
@@ -22,6 +24,7 @@ impl Sources {
         text
     }
 
+    /// Compares contents, which detects every way of replacing a file, on any file system.
     pub fn have_changed(&self) -> bool {
         self.0.iter().any(|(path, content)| read(path) != *content)
     }
@@ -35,11 +38,11 @@ fn read_regular_file(path: &Path) -> io::Result<Vec<u8>> {
     // Opening a FIFO would otherwise wait for a writer.
     let file = OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
     if !file.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
+        return Err(io::Error::other("not a regular file"));
     }
     let mut content = Vec::new();
     if file.take(MAX_BYTES + 1).read_to_end(&mut content)? as u64 > MAX_BYTES {
-        return Err(io::Error::other("it is larger than 1 MiB"));
+        return Err(io::Error::other("the file is larger than 1 MiB"));
     }
     Ok(content)
 }

@@ -1,3 +1,5 @@
+//! Builds the rustls configuration from `tls_server_config`.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,13 +22,13 @@ const MAX_CHAIN_BYTES: usize = 64 << 10;
 
 pub struct Tls {
     pub server: Arc<ServerConfig>,
-    /// When the server's certificate ends, since the Unix epoch.
+    /// When the server's certificate expires, since the Unix epoch.
     pub expiry: Duration,
     pub(super) protections: Vec<&'static str>,
 }
 
 impl Tls {
-    /// `read` gives the text of a file that the section names.
+    /// `read` returns the text of a file that the section names.
     pub(super) fn new(file: &file::Tls, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
         let chain = Pem::find("cert", &file.cert, &file.cert_file, read)?.ok_or("cert_file or cert is missing")?;
         let key = Pem::find("key", &file.key, &file.key_file, read)?.ok_or("key_file or key is missing")?;
@@ -57,7 +59,7 @@ impl Tls {
 
 /// PEM text, given in the config or in a file that it names.
 struct Pem {
-    /// How messages refer to it.
+    /// The key or file name, for error messages.
     origin: String,
     text: String,
 }
@@ -73,7 +75,7 @@ impl Pem {
             ("", "") => return Ok(None),
             (text, "") => (key.to_owned(), text.to_owned()),
             ("", path) if path.contains("-----BEGIN") => {
-                return Err(format!("{key}_file takes a path; for text use {key}"));
+                return Err(format!("{key}_file needs a path; for PEM text use {key}"));
             }
             ("", path) => (format!("{key}_file {path}"), read(path).map_err(|error| format!("{key}_file: {error}"))?),
             _ => return Err(format!("give {key} or {key}_file, not both")),
@@ -82,12 +84,12 @@ impl Pem {
         Ok(Some(Self { origin, text: text.lines().flat_map(|line| [line.trim(), "\n"]).collect() }))
     }
 
-    /// At least one.
+    /// Returns at least one certificate.
     fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, String> {
         match CertificateDer::pem_slice_iter(self.text.as_bytes()).collect::<Result<Vec<_>, _>>() {
-            Ok(certificates) if certificates.is_empty() => Err(format!("{} holds no PEM certificate", self.origin)),
+            Ok(certificates) if certificates.is_empty() => Err(format!("{} contains no PEM certificate", self.origin)),
             Ok(certificates) => Ok(certificates),
-            Err(_) => Err(format!("{} is cut off or damaged", self.origin)),
+            Err(_) => Err(format!("{} is truncated or damaged", self.origin)),
         }
     }
 
@@ -96,11 +98,11 @@ impl Pem {
             return Err(format!("{} has a passphrase; remove it with `openssl pkey`", self.origin));
         }
         PrivateKeyDer::from_pem_slice(self.text.as_bytes())
-            .map_err(|_| format!("{} holds no whole PEM private key", self.origin))
+            .map_err(|_| format!("{} contains no complete PEM private key", self.origin))
     }
 }
 
-/// The server's certificate with its key, and when it ends.
+/// The server's certificate with its key, and the time at which it expires.
 fn identity(chain: &Pem, key: &Pem, provider: &CryptoProvider) -> Result<(CertifiedKey, Duration), String> {
     let certificates = chain.certificates()?;
     if certificates.iter().map(|certificate| certificate.len()).sum::<usize>() > MAX_CHAIN_BYTES {
@@ -109,7 +111,8 @@ fn identity(chain: &Pem, key: &Pem, provider: &CryptoProvider) -> Result<(Certif
     let signer = provider.key_provider.load_private_key(key.private_key()?).map_err(|_| {
         format!("{} is not supported; use RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519", key.origin)
     })?;
-    // rustls can compare the two as well, but refuses the version 1 certificates of `openssl x509 -req`.
+    // rustls can compare the key with the certificate too, but refuses the version 1 certificates of `openssl x509
+    // -req`.
     let leaf = Certificate::from_der(&certificates[0]).map_err(|error| format!("{}: {error}", chain.origin))?;
     let leaf = leaf.tbs_certificate();
     if signer.public_key().as_deref() != leaf.subject_public_key_info().to_der().ok().as_deref() {

@@ -1,4 +1,4 @@
-//! Parses YAML within limits. A message names the line and the key, but no value, which may be a secret.
+//! Parses YAML within limits. An error names the line and the key, but never a value, which may be a secret.
 
 use serde::de::DeserializeOwned;
 use serde_saphyr::budget::BudgetBreach;
@@ -7,10 +7,10 @@ use serde_saphyr::{Error, ExternalMessageSource, MessageFormatter, UserMessageFo
 
 use crate::text;
 
-/// A web config needs three.
+/// A web config needs three levels.
 const MAX_NESTING: usize = 16;
+/// These three stop a small file from expanding into a huge one. An alias counts in full at each use.
 const MAX_ALIASES: usize = 1000;
-/// These two count what an alias stands for each time that it is used.
 const MAX_NODES: usize = 50_000;
 const MAX_TEXT_BYTES: usize = 2 << 20;
 
@@ -40,15 +40,15 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
         if let Some((key, _)) = key.split_once(':') {
             return format!("line {number}: {key}: put a space after the colon");
         }
-        match line_fault(text, number).filter(|_| is_syntax_error(&error)) {
-            Some(fault) => fault,
+        match line_error(text, number).filter(|_| is_syntax_error(&error)) {
+            Some(cause) => cause,
             None if key.is_empty() => format!("line {number}: {}", describe(&error)),
             None => format!("line {number}: {key}: {}", describe(&error)),
         }
     })
 }
 
-/// To YAML they are part of an unquoted word, so `“ada”` would become a user who cannot log in.
+/// YAML treats these characters as part of an unquoted word, so `“ada”` would define a user who cannot log in.
 fn refuse_pasted_characters(text: &str) -> Result<(), String> {
     let is_pasted = |word: &str| word.starts_with(text::CURLY_QUOTES) || word.contains(text::INVISIBLE_CHARACTERS);
     let mut events = Parser::new_from_str(text).map_while(Result::ok);
@@ -58,17 +58,17 @@ fn refuse_pasted_characters(text: &str) -> Result<(), String> {
         }
         _ => None,
     });
-    let faults = text.lines().zip(1..).filter(|(_, number)| lines.as_ref().is_some_and(|lines| lines.contains(number)));
-    let fault = faults.filter_map(|(line, number)| Some(format!("line {number}: {}", text::paste_error(line)?))).next();
-    fault.map_or(Ok(()), Err)
+    let errors = text.lines().zip(1..).filter(|(_, number)| lines.as_ref().is_some_and(|lines| lines.contains(number)));
+    let cause = errors.filter_map(|(line, number)| Some(format!("line {number}: {}", text::paste_error(line)?))).next();
+    cause.map_or(Ok(()), Err)
 }
 
-fn line_fault(text: &str, number: usize) -> Option<String> {
+fn line_error(text: &str, number: usize) -> Option<String> {
     let line = text.lines().nth(number - 1)?;
     let has_tab = line.trim_start_matches(' ').starts_with('\t');
-    let fault =
+    let cause =
         if has_tab { "the line is indented with a tab; YAML needs spaces".into() } else { text::paste_error(line)? };
-    Some(format!("line {number}: {fault}"))
+    Some(format!("line {number}: {cause}"))
 }
 
 fn is_syntax_error(error: &Error) -> bool {

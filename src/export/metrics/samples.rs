@@ -1,4 +1,4 @@
-//! The values of one scrape, gathered by metric and labels.
+//! Collects the values of one scrape by metric and labels, and encodes them.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +10,12 @@ use super::table::{self, Merge, Metric};
 use crate::model::HashMap;
 
 #[derive(Default)]
-pub struct Sheet(HashMap<&'static str, BTreeMap<Labels, f64>>);
+pub struct Samples(HashMap<&'static str, BTreeMap<Labels, f64>>);
 
-impl Sheet {
-    pub fn put(&mut self, metric: &Metric, labels: &Labels, value: f64) {
-        debug_assert!(labels.are_among(metric.labels), "{} has a label that it does not declare", metric.name);
+impl Samples {
+    /// Values with the same labels are merged as the metric declares.
+    pub fn add_float(&mut self, metric: &Metric, labels: &Labels, value: f64) {
+        debug_assert!(labels.are_declared_in(metric.labels), "{} has a label that it does not declare", metric.name);
         let merge = |known: &mut f64| match metric.merge {
             Merge::Sum => *known += value,
             Merge::Max => *known = known.max(value),
@@ -23,10 +24,10 @@ impl Sheet {
         self.0.entry(metric.name).or_default().entry(labels.clone()).and_modify(merge).or_insert(value);
     }
 
-    /// An unknown figure gets no series.
-    pub fn count(&mut self, metric: &Metric, labels: &Labels, value: impl Into<Option<u64>>) {
+    /// Adds a whole number. An unknown value (`None`) gets no series.
+    pub fn add(&mut self, metric: &Metric, labels: &Labels, value: impl Into<Option<u64>>) {
         if let Some(value) = value.into() {
-            self.put(metric, labels, value as f64);
+            self.add_float(metric, labels, value as f64);
         }
     }
 
@@ -34,7 +35,7 @@ impl Sheet {
         let mut text = Vec::new();
         for metric in table::ALL {
             if let Some(series) = self.0.remove(metric.name) {
-                // It fails only on a family without a name or series, or on a writer that fails.
+                // Encoding into a `Vec` fails only for a family without a name or without series.
                 let _ = TextEncoder::new().encode(&[family(metric, series)], &mut text);
             }
         }

@@ -1,4 +1,4 @@
-//! The open connections, and which of them gives way when descriptors or memory run short.
+//! Tracks the open connections, and chooses which to close when descriptors or memory run short.
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr};
@@ -13,35 +13,39 @@ use tokio::task::AbortHandle;
 use super::Endpoints;
 use crate::model::Uid;
 
+/// Far more than a node has scrapers, and a small part of the usual 1,024 descriptors.
 const MAX_CONNECTIONS: u64 = 128;
 
-/// The most that answers may take while they wait for clients to read them.
+/// The memory for all responses that clients have not read yet. Without this limit, every connection could hold a
+/// whole scrape, whose size depends on the config and on names that users choose.
 const MAX_UNSENT_BYTES: usize = 16 << 20;
 
 /// A connection without a request for this long is probably not in the middle of a scrape.
-const IDLE: Duration = Duration::from_secs(2);
+const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 /// The other end of one connection.
 pub struct Client {
     pub endpoints: Endpoints,
-    /// The same for all of loopback.
+    /// 127.0.0.1 for every loopback address.
     pub address: IpAddr,
     local_user: Option<Uid>,
-    /// One permit, shared by the connections of this origin.
+    /// Has one permit, which all connections of this origin share. See
+    /// [`crate::export::web_config::PasswordChecker::admit`].
     pub login_turn: Arc<Semaphore>,
-    /// When it connected, and then when it last sent a request.
-    pub active: watch::Sender<Instant>,
+    /// When the client connected, or last sent a request.
+    pub last_active: watch::Sender<Instant>,
+    /// The response that is being sent. hyper owns it, and drops it when done.
     unsent: Mutex<Weak<[u8]>>,
 }
 
 impl Client {
-    /// Connections of one origin share its part of each limit. The node's users all have one address.
+    /// Limits are shared fairly among origins. Local users have the same address, so the uid distinguishes them.
     fn origin(&self) -> (IpAddr, Option<Uid>) {
         (self.address, self.local_user)
     }
 
     fn unsent_bytes(&self) -> usize {
-        lock(&self.unsent).upgrade().map_or(0, |answer| answer.len())
+        lock(&self.unsent).upgrade().map_or(0, |response| response.len())
     }
 }
 
@@ -62,9 +66,9 @@ impl ConnectionTable {
         // A local user can connect from any of 127.0.0.0/8.
         let address = endpoints.client.ip().to_canonical();
         let address = if address.is_loopback() { Ipv4Addr::LOCALHOST.into() } else { address };
-        let mut connections = self.open();
+        let mut connections = self.lock_open();
         while connections.len() >= capacity() && close_one(&mut connections, |_| true) {}
-        let neighbour = connections
+        let same_origin = connections
             .iter()
             .map(|connection| &connection.client)
             .find(|other| other.origin() == (address, local_user));
@@ -72,33 +76,33 @@ impl ConnectionTable {
             endpoints,
             address,
             local_user,
-            login_turn: neighbour.map_or_else(|| Arc::new(Semaphore::new(1)), |other| other.login_turn.clone()),
-            active: watch::Sender::new(Instant::now()),
+            login_turn: same_origin.map_or_else(|| Arc::new(Semaphore::new(1)), |other| other.login_turn.clone()),
+            last_active: watch::Sender::new(Instant::now()),
             unsent: Mutex::new(Weak::<[u8; 0]>::new()),
         });
         let task = tokio::spawn(serve(client.clone())).abort_handle();
         connections.push(Connection { client, task });
     }
 
-    /// Counts `answer` against the memory of all answers until it is sent, and makes room for it.
-    pub fn hold(&self, client: &Client, answer: Vec<u8>) -> Bytes {
-        let answer: Arc<[u8]> = answer.into();
-        let mut connections = self.open();
-        let unsent = |all: &[Connection]| all.iter().map(|one| one.client.unsent_bytes()).sum::<usize>();
-        while unsent(&connections) + answer.len() > MAX_UNSENT_BYTES
+    /// Counts `response` against [`MAX_UNSENT_BYTES`] until it is sent. Closes other connections to make room.
+    pub fn track_unsent(&self, client: &Client, response: Vec<u8>) -> Bytes {
+        let response: Arc<[u8]> = response.into();
+        let mut connections = self.lock_open();
+        let unsent = |all: &[Connection]| all.iter().map(|connection| connection.client.unsent_bytes()).sum::<usize>();
+        while unsent(&connections) + response.len() > MAX_UNSENT_BYTES
             && close_one(&mut connections, |other| other.unsent_bytes() > 0 && !std::ptr::eq(other, client))
         {}
-        *lock(&client.unsent) = Arc::downgrade(&answer);
-        Bytes::from_owner(answer)
+        *lock(&client.unsent) = Arc::downgrade(&response);
+        Bytes::from_owner(response)
     }
 
-    /// Gives back the descriptors that can be spared.
+    /// Closes idle connections, to free their descriptors.
     pub fn close_idle(&self) {
-        let mut connections = self.open();
-        while close_one(&mut connections, |client| client.active.borrow().elapsed() > IDLE) {}
+        let mut connections = self.lock_open();
+        while close_one(&mut connections, |client| client.last_active.borrow().elapsed() > IDLE_AFTER) {}
     }
 
-    fn open(&self) -> MutexGuard<'_, Vec<Connection>> {
+    fn lock_open(&self) -> MutexGuard<'_, Vec<Connection>> {
         let mut connections = lock(&self.0);
         connections.retain(|connection| !connection.task.is_finished());
         connections
@@ -110,12 +114,14 @@ fn capacity() -> usize {
     getrlimit(Resource::Nofile).current.map_or(MAX_CONNECTIONS, |limit| MAX_CONNECTIONS.min(limit / 4)) as usize
 }
 
-/// Closes the longest idle candidate of the origin that has the most. False if there is none.
+/// Finds the origin with the most candidates, and closes its longest idle one. Returns false without a candidate.
 fn close_one(connections: &mut Vec<Connection>, is_candidate: impl Fn(&Client) -> bool) -> bool {
     let clients = connections.iter().map(|connection| &connection.client).enumerate();
     let candidates: Vec<_> = clients.filter(|(_, client)| is_candidate(client)).collect();
-    let from = |origin| candidates.iter().filter(|(_, client)| client.origin() == origin).count();
-    let chosen = candidates.iter().max_by_key(|(_, client)| (from(client.origin()), Reverse(*client.active.borrow())));
+    let connections_of = |origin| candidates.iter().filter(|(_, client)| client.origin() == origin).count();
+    let chosen = candidates
+        .iter()
+        .max_by_key(|(_, client)| (connections_of(client.origin()), Reverse(*client.last_active.borrow())));
     let Some(&(index, _)) = chosen else { return false };
     connections.swap_remove(index).task.abort();
     true

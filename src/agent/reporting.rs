@@ -1,4 +1,4 @@
-//! Makes a report each second.
+//! The thread that reads the limits and publishes a report, once a second.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,17 +12,19 @@ use super::shared::Shared;
 use crate::analysis::Analysis;
 use crate::analysis::top_processes::TopProcesses;
 use crate::config::Config;
-use crate::export::report::{AgentReport, Footprint};
+use crate::export::report::{AgentReport, OwnUsage};
 use crate::incidents::{Detector, Incident, Recorder, Store};
 use crate::model::{BlindSpot, Snapshot};
 use crate::monitor::Monitor;
 use crate::{paths, text};
 
 const TICK: Duration = Duration::from_secs(1);
-/// After a tick that overran, the jobs still get the CPU for this long.
-const MIN_REST: Duration = Duration::from_millis(250);
+/// The minimum pause after a slow tick, so that the agent never runs without a break.
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+/// Short, so that the agent is ready as soon as the first inventory is.
 const FIRST_INVENTORY_POLL: Duration = Duration::from_millis(10);
-const SAVING_RETRIED_EVERY: Duration = Duration::from_secs(10);
+/// How often to retry saving incidents after a disk error.
+const SAVE_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
 pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
     monitor.scanner.watch_limit_hits();
@@ -34,27 +36,28 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
             due = Instant::now() + FIRST_INVENTORY_POLL;
             continue;
         };
-        let is_new =
+        let is_new_inventory =
             shared.report().is_none_or(|report| !Arc::ptr_eq(&report.analysis.inventory, &inventory.inventory));
         match monitor.read_limits(&inventory) {
             Ok(analysis) => reporter.report(analysis, &monitor, &shared.config()),
             Err(error) => {
                 shared.health().errors.scan += 1;
                 if errors.is_news(error.to_string()) {
-                    tracing::error!("{error}; serving the last result until that works");
+                    tracing::error!("{error}; serving the last result until a scan succeeds");
                 }
             }
         }
-        if is_new {
+        if is_new_inventory {
             heap::release_unused();
         }
-        due = (due + TICK).max(Instant::now() + MIN_REST);
+        due = (due + TICK).max(Instant::now() + MIN_PAUSE);
     }
     reporter.finish();
     Ok(())
 }
 
-/// Adds to an analysis what follows from the ones before it.
+/// Turns an analysis into a report. It adds what depends on earlier readings: forecasts, incidents and top
+/// processes.
 struct Reporter<'a> {
     shared: &'a Shared,
     top_processes: TopProcesses,
@@ -67,7 +70,7 @@ struct Reporter<'a> {
 
 impl<'a> Reporter<'a> {
     fn new(shared: &'a Shared) -> Self {
-        let store = Store::open(paths::state_folder(), SAVING_RETRIED_EVERY);
+        let store = Store::open(paths::state_folder(), SAVE_RETRY_INTERVAL);
         Self {
             shared,
             top_processes: TopProcesses::default(),
@@ -87,14 +90,14 @@ impl<'a> Reporter<'a> {
             let incidents = self.detector.observe(snapshot, &limit_statuses, &forecaster);
             (limit_statuses, incidents)
         };
-        // A slow disk may deliver the earlier records late.
+        // On a slow disk, the stored incidents may load after the first reports.
         if self.recorder.record(incidents, snapshot) || self.incidents.is_empty() {
             self.incidents = self.store.all().into();
         }
         self.shared.health().errors.incidents = self.store.errors();
         let is_first = self.shared.report().is_none();
         if is_first {
-            tracing::info!("{}", first_inventory(snapshot, config));
+            tracing::info!("{}", ready_message(snapshot, config));
         }
         for (spot, count) in snapshot.blind_spots.iter() {
             if spot != BlindSpot::PendingProcesses && self.blind_spots.is_news(spot) {
@@ -105,11 +108,11 @@ impl<'a> Reporter<'a> {
             top_processes: self.top_processes.update(&analysis, config.metrics.max_processes),
             analysis,
             limit_statuses,
-            bounds: config.metrics,
+            metrics_config: config.metrics,
             incident_counts: self.recorder.counts().clone(),
             incidents: self.incidents.clone(),
             scan_cost: monitor.scanner.cost(),
-            footprint: own_footprint(),
+            own_usage: own_usage(),
         });
         if is_first {
             let _ = sd_notify::notify(&[NotifyState::Ready]);
@@ -125,7 +128,7 @@ impl<'a> Reporter<'a> {
     }
 }
 
-fn first_inventory(snapshot: &Snapshot, config: &Config) -> String {
+fn ready_message(snapshot: &Snapshot, config: &Config) -> String {
     format!(
         "ready: {}, {} and {}, read through {} ({}); gc.mode is {}",
         text::counted(snapshot.mounts.len() as u64, "mount"),
@@ -137,9 +140,9 @@ fn first_inventory(snapshot: &Snapshot, config: &Config) -> String {
     )
 }
 
-fn own_footprint() -> Footprint {
+fn own_usage() -> OwnUsage {
     let own = procfs::process::Process::myself().ok();
-    Footprint {
+    OwnUsage {
         cpu: clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default(),
         resident_bytes: own.as_ref().and_then(|own| Some(own.statm().ok()?.resident * procfs::page_size())),
         open_fds: own.and_then(|own| Some(own.fd_count().ok()? as u64)),

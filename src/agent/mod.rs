@@ -39,7 +39,7 @@ use crate::export::web_config::WebConfig;
 use crate::monitor::Monitor;
 use crate::probe::ProbeChoice;
 use crate::{gc, paths};
-use reload::Reloader;
+use reload::ConfigReloader;
 use shared::Shared;
 
 /// How long the workers get to finish at exit. It is safe to interrupt them after that.
@@ -81,9 +81,10 @@ pub fn serve(options: Options) -> Result<(), AgentError> {
 async fn run(options: Options) -> Result<(), AgentError> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hang_up = signal(SignalKind::hangup())?;
-    let (reloader, config) = Reloader::load(options.config).map_err(AgentError::Config)?;
+    let (config, config_reloader) = ConfigReloader::load(options.config).map_err(AgentError::Config)?;
     let address = options.listen_address.unwrap_or_else(|| config.web.listen_address.clone());
-    let web_config = WebConfig::follow(options.web_config.as_deref()).map_err(AgentError::Config)?;
+    let (web_config, web_config_reloader) =
+        WebConfig::load(options.web_config.as_deref()).map_err(AgentError::Config)?;
     let shared = Arc::new(Shared::new(config, web_config.clone()));
 
     let socket = socket::Socket::start(&paths::runtime_folder(), &shared).map_err(AgentError::Failed)?;
@@ -91,7 +92,7 @@ async fn run(options: Options) -> Result<(), AgentError> {
     tracing::info!("shmwarden {} listens on {}", env!("CARGO_PKG_VERSION"), listener.local_addr()?);
     tokio::spawn(http::serve(listener, web_config, shared.clone()));
     tokio::spawn(ping_watchdog(shared.clone()));
-    let reload = reloader.follow(shared.clone())?;
+    let reload = reload::spawn(config_reloader, web_config_reloader, shared.clone())?;
     let monitor = Monitor::new(&shared.config(), options.probe, ObjectHistory::for_agent());
     let monitor = monitor.map_err(|error| AgentError::Failed(error.to_string()))?;
     let (for_inventory, for_collector) = (monitor.share(), monitor.share());
@@ -106,7 +107,7 @@ async fn run(options: Options) -> Result<(), AgentError> {
         tokio::select! {
             _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
-            _ = hang_up.recv() => reload.request(),
+            _ = hang_up.recv() => reload.force(),
             Some(exit) = exits.recv() => break exit.map_err(AgentError::Failed),
         }
     };

@@ -1,82 +1,106 @@
-//! Follows the config file.
+//! The thread that reloads the config and the web config when their files change.
 //!
-//! Editors and Kubernetes replace the file rather than write to it, so it is the folder that is
-//! watched, and the content that decides whether anything has changed.
+//! Editors and Kubernetes replace a file rather than write to it. So this thread watches the config's folder, and
+//! compares contents to detect a change.
 
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::time::Duration;
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::shared::Shared;
 use crate::config::{Config, ConfigSource};
+use crate::export::web_config::WebConfigReloader;
 
-/// For what notify cannot see: a folder made later, a network file system, no watches left.
-const POLL_EVERY: Duration = Duration::from_secs(5);
-/// Half of a config may be valid and lack the rules that protect, so a file must lie still first.
-const STILL_FOR: Duration = Duration::from_millis(300);
+/// Polling finds what inotify misses: a folder created later, a network file system, or no watches left.
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// The web config's files can be in any folder, so they are only polled. A removed user should lose access quickly.
+const POLL_INTERVAL_WITH_WEB_CONFIG: Duration = Duration::from_secs(1);
+/// A half-written config may be valid and lack its protect rules. So the file must stay the same for this long.
+const SETTLE_TIME: Duration = Duration::from_millis(300);
 
+pub struct ReloadHandle {
+    forced: Arc<AtomicBool>,
+    wake: SyncSender<()>,
+}
+
+impl ReloadHandle {
+    /// Reloads the config and logs the result, even if the file has not changed.
+    pub fn force(&self) {
+        self.forced.store(true, Ordering::Relaxed);
+        let _ = self.wake.try_send(());
+    }
+}
+
+/// Starts the thread. It runs until the agent exits.
+pub fn spawn(
+    mut config: ConfigReloader,
+    mut web_config: Option<WebConfigReloader>,
+    shared: Arc<Shared>,
+) -> io::Result<ReloadHandle> {
+    let (wake, wakeups) = mpsc::sync_channel(1);
+    let forced = Arc::new(AtomicBool::new(false));
+    let handle = ReloadHandle { forced: forced.clone(), wake: wake.clone() };
+    // A pipe can be read only once.
+    let is_pipe = config.source.path.metadata().is_ok_and(|file| !file.is_file());
+    let watcher = (!is_pipe).then(|| watch_folders(&config.source.path, wake));
+    let interval = if web_config.is_some() { POLL_INTERVAL_WITH_WEB_CONFIG } else { POLL_INTERVAL };
+    std::thread::Builder::new().name("reload".into()).spawn(move || {
+        let _watcher = watcher;
+        while wakeups.recv_timeout(interval) != Err(RecvTimeoutError::Disconnected) {
+            if !is_pipe {
+                config.reload_if_changed(&shared, forced.swap(false, Ordering::Relaxed));
+            }
+            if let Some(web_config) = &mut web_config {
+                web_config.reload_if_changed();
+            }
+        }
+    })?;
+    Ok(handle)
+}
+
+/// Watches the folder of `file` and the folder of its link target. If that fails, polling still finds changes.
+fn watch_folders(file: &Path, wake: SyncSender<()>) -> Option<RecommendedWatcher> {
+    let settings = notify::Config::default().with_event_kinds(EventKindMask::CORE);
+    let mut watcher = RecommendedWatcher::new(move |_| _ = wake.try_send(()), settings).ok()?;
+    for path in [std::path::absolute(file), file.canonicalize()].into_iter().flatten() {
+        let _ = watcher.watch(path.parent()?, RecursiveMode::NonRecursive);
+    }
+    Some(watcher)
+}
+
+/// The file's text, `None` if the default file is missing, or the read error.
 type Content = Result<Option<String>, String>;
 
-pub struct Reloader {
+pub struct ConfigReloader {
     source: ConfigSource,
-    /// What was last read, whether or not it was accepted.
+    /// What was last read, whether or not it was valid.
     content: Content,
 }
 
-pub struct Reload {
-    requested: Arc<AtomicBool>,
-    nudge: SyncSender<()>,
-}
-
-impl Reload {
-    /// Reads the file again, and says so even if nothing has changed.
-    pub fn request(&self) {
-        self.requested.store(true, Ordering::Relaxed);
-        let _ = self.nudge.try_send(());
-    }
-}
-
-impl Reloader {
-    pub fn load(source: ConfigSource) -> Result<(Self, Config), String> {
+impl ConfigReloader {
+    pub fn load(source: ConfigSource) -> Result<(Config, Self), String> {
         let mut reloader = Self { source, content: Ok(None) };
         reloader.content = reloader.read();
-        reloader.parse().map(|config| (reloader, config))
+        Ok((reloader.parse()?, reloader))
     }
 
-    pub fn follow(self, shared: Arc<Shared>) -> io::Result<Reload> {
-        let (nudge, nudges) = mpsc::sync_channel(1);
-        let reload = Reload { requested: Arc::default(), nudge: nudge.clone() };
-        // A pipe can be read only once.
-        if self.source.path.metadata().is_ok_and(|file| !file.is_file()) {
-            return Ok(reload);
+    fn reload_if_changed(&mut self, shared: &Shared, forced: bool) {
+        let mut content = self.read();
+        // The pause also limits the work that events in a busy folder can cause.
+        loop {
+            std::thread::sleep(SETTLE_TIME);
+            if content == self.content || std::mem::replace(&mut content, self.read()) == content {
+                break;
+            }
         }
-        let (watcher, requested) = (watch_folders(&self.source.path, nudge), reload.requested.clone());
-        std::thread::Builder::new().name("reload".into()).spawn(move || {
-            let _watcher = watcher;
-            self.run(&shared, &nudges, &requested);
-        })?;
-        Ok(reload)
-    }
-
-    fn run(mut self, shared: &Shared, nudges: &Receiver<()>, requested: &AtomicBool) {
-        while nudges.recv_timeout(POLL_EVERY) != Err(mpsc::RecvTimeoutError::Disconnected) {
-            let (mut content, requested) = (self.read(), requested.swap(false, Ordering::Relaxed));
-            // The pause also keeps a busy folder from becoming a load.
-            loop {
-                std::thread::sleep(STILL_FOR);
-                if content == self.content || std::mem::replace(&mut content, self.read()) == content {
-                    break;
-                }
-            }
-            if content != self.content || requested {
-                self.content = content;
-                self.apply(shared);
-            }
+        if content != self.content || forced {
+            self.content = content;
+            self.apply(shared);
         }
     }
 
@@ -85,12 +109,12 @@ impl Reloader {
         shared.health().config_error = result.as_ref().err().cloned();
         match result {
             Ok(config) => {
-                let earlier = shared.config();
-                if config.web != earlier.web {
-                    tracing::warn!("web.listen_address has changed, which takes a restart");
+                let previous = shared.config();
+                if config.web != previous.web {
+                    tracing::warn!("web.listen_address has changed; restart the agent to apply it");
                 }
                 let mode = config.gc.mode;
-                if config != *earlier {
+                if config != *previous {
                     shared.set_config(config);
                 }
                 tracing::info!("reloaded the config {}; gc.mode is {mode}", self.source.path.display());
@@ -104,19 +128,9 @@ impl Reloader {
     }
 
     fn parse(&self) -> Result<Config, String> {
-        let config =
-            self.source.parse(&self.content.clone()?.unwrap_or_default()).map_err(|error| error.to_string())?;
+        let text = self.content.clone()?.unwrap_or_default();
+        let config = self.source.parse(&text).map_err(|error| error.to_string())?;
         config.warnings().iter().for_each(|warning| tracing::warn!("{}: {warning}", self.source.path.display()));
         Ok(config)
     }
-}
-
-/// Of the file, and of what it links to. Polling makes up for any failure.
-fn watch_folders(file: &Path, nudge: SyncSender<()>) -> Option<RecommendedWatcher> {
-    let settings = notify::Config::default().with_event_kinds(EventKindMask::CORE);
-    let mut watcher = RecommendedWatcher::new(move |_| _ = nudge.try_send(()), settings).ok()?;
-    for path in [std::path::absolute(file), file.canonicalize()].into_iter().flatten() {
-        let _ = watcher.watch(path.parent()?, RecursiveMode::NonRecursive);
-    }
-    Some(watcher)
 }

@@ -52,7 +52,7 @@ impl Server {
     /// Logs at a limited rate, since clients can cause these warnings as often as they like.
     fn log_warning(&self, message: &str) {
         if self.warnings.allows(Instant::now()) {
-            tracing::warn!("{}", crate::text::printable(message));
+            tracing::warn!("{message}");
         }
     }
 }
@@ -122,7 +122,7 @@ mod tests {
     async fn begin_requests<const N: usize>(paths: [&str; N]) -> [(TcpStream, String); N] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, WebConfig::follow(None).unwrap(), Arc::new(UnhealthyAgent)));
+        tokio::spawn(serve(listener, WebConfig::load(None).unwrap().0, Arc::new(UnhealthyAgent)));
         let mut begun = Vec::new();
         for path in paths {
             let (mut stream, mut line) = (TcpStream::connect(address).await.unwrap(), [0; 12]);

@@ -1,8 +1,8 @@
-//! `--web.config.file`: TLS, passwords, response headers and a rate limit, in the format of
-//! Prometheus's exporter toolkit.
+//! `--web.config.file`: TLS, passwords, response headers and a rate limit, in the format of Prometheus's exporter
+//! toolkit.
 //!
-//! The toolkit reads the file for each request. Here a thread looks for changes instead, so that a
-//! scrape never waits for a disk, and a half-rotated certificate leaves the last good one in place.
+//! The toolkit reads the file for each request. Here the agent's reload thread checks for changes instead. So a
+//! scrape never waits for a disk, and a half-rotated certificate leaves the previous one in use.
 
 mod client_certificates;
 mod file;
@@ -26,10 +26,7 @@ pub use rate_limit::RateLimit;
 pub use settings::Settings;
 use sources::SourceFiles;
 
-/// The files are compared by content, which sees every way of replacing them, on any file system.
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-
-/// The web config in effect. Without a file it is plain HTTP for everyone.
+/// The web config in effect. Without a file, every client gets plain HTTP.
 #[derive(Clone)]
 pub struct WebConfig {
     settings: watch::Receiver<Arc<Settings>>,
@@ -38,31 +35,28 @@ pub struct WebConfig {
 }
 
 impl WebConfig {
-    /// Reads the file, and follows it and those that it names from then on.
-    pub fn follow(path: Option<&Path>) -> Result<Self, String> {
+    /// Reads the file, if there is one. The reloader applies later changes to it and to the files that it names.
+    pub fn load(path: Option<&Path>) -> Result<(Self, Option<WebConfigReloader>), String> {
         let mut sources = SourceFiles::default();
         let first = path.map(|path| Settings::read(path, &mut sources)).transpose()?;
+        match first.as_ref().map(|settings| settings.protections().join(", ")).as_deref() {
+            Some("") => tracing::warn!("the web config turns on neither TLS nor passwords"),
+            Some(protections) => tracing::info!("the web config turns on {protections}"),
+            None => {}
+        }
         let (sender, settings) = watch::channel(Arc::new(first.unwrap_or_default()));
         let up_to_date = Arc::new(AtomicBool::new(true));
-        if let Some(path) = path {
-            match settings.borrow().protections().join(", ").as_str() {
-                "" => tracing::warn!("the web config turns on neither TLS nor passwords"),
-                protections => tracing::info!("the web config turns on {protections}"),
-            }
-            let follower =
-                Follower { path: path.to_owned(), sources, settings: sender, up_to_date: up_to_date.clone() };
-            let thread = std::thread::Builder::new().name("web-config".into());
-            thread.spawn(|| follower.run()).map_err(|error| format!("cannot start a thread: {error}"))?;
-        }
-        Ok(Self { settings, up_to_date, passwords: PasswordChecker::new()? })
+        let web_config = Self { settings, up_to_date: up_to_date.clone(), passwords: PasswordChecker::new()? };
+        let reloader = path.map(|path| WebConfigReloader { path: path.into(), sources, settings: sender, up_to_date });
+        Ok((web_config, reloader))
     }
 
-    /// False while a change to the files has not taken effect.
+    /// False while the files on disk are refused.
     pub fn last_reload_successful(&self) -> bool {
         self.up_to_date.load(Ordering::Relaxed)
     }
 
-    /// When the server's certificate ends, since the Unix epoch. `None` without TLS.
+    /// When the server's certificate expires, since the Unix epoch. `None` without TLS.
     pub fn certificate_expiry(&self) -> Option<Duration> {
         self.current().tls.as_ref().map(|tls| tls.expiry)
     }
@@ -75,7 +69,7 @@ impl WebConfig {
         self.settings.borrow().clone()
     }
 
-    /// The current settings, which [`Self::changed`] then compares with.
+    /// Returns the current settings. [`Self::changed`] then waits for newer ones.
     pub fn subscribe(&mut self) -> Arc<Settings> {
         self.settings.borrow_and_update().clone()
     }
@@ -87,33 +81,30 @@ impl WebConfig {
     }
 }
 
-struct Follower {
+pub struct WebConfigReloader {
     path: PathBuf,
     sources: SourceFiles,
     settings: watch::Sender<Arc<Settings>>,
     up_to_date: Arc<AtomicBool>,
 }
 
-impl Follower {
-    fn run(mut self) {
-        while !self.settings.is_closed() {
-            std::thread::sleep(CHECK_INTERVAL);
-            if !self.sources.have_changed() {
-                continue;
-            }
-            let result = self.reload();
-            self.up_to_date.store(result.is_ok(), Ordering::Relaxed);
-            match result {
-                Ok(()) => tracing::info!("reloaded the web config"),
-                Err(error) => tracing::error!("keeping the previous web config: {}", crate::text::printable(&error)),
-            }
+impl WebConfigReloader {
+    pub fn reload_if_changed(&mut self) {
+        if !self.sources.have_changed() {
+            return;
+        }
+        let result = self.reload();
+        self.up_to_date.store(result.is_ok(), Ordering::Relaxed);
+        match result {
+            Ok(()) => tracing::info!("reloaded the web config"),
+            Err(error) => tracing::error!("keeping the previous web config: {error}"),
         }
     }
 
     fn reload(&mut self) -> Result<(), String> {
         self.sources = SourceFiles::default();
         let settings = Settings::read(&self.path, &mut self.sources)?;
-        // A file that was cut off between two keys is valid, and must not turn a protection off.
+        // A file that was truncated between two keys is valid, so a reload must never turn off a protection.
         if let Some(protection) = self.settings.borrow().protection_missing_from(&settings) {
             return Err(format!("{} no longer has {protection}; restart to turn that off", self.path.display()));
         }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::shared::Shared;
 use crate::monitor::Monitor;
+use crate::text;
 
 /// How often to check whether the CPU budget allows a new inventory.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,6 +25,13 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
         }
         // An error here also occurs in the `reporting` thread, which logs it.
         if let Ok(Some(analysis)) = monitor.next_inventory() {
+            let inventory = &analysis.snapshot.inventory;
+            tracing::debug!(
+                "new inventory: {}, {} and {}",
+                text::counted(inventory.segments.len() as u64, "segment"),
+                text::counted(inventory.holders.len() as u64, "holder"),
+                text::counted(analysis.inventory.verdicts.orphans.len() as u64, "orphan"),
+            );
             shared.set_inventory(analysis);
         }
     }

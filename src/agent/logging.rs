@@ -1,4 +1,4 @@
-//! One line for each event, on standard error, and no line twice in a row.
+//! The agent's log: one line on standard error for each event.
 
 use std::fmt;
 use std::hash::Hash;
@@ -7,9 +7,12 @@ use std::time::{Duration, Instant};
 
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::model::HashMap;
 use crate::{probe, text};
@@ -17,9 +20,29 @@ use crate::{probe, text};
 /// A condition is logged again only after it has been absent this long, so one that flaps does not fill the log.
 const LOG_AGAIN_AFTER: Duration = Duration::from_secs(3600);
 
+/// A level such as `debug`, or a list such as `warn,shmwarden::export=debug`.
+const FILTER_VARIABLE: &str = "SHMWARDEN_LOG";
+
 pub fn start() {
+    let written = std::env::var(FILTER_VARIABLE).unwrap_or_default();
+    let filter = parse_filter(&written);
+    let is_valid = filter.is_some();
     let format = LineFormat { for_journal: stderr_is_journal() };
-    tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false).event_format(format).init();
+    let builder = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_writer(std::io::stderr);
+    let subscriber = builder.log_internal_errors(false).event_format(format).finish();
+    subscriber.with(filter.unwrap_or_else(|| Targets::new().with_default(Level::INFO))).init();
+    if !is_valid {
+        tracing::warn!("ignoring {FILTER_VARIABLE}={written}: expected error, warn, info, debug or MODULE=LEVEL");
+    }
+}
+
+/// Modules that the filter does not name log at `info`.
+fn parse_filter(written: &str) -> Option<Targets> {
+    let filter: Targets = if written.is_empty() { Targets::new() } else { written.parse().ok()? };
+    let default_level = filter.default_level().unwrap_or(Level::INFO.into());
+    // `Targets` would read a misspelt level as the name of a module.
+    let names_own_modules = filter.iter().all(|(module, _)| module.starts_with("shmwarden"));
+    names_own_modules.then(|| filter.with_default(default_level))
 }
 
 /// `JOURNAL_STREAM` is also inherited by processes whose output goes elsewhere, so compare the device and inode.
@@ -37,7 +60,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         let (priority, word) = match *event.metadata().level() {
             Level::ERROR => (3, "error"),
             Level::WARN => (4, "warning"),
-            _ => (6, "info"),
+            Level::INFO => (6, "info"),
+            _ => (7, "debug"),
         };
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));

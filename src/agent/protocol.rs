@@ -13,7 +13,7 @@ use crate::probe::sys;
 
 pub const SOCKET_NAME: &str = "agent.sock";
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
 pub enum Request {
     AgentStatus,

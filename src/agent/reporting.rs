@@ -38,7 +38,10 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
         };
         let is_new_inventory =
             shared.report().is_none_or(|report| !Arc::ptr_eq(&report.analysis.inventory, &inventory.inventory));
-        match monitor.read_limits(&inventory) {
+        let started = Instant::now();
+        let result = monitor.read_limits(&inventory);
+        tracing::debug!("reading the limits took {:.1?}", started.elapsed());
+        match result {
             Ok(analysis) => reporter.report(analysis, &monitor, &shared.config()),
             Err(error) => {
                 shared.health().errors.scan += 1;

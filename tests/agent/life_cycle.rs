@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 
 use crate::support::agent::{ADDRESS, EAGER, get, request};
 use crate::support::product::BINARY;
-use crate::support::{Agent, Job, Scrape, eventually, json, sandbox, scratch, sh, shm, shmwarden};
+use crate::support::{Agent, Scrape, eventually, json, sandbox, scratch, sh, shm, shmwarden};
 
 #[track_caller]
 fn fails_with(command: &mut std::process::Command, expected: &str) {
@@ -105,20 +105,5 @@ fn a_listing_is_as_new_as_it_says_also_when_files_are_replaced_one_for_one() {
             });
             assert_eq!(scrape.sum("shmwarden_segments", &[("producer", producer)]), 1.0, "{name}");
         }
-    });
-}
-
-#[test]
-fn under_the_journal_lines_have_a_priority_and_no_time() {
-    sandbox::run(|| {
-        let start = format!("JOURNAL_STREAM=$(stat -c %d:%i agent.log) exec {BINARY} serve");
-        let agent = Agent::start_with(std::process::Command::new("sh").args(["-c", &start]));
-        let _forger = Job::python(
-            "import resource; rename_self('a\\n<0>forged'); resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20))
-while libc.dup(0) > 0: pass
-pause()",
-        );
-        agent.wait_for_log("<4>incident fd_limit: a\\n<0>forged");
-        assert!(agent.log().lines().all(|line| line.starts_with("<6>") || line.starts_with("<4>")), "{}", agent.log());
     });
 }

@@ -5,4 +5,5 @@ mod support;
 
 mod hardship;
 mod life_cycle;
+mod logging;
 mod reload;

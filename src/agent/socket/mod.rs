@@ -14,7 +14,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::protocol::{self, SOCKET_NAME};
+use super::protocol::{self, Request, SOCKET_NAME};
 use super::shared::Shared;
 use crate::export::visibility::ROOT;
 use crate::model::Uid;
@@ -127,7 +127,9 @@ async fn serve_connection(mut stream: UnixStream, peer: Uid, shared: Arc<Shared>
     let mut line = Vec::new();
     timeout(REQUEST_TIMEOUT, BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line))
         .await??;
-    let (request, Some(report)) = (serde_json::from_slice(&line)?, shared.report()) else { return Ok(()) };
+    let request: Request = serde_json::from_slice(&line)?;
+    let Some(report) = shared.report() else { return Ok(()) };
+    tracing::debug!("uid {peer} asks for {request:?}");
     let write = async {
         let mut out = BufWriter::with_capacity(1 << 16, stream);
         for item in answers::items(request, viewer, &report, &shared) {

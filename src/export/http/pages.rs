@@ -42,6 +42,13 @@ pub(super) async fn respond(request: &Parts, client: &Client, server: &Server) -
         None => page(request, client, server, &settings).await,
     };
     response.headers_mut().extend(settings.headers.clone());
+    tracing::debug!(
+        "{} {} from {}: {}",
+        request.method,
+        request.uri.path(),
+        client.endpoints.client,
+        response.status()
+    );
     response
 }
 

@@ -1,9 +1,9 @@
-//! The agent as a service: its life cycle, its config, and a node at its worst.
+//! The agent as a service: start and stop, logging, reloading, and running on a broken or overloaded node.
 
 #[path = "../support/mod.rs"]
 mod support;
 
-mod hardship;
-mod life_cycle;
+mod lifecycle;
 mod logging;
 mod reload;
+mod resilience;

@@ -1,3 +1,5 @@
+//! The agent reloads its config when the file changes, and keeps the previous config if the new one is invalid.
+
 use nix::sys::signal::Signal;
 
 use crate::support::{Agent, eventually, sandbox, sh, shmwarden, stdout_of};
@@ -7,7 +9,7 @@ fn wait_for_mode(agent: &Agent, mode: &str) {
 }
 
 #[test]
-fn the_config_is_followed_however_it_is_replaced() {
+fn the_config_is_reloaded_however_it_is_replaced() {
     sandbox::run(|| {
         let mode = |mode| format!("printf '[gc]\\nmode = \"{mode}\"'");
         // As Kubernetes lays out a ConfigMap.
@@ -17,21 +19,21 @@ fn the_config_is_followed_however_it_is_replaced() {
         ));
         let agent = Agent::start_with(&mut shmwarden(&["serve", "--config", "etc/c.toml"]));
         wait_for_mode(&agent, "off");
-        for (new, way) in [
+        for (new, command) in [
             ("enforce", "mkdir v2; MODE >v2/c.toml; ln -s v2 ..new; mv -T ..new ..data; rm -r v1"),
             ("off", "MODE >new; mv new c.toml"),
             ("enforce", "MODE >c.toml"),
             ("off", "mv c.toml c.toml~; MODE >c.toml"),
             ("dry-run", "cd ..; rm -r etc; mkdir etc; MODE >etc/c.toml"),
         ] {
-            sh(&format!("cd etc; {}", way.replace("MODE", &mode(new))));
+            sh(&format!("cd etc; {}", command.replace("MODE", &mode(new))));
             wait_for_mode(&agent, new);
         }
     });
 }
 
 #[test]
-fn a_bad_config_is_named_once_and_the_last_good_one_stays() {
+fn an_invalid_config_is_logged_once_and_the_previous_one_stays() {
     sandbox::run(|| {
         let agent = Agent::start("[gc]\nmode = 'off'");
         std::fs::write(&agent.config, "[gc]\nmode = 'enforce'\nmin_age = 'soon'").unwrap();
@@ -39,10 +41,10 @@ fn a_bad_config_is_named_once_and_the_last_good_one_stays() {
         assert_eq!(scrape.sum("shmwarden_gc_mode", &[("mode", "off")]), 1.0);
         assert!(stdout_of(&mut shmwarden(&["status"])).contains("config.toml:3: gc.min_age"));
         sh("touch config.toml; sleep 1");
-        let complaints = || agent.log().matches("keeping the previous config: config.toml:3: gc.min_age: ").count();
-        assert_eq!(complaints(), 1);
+        let logged_errors = || agent.log().matches("keeping the previous config: config.toml:3: gc.min_age: ").count();
+        assert_eq!(logged_errors(), 1);
         agent.job.signal(Signal::SIGHUP);
-        eventually("SIGHUP is answered", || (complaints() == 2).then_some(()));
+        eventually("SIGHUP logs the error again", || (logged_errors() == 2).then_some(()));
 
         std::fs::write(&agent.config, "").unwrap();
         agent.wait_for("shmwarden_config_last_reload_successful", &[], 1.0);
@@ -51,7 +53,7 @@ fn a_bad_config_is_named_once_and_the_last_good_one_stays() {
 }
 
 #[test]
-fn a_default_config_that_is_made_later_is_picked_up() {
+fn a_default_config_that_is_created_later_is_loaded() {
     sandbox::run(|| {
         sh("mount -t tmpfs etc /etc");
         let agent = Agent::start_with(&mut shmwarden(&["serve"]));

@@ -1,4 +1,4 @@
-//! What a local user learns of the others, over HTTP and through the commands.
+//! What a local user can learn about other users under `hidepid`, over HTTP and through the commands.
 
 use std::process::Command;
 
@@ -9,7 +9,7 @@ use crate::support::product::{as_user, shmwarden_as};
 use crate::support::{Agent, Job, Scrape, eventually, sandbox, scratch, sh, shmwarden, stdout_of, tools};
 
 const OWNER: u32 = 1001;
-const STRANGER: u32 = 1002;
+const OTHER_USER: u32 = 1002;
 
 const SERVE: [&str; 5] = ["serve", "--config", "config.toml", "--web.listen-address", ":10746"];
 
@@ -27,7 +27,7 @@ assert b' 200 ' in head, head
 print(body.decode(), end='')";
 
 /// Fills most of its container's /dev/shm, and then runs out of descriptors.
-const SECRETIVE: &str = "
+const OWNERS_JOB: &str = "
 import resource
 rename_self('secretive')
 create('data', 1900)
@@ -47,10 +47,10 @@ fn scrape_as(uid: u32) -> Scrape {
 fn start_owners_container() -> Job {
     let mut wrapper = container("mount -t tmpfs -o size=8m shm /dev/shm");
     wrapper.args(["setpriv", &format!("--reuid={OWNER}"), &format!("--regid={OWNER}"), "--clear-groups"]);
-    Job::python_under(wrapper, SECRETIVE)
+    Job::python_under(wrapper, OWNERS_JOB)
 }
 
-/// Runs `test` beside an agent that `wrapper` started, once that has seen all that the owner's job does.
+/// Starts an agent under `wrapper`, waits until it has seen everything that the owner's job does, and runs `test`.
 fn with_agent_under(mut wrapper: Command, test: impl FnOnce(&Agent)) {
     std::fs::write(scratch("config.toml"), EAGER).unwrap();
     let agent = Agent::start_with(wrapper.arg(shmwarden(&[]).get_program()).args(SERVE));
@@ -91,7 +91,7 @@ fn an_ordinary_user_gets_no_details_of_others_from_any_local_address() {
             ip address add 192.0.2.1/24 dev near && ip address add 2001:db8::1/64 dev near nodad
             ip address add fe80::1/64 dev near nodad && ip route add local 198.51.100.0/24 dev lo");
         for host in ["127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1", "192.0.2.1", "2001:db8::1", "fe80::1%near"] {
-            assert_limited(&scrape_with(as_user(STRANGER), host, ""));
+            assert_limited(&scrape_with(as_user(OTHER_USER), host, ""));
             assert_complete(&scrape_with(as_user(0), host, ""));
         }
         let bound_to = |device| format!("s.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'{device}')");
@@ -103,7 +103,7 @@ fn an_ordinary_user_gets_no_details_of_others_from_any_local_address() {
             ("2001:db8::1", bound_to("near")),
             ("198.51.100.7", "s.bind(('198.51.100.8', 0))".into()),
         ] {
-            assert_limited(&scrape_with(as_user(STRANGER), host, &preparation));
+            assert_limited(&scrape_with(as_user(OTHER_USER), host, &preparation));
         }
         agent.wait_for_log("uid 1002 gets limited metrics");
     });
@@ -150,11 +150,11 @@ fn the_hosts_proc_decides_although_the_agent_has_its_own() {
         let mut own_proc = Command::new("unshare");
         own_proc.arg("--mount-proc");
         with_agent_under(own_proc, |agent| {
-            assert_complete(&scrape_as(STRANGER));
+            assert_complete(&scrape_as(OTHER_USER));
             for hidepid in [1, 2, 4] {
                 sh(&format!("mount -o remount,hidepid={hidepid} /proc"));
                 assert!(!sh(&format!("cat /proc/{}/mounts", agent.job.pid())).lines().last().unwrap().contains("hid"));
-                assert_limited(&scrape_as(STRANGER));
+                assert_limited(&scrape_as(OTHER_USER));
             }
         });
     });
@@ -176,7 +176,7 @@ fn other_network() -> Command {
 #[test]
 fn another_machine_gets_everything() {
     with_hidepid(|_| {
-        // Transparent proxies add such a route, which makes no address the node's own.
+        // Transparent proxies add such a route. It must not make every address count as local.
         sh("ip route add local default dev lo table 100 && ip -6 route add local default dev lo table 100");
         for host in ["192.0.2.1", "2001:db8::1"] {
             assert_complete(&scrape_with(other_network(), host, ""));
@@ -192,12 +192,12 @@ fn an_ordinary_users_agent_gives_everything_only_to_that_user_and_to_other_machi
         let _agent = Agent::start_with(&mut shmwarden_as(OWNER, &SERVE));
         assert_complete(&scrape_as(OWNER));
         assert_complete(&scrape_with(other_network(), "192.0.2.1", ""));
-        assert_limited(&scrape_as(STRANGER));
+        assert_limited(&scrape_as(OTHER_USER));
     });
 }
 
 #[test]
-fn an_agent_in_a_pod_tells_the_nodes_users_nothing_of_each_other() {
+fn an_agent_in_a_pod_gives_the_nodes_users_limited_metrics() {
     sandbox::run_as_root(|| {
         sh("mount -o remount,hidepid=2 /proc");
         let _job = start_owners_container();
@@ -208,7 +208,7 @@ fn an_agent_in_a_pod_tells_the_nodes_users_nothing_of_each_other() {
             String::from_utf8_lossy(&output.stdout).contains("secretive").then_some(())
         });
         for host in ["192.0.2.2", "2001:db8::2"] {
-            assert_limited(&scrape_with(as_user(STRANGER), host, ""));
+            assert_limited(&scrape_with(as_user(OTHER_USER), host, ""));
         }
     });
 }
@@ -221,14 +221,14 @@ fn a_user_with_the_password_gets_everything() {
         write_web_config(format!("basic_auth_users: {{ada: {HASH}}}"));
         let _server = crate::server::Server::start_with(shmwarden(&["serve"]).args(["--web.config.file", "web.yml"]));
         let login = format!("login = 'ada:{PASSWORD}'.encode()");
-        eventually("the user is told of the job", || {
-            names_the_owner(&scrape_with(as_user(STRANGER), "127.0.0.1", &login).text).then_some(())
+        eventually("the metrics name the job", || {
+            names_the_owner(&scrape_with(as_user(OTHER_USER), "127.0.0.1", &login).text).then_some(())
         });
     });
 }
 
 #[test]
-fn neither_the_socket_nor_a_command_names_anothers_container() {
+fn neither_the_socket_nor_a_command_names_another_users_container() {
     with_hidepid(|_| {
         let ask = "
 import socket
@@ -239,10 +239,10 @@ for kind in 'limit_statuses', 'histories':
         print(s.makefile().read())";
         let answers = |uid| stdout_of(as_user(uid).args([tools::PYTHON, "-c", ask]));
         assert!(answers(OWNER).contains(":/dev/shm"), "{}", answers(OWNER));
-        assert!(answers(STRANGER).contains("\"/dev/shm\"") && !names_the_owner(&answers(STRANGER)));
+        assert!(answers(OTHER_USER).contains("\"/dev/shm\"") && !names_the_owner(&answers(OTHER_USER)));
 
         for command in ["status", "doctor", "ls", "ps", "incidents", "gc"] {
-            let output = shmwarden_as(STRANGER, &[command, "--json"]).output().unwrap();
+            let output = shmwarden_as(OTHER_USER, &[command, "--json"]).output().unwrap();
             let printed = String::from_utf8_lossy(&output.stdout);
             assert!(printed.starts_with('{') && !names_the_owner(&printed), "{command}: {printed}");
         }

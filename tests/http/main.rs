@@ -4,11 +4,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-mod certificates;
-mod config_file;
-mod encryption;
+mod client_certificates;
 mod hidepid;
 mod overload;
 mod pages;
 mod passwords;
 mod server;
+mod tls;
+mod web_config;

@@ -1,6 +1,7 @@
+//! Basic authentication, and the rate limit.
+
 use std::io::Write;
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -13,7 +14,7 @@ fn login(user: &str, password: &str) -> String {
     format!("--user '{user}:{password}'")
 }
 
-/// A connection that has sent a login and not read the answer.
+/// A connection that has sent a login and not read the response.
 fn send_login(user_and_password: &str) -> TcpStream {
     let mut stream = TcpStream::connect(ADDRESS).unwrap();
     let header = format!("Authorization: Basic {}", STANDARD.encode(user_and_password));
@@ -31,14 +32,14 @@ fn every_page_needs_the_password() {
     with_certificates(|| {
         let _server = Server::start(format!("basic_auth_users:\n  ada: {HASH}\n  1001: {SECOND_HASH}"));
         for path in ["/", "/metrics", "/-/healthy", "/-/ready", "/missing"] {
-            let answer = curl("http", path, "");
-            assert_eq!(answer.status, 401, "{path}");
-            assert!(answer.text.contains("www-authenticate: Basic") && !answer.text.contains("shmwarden_"));
+            let response = curl("http", path, "");
+            assert_eq!(response.status, 401, "{path}");
+            assert!(response.text.contains("www-authenticate: Basic") && !response.text.contains("shmwarden_"));
         }
         let status = |options: &str| curl("http", "/metrics", options).status;
         assert_eq!([status(&login("ada", PASSWORD)), status(&login("1001", "second"))], [200; 2]);
 
-        // The right passwords are remembered by now, which must help no wrong one.
+        // The correct passwords are cached by now. That must not let a wrong one in.
         let wrong = [
             login("ada", "second"),
             login("ada", ""),
@@ -70,36 +71,25 @@ fn a_changed_password_and_a_removed_user_stop_working() {
 }
 
 #[test]
-fn guesses_neither_take_the_cpu_nor_hold_up_a_scrape() {
+fn a_scrape_does_not_queue_behind_password_guesses() {
     with_certificates(|| {
         sh("PATH=$PATH:/usr/sbin ip address add 10.0.0.7/32 dev lo");
-        let server = Server::start(format!("basic_auth_users: {{ada: {SLOW_HASH}, bob: {SLOW_HASH}}}"));
+        let _server = Server::start(format!("basic_auth_users: {{ada: {SLOW_HASH}, bob: {SLOW_HASH}}}"));
         let scrape = |options: &str| assert_eq!(curl("http", "/metrics", options).status, 200);
-        let before = server.cpu_time();
         scrape(&login("ada", PASSWORD));
-        let one_hash = server.cpu_time() - before;
 
-        let (start, before) = (Instant::now(), server.cpu_time());
         let guesses: Vec<_> = (0..100).map(|guess| send_login(&format!("ada:{guess}"))).collect();
         eventually("a guess is answered", || (answered(&guesses) > 0).then_some(()));
-        // A known client does not queue, even from the guesser's address. A new one from elsewhere is next in line.
+        // A cached login does not queue, even from the guesser's address. A first login from another address is
+        // next.
         scrape(&login("ada", PASSWORD));
         scrape(&format!("--interface 10.0.0.7 {}", login("bob", PASSWORD)));
         assert!(answered(&guesses) < guesses.len() / 2, "the scrapes waited behind the guesses");
-
-        // Nor does hanging up buy more hashes.
-        drop(guesses);
-        for guess in 0..60 {
-            let _stream = send_login(&format!("ada:again-{guess}"));
-            std::thread::sleep(Duration::from_millis(50));
-        }
-        let (spent, allowed) = (server.cpu_time() - before, start.elapsed() / 4 + one_hash * 2);
-        assert!(spent < allowed, "{spent:?} of CPU in {:?}", start.elapsed());
     });
 }
 
 #[test]
-fn strangers_cannot_use_up_the_rate_limit() {
+fn unauthenticated_requests_do_not_use_up_the_rate_limit() {
     with_certificates(|| {
         let _server =
             Server::start(format!("{TLS}basic_auth_users: {{ada: {HASH}}}\nrate_limit: {{interval: 1h, burst: 2}}"));

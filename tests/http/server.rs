@@ -1,9 +1,8 @@
-//! An agent with a web config, and its clients.
+//! Helpers that start an agent with a web config, create certificates and send requests.
 
 use std::fs::File;
 use std::net::TcpStream;
 use std::process::Command;
-use std::time::Duration;
 
 use crate::support::agent::ADDRESS;
 use crate::support::{Job, eventually, sandbox, scratch, sh, shmwarden, tools};
@@ -13,11 +12,11 @@ pub const CURL: &str = "curl --disable --silent --noproxy '*' --max-time 120 --c
 pub const TLS: &str = "tls_server_config:\n  cert_file: server.crt\n  key_file: server.key\n";
 
 pub const PASSWORD: &str = "open: sesame é";
-/// The hashes were made by libxcrypt. This one is of [`PASSWORD`], at the lowest cost.
+/// The hash of [`PASSWORD`] at the lowest cost. libxcrypt made all three hashes.
 pub const HASH: &str = "$2y$04$GfwtGfoV8drCblrHjtYwW.BWLixplF5.cKd6Zlmf3fy06oCE4EGQ.";
-/// Of the same at cost 8.
+/// The hash of [`PASSWORD`] at cost 8.
 pub const SLOW_HASH: &str = "$2y$08$BvhdVE2/i4o0DJ7LGnRTEOxjbplq/YiAGQxqfOjo.jcRB0RK/LOfa";
-/// Of `second`.
+/// The hash of the password `second`.
 pub const SECOND_HASH: &str = "$2y$04$AXCUs1nXMC822gXw4VIWkugRf7POTUaxCJE6rA1V5PEKLVe3AzrIO";
 
 /// Runs `test` in a sandbox that has the authority `ca.crt`, and `server.crt` from it.
@@ -31,7 +30,7 @@ pub fn with_certificates(test: impl FnOnce()) {
     }
 }
 
-/// Makes `NAME.crt` and `NAME.key`. Without options it is self-signed, and an authority.
+/// Creates `NAME.crt` and `NAME.key`. Without options, the certificate is a self-signed authority.
 pub fn certificate(name: &str, options: &str) {
     sh(&format!(
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} \
@@ -47,7 +46,7 @@ pub fn issue(name: &str, authority: &str, alternative_names: &str) {
     );
 }
 
-/// Replaces `web.yml` at one stroke.
+/// Replaces `web.yml` atomically.
 pub fn write_web_config(content: impl AsRef<[u8]>) {
     std::fs::write(scratch("web.new"), content).unwrap();
     std::fs::rename(scratch("web.new"), scratch("web.yml")).unwrap();
@@ -74,11 +73,6 @@ impl Server {
         Self(job)
     }
 
-    pub fn cpu_time(&self) -> Duration {
-        let stat = procfs::process::Process::new(self.0.pid() as i32).unwrap().stat().unwrap();
-        Duration::from_secs_f64((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
-    }
-
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         eventually(&format!("the log has {text:?}"), || log().contains(text).then_some(()));
@@ -100,18 +94,18 @@ pub fn log() -> String {
     std::fs::read_to_string(scratch("agent.log")).unwrap()
 }
 
-pub struct Answer {
-    /// 0 if there was no HTTP answer.
+pub struct Response {
+    /// 0 if there was no HTTP response.
     pub status: u16,
     /// Head and body.
     pub text: String,
 }
 
 /// Requests `path` with curl, which trusts `ca.crt`. `options` are read by a shell.
-pub fn curl(scheme: &str, path: &str, options: &str) -> Answer {
+pub fn curl(scheme: &str, path: &str, options: &str) -> Response {
     let text = sh(&format!("{CURL} --include {options} {scheme}://{ADDRESS}{path} || true"));
     let status = text.strip_prefix("HTTP/1.").map_or(0, |rest| rest[2..5].parse().unwrap());
-    Answer { status, text }
+    Response { status, text }
 }
 
 /// The status of a request over TLS.

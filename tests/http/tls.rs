@@ -1,3 +1,5 @@
+//! The server's side of TLS: certificates, rotation, versions and cipher suites.
+
 use crate::server::*;
 use crate::support::agent::ADDRESS;
 use crate::support::{Prometheus, Scrape, eventually, sh, tools};
@@ -7,8 +9,8 @@ fn served_subject() -> String {
 }
 
 fn metric(name: &str) -> f64 {
-    let answer = curl("https", "/metrics", "");
-    Scrape::parse(answer.text.split_once("\r\n\r\n").unwrap().1).sum(name, &[])
+    let response = curl("https", "/metrics", "");
+    Scrape::parse(response.text.split_once("\r\n\r\n").unwrap().1).sum(name, &[])
 }
 
 #[test]
@@ -56,7 +58,7 @@ fn a_certificate_rotates_without_a_restart_and_half_a_rotation_does_no_harm() {
         assert_eq!(served_subject(), "subject=CN=server");
         assert_eq!(metric("shmwarden_web_config_last_reload_successful"), 0.0);
 
-        // As a Kubernetes secret changes: behind a link.
+        // Replace the key behind a symbolic link, as Kubernetes does for a secret.
         sh("ln -sf renewed.key server.key");
         eventually("the new certificate is served", || (served_subject() == "subject=CN=renewed").then_some(()));
         assert_eq!(metric("shmwarden_web_config_last_reload_successful"), 1.0);
@@ -117,11 +119,11 @@ fn versions_suites_and_curves_are_those_chosen() {
 }
 
 #[test]
-fn a_client_that_forgot_the_s_of_https_is_told() {
+fn plain_http_to_a_tls_port_gets_an_explanation() {
     with_certificates(|| {
         let _server = Server::start(TLS);
-        let answer = curl("http", "/metrics", "");
-        assert_eq!(answer.status, 400);
-        assert!(answer.text.ends_with("This port speaks HTTPS."), "{}", answer.text);
+        let response = curl("http", "/metrics", "");
+        assert_eq!(response.status, 400);
+        assert!(response.text.ends_with("This port speaks HTTPS."), "{}", response.text);
     });
 }

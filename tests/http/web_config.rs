@@ -1,10 +1,12 @@
+//! Which web configs the agent accepts, and its errors for the others.
+
 use std::process::Command;
 
 use crate::server::*;
 use crate::support::product::BINARY;
 use crate::support::{Job, scratch, sh, shmwarden};
 
-/// What `serve` says of this web config, which it must refuse.
+/// The error that `serve` prints for this web config, which it must refuse.
 #[track_caller]
 fn refusal(path: &str) -> String {
     let log_file = std::fs::File::create(scratch("agent.log")).unwrap();
@@ -16,7 +18,7 @@ fn refusal(path: &str) -> String {
 }
 
 #[test]
-fn what_is_wrong_or_unsupported_is_refused_by_name() {
+fn an_invalid_or_unsupported_setting_is_named_in_the_error() {
     with_certificates(|| {
         sh("openssl pkey -in server.key -aes128 -passout pass:word -out locked.key
             openssl ecparam -genkey -name secp521r1 -out p521.key
@@ -73,9 +75,9 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
             (format!("basic_auth_users:\n  \u{a0}ada: {HASH}"), "line 2: the line has the invisible character"),
         ] {
             write_web_config(&config);
-            let said = refusal("web.yml");
-            assert!(said.contains("web.yml: ") && said.contains(message), "{config}\n{said}");
-            assert!(!said.contains("hunter2") && !said.contains(HASH), "a secret was printed: {said}");
+            let error = refusal("web.yml");
+            assert!(error.contains("web.yml: ") && error.contains(message), "{config}\n{error}");
+            assert!(!error.contains("hunter2") && !error.contains(HASH), "a secret was printed: {error}");
         }
 
         sh("mkfifo fifo && truncate -s 1G huge.yml");
@@ -86,7 +88,7 @@ fn what_is_wrong_or_unsupported_is_refused_by_name() {
 }
 
 #[test]
-fn an_empty_or_cut_off_file_is_refused_with_the_cause() {
+fn an_empty_or_truncated_file_is_refused_with_the_cause() {
     with_certificates(|| {
         let users = format!("basic_auth_users:\n  ada: {HASH}\n");
         let verified = format!("{TLS}  client_ca_file: ca.crt\n  client_auth_type: RequireAndVerifyClientCert\n");
@@ -109,8 +111,8 @@ fn an_empty_or_cut_off_file_is_refused_with_the_cause() {
             ])
         {
             write_web_config(&config);
-            let said = refusal("web.yml");
-            assert!(said.contains("web.yml: ") && said.contains(message), "{config}\n{said}");
+            let error = refusal("web.yml");
+            assert!(error.contains("web.yml: ") && error.contains(message), "{config}\n{error}");
         }
         for length in 0..users.trim_end().len() {
             write_web_config(&users[..length]);
@@ -131,7 +133,7 @@ fn a_file_with_only_a_rate_limit_means_plain_http_and_a_warning() {
 }
 
 #[test]
-fn a_file_that_would_cost_too_much_is_refused_at_a_limit() {
+fn a_file_past_a_size_limit_is_refused() {
     with_certificates(|| {
         let tls = |more: String| format!("{TLS}  {more}");
         let aliases = |count| format!("[{}]", "*a,".repeat(count));
@@ -163,8 +165,8 @@ fn a_file_that_would_cost_too_much_is_refused_at_a_limit() {
             (format!("basic_auth_users: {{ada: {}}}", HASH.replace("$04$", "$31$")), "the maximum is 17"),
         ] {
             write_web_config(&config);
-            let said = refusal("web.yml");
-            assert!(said.contains(message) && said.len() < 2000, "{config:.200}\n{said:.2000}");
+            let error = refusal("web.yml");
+            assert!(error.contains(message) && error.len() < 2000, "{config:.200}\n{error:.2000}");
         }
     });
 }
@@ -234,18 +236,18 @@ fn headers_are_added_to_every_response() {
             "basic_auth_users: {{ada: {SECOND_HASH}}}\nhttp_server_config: {{headers: {headers}}}"
         ));
         for options in ["", "--user ada:second"] {
-            let answer = curl("http", "/-/healthy", options).text;
+            let response = curl("http", "/-/healthy", options).text;
             assert!(
-                answer.contains("x-frame-options: deny\r\n")
-                    && answer.contains("strict-transport-security: max-age=60")
+                response.contains("x-frame-options: deny\r\n")
+                    && response.contains("strict-transport-security: max-age=60")
             );
-            assert!(!answer.contains("content-security-policy"));
+            assert!(!response.contains("content-security-policy"));
         }
     });
 }
 
 #[test]
-fn a_damaged_file_never_opens_the_door() {
+fn a_damaged_file_never_turns_off_a_protection() {
     with_certificates(|| {
         issue("client", "ca", "DNS:client");
         let users = format!("basic_auth_users: {{ada: {SECOND_HASH}}}\n");

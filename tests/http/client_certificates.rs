@@ -1,13 +1,13 @@
-//! Client certificates.
+//! Which client certificates the agent accepts. The expected results are those of Go's TLS server.
 
 use crate::server::*;
 use crate::support::sh;
 
-fn presenting(name: &str) -> String {
+fn with_client_certificate(name: &str) -> String {
     format!("--cert {name}.crt --key {name}.key")
 }
 
-/// Makes a copy of `name`'s certificate that ended yesterday, with these options of `openssl x509`.
+/// Creates `expired.crt`: `name`'s certificate, expired yesterday. `signer` has options for `openssl x509`.
 fn expire(name: &str, signer: &str) {
     sh(&format!(
         "openssl req -new -key {name}.key -subj /CN={name} -addext subjectAltName=DNS:{name} |
@@ -16,13 +16,18 @@ fn expire(name: &str, signer: &str) {
 }
 
 #[test]
-fn each_client_auth_type_admits_whom_go_admits() {
+fn each_client_auth_type_admits_the_same_clients_as_go() {
     with_certificates(|| {
         issue("member", "ca", "DNS:member");
         certificate("other-ca", "");
         issue("stranger", "other-ca", "DNS:member");
         expire("member", "-CA ca.crt -CAkey ca.key");
-        let clients = [String::new(), presenting("member"), presenting("stranger"), presenting("expired")];
+        let clients = [
+            String::new(),
+            with_client_certificate("member"),
+            with_client_certificate("stranger"),
+            with_client_certificate("expired"),
+        ];
         for (policy, expected) in [
             ("NoClientCert", [200, 200, 200, 200]),
             ("RequestClientCert", [200, 200, 200, 200]),
@@ -55,21 +60,24 @@ fn only_listed_names_pass_and_the_list_changes_without_a_restart() {
         let _server = Server::start(format!("{config} {names}"));
         for name in listed {
             issue("client", "ca", &format!("DNS:first.test,{name}"));
-            assert_eq!(https(&presenting("client")), 200, "{name}");
+            assert_eq!(https(&with_client_certificate("client")), 200, "{name}");
         }
         // Neither the common name, nor a wildcard, nor a longer name is a match.
         issue("prom.test", "ca", "'DNS:*.test,DNS:a.prom.test'");
         certificate("forged", "-addext subjectAltName=DNS:prom.test");
-        assert_eq!([https(&presenting("prom.test")), https(&presenting("forged")), https("")], [0; 3]);
+        assert_eq!(
+            [https(&with_client_certificate("prom.test")), https(&with_client_certificate("forged")), https("")],
+            [0; 3]
+        );
 
         write_web_config(format!("{config} [a.prom.test]"));
-        wait_for_https(&presenting("prom.test"), 200);
-        assert_eq!(https(&presenting("client")), 0);
+        wait_for_https(&with_client_certificate("prom.test"), 200);
+        assert_eq!(https(&with_client_certificate("client")), 0);
     });
 }
 
 #[test]
-fn a_self_signed_client_passes_by_being_listed_while_it_is_valid_for_clients() {
+fn a_self_signed_client_must_be_listed_unexpired_and_valid_for_clients() {
     with_certificates(|| {
         certificate("listed", "");
         certificate("unlisted", "");
@@ -80,7 +88,7 @@ fn a_self_signed_client_passes_by_being_listed_while_it_is_valid_for_clients() {
             "{TLS}  client_auth_type: RequireAndVerifyClientCert\n  client_ca_file: clients.crt"
         ));
         assert_eq!(
-            ["listed", "unlisted", "expired", "for-servers"].map(|name| https(&presenting(name))),
+            ["listed", "unlisted", "expired", "for-servers"].map(|name| https(&with_client_certificate(name))),
             [200, 0, 0, 0]
         );
     });
@@ -117,6 +125,6 @@ except (OSError, http.client.HTTPException):
         sh("mv new-ca.crt clients.crt");
         client.resume();
         client.expect("closed");
-        assert_eq!(https(&presenting("member")), 0);
+        assert_eq!(https(&with_client_certificate("member")), 0);
     });
 }

@@ -1,3 +1,5 @@
+//! How the agent starts, stops, notifies systemd and keeps its data fresh.
+
 use std::io::Read;
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
@@ -16,7 +18,7 @@ fn fails_with(command: &mut std::process::Command, expected: &str) {
 }
 
 #[test]
-fn it_serves_its_routes_and_ends_cleanly_on_sigterm() {
+fn the_agent_serves_its_routes_and_exits_cleanly_on_sigterm() {
     sandbox::run(|| {
         let mut agent = Agent::start_with(&mut shmwarden(&["serve"]));
         assert!(get(ADDRESS, "/").contains("metrics"));
@@ -34,7 +36,7 @@ fn it_serves_its_routes_and_ends_cleanly_on_sigterm() {
 }
 
 #[test]
-fn a_taken_port_and_a_second_agent_are_refused_and_a_killed_agent_is_replaced() {
+fn a_second_agent_is_refused_until_the_first_is_killed() {
     sandbox::run(|| {
         let mut first = Agent::start("");
         fails_with(&mut shmwarden(&["serve", "--web.listen-address", ":10747"]), "another agent is already running");
@@ -52,29 +54,29 @@ fn a_taken_port_and_a_second_agent_are_refused_and_a_killed_agent_is_replaced() 
 }
 
 #[test]
-fn systemd_hears_of_readiness_and_then_only_of_real_progress() {
+fn systemd_gets_ready_and_then_watchdog_pings_only_while_scans_succeed() {
     sandbox::run(|| {
         let systemd = UnixDatagram::bind(scratch("notify")).unwrap();
-        let hear = |patience| {
+        let receive = |timeout_seconds| {
             let mut message = [0; 64];
-            systemd.set_read_timeout(Some(Duration::from_secs(patience))).unwrap();
+            systemd.set_read_timeout(Some(Duration::from_secs(timeout_seconds))).unwrap();
             systemd.recv(&mut message).ok().map(|length| String::from_utf8_lossy(&message[..length]).trim().to_owned())
         };
         let start = format!(
             "WATCHDOG_PID=$$ WATCHDOG_USEC=2000000 NOTIFY_SOCKET=$PWD/notify exec {BINARY} serve --probe procfs"
         );
         let agent = Agent::start_with(std::process::Command::new("sh").args(["-c", &start]));
-        let first_two = [hear(60).unwrap(), hear(60).unwrap()];
+        let first_two = [receive(60).unwrap(), receive(60).unwrap()];
         assert!(first_two.contains(&"READY=1".into()) && first_two.contains(&"WATCHDOG=1".into()), "{first_two:?}");
 
-        // With nothing to read, scans fail, and HTTP alone must not feed the watchdog.
+        // Scans fail without /proc. A working HTTP server alone must not ping the watchdog.
         sh("mount -t tmpfs nothing /proc");
         eventually("a scan has failed", || {
             (agent.scrape().sum("shmwarden_errors_total", &[("source", "scan")]) > 1.0).then_some(())
         });
-        eventually("the watchdog starves", || hear(3).is_none().then_some(()));
+        eventually("the watchdog pings stop", || receive(3).is_none().then_some(()));
         sh("umount /proc");
-        assert_eq!(hear(60).as_deref(), Some("WATCHDOG=1"));
+        assert_eq!(receive(60).as_deref(), Some("WATCHDOG=1"));
         assert_eq!(agent.log().matches("cannot list /proc").count(), 1);
     });
 }
@@ -91,7 +93,7 @@ fn a_scrape_starts_no_scan_and_a_change_in_a_quiet_mount_does() {
 }
 
 #[test]
-fn a_listing_is_as_new_as_it_says_also_when_files_are_replaced_one_for_one() {
+fn the_listings_age_is_true_even_when_a_file_is_only_renamed() {
     sandbox::run(|| {
         shm::leave("file");
         let agent = Agent::start(EAGER);

@@ -1,4 +1,4 @@
-//! The scan goes on, and says what it missed.
+//! On a broken or overloaded node, the agent keeps scanning and reports what it missed.
 
 use std::path::Path;
 
@@ -11,14 +11,14 @@ use crate::support::product::{as_user, shmwarden_as};
 use crate::support::shm::{self, PAGE};
 use crate::support::{Agent, Job, entry, eventually, json, mount_tmpfs, sandbox, scratch, sh, tools};
 
-/// Whatever else is wrong, a new job shows.
-fn still_watches(agent: &Agent) {
+/// Checks that the agent still notices a new job.
+fn assert_still_scans(agent: &Agent) {
     let job = Job::python("create(f'new-{os.getpid()}', 3); pause()");
     agent.wait_for("shmwarden_process_shm_bytes", &[("pid", &job.pid().to_string())], 3.0 * PAGE as f64);
 }
 
 #[test]
-fn a_hung_file_system_costs_only_the_processes_that_hang_on_it() {
+fn a_hung_file_system_hides_only_the_processes_that_wait_for_it() {
     if !Path::new("/dev/fuse").exists() {
         return sandbox::cannot_run("there is no /dev/fuse");
     }
@@ -44,7 +44,7 @@ os.chdir('/run/hung'); pause(); print(page[0])",
         assert_eq!(json(&["gc", "--apply", "--min-age", "0s"])["segments"][0]["verdict"], "unknown");
         let mut agent = Agent::start(EAGER);
         agent.wait_for("shmwarden_blind_spots", &[("reason", "stuck_processes")], 1.0);
-        still_watches(&agent);
+        assert_still_scans(&agent);
         server.kill();
         agent.wait_for("shmwarden_blind_spots", &[("reason", "stuck_processes")], 0.0);
         agent.job.signal(Signal::SIGTERM);
@@ -53,7 +53,7 @@ os.chdir('/run/hung'); pause(); print(page[0])",
 }
 
 #[test]
-fn a_user_lookup_that_never_returns_costs_only_the_name() {
+fn a_hung_user_lookup_falls_back_to_the_uid() {
     sandbox::run(|| {
         let _job = Job::python("create('file'); pause()");
         sh("mkfifo passwd; mount --bind passwd /etc/passwd");
@@ -78,7 +78,7 @@ fn under_hidepid_a_users_agent_sees_their_jobs_and_says_what_it_misses() {
 }
 
 #[test]
-fn a_stopped_process_is_read_and_a_stopped_agent_holds_up_no_command() {
+fn a_stopped_process_is_read_and_a_stopped_agent_blocks_no_command() {
     sandbox::run(|| {
         let (agent, job) = (Agent::start(""), Job::python("create('file'); pause()"));
         job.signal(Signal::SIGSTOP);
@@ -88,23 +88,23 @@ fn a_stopped_process_is_read_and_a_stopped_agent_holds_up_no_command() {
 }
 
 #[test]
-fn the_agent_recovers_from_being_short_of_descriptors() {
+fn the_agent_recovers_after_running_out_of_descriptors() {
     sandbox::run(|| {
         let _job = Job::python("create('steady'); pause()");
         let agent = Agent::start(EAGER);
         sh(&format!("prlimit --pid {} --nofile=4:", agent.job.pid()));
         agent.wait_for_log("Too many open files");
         sh(&format!("prlimit --pid {} --nofile=1000:", agent.job.pid()));
-        eventually("it answers again", || {
+        eventually("the agent answers again", || {
             request(ADDRESS, "GET /-/healthy", "").filter(|response| response.status == 200)
         });
-        still_watches(&agent);
+        assert_still_scans(&agent);
         agent.wait_for("shmwarden_segments", &[("verdict", "in_use")], 1.0);
     });
 }
 
 #[test]
-fn it_runs_with_dev_shm_full_and_nowhere_to_write() {
+fn the_agent_runs_with_dev_shm_full_and_nowhere_to_write() {
     sandbox::run(|| {
         sh("head -c 100M /dev/zero >/dev/shm/filler || true");
         ["state", "run"].into_iter().for_each(|folder| mount_tmpfs(scratch(folder), "ro"));
@@ -113,12 +113,12 @@ fn it_runs_with_dev_shm_full_and_nowhere_to_write() {
         agent.wait_for_log("cannot make a socket");
         assert_eq!(entry(&json(&["status"]), "mounts", "id", "/dev/shm")["named_bytes"], 64 << 20);
         sh("rm /dev/shm/filler");
-        still_watches(&agent);
+        assert_still_scans(&agent);
     });
 }
 
 #[test]
-fn one_users_million_files_hide_nobody_elses() {
+fn one_users_million_files_do_not_hide_other_users_files() {
     sandbox::run_as_root(|| {
         mount_tmpfs("/dev/shm", "size=64m,nr_inodes=2m");
         shm::leave_as(1001, "nccl-before");
@@ -134,7 +134,7 @@ fn one_users_million_files_hide_nobody_elses() {
         assert_eq!(scrape.sum("shmwarden_segments", &[("producer", "torch")]), 200_000.0);
         assert_eq!(scrape.sum("shmwarden_blind_spots", &[("reason", "unlisted_files")]), 800_000.0);
         let peak: u64 = sh(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", agent.job.pid())).parse().unwrap();
-        assert!(peak < 512 << 10, "{peak} KiB is past a third of the unit's MemoryMax");
+        assert!(peak < 512 << 10, "{peak} KiB is more than a third of the unit's MemoryMax");
     });
 }
 

@@ -134,8 +134,7 @@ fn spawn_worker(
     Ok(std::thread::Builder::new().name(name.into()).spawn(run)?.thread().clone())
 }
 
-/// Pings systemd's watchdog only while new reports arrive. It runs on the HTTP thread, so a hang there is detected
-/// too.
+/// Pings systemd's watchdog only while new reports arrive. It runs on the HTTP thread, so a hang there is detected too.
 async fn ping_watchdog(shared: Arc<Shared>) {
     let Some(timeout) = sd_notify::watchdog_enabled() else { return };
     let mut last_reported = None;

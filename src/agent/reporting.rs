@@ -59,8 +59,7 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
     Ok(())
 }
 
-/// Turns an analysis into a report. It adds what depends on earlier readings: forecasts, incidents and top
-/// processes.
+/// Turns an analysis into a report. It adds what depends on earlier readings: forecasts, incidents and top processes.
 struct Reporter<'a> {
     shared: &'a Shared,
     top_processes: TopProcesses,

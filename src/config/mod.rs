@@ -1,7 +1,6 @@
 //! The config's keys and their defaults.
 //!
-//! A new key needs a field here, a line in `config/config.toml` and a row in `docs/config.md`. Tests compare the
-//! three.
+//! A new key needs a field here, a line in `config/config.toml` and a row in `docs/config.md`. Tests compare the three.
 
 mod custom_producer;
 mod document;

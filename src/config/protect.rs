@@ -1,5 +1,4 @@
-//! Finds protect rules that can never match. Such a rule is dangerous, because its author believes the data is
-//! safe.
+//! Finds protect rules that can never match. Such a rule is dangerous, because its author believes the data is safe.
 
 use super::overlap::RegexMatcher;
 use super::values::AnyOf;
@@ -8,8 +7,7 @@ use crate::producers::{Collected, Producer};
 
 /// About 0.2 s of work. A config that needs more gets a warning that it was not fully checked.
 const MAX_STEPS: usize = 20_000_000;
-/// Matches the id of a workload's /dev/shm or of a pod's volume. `@DEVICE` is appended where two ids would be
-/// equal.
+/// Matches the id of a workload's /dev/shm or of a pod's volume. `@DEVICE` is appended where two ids would be equal.
 const WORKLOAD_MOUNT_IDS: &str = r"[\w/][^:]*:(/dev/shm|[a-z0-9-]+)(@\d+:\d+)?";
 /// System V segments are named after their keys.
 const SYSV_NAMES: &str = "SYSV[0-9a-f]{8}";

@@ -6,7 +6,7 @@ use crate::producers::{Catalogue, Collected, MAX_REGEX_BYTES, Producer};
 /// Each object is matched against every producer, rule and shell pattern, so their numbers are limited.
 const MAX_ENTRIES: usize = 1000;
 const MAX_GLOBS: usize = 1000;
-/// The source of all producers' patterns together. This limits the time to compile them.
+/// The source of all producers' patterns together. This limits the work of compiling them.
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 /// The memory for all compiled patterns, which the producers share evenly.
 const MAX_COMPILED_BYTES: usize = 16 << 20;

@@ -1,5 +1,6 @@
-//! Decides what workload user may see of a report: the node, the host's mounts, and the user's own workloads and mounts.
-//! The socket and HTTP both use it. The viewer is the uid whose view a client gets.
+//! Decides what one user may see of a report: the node, the host's mounts, and the user's own workloads and mounts.
+//!
+//! The socket and HTTP both use this. The viewer is the uid whose view a client gets.
 
 use std::sync::Arc;
 

@@ -21,7 +21,7 @@ use crate::model::Uid;
 use crate::paths;
 
 /// Every local user can connect, so these limit the memory, time and descriptors that clients can use. A real
-/// request is under 100 bytes, and a command opens one connection at a time.
+/// request is one short line, and a command opens one connection at a time.
 const MAX_REQUEST_BYTES: u64 = 1024;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,8 +35,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Fails only if another agent uses the folder. After any other error, the agent serves metrics without a
-    /// socket.
+    /// Fails only if another agent uses the folder. After any other error, the agent serves metrics without a socket.
     pub fn start(folder: &Path, shared: &Arc<Shared>) -> Result<Option<Self>, String> {
         match Self::open(folder, shared.clone()) {
             Ok(socket) => Ok(Some(socket)),

@@ -1,4 +1,4 @@
-//! The labels of label series.
+//! The labels of one series.
 
 use std::rc::Rc;
 

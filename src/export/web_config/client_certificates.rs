@@ -60,8 +60,7 @@ impl ClientCertificates {
             "" => None,
             word => choose("client_auth_type", word, &POLICIES)?,
         };
-        // The toolkit accepts some of these combinations, and then admits every client although the file looks
-        // strict.
+        // The toolkit accepts some of these combinations, and then admits every client although the file looks strict.
         let unverified = |key| Err(format!("{key} has no effect without client_auth_type: RequireAndVerifyClientCert"));
         let required = policy.is_some_and(|policy| policy.required) || file.client_allowed_sans.is_some();
         let authorities = match (policy.is_some_and(|policy| policy.verified), authorities) {

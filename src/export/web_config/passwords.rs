@@ -19,8 +19,7 @@ use tokio::time::Instant;
 /// Also htpasswd's maximum. Each step doubles the time of a hash, and first logins wait for each other.
 const MAX_COST: u32 = 17;
 
-/// After a wrong password, hashing pauses for this multiple of the hash's CPU time. That leaves a tenth of one
-/// core.
+/// After a wrong password, hashing pauses for this multiple of the hash's CPU time. That leaves a tenth of one core.
 const PAUSE_FACTOR: u32 = 9;
 
 /// The minimum time to refuse a login, so that the timing does not show whether the user exists.

@@ -1,8 +1,7 @@
-//! Starting the job with what shmwarden itself was started with, and ending as it did.
+//! Executes the job with the state that shmwarden was started with, and exits as the job did.
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
@@ -11,7 +10,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use serde::{Deserialize, Serialize};
 
-use super::inherited::Inherited;
+use super::inherited::InheritedState;
 use super::sys;
 use crate::diagnosis::JobStatus;
 
@@ -23,7 +22,7 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// As a shell gives it.
+    /// The exit status as a shell reports it.
     pub fn status(self) -> u8 {
         match self {
             Self::Code(code) => code,
@@ -31,11 +30,11 @@ impl Exit {
         }
     }
 
-    /// Ends this process in the same way. A container's first process cannot die of its own signal,
-    /// and gets the status that a shell would report.
+    /// Ends this process as the job ended. A container's first process cannot kill itself with a signal, so it returns
+    /// the status that a shell would report.
     pub fn imitate(self) -> ExitCode {
         if let Self::Signal(signal) = self {
-            // A core file of ours would replace the job's.
+            // The supervisor's core file would overwrite the job's.
             let _ = prctl::set_dumpable(false);
             sys::raise(signal);
         }
@@ -52,32 +51,33 @@ impl From<Exit> for JobStatus {
     }
 }
 
-/// The command, and the inherited state that the supervisor has to change for itself.
+/// The job's command, and the original values of the state that the supervisor changes for itself.
 pub struct Job<'a> {
     arguments: &'a [OsString],
     blocked: SigSet,
     sigchld_ignored: bool,
-    inherited: Inherited,
+    inherited: InheritedState,
 }
 
 impl<'a> Job<'a> {
-    /// Blocks every signal, so that each waits to be read, in the helpers too.
+    /// Blocks every signal. The supervisor and the helpers read their signals from a signalfd.
     pub fn new(arguments: &'a [OsString]) -> io::Result<Self> {
         let blocked = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let job = Self { arguments, blocked, sigchld_ignored: sys::is_ignored(SIGCHLD), inherited: Inherited::take() };
-        // While it is ignored, the kernel throws exit statuses away.
+        let job =
+            Self { arguments, blocked, sigchld_ignored: sys::is_ignored(SIGCHLD), inherited: InheritedState::take() };
+        // While SIGCHLD is ignored, the kernel discards exit statuses.
         sys::set_ignored(SIGCHLD, false);
         Ok(job)
     }
 
-    /// Turns this process into the job. Returns only if that fails.
+    /// Executes the job in this process. Returns only if that fails.
     pub fn exec(&self) -> io::Error {
         let (blocked, sigchld_ignored) = (self.blocked, self.sigchld_ignored);
         let dispositions =
             [(SIGPIPE, sys::sigpipe_was_ignored()), (SIGCHLD, sigchld_ignored), (SIGXFSZ, sys::is_ignored(SIGXFSZ))];
         let restore = move || {
             for (signal, ignored) in dispositions {
-                // Ignoring a signal discards it. Our own writes and children may have left these pending.
+                // Ignoring a signal discards it. shmwarden's own writes and children may have left these pending.
                 sys::set_ignored(signal, true);
                 sys::set_ignored(signal, ignored);
             }
@@ -91,29 +91,5 @@ impl<'a> Job<'a> {
         // SAFETY: the closure makes plain system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(restore) };
         command.args(&self.arguments[1..]).exec()
-    }
-}
-
-/// The descriptors above the standard three that are open now.
-pub fn open_descriptors() -> Vec<RawFd> {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let listed: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    // The listing's own descriptor is in it, and is closed by now.
-    listed.into_iter().filter(|&fd| fd > 2 && std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok()).collect()
-}
-
-/// Whether this process holds a lock of `fcntl` or `lockf` through `fd`.
-pub fn has_record_lock(fd: RawFd) -> bool {
-    std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).is_ok_and(|info| info.contains(" POSIX "))
-}
-
-/// Closes `descriptors`, and points the standard streams in `streams` at /dev/null. The other end of
-/// a pipe or a lock learns that the job has closed it only if no copy stays open here.
-pub fn close(descriptors: impl IntoIterator<Item = RawFd>, streams: &[RawFd]) {
-    for fd in descriptors {
-        let _ = nix::unistd::close(fd);
-    }
-    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
-        streams.iter().for_each(|&stream| sys::replace_descriptor(stream, &null));
     }
 }

@@ -1,82 +1,92 @@
-//! Runs a job so that it behaves as it would alone, with a watcher beside it that may fail.
+//! Starts the job of `shmwarden run`, so that it behaves as it would if started directly.
 //!
-//! ```text
-//! shmwarden run          the supervisor: passes signals on, reaps, and ends as the job did
-//! |- job-parent          ends when the launcher does, so that the job loses its parent then
-//! |  |- the job
-//! |  `- signal-monitor   tells whether the job has had a signal already
-//! |- group-monitor       for a job that leads a process group: tells which signals are for all of it
-//! |- output-relay        carries the job's output, and passes SIGSTOP on
-//! `- shmwarden-watch     reads /proc and a copy of the output; the only part that analyses anything
-//! ```
+//! The *launcher* is the program that started `run`, such as a shell or slurmstepd. It knows only the
+//! first process below, the *supervisor*. Every process but the job has exactly one thread.
 //!
-//! The job cannot simply keep the supervisor's pid. Only a parent or a tracer can read an exit
-//! status and report on it before the launcher's `wait` returns, and a tracer keeps debuggers out.
+//! | process | parent | module | what it does |
+//! | --- | --- | --- | --- |
+//! | `shmwarden run` | launcher | `supervisor` | forwards signals, reaps children, and exits as the job did |
+//! | `job-parent` | supervisor | `job_parent` | exits when the launcher does, so that the job loses its parent |
+//! | the job | `job-parent` | `job` | executes the user's command |
+//! | `signal-monitor` | `job-parent` | `signal_monitor` | receives the signals that the job receives |
+//! | `group-monitor` | supervisor | `job_group` | receives the signals to the supervisor's process group |
+//! | `output-relay` | supervisor | `relay` | copies the job's output to its readers and the watcher, forwards SIGSTOP |
+//! | `shmwarden-watch` | supervisor | `run::observe` | the watcher: reads /proc and the output, warns and reports |
 //!
-//! The job waits for no helper but the relay, which is replaced if it dies.
+//! The five processes beside the supervisor and the job are the *helpers*. Each has a [`Link`] to the supervisor.
+//! The two monitors let the supervisor forward only the signals that missed the job.
+//! `group-monitor` exists only if the job leads a process group. If a reader stalls, `print` forks one more
+//! process to wait for that reader.
+//!
+//! The job never waits for a helper, except for the relay, which is restarted if it dies.
+//!
+//! The job cannot keep the supervisor's pid. Only a parent or a tracer can read an exit status and report on
+//! it before the launcher's `wait` returns, and a tracer would keep debuggers from attaching.
 
-mod backlog;
-mod destination;
-mod group;
-mod helper;
+mod descriptors;
+mod helper_process;
 mod inherited;
 mod job;
-mod kill;
-mod parent;
+mod job_group;
+mod job_parent;
+mod link;
+mod output;
+mod poll;
+mod print;
 mod process_limit;
-mod pump;
 mod relay;
+mod sigkill;
+mod signal_monitor;
 mod signals;
-mod stop;
-mod streams;
+mod sigstop;
 mod supervisor;
 mod sys;
-mod terminal;
-mod transfer;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::RawFd;
 
-pub use destination::{print, print_later};
-pub use helper::{Link, wait_for};
+pub use descriptors::close;
+pub use job::Exit;
 use job::Job;
-pub use job::{Exit, close};
+pub use link::Link;
+pub use output::Tap;
+pub use poll::wait_for;
+pub use print::{print, print_later};
 use serde::{Deserialize, Serialize};
-pub use streams::Tap;
 use supervisor::Supervisor;
 
 const WATCHER_NAME: &str = "shmwarden-watch";
-/// What the helpers are called. They descend from the supervisor, but are no part of the job.
+/// The helpers' process names. The helpers descend from the supervisor, but are not part of the job.
 pub const HELPER_NAMES: [&str; 5] =
-    [parent::NAME, signals::MONITOR_NAME, group::MONITOR_NAME, relay::NAME, WATCHER_NAME];
+    [job_parent::NAME, signal_monitor::NAME, job_group::MONITOR_NAME, relay::NAME, WATCHER_NAME];
 
-/// What the supervisor tells the watcher.
+/// A message from the supervisor to the watcher.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    /// With the pid of the job's first process.
+    /// The job has executed its command. Holds the job's pid.
     Started(u32),
     /// The relay has dropped part of the watcher's copy.
     OutputSkipped,
-    /// The job has closed its standard error, whose reader may be waiting for the end of it.
+    /// The job has closed its standard error. The reader may be waiting for end of file.
     StderrClosed,
     /// Some of the job's standard error still waits for its reader.
     StderrStalled,
-    /// The job's first process has ended, and its last output is on its way.
+    /// The job's first process has exited. The relay may still hold its last output.
     JobStatus,
-    /// All that it wrote is in the taps, unless a reader has stalled.
+    /// All of the job's output is in the taps, unless a reader has stalled. The watcher reports now.
     Ended(Exit),
 }
 
-/// What the watcher tells the supervisor.
+/// A message from the watcher to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Progress {
-    /// It has seen how things were before the job.
+    /// The watcher has measured the state before the job, so the job may start.
     Ready,
     Reported,
 }
 
-/// What the watcher is given, in its own process.
+/// What the watcher process starts with.
 pub struct WatcherContext<'a> {
     pub link: Link<Progress, Event>,
     pub taps: &'a [Tap],
@@ -84,15 +94,16 @@ pub struct WatcherContext<'a> {
     pub unread_output: Vec<&'static str>,
 }
 
+/// How to watch the job.
 pub struct Plan<'a> {
-    /// Whether the watcher gets to read the job's output.
+    /// Whether the watcher reads the job's output.
     pub read_output: bool,
-    /// Runs in a process of its own.
+    /// The main function of the watcher process.
     pub watch: &'a dyn Fn(WatcherContext),
     /// The descriptors that `watch` uses.
     pub watchers_files: Vec<RawFd>,
-    /// Is told why the job cannot be watched, just before this process becomes the job. Returns
-    /// what to write to standard error.
+    /// Called with the reason if the job cannot be watched, just before this process executes the job. Returns a
+    /// message for standard error.
     pub unwatched: &'a dyn Fn(&io::Error) -> String,
 }
 
@@ -102,26 +113,27 @@ pub struct Finished {
     pub reported: bool,
 }
 
-/// Runs `command` to its end. Fails only if the command cannot be started. If it cannot be watched
-/// without changing how it runs, this process becomes the job.
+/// Runs `command` and waits for it. Fails only if the command cannot be started.
+///
+/// If watching would change how the command runs, this process executes the command and never returns.
 pub fn run(command: &[OsString], plan: &Plan) -> io::Result<Finished> {
-    let mut callers_descriptors = job::open_descriptors();
-    callers_descriptors.retain(|fd| !plan.watchers_files.contains(fd));
+    let mut inherited_fds = descriptors::list();
+    inherited_fds.retain(|fd| !plan.watchers_files.contains(fd));
     let job = Job::new(command)?;
-    let mut supervisor = match Supervisor::prepare(&job, &callers_descriptors, plan) {
+    let mut supervisor = match Supervisor::prepare(&job, &inherited_fds, plan) {
         Ok(supervisor) => supervisor,
         Err(error) => {
-            let words = (plan.unwatched)(&error);
-            // A stalled reader must not keep the job from starting, and no process may be left to wait for it.
-            if helper::wait_to_write(io::stderr(), Some(destination::PRINT_TIMEOUT)) {
-                let _ = io::stderr().write_all(words.as_bytes());
+            let message = (plan.unwatched)(&error);
+            // A stalled reader must not delay the job. `print` is no use here: the job would inherit its fork.
+            if poll::wait_writable(io::stderr(), Some(print::PRINT_TIMEOUT)) {
+                let _ = io::stderr().write_all(message.as_bytes());
             }
             return Err(job.exec());
         }
     };
-    // A record lock is this process's own, and closing the descriptor would release it.
-    callers_descriptors.retain(|&fd| !job::has_record_lock(fd));
-    job::close(callers_descriptors, &[0, 1]);
+    // A child does not inherit a record lock, and closing the descriptor here would release the lock.
+    inherited_fds.retain(|&fd| !descriptors::has_record_lock(fd));
+    descriptors::close(inherited_fds, &[0, 1]);
     let started = supervisor.start_job();
     let exit = supervisor.wait_for_job();
     let reported = supervisor.finish(exit);

@@ -1,5 +1,7 @@
-//! Keeps `run`'s own processes from counting against the job. Nothing tells how many the job will
-//! start, so under a low limit that cannot be raised all of them are left to it.
+//! Keeps `run`'s own processes from using up the job's process limit.
+//!
+//! The number of processes that the job will start is unknown. So under a low limit that cannot be raised, the job runs
+//! unwatched.
 
 use std::io;
 use std::path::Path;
@@ -7,47 +9,50 @@ use std::path::Path;
 use nix::libc::RLIM_INFINITY;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::helper;
+use super::helper_process;
 use crate::text;
 
-/// The supervisor and its helpers, none of which starts a thread.
+/// The supervisor and its five helpers, each with one thread.
 const OWN_TASKS: u64 = 6;
-/// Jobs do reach limits of up to 1,024 processes and threads. systemd's default is just above that on
-/// a machine with 1 GiB of memory.
+/// Jobs do reach limits of up to 1,024 processes and threads. A higher value would leave jobs unwatched under systemd's
+/// default limit, which is about 1,100 on a machine with 1 GiB of memory.
 const MIN_FREE_TASKS: u64 = 1024;
 
-/// Dropping it gives this process the `ulimit -u` that it had.
-pub struct Room {
+/// Holds the original `ulimit -u`, and restores it when dropped.
+pub struct RaisedProcessLimit {
     soft: u64,
     hard: u64,
 }
 
-impl Room {
-    pub fn make() -> io::Result<Self> {
+impl RaisedProcessLimit {
+    /// Raises `ulimit -u` by [`OWN_TASKS`], as far as the hard limit allows. Fails if the job could run short.
+    pub fn raise() -> io::Result<Self> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NPROC)?;
-        let room = Self { soft, hard };
+        let original = Self { soft, hard };
         let can_raise = soft.checked_add(OWN_TASKS).is_some_and(|raised| raised <= hard);
         let limit = if !cgroup_has_room() {
             "its cgroup's process limit (pids.max)"
-        } else if soft == RLIM_INFINITY || can_raise || room.user_has_enough()? {
+        } else if soft == RLIM_INFINITY || can_raise || original.user_has_room()? {
             setrlimit(Resource::RLIMIT_NPROC, soft.saturating_add(OWN_TASKS).min(hard), hard)?;
-            return Ok(room);
+            return Ok(original);
         } else {
             "its process limit (ulimit -u)"
         };
-        let least = text::number(MIN_FREE_TASKS);
-        Err(io::Error::other(format!("{limit} has room for fewer than {least} more, and it may need them all")))
+        let minimum = text::number(MIN_FREE_TASKS);
+        Err(io::Error::other(format!(
+            "{limit} has room for fewer than {minimum} more processes, and the job may need them all"
+        )))
     }
 
-    /// Forks under a lowered limit. Only the kernel can count a user's processes in every namespace, and
-    /// knows who is exempt.
-    fn user_has_enough(&self) -> io::Result<bool> {
+    /// Tries to fork under a lowered limit. Only the kernel can count a user's processes in every namespace, and only
+    /// the kernel knows which users are exempt.
+    fn user_has_room(&self) -> io::Result<bool> {
         setrlimit(Resource::RLIMIT_NPROC, (self.soft + 1).saturating_sub(MIN_FREE_TASKS), self.hard)?;
-        Ok(helper::fork(|| {}).map(|child| nix::sys::wait::waitpid(child, None)).is_ok())
+        Ok(helper_process::fork(|| {}).map(|child| nix::sys::wait::waitpid(child, None)).is_ok())
     }
 }
 
-impl Drop for Room {
+impl Drop for RaisedProcessLimit {
     fn drop(&mut self) {
         let _ = setrlimit(Resource::RLIMIT_NPROC, self.soft, self.hard);
     }
@@ -61,7 +66,7 @@ fn cgroup_has_room() -> bool {
             [_, "pids", path] => ("/sys/fs/cgroup/pids", path),
             _ => return true,
         };
-        // In a container the mount's root may be the cgroup itself, under whatever path.
+        // In a container, the root of the mount may be the cgroup itself, although the path is longer.
         Path::new(path).ancestors().all(|cgroup| {
             let read = |name| {
                 let text = std::fs::read_to_string(format!("{mount}{}/{name}", cgroup.display())).ok()?;

@@ -10,8 +10,8 @@ use nix::unistd::{ForkResult, Pid};
 static SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
 static CLOSED_STREAMS: AtomicU8 = AtomicU8::new(0);
 
-/// Before `main`, Rust ignores SIGPIPE and opens /dev/null on any closed standard stream. The job
-/// must inherit neither, so this looks earlier still.
+/// Before `main`, Rust ignores SIGPIPE and opens /dev/null on any closed standard stream. The job must inherit neither
+/// change, so this function records the original state before Rust's runtime starts.
 #[used]
 // SAFETY: the section holds pointers to functions that the C library calls before `main`. This one
 // needs nothing from Rust's runtime and cannot unwind.
@@ -52,14 +52,14 @@ pub fn set_ignored(signal: c_int, ignored: bool) {
     unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
 }
 
-/// By number, since nix has no names for the real-time signals. A target that is gone is no error.
-pub fn send(target: Pid, signal: c_int) {
+/// The signal is a number, since nix has no names for real-time signals. A target that has exited is ignored.
+pub fn send_signal(target: Pid, signal: c_int) {
     // SAFETY: `kill` touches no memory.
     unsafe { libc::kill(target.as_raw(), signal) };
 }
 
-/// How `kill` names the process group that `leader` leads.
-pub fn group(leader: Pid) -> Pid {
+/// The argument to `kill` for the process group that `leader` leads.
+pub fn process_group(leader: Pid) -> Pid {
     Pid::from_raw(-leader.as_raw())
 }
 
@@ -71,7 +71,7 @@ pub fn is_pending(signal: c_int) -> bool {
     }
 }
 
-/// Says which process or group gets which signal from a file that has O_ASYNC.
+/// Sets the signal that a file with O_ASYNC sends, and the process or group that receives it.
 pub fn set_io_signal(file: impl AsFd, target: Pid, signal: c_int) -> nix::Result<()> {
     const F_SETSIG: c_int = 10;
     [(libc::F_SETOWN, target.as_raw()), (F_SETSIG, signal)].into_iter().try_for_each(|(command, value)| {
@@ -80,7 +80,7 @@ pub fn set_io_signal(file: impl AsFd, target: Pid, signal: c_int) -> nix::Result
     })
 }
 
-/// Sets or stops an interval timer, and returns what it was set to.
+/// Sets or stops an interval timer, and returns its previous value.
 pub fn replace_timer(timer: c_int, new: Option<libc::itimerval>) -> libc::itimerval {
     // SAFETY: all zeroes are a stopped timer, and the call reads one `itimerval` and writes one.
     unsafe {
@@ -90,10 +90,10 @@ pub fn replace_timer(timer: c_int, new: Option<libc::itimerval>) -> libc::itimer
     }
 }
 
-/// Takes the signal's default action now, though it is blocked. Returns if that is not death.
+/// Performs the signal's default action now, although the signal is blocked. Returns if the process survives.
 pub fn raise(signal: c_int) {
     set_ignored(signal, false);
-    send(Pid::this(), signal);
+    send_signal(Pid::this(), signal);
     // SAFETY: the set is initialised by `sigemptyset` and outlives the calls that read it.
     unsafe {
         let mut set: libc::sigset_t = std::mem::zeroed();
@@ -104,7 +104,7 @@ pub fn raise(signal: c_int) {
     }
 }
 
-/// Only for a process that has started no thread.
+/// The caller must be single-threaded.
 pub fn fork() -> nix::Result<ForkResult> {
     // SAFETY: with one thread no lock is held across the fork, so the child may run any code.
     unsafe { nix::unistd::fork() }
@@ -116,7 +116,7 @@ pub fn replace_descriptor(number: RawFd, file: impl AsFd) {
     unsafe { libc::dup2(file.as_fd().as_raw_fd(), number) };
 }
 
-/// Whether `fd` is open only for writing, and not as a pipe of packets.
+/// Whether `fd` is write-only, and is not a pipe in packet mode (O_DIRECT).
 pub fn is_plain_output(fd: RawFd) -> bool {
     // SAFETY: F_GETFL takes any number and touches no memory.
     unsafe { libc::fcntl(fd, libc::F_GETFL) & (libc::O_ACCMODE | libc::O_DIRECT) == libc::O_WRONLY }

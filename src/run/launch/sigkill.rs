@@ -1,4 +1,4 @@
-//! Passes on SIGKILL, which the supervisor cannot catch.
+//! Forwards SIGKILL, which the supervisor cannot catch.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -9,12 +9,12 @@ use nix::unistd::{Pid, pipe2};
 
 use super::sys;
 
-/// Has the kernel kill a process or group when the last process that holds this drops it or dies.
-/// That happens before the holder's parent learns of its death, and cannot hit a reused pid.
+/// A pipe that makes the kernel kill a process or group when the last process that holds the pipe drops it or dies. The
+/// kill happens before that process's parent learns of the death, and cannot hit a reused pid.
 pub struct KillOnClose([OwnedFd; 2]);
 
 impl KillOnClose {
-    /// A group has a negative number.
+    /// A negative `target` is a process group.
     pub fn new(target: Pid) -> io::Result<Self> {
         let ends: [OwnedFd; 2] = pipe2(OFlag::O_CLOEXEC)?.into();
         // Whichever end closes first, the other one sends its signal.
@@ -29,7 +29,7 @@ impl KillOnClose {
         self.0.each_ref().map(AsRawFd::as_raw_fd)
     }
 
-    /// For every holder.
+    /// Cancels the kill for all processes that hold the pipe.
     pub fn cancel(&self) {
         for end in &self.0 {
             let _ = fcntl(end, FcntlArg::F_SETFL(OFlag::empty()));

@@ -1,9 +1,8 @@
-//! The pseudo-terminal that stands in for the real one on the job's output.
+//! The pseudo-terminal (pty) that replaces the real terminal as the job's output.
 //!
-//! The real terminal stays the job's input and its controlling terminal, so the kernel itself
-//! delivers Ctrl-C and Ctrl-Z, and nothing typed ahead is swallowed. What is left to do here is for
-//! programs that treat their output as the terminal: curses sets its modes there, and `less` reads
-//! its keys there.
+//! The real terminal stays the job's input and its controlling terminal. So the kernel delivers Ctrl-C and Ctrl-Z, and
+//! no keys that were typed ahead are lost. This file serves programs that use their output as the terminal: curses sets
+//! its modes there, and `less` reads its keys there.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -18,36 +17,35 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{LocalFlags, OutputFlags, SetArg, SpecialCharacterIndices, Termios, tcgetattr, tcsetattr};
 use nix::unistd::{Pid, tcgetpgrp, ttyname};
 
-use super::sys;
 use crate::probe::sys::path_of;
+use crate::run::launch::sys;
 
-/// Nothing announces that a terminal's modes have changed.
-const INTERVAL: Duration = Duration::from_millis(40);
-/// A program gives its modes up just after its last output, and the next one starts soon after.
-const INTERVAL_AFTER_OUTPUT: Duration = Duration::from_millis(1);
-/// No program is waiting on the real terminal if keys stay unread for this long.
-const UNREAD_TIMEOUT: Duration = Duration::from_millis(80);
+/// The kernel has no event for a change of terminal modes, so the relay polls.
+const POLL_INTERVAL: Duration = Duration::from_millis(40);
+/// A program restores the modes just after its last output, and the next program starts soon after.
+const POLL_INTERVAL_AFTER_OUTPUT: Duration = Duration::from_millis(1);
+/// If keys stay unread for this long, no program is reading the real terminal.
+const UNREAD_KEYS_TIMEOUT: Duration = Duration::from_millis(80);
 
-/// Keeps the two terminals alike.
-pub struct Mirror {
-    /// Opened not to block, where that is possible.
+/// A pty whose size and modes are kept in step with the real terminal.
+pub struct PseudoTerminal {
+    /// Non-blocking, if the terminal could be reopened.
     real: File,
     master: File,
     /// The path of the job's end.
     path: PathBuf,
-    /// The stand-in's modes when they were last carried over.
+    /// The pty's modes when they were last copied to the real terminal.
     modes: Termios,
-    first_modes: Termios,
-    /// The real terminal's modes just after that.
-    left: Option<Termios>,
+    initial_modes: Termios,
+    real_modes_after_copy: Option<Termios>,
     is_controlling: bool,
     is_input: bool,
     /// Since when keys have been waiting on the real terminal.
     keys_since: Option<Instant>,
 }
 
-impl Mirror {
-    /// Opens a pseudo-terminal with the size and modes of `real`. Also returns our end and the job's.
+impl PseudoTerminal {
+    /// Opens a pty with the size and modes of `real`. Also returns the master and the job's end.
     pub fn open(real: &File, is_input: bool) -> io::Result<(Self, OwnedFd, OwnedFd)> {
         let mut modes = tcgetattr(real)?;
         // The real terminal turns \n into \r\n, and once is enough.
@@ -57,18 +55,18 @@ impl Mirror {
             fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
         }
         let modes = tcgetattr(&pair.master)?;
-        let mirror = Self {
+        let pty = Self {
             real: reopen(real).map_or_else(|| real.try_clone(), Ok)?,
             master: pair.master.try_clone()?.into(),
             path: ttyname(&pair.slave)?,
-            first_modes: modes.clone(),
+            initial_modes: modes.clone(),
             modes,
-            left: None,
+            real_modes_after_copy: None,
             is_controlling: tcgetpgrp(real).is_ok(),
             is_input,
             keys_since: None,
         };
-        Ok((mirror, pair.master, pair.slave))
+        Ok((pty, pair.master, pair.slave))
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -77,28 +75,32 @@ impl Mirror {
 
     /// The time until the next update.
     pub fn interval(&self, since_output: Duration) -> Duration {
-        if self.is_altered() && since_output < INTERVAL { INTERVAL_AFTER_OUTPUT } else { INTERVAL }
-    }
-
-    /// A program has set modes on the stand-in, and may give them up at any moment.
-    fn is_altered(&self) -> bool {
-        self.modes != self.first_modes
-    }
-
-    /// Carries modes and keys over while one of `owners` is in the foreground. `at_end` says that
-    /// there may be no later chance.
-    pub fn update(&mut self, owners: [Pid; 2], at_end: bool) {
-        self.keys_since = has_input(&self.real).then(|| self.keys_since.unwrap_or_else(Instant::now));
-        let Ok(new) = tcgetattr(&self.master) else { return };
-        let has_news = self.keys_since.is_some() || new != self.modes;
-        // In the background the terminal is another program's.
-        if has_news && (!self.is_controlling || owners.into_iter().any(is_in_foreground)) {
-            let _ = self.copy_modes(new, at_end);
-            self.pass_keys(at_end);
+        if self.has_changed_modes() && since_output < POLL_INTERVAL {
+            POLL_INTERVAL_AFTER_OUTPUT
+        } else {
+            POLL_INTERVAL
         }
     }
 
-    /// Returns whether the size has changed.
+    /// Whether a program has set modes on the pty. The program may restore them at any moment.
+    fn has_changed_modes(&self) -> bool {
+        self.modes != self.initial_modes
+    }
+
+    /// Copies modes and keys while the supervisor or the job is in the foreground. `at_end` means that this may be the
+    /// last call.
+    pub fn update(&mut self, supervisor_and_job: [Pid; 2], at_end: bool) {
+        self.keys_since = has_input(&self.real).then(|| self.keys_since.unwrap_or_else(Instant::now));
+        let Ok(new) = tcgetattr(&self.master) else { return };
+        let has_work = self.keys_since.is_some() || new != self.modes;
+        // While the job is in the background, another program owns the terminal.
+        if has_work && (!self.is_controlling || supervisor_and_job.into_iter().any(is_in_foreground)) {
+            let _ = self.copy_modes(new, at_end);
+            self.forward_keys(at_end);
+        }
+    }
+
+    /// Copies the real terminal's window size to the pty. Returns whether the size has changed.
     pub fn copy_size(&self) -> bool {
         let Some((old, new)) = sys::window_size(&self.master).zip(sys::window_size(&self.real)) else { return false };
         let has_changed = (old.ws_row, old.ws_col) != (new.ws_row, new.ws_col);
@@ -108,16 +110,19 @@ impl Mirror {
         has_changed
     }
 
-    /// Carries over only what changed, since the job may set other modes through its input.
+    /// Copies only the modes that changed, since the job may set other modes through its standard input.
     fn copy_modes(&mut self, new: Termios, at_end: bool) -> nix::Result<()> {
         let old = &self.modes;
         if new == *old {
             return Ok(());
         }
         let mut real = tcgetattr(&self.real)?;
-        // A pager has ended, and a line editor took the real terminal before that was noticed. It
-        // would wait for ever if the pager's parting modes came on top of its own.
-        if !at_end && new == self.first_modes && self.left.as_ref().is_some_and(|left| *left != real) {
+        // A pager has exited, and a line editor has set modes on the real terminal since the last poll. The editor
+        // would never see Enter if the modes that the pager restored overwrote its own.
+        if !at_end
+            && new == self.initial_modes
+            && self.real_modes_after_copy.as_ref().is_some_and(|copied| *copied != real)
+        {
             return Ok(());
         }
         real.input_flags ^= (real.input_flags ^ new.input_flags) & (old.input_flags ^ new.input_flags);
@@ -131,28 +136,30 @@ impl Mirror {
         }
         self.modes = new;
         tcsetattr(&self.real, SetArg::TCSANOW, &real)?;
-        self.left = tcgetattr(&self.real).ok();
+        self.real_modes_after_copy = tcgetattr(&self.real).ok();
         Ok(())
     }
 
-    /// Hands typed keys to a program that waits for them on the stand-in, and takes none otherwise.
-    fn pass_keys(&mut self, at_end: bool) -> Option<()> {
-        let (since, mut end) = (self.keys_since?, open_without_blocking(&self.path)?);
-        // A terminal takes one reader at a time, so even an empty read is refused while another waits.
-        let is_reading = end.read(&mut []).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        // Nothing shows a wait in `poll`. It is assumed where the job's output is its likely way to the keys.
-        let may_poll = !self.is_input && (!self.is_controlling || self.is_altered()) && !at_end && !has_input(&end);
-        if !(is_reading || may_poll && since.elapsed() >= UNREAD_TIMEOUT) || !has_input(&self.real) {
+    /// Forwards typed keys if a program waits for them on the pty. Otherwise the keys stay unread.
+    fn forward_keys(&mut self, at_end: bool) -> Option<()> {
+        let (since, mut job_end) = (self.keys_since?, open_without_blocking(&self.path)?);
+        // A terminal allows one reader at a time, so even an empty read fails while another reader waits.
+        let is_reading = job_end.read(&mut []).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        // A program that waits in `poll` cannot be detected. Assume one if the job probably reads keys from the pty.
+        let may_poll =
+            !self.is_input && (!self.is_controlling || self.has_changed_modes()) && !at_end && !has_input(&job_end);
+        if !(is_reading || may_poll && since.elapsed() >= UNREAD_KEYS_TIMEOUT) || !has_input(&self.real) {
             return None;
         }
         let mut keys = [0; 4096];
         match self.real.read(&mut keys).ok()? {
             0 => self.master.write_all(&[self.modes.control_chars[SpecialCharacterIndices::VEOF as usize]]).ok(),
             length if self.modes.local_flags.contains(LocalFlags::ECHO) => {
-                // The real terminal has echoed them. Polling makes the stand-in take them in while it does not.
+                // The real terminal has echoed the keys. The poll makes the pty process them while EXTPROC suppresses a
+                // second echo.
                 self.set_external_processing(true);
                 let written = self.master.write_all(&keys[..length]);
-                has_input(&end);
+                has_input(&job_end);
                 self.set_external_processing(false);
                 written.ok()
             }
@@ -168,7 +175,7 @@ impl Mirror {
     }
 }
 
-/// The same terminal, opened not to block.
+/// Opens the same terminal again, with O_NONBLOCK.
 pub fn reopen(terminal: &File) -> Option<File> {
     // Opening a master again would make a new pseudo-terminal.
     if terminal.metadata().ok()?.rdev() == nix::sys::stat::makedev(5, 2) {

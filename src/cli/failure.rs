@@ -1,3 +1,5 @@
+//! How a command fails: its error message and exit status.
+
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -12,7 +14,7 @@ pub enum Failure {
     Failed(String),
     /// Bad usage or a bad config.
     Usage(String),
-    /// The reader has all it wants, as `head` does.
+    /// The reader closed the pipe, as `head` does. This is not an error.
     ClosedPipe,
 }
 
@@ -37,7 +39,7 @@ impl Failure {
     }
 }
 
-/// For errors in writing the result. Any other needs a message that names what was being done.
+/// Use this only for errors in writing the result. Other I/O errors need a message that says what was being done.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {

@@ -1,3 +1,5 @@
+//! `shmwarden incidents`: lists the recorded limit hits and OOM kills.
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -17,23 +19,23 @@ use crate::{agent, paths, probe, text};
 
 /// Show the limit hits and OOM kills that the agent recorded, newest first
 ///
-/// It asks the running agent, and without one reads the records that the agent left. Root sees all
-/// of them. Other users see their own, and that the host's /dev/shm or the node ran out.
+/// The records come from the running agent, or from its state folder if no agent answers. Root sees all incidents.
+/// Other users see their own, and those in which the host's /dev/shm or the node ran out.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only those of the last DURATION, such as 2h
+    /// Only incidents of the last DURATION, such as 2h
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     since: Option<Duration>,
-    /// Only those of this workload: its name, pod, container or job number, or a pattern such as 'vision/*'
+    /// Only incidents of this workload: its name, pod, container or job number, or a pattern such as 'vision/*'
     #[arg(long, short, value_name = "NAME")]
     workload: Vec<Glob>,
-    /// Only those with this cause, such as memory_limit
+    /// Only incidents with this cause, such as memory_limit
     #[arg(long, value_parser = parse_cause)]
     cause: Option<Cause>,
-    /// Only those of this process
+    /// Only incidents of this process
     #[arg(long)]
     pid: Option<Pid>,
-    /// Show the holders and the minutes before for every row, not only the latest
+    /// Show the largest holders and the preceding use for every incident, not only the latest
     #[arg(long)]
     details: bool,
     #[command(flatten)]
@@ -50,7 +52,7 @@ fn parse_cause(name: &str) -> Result<Cause, String> {
 }
 
 impl Args {
-    fn wants(&self, incident: &Incident, now: WallTime) -> bool {
+    fn matches(&self, incident: &Incident, now: WallTime) -> bool {
         let workload = incident.resource_user.workload.as_ref();
         self.since.is_none_or(|since| now.since(incident.time) <= since)
             && self.cause.is_none_or(|cause| cause == incident.cause)
@@ -60,46 +62,49 @@ impl Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
-    incidents: Vec<Entry<'a>>,
+struct JsonReport<'a> {
+    incidents: Vec<JsonEntry<'a>>,
     agent_running: bool,
     notes: &'a [String],
 }
 
 #[derive(Serialize)]
-struct Entry<'a> {
+struct JsonEntry<'a> {
     #[serde(flatten)]
     incident: &'a Incident,
     summary: String,
 }
 
-struct Known {
+struct Records {
     /// Oldest first.
     incidents: Vec<Incident>,
     from_agent: bool,
     notes: Vec<String>,
 }
 
-impl Known {
-    fn find() -> Result<Self, Failure> {
+impl Records {
+    fn load() -> Result<Self, Failure> {
         if let Some(incidents) = agent::client::incidents() {
             return Ok(Self { incidents, from_agent: true, notes: Vec::new() });
         }
         let folder = paths::state_folder();
         let loaded = incidents::load(&folder, incidents::KEEP);
         if let Some(error) = loaded.errors.last().filter(|_| loaded.incidents.is_empty()) {
-            return Err(Failure::failed(format!("no agent answers, and {error}")));
+            return Err(Failure::failed(format!("no agent answered, and {error}")));
         }
         let mut notes = vec![match loaded.incidents.len() {
-            0 => format!("No agent answers, and {} has no records. `shmwarden serve` makes them.", folder.display()),
-            _ => format!("No agent answers, so these are the records left in {}.", folder.display()),
+            0 => format!(
+                "No agent answered, and {} has no records. `shmwarden serve` records incidents.",
+                folder.display()
+            ),
+            _ => format!("No agent answered. These records were read from {}.", folder.display()),
         }];
-        notes.extend(loaded.errors.iter().map(|error| format!("Some are missing: {error}.")));
+        notes.extend(loaded.errors.iter().map(|error| format!("Some records are missing: {error}.")));
         if loaded.damaged > 0 {
             notes.push(format!("Skipped {}.", text::counted(loaded.damaged, "damaged line")));
         }
         if loaded.newer > 0 {
-            notes.push(format!("Skipped {} of a later version.", text::counted(loaded.newer, "record")));
+            notes.push(format!("Skipped {} written by a newer shmwarden.", text::counted(loaded.newer, "record")));
         }
         Ok(Self { incidents: loaded.incidents.into(), from_agent: false, notes })
     }
@@ -107,27 +112,27 @@ impl Known {
 
 pub fn run(args: Args) -> Outcome {
     args.config.load()?;
-    let (known, now) = (Known::find()?, probe::now().wall);
-    let mut wanted: Vec<_> = known.incidents.iter().filter(|incident| args.wants(incident, now)).collect();
-    wanted.sort_by_key(|incident| incident.time);
-    wanted.reverse();
+    let (records, now) = (Records::load()?, probe::now().wall);
+    let mut matching: Vec<_> = records.incidents.iter().filter(|incident| args.matches(incident, now)).collect();
+    matching.sort_by_key(|incident| incident.time);
+    matching.reverse();
 
     if args.json.json {
-        let incidents = wanted.iter().map(|&incident| Entry { incident, summary: incident.summary() }).collect();
-        output::print_json(&Report { incidents, agent_running: known.from_agent, notes: &known.notes })?;
+        let incidents = matching.iter().map(|&incident| JsonEntry { incident, summary: incident.summary() }).collect();
+        output::print_json(&JsonReport { incidents, agent_running: records.from_agent, notes: &records.notes })?;
         return Ok(ExitCode::SUCCESS);
     }
     let mut out = output::styled_stdout();
-    let shown = &wanted[..wanted.len().min(args.rows.most())];
-    match (wanted.len(), known.incidents.len()) {
+    let shown = &matching[..matching.len().min(args.rows.most())];
+    match (matching.len(), records.incidents.len()) {
         (0, 0) => writeln!(out, "No incidents are on record.")?,
-        (0, all) => writeln!(out, "No incident matches, of {} on record.", text::number(all as u64))?,
-        _ => table(shown, now).write_top(&mut out, wanted.len(), "--all")?,
+        (0, all) => writeln!(out, "No incident matches the filters ({} on record).", text::number(all as u64))?,
+        _ => table(shown, now).write_top(&mut out, matching.len(), "--all")?,
     }
     for incident in shown.iter().take(if args.details { shown.len() } else { 1 }) {
         write_details(&mut out, incident)?;
     }
-    for note in &known.notes {
+    for note in &records.notes {
         writeln!(out, "{QUIET}{}{QUIET:#}", text::printable(note))?;
     }
     out.flush()?;
@@ -173,7 +178,12 @@ fn write_details(out: &mut impl Write, incident: &Incident) -> io::Result<()> {
     {
         let lasted =
             text::duration(Duration::from_secs(u64::from(history.interval_seconds) * history.used.len() as u64));
-        writeln!(out, "  the {lasted} before, from {}:  {}", incident.amount_text(first), bars(history, usage.limit))?;
+        writeln!(
+            out,
+            "  use in the previous {lasted}, from {}:  {}",
+            incident.amount_text(first),
+            sparkline(history, usage.limit)
+        )?;
     }
     // A process is the only holder of its own descriptors and mappings.
     if !matches!(incident.cause, Cause::FdLimit | Cause::MapCount) && !incident.holders.is_empty() {
@@ -190,8 +200,8 @@ fn write_details(out: &mut impl Write, incident: &Incident) -> io::Result<()> {
     Ok(())
 }
 
-/// The full height is the limit.
-fn bars(history: &History, limit: u64) -> String {
+/// The scale runs from zero to `limit`.
+fn sparkline(history: &History, limit: u64) -> String {
     let bar =
         |&used: &u64| ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((used as f64 / limit as f64 * 8.0) as usize).min(7)];
     history.used.iter().map(bar).collect()

@@ -1,4 +1,4 @@
-//! Man pages and shell completions, made from the same definitions as `--help`. The packages ship them.
+//! `shmwarden manual`: writes the man pages and shell completions that the packages ship, from the `--help` texts.
 
 use std::fs;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use super::failure::{Failure, Outcome};
 
 const NAME: &str = "shmwarden";
 
-/// Where each shell looks, below a `share` folder.
+/// The folder below `share` in which each shell finds completions.
 const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Bash, "bash-completion/completions"),
     (Shell::Zsh, "zsh/site-functions"),
@@ -21,12 +21,13 @@ const COMPLETIONS: [(Shell, &str); 3] = [
 ];
 
 const CLOSING_SECTIONS: &str = r#".SH "EXIT STATUS"
-0 done; 1 failed; 2 bad usage or config; 3 \fBdoctor\fR found something critical or \fBexplain\fR recognised nothing.
-\fBrun\fR ends as its command did.
+0 on success, 1 on failure, and 2 for bad usage or a bad config.
+3 if \fBdoctor\fR found a critical problem or \fBexplain\fR recognised no error.
+\fBrun\fR exits with the status of its command.
 .SH FILES
 .TP
 .I /etc/shmwarden/config.toml
-The config, which is optional.
+The config file, which is optional.
 .TP
 .I /var/lib/shmwarden
 The agent's state: incidents and the audit log. $STATE_DIRECTORY overrides it.

@@ -1,4 +1,4 @@
-//! Standard output, for people and for programs.
+//! Writes styled text and JSON to standard output.
 
 use std::io::{self, BufWriter, Write};
 
@@ -10,7 +10,11 @@ pub const QUIET: Style = Style::new().dimmed();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const DANGER: Style = AnsiColor::Red.on_default().bold();
 
-/// Styles written here reach only a terminal, and only without `NO_COLOR`.
+/// The usage ratios from which a figure is yellow and red.
+pub const WARNING_RATIO: f64 = 0.75;
+pub const DANGER_RATIO: f64 = 0.9;
+
+/// Strips the styles if standard output is not a terminal or `NO_COLOR` is set.
 pub fn styled_stdout() -> impl Write {
     BufWriter::new(anstream::stdout().lock())
 }
@@ -22,7 +26,7 @@ pub fn print_json(value: &impl Serialize) -> io::Result<()> {
     out.flush()
 }
 
-/// A JSON list whose entries are made as they are written, so that a long one takes no memory.
+/// A JSON list whose entries are built as they are written, so that a long list needs no memory.
 pub struct Streamed<I>(pub I);
 
 impl<I: Iterator<Item: Serialize> + Clone> Serialize for Streamed<I> {
@@ -31,16 +35,16 @@ impl<I: Iterator<Item: Serialize> + Clone> Serialize for Streamed<I> {
     }
 }
 
-/// For sentences that may have names in them.
+/// Escapes each line, since it may contain names that users chose.
 pub fn write_lines(out: &mut impl Write, lines: impl IntoIterator<Item = String>) -> io::Result<()> {
     lines.into_iter().try_for_each(|line| writeln!(out, "{}", crate::text::printable(&line)))
 }
 
-/// How alarming a usage ratio is.
+/// The colour for a usage ratio.
 pub fn ratio_style(ratio: f64) -> Style {
     match ratio {
-        0.9.. => DANGER,
-        0.75.. => WARNING,
+        DANGER_RATIO.. => DANGER,
+        WARNING_RATIO.. => WARNING,
         _ => Style::new(),
     }
 }

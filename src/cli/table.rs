@@ -1,16 +1,17 @@
-//! Aligned columns. Every cell is escaped here, so no caller can forget to.
+//! Prints tables with aligned columns. Every cell is escaped here, so that no caller can forget to do so.
 
 use std::io::{self, Write};
 
 use anstyle::Style;
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use unicode_truncate::UnicodeTruncateStr;
+use unicode_width::UnicodeWidthStr;
 
 use super::output::{HEADING, QUIET, ratio_style};
 use crate::model::Usage;
 use crate::text;
 
 /// One long name must not push every other row's figures off the screen.
-const WIDEST_COLUMN: usize = 48;
+const MAX_COLUMN_WIDTH: usize = 48;
 
 pub enum Column {
     Left(&'static str),
@@ -63,8 +64,8 @@ impl<const N: usize> Table<N> {
     }
 
     pub fn push(&mut self, mut row: [Cell; N]) {
-        // The last column is free to run on.
-        row[..N - 1].iter_mut().for_each(|cell| shorten(&mut cell.text));
+        // The last column is never shortened.
+        row[..N - 1].iter_mut().for_each(|cell| cell.text = cut_middle(&cell.text, MAX_COLUMN_WIDTH, '…'));
         self.rows.push(row);
     }
 
@@ -85,33 +86,24 @@ impl<const N: usize> Table<N> {
         Ok(())
     }
 
-    /// Also says how many of `total` rows were left out, and how to get them.
-    pub fn write_top(&self, out: &mut impl Write, total: usize, how: &str) -> io::Result<()> {
+    /// Writes the table. If it has fewer than `total` rows, also says how many are left out and which flag shows them.
+    pub fn write_top(&self, out: &mut impl Write, total: usize, flag_for_all: &str) -> io::Result<()> {
         self.write(out)?;
         match total.saturating_sub(self.rows.len() - 1) {
             0 => Ok(()),
-            more => writeln!(out, "{QUIET}... and {} more ({how}){QUIET:#}", text::number(more as u64)),
+            more => writeln!(out, "{QUIET}... and {} more ({flag_for_all}){QUIET:#}", text::number(more as u64)),
         }
     }
 }
 
-/// Cuts out the middle, since names tend to differ at their ends.
-fn shorten(text: &mut String) {
-    if text.width() <= WIDEST_COLUMN {
-        return;
+/// Shortens `text` to `width` columns. The middle is replaced, since names tend to differ at their ends.
+pub fn cut_middle(text: &str, width: usize, ellipsis: char) -> String {
+    if text.width() <= width {
+        return text.into();
     }
-    let half = |chars: &mut dyn Iterator<Item = char>| -> usize {
-        let mut width = 0;
-        let fits = |c: &char| {
-            width += c.width().unwrap_or(0);
-            width < WIDEST_COLUMN / 2
-        };
-        chars.take_while(fits).map(char::len_utf8).sum()
-    };
-    let (start, end) = (half(&mut text.chars()), text.len() - half(&mut text.chars().rev()));
-    if start < end {
-        text.replace_range(start..end, "…");
-    }
+    let (start, _) = text.unicode_truncate(width / 2);
+    let (end, _) = text.unicode_truncate_start(width.saturating_sub(1) / 2);
+    format!("{start}{ellipsis}{end}")
 }
 
 #[cfg(test)]
@@ -119,7 +111,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn columns_line_up_whatever_the_names_hold() {
+    fn columns_line_up_with_wide_and_control_characters() {
         let mut table = Table::new([Column::Left("NAME"), Column::Right("N")]);
         table.push(["模型".into(), "10".into()]);
         table.push(["a\nb".into(), "5".into()]);
@@ -133,8 +125,7 @@ mod tests {
 
     #[test]
     fn a_long_name_keeps_both_ends() {
-        let mut name = format!("start{}end", "模".repeat(100));
-        shorten(&mut name);
-        assert!(name.starts_with("start") && name.ends_with("end") && name.width() <= WIDEST_COLUMN, "{name}");
+        let name = cut_middle(&format!("start{}end", "模".repeat(100)), MAX_COLUMN_WIDTH, '…');
+        assert!(name.starts_with("start") && name.ends_with("end") && name.width() <= MAX_COLUMN_WIDTH, "{name}");
     }
 }

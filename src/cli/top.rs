@@ -1,17 +1,17 @@
-//! The live screen.
+//! `shmwarden top`, the live screen.
 //!
-//! ```text
-//! feed (a thread that scans) -> Board -> pages -> Sheet -> draw
-//!                               keys -> view -----^
-//! ```
+//! Three threads send events to the main thread: `scanner` sends a `NodeState` for each scan, and `screen` sends
+//! keys and signals. The main thread applies each event to the `View`, which has `pages` build a `Table` from
+//! the latest state. `draw` then paints that table.
 
 mod cells;
 mod details;
 mod draw;
-mod feed;
+mod node_state;
 mod pages;
+mod scanner;
 mod screen;
-mod sheet;
+mod table;
 mod view;
 
 use std::io::{self, IsTerminal};
@@ -27,7 +27,8 @@ use super::in_effect::InEffect;
 use super::options::ScanFlags;
 use crate::text;
 use cells::Glyphs;
-use feed::{Board, Feed};
+use node_state::NodeState;
+use scanner::Scanner;
 use screen::Screen;
 use view::{Action, View};
 
@@ -36,7 +37,7 @@ use view::{Action, View};
 /// Press ? on the screen for the keys.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The time between two readings
+    /// The time between two scans
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
     interval: Duration,
     /// Draw with ASCII characters only
@@ -47,7 +48,7 @@ pub struct Args {
 }
 
 enum Event {
-    Read(Result<Box<Board>, String>),
+    Scanned(Result<Box<NodeState>, String>),
     Key(KeyEvent),
     Resized,
     Signal(Signal),
@@ -56,39 +57,42 @@ enum Event {
 fn parse_interval(given: &str) -> Result<Duration, String> {
     let interval = text::parse_duration(given).map_err(|error| error.to_string())?;
     let usable = Duration::from_millis(100)..=Duration::from_secs(10);
-    usable.contains(&interval).then_some(interval).ok_or_else(|| "it must be from 100ms to 10s".into())
+    usable.contains(&interval).then_some(interval).ok_or_else(|| "the interval must be from 100ms to 10s".into())
 }
 
 pub fn run(args: Args) -> Outcome {
     let in_effect = InEffect::load(&args.scan.config)?;
     if !io::stdout().is_terminal() {
-        return Err(Failure::usage("top needs a terminal. For a file or a pipe use `shmwarden status` or `ps`."));
+        return Err(Failure::usage("top needs a terminal. For a file or a pipe, use `shmwarden status` or `ps`."));
     }
     let (sender, events) = mpsc::channel();
-    let trouble = |error: io::Error| Failure::failed(format!("cannot use the terminal: {error}"));
-    // Before any other thread starts, since each inherits the blocked signals.
-    screen::send_signals(sender.clone()).map_err(trouble)?;
-    let feed = Feed::new(args.scan.monitor(&in_effect)?);
-    let mut screen = Screen::open().map_err(trouble)?;
-    screen::send_keys(sender.clone());
-    std::thread::spawn(move || feed.run(args.interval, &sender));
+    let terminal_error = |error: io::Error| Failure::failed(format!("cannot use the terminal: {error}"));
+    // This comes first, since threads that start later inherit the blocked signals.
+    screen::spawn_signal_thread(sender.clone()).map_err(terminal_error)?;
+    let scanner = Scanner::new(args.scan.monitor(&in_effect)?);
+    let mut screen = Screen::open().map_err(terminal_error)?;
+    screen::spawn_key_thread(sender.clone());
+    std::thread::spawn(move || scanner.run(args.interval, &sender));
 
     let (mut view, glyphs) = (View::default(), if args.ascii { &Glyphs::ASCII } else { &Glyphs::UNICODE });
     loop {
-        screen.draw(|frame| draw::screen(frame, &mut view, glyphs)).map_err(trouble)?;
-        // All that is waiting is taken before the next frame, so that a held key does not lag.
+        screen.draw(|frame| draw::draw(frame, &mut view, glyphs)).map_err(terminal_error)?;
+        // Handle all waiting events before the next frame, so that a held key does not lag.
         for event in events.recv().into_iter().chain(events.try_iter()) {
             let action = match event {
-                Event::Read(board) => view.show(*board.map_err(Failure::failed)?),
+                Event::Scanned(state) => {
+                    view.show(*state.map_err(Failure::failed)?);
+                    Action::Nothing
+                }
                 Event::Key(key) => view.press(key),
-                Event::Resized => Action::Stay,
-                Event::Signal(Signal::SIGTSTP) => screen.suspend().map(|()| Action::Stay).map_err(trouble)?,
-                Event::Signal(Signal::SIGCONT) => Action::Repaint,
+                Event::Resized => Action::Nothing,
+                Event::Signal(Signal::SIGTSTP) => screen.suspend().map(|()| Action::Nothing).map_err(terminal_error)?,
+                Event::Signal(Signal::SIGCONT) => Action::ClearScreen,
                 Event::Signal(signal) => return Ok((128 + signal as u8).into()),
             };
             match action {
-                Action::Stay => {}
-                Action::Repaint => screen.take_over().map_err(trouble)?,
+                Action::Nothing => {}
+                Action::ClearScreen => screen.enter().map_err(terminal_error)?,
                 Action::Suspend => screen::stop_foreground_job(),
                 Action::Quit => return Ok(ExitCode::SUCCESS),
             }

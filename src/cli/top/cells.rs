@@ -1,4 +1,4 @@
-//! One figure or name of a table: how it sorts and how it looks. All text is escaped here.
+//! One cell of a table: how it sorts and how it is painted. All text is escaped here.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
@@ -7,20 +7,21 @@ use std::time::Duration;
 
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+use crate::cli::output::{DANGER_RATIO, WARNING_RATIO};
+use crate::cli::table::cut_middle;
 use crate::model::{Name, Pid, Usage};
 use crate::text;
 
-/// A forecast nearer than this is shown as a danger.
-const SOON: Duration = Duration::from_secs(600);
+/// Less time left than this is shown in red.
+const URGENT_TIME_LEFT: Duration = Duration::from_secs(600);
 
 pub struct Glyphs {
     full: &'static str,
     empty: &'static str,
-    /// From nothing to the most.
+    /// The characters of a trend, lowest first.
     levels: [char; 8],
-    cut: char,
+    ellipsis: char,
     pub descending: &'static str,
     pub ascending: &'static str,
     pub rule: &'static str,
@@ -31,7 +32,7 @@ impl Glyphs {
         full: "█",
         empty: "░",
         levels: ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'],
-        cut: '…',
+        ellipsis: '…',
         descending: "▼",
         ascending: "▲",
         rule: "─",
@@ -40,7 +41,7 @@ impl Glyphs {
         full: "#",
         empty: ".",
         levels: ['_', '.', ':', '-', '=', '+', '*', '#'],
-        cut: '~',
+        ellipsis: '~',
         descending: "v",
         ascending: "^",
         rule: "-",
@@ -59,7 +60,7 @@ pub enum Cell {
     Count(u64),
     Bytes(u64),
     /// A bar and a percentage.
-    Gauge(Usage),
+    Bar(Usage),
     /// Oldest first.
     Trend(Vec<u64>),
     TimeLeft(Duration),
@@ -70,8 +71,8 @@ impl Cell {
         matches!(self, Self::Blank | Self::Unknown)
     }
 
-    /// What a filter looks at.
-    pub fn words(&self) -> Option<Cow<'_, str>> {
+    /// The text that a filter searches.
+    pub fn filter_text(&self) -> Option<Cow<'_, str>> {
         match self {
             Self::Text(text) => Some(text.as_ref().into()),
             Self::Word(word, _) => Some((*word).into()),
@@ -81,22 +82,22 @@ impl Cell {
         }
     }
 
-    /// Whether the first of a sorted column is the largest.
-    pub fn sorts_down(&self) -> bool {
-        matches!(self, Self::Count(_) | Self::Bytes(_) | Self::Gauge(_) | Self::Trend(_))
+    /// Whether the default order puts the largest value first.
+    pub fn sorts_descending(&self) -> bool {
+        matches!(self, Self::Count(_) | Self::Bytes(_) | Self::Bar(_) | Self::Trend(_))
     }
 
-    /// Names go by the alphabet, amounts from the largest, and times from the soonest.
+    /// Names sort alphabetically, amounts largest first, and times soonest first.
     pub fn compare(&self, other: &Self) -> Ordering {
         let growth = |values: &[u64]| values.last().map_or(0.0, |&last| (last as f64 + 1.0) / (values[0] as f64 + 1.0));
         match (self, other) {
             (Self::Pid(a), Self::Pid(b)) => a.cmp(b),
             (Self::Name(a), Self::Name(b)) => a.cmp(b),
             (Self::Count(a), Self::Count(b)) | (Self::Bytes(a), Self::Bytes(b)) => b.cmp(a),
-            (Self::Gauge(a), Self::Gauge(b)) => b.ratio().total_cmp(&a.ratio()),
+            (Self::Bar(a), Self::Bar(b)) => b.ratio().total_cmp(&a.ratio()),
             (Self::Trend(a), Self::Trend(b)) => growth(b).total_cmp(&growth(a)),
             (Self::TimeLeft(a), Self::TimeLeft(b)) => a.cmp(b),
-            _ => self.words().cmp(&other.words()),
+            _ => self.filter_text().cmp(&other.filter_text()),
         }
     }
 
@@ -105,43 +106,33 @@ impl Cell {
             Self::Blank => "-".dim().into(),
             Self::Unknown => "?".dim().into(),
             Self::Text(_) | Self::Name(_) | Self::Pid(_) => {
-                fit(&self.words().unwrap_or_default(), width, glyphs).into()
+                fit(&self.filter_text().unwrap_or_default(), width, glyphs).into()
             }
             Self::Word(word, style) => Span::styled(*word, *style).into(),
             Self::Count(count) => text::number(*count).into(),
             Self::Bytes(bytes) => text::bytes(*bytes).into(),
-            Self::Gauge(usage) => gauge(usage.ratio(), width, glyphs),
+            Self::Bar(usage) => bar(usage.ratio(), width, glyphs),
             Self::Trend(values) => sparkline(values, width, glyphs).cyan().into(),
-            Self::TimeLeft(left) if *left < SOON => text::duration(*left).red().bold().into(),
+            Self::TimeLeft(left) if *left < URGENT_TIME_LEFT => text::duration(*left).red().bold().into(),
             Self::TimeLeft(left) => text::duration(*left).yellow().into(),
         }
     }
 }
 
-/// Escapes `text` and, if need be, cuts out its middle, since names tend to differ at their ends.
+/// Escapes `text`, and shortens it to `width` columns.
 pub fn fit(text: &str, width: usize, glyphs: &Glyphs) -> String {
-    let text = text::printable(text);
-    if text.width() <= width {
-        return text.into();
-    }
-    let bytes_within = |chars: &mut dyn Iterator<Item = char>, mut room: usize| -> usize {
-        let fits = |c: &char| room.checked_sub(c.width().unwrap_or(0)).map(|left| room = left).is_some();
-        chars.take_while(fits).map(char::len_utf8).sum()
-    };
-    let start = bytes_within(&mut text.chars(), width / 2);
-    let end = text.len() - bytes_within(&mut text[start..].chars().rev(), width.saturating_sub(1) / 2);
-    format!("{}{}{}", &text[..start], glyphs.cut, &text[end..])
+    cut_middle(&text::printable(text), width, glyphs.ellipsis)
 }
 
 pub fn ratio_style(ratio: f64) -> Style {
     match ratio {
-        0.9.. => Style::new().red().bold(),
-        0.75.. => Style::new().yellow(),
+        DANGER_RATIO.. => Style::new().red().bold(),
+        WARNING_RATIO.. => Style::new().yellow(),
         _ => Style::new().green(),
     }
 }
 
-fn gauge(ratio: f64, width: usize, glyphs: &Glyphs) -> Line<'static> {
+fn bar(ratio: f64, width: usize, glyphs: &Glyphs) -> Line<'static> {
     let length = width.saturating_sub(" 100%".len());
     // The bar is full only when the resource is.
     let full = ((ratio * length as f64).round() as usize).min(length.saturating_sub(usize::from(ratio < 0.99)));
@@ -152,11 +143,11 @@ fn gauge(ratio: f64, width: usize, glyphs: &Glyphs) -> Line<'static> {
     ])
 }
 
-/// The latest values that fit, from zero to their highest, so that noise looks flat.
+/// Draws the latest values that fit. The scale starts at zero, so that noise looks flat.
 fn sparkline(values: &[u64], width: usize, glyphs: &Glyphs) -> String {
     let values = &values[values.len().saturating_sub(width)..];
     let (lowest, highest) = (values.iter().min().unwrap_or(&0), values.iter().max().unwrap_or(&0));
-    // What has hardly moved is a low line, not a wall.
+    // A change of less than half a level is drawn as a low line, since a row of full blocks would look alarming.
     let is_flat = highest - lowest <= highest / 14;
     let level = |&value: &u64| if is_flat { 0 } else { (value as f64 / *highest as f64 * 7.0).round() as usize };
     format!("{:>width$}", values.iter().map(|value| glyphs.levels[level(value)]).collect::<String>())
@@ -164,6 +155,8 @@ fn sparkline(values: &[u64], width: usize, glyphs: &Glyphs) -> String {
 
 #[cfg(test)]
 mod tests {
+    use unicode_width::UnicodeWidthStr;
+
     use super::*;
 
     fn painted(cell: Cell, width: usize) -> String {
@@ -172,14 +165,14 @@ mod tests {
 
     #[test]
     fn bars_and_trends_show_their_figures() {
-        let gauges = [0, 50, 97, 100].map(|used| painted(Cell::Gauge(Usage { used, limit: 100 }), 9));
-        assert_eq!(gauges, ["░░░░   0%", "██░░  50%", "███░  97%", "████ 100%"]);
+        let bars = [0, 50, 97, 100].map(|used| painted(Cell::Bar(Usage { used, limit: 100 }), 9));
+        assert_eq!(bars, ["░░░░   0%", "██░░  50%", "███░  97%", "████ 100%"]);
         assert_eq!(painted(Cell::Trend(vec![99, 0, 20, 40, 70]), 4), "▁▃▅█");
         assert_eq!(painted(Cell::Trend(vec![1000, 1001]), 4), "  ▁▁");
     }
 
     #[test]
-    fn any_name_fits_its_column_and_is_inert() {
+    fn any_name_fits_its_column_and_is_escaped() {
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..2000 {
             let letters = ['a', '模', '\u{1b}', '\n', '\u{301}', '\u{202e}'];

@@ -1,15 +1,16 @@
-//! The four tables, and how each row leads to the next.
+//! Builds the four tables: workloads, processes, segments and mounts.
 
 use ratatui::style::Style;
+use strum::{IntoStaticStr, VariantArray};
 
 use super::cells::Cell;
-use super::feed::{Board, Standing, TREND_LENGTH};
-use super::sheet::{Column, Row, Sheet, Subject};
+use super::node_state::{LimitTrend, NodeState, TREND_LENGTH, resource_name};
+use super::table::{Column, Row, RowKey, Table};
 use crate::analysis::Share;
 use crate::analysis::verdicts::{Judgement, Verdict};
 use crate::model::{Mount, Process, Resource, Scope, Segment, Workload};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, IntoStaticStr, VariantArray)]
 pub enum Tab {
     Workloads,
     Processes,
@@ -18,40 +19,35 @@ pub enum Tab {
 }
 
 impl Tab {
-    pub const ALL: [Self; 4] = [Self::Workloads, Self::Processes, Self::Segments, Self::Mounts];
-
-    pub fn title(self) -> &'static str {
-        ["Workloads", "Processes", "Segments", "Mounts"][self as usize]
-    }
-
     fn columns(self) -> &'static [Column] {
         [WORKLOADS, PROCESSES, SEGMENTS, MOUNTS][self as usize]
     }
 
-    /// The column that it is sorted by at first.
-    pub fn first_order(self) -> usize {
+    /// The index of the column that the table is sorted by at first.
+    pub fn default_sort_column(self) -> usize {
         let title = ["SHM", "SHM", "USED", "USE"][self as usize];
         self.columns().iter().position(|column| column.title == title).unwrap_or(0)
     }
 }
 
-/// A table of everything, or of what belongs to one row of another.
+/// Selects a table: all rows of a tab, or only those that belong to one row of another table.
 pub struct Page {
     pub tab: Tab,
-    pub of: Option<Subject>,
+    /// The row that was opened to get here.
+    pub parent_row: Option<RowKey>,
 }
 
 impl Page {
-    pub fn beneath(subject: &Subject) -> Self {
-        let tab = match subject {
-            Subject::Workload(_) | Subject::Segment(_) => Tab::Processes,
-            Subject::Process(_) | Subject::Mount(_) => Tab::Segments,
+    pub fn opened_from(key: &RowKey) -> Self {
+        let tab = match key {
+            RowKey::Workload(_) | RowKey::Segment(_) => Tab::Processes,
+            RowKey::Process(_) | RowKey::Mount(_) => Tab::Segments,
         };
-        Self { tab, of: Some(subject.clone()) }
+        Self { tab, parent_row: Some(key.clone()) }
     }
 
     pub fn title(&self) -> &'static str {
-        if matches!(self.of, Some(Subject::Segment(_))) { "Holders" } else { self.tab.title() }
+        if matches!(self.parent_row, Some(RowKey::Segment(_))) { "Holders" } else { self.tab.into() }
     }
 }
 
@@ -107,88 +103,63 @@ const MOUNTS: &[Column] = &[
     FULL_IN,
 ];
 
-pub fn sheet(board: &Board, page: &Page) -> Sheet {
-    let snapshot = board.snapshot();
+pub fn build_table(state: &NodeState, page: &Page) -> Table {
+    let snapshot = state.snapshot();
     let (inventory, processes) = (&snapshot.inventory, snapshot.processes.iter().map(AsRef::as_ref));
-    let process_row = |process| process_row(board, process);
+    let process_row = |process| process_row(state, process);
     let segment_rows = |wanted: &dyn Fn(&Segment) -> bool| {
-        let segments = board.analysis.segments().filter(|(segment, _)| wanted(segment));
-        segments.map(|(segment, judgement)| segment_row(board, segment, judgement)).collect()
+        let segments = state.analysis.segments().filter(|(segment, _)| wanted(segment));
+        segments.map(|(segment, judgement)| segment_row(state, segment, judgement)).collect()
     };
-    let rows = match (&page.of, page.tab) {
-        (None, Tab::Workloads) => snapshot.workloads.iter().map(|workload| workload_row(board, workload)).collect(),
+    let rows = match (&page.parent_row, page.tab) {
+        (None, Tab::Workloads) => snapshot.workloads.iter().map(|workload| workload_row(state, workload)).collect(),
         (None, Tab::Processes) => processes.map(process_row).collect(),
         (None, Tab::Segments) => segment_rows(&|_| true),
-        (None, Tab::Mounts) => snapshot.mounts.iter().map(|mount| mount_row(board, mount)).collect(),
-        (Some(Subject::Workload(id)), _) => {
+        (None, Tab::Mounts) => snapshot.mounts.iter().map(|mount| mount_row(state, mount)).collect(),
+        (Some(RowKey::Workload(id)), _) => {
             processes.filter(|process: &&Process| process.workload == *id).map(process_row).collect()
         }
-        (Some(Subject::Process(id)), _) => {
+        (Some(RowKey::Process(id)), _) => {
             let holder = inventory.holder_index(*id);
             segment_rows(&|segment| holder.is_some_and(|holder| segment.holders.contains(&(holder as u32))))
         }
-        (Some(Subject::Segment(id)), _) => {
+        (Some(RowKey::Segment(id)), _) => {
             let segment = inventory.segments.iter().find(|segment| segment.id == *id);
             let holders = segment.into_iter().flat_map(|segment| inventory.holders_of(segment));
             holders.filter_map(|holder| snapshot.process(holder.id)).map(process_row).collect()
         }
-        (Some(Subject::Mount(id)), _) => {
+        (Some(RowKey::Mount(id)), _) => {
             let device = snapshot.mounts.iter().find(|mount| mount.id == *id).map(|mount| mount.device);
             segment_rows(&|segment| Some(segment.id.device) == device)
         }
     };
-    Sheet { columns: page.tab.columns(), rows }
-}
-
-pub fn resource_name(resource: Resource) -> &'static str {
-    match resource {
-        Resource::ShmBytes => "space",
-        Resource::ShmInodes => "inodes",
-        Resource::OpenFds | Resource::SystemFds => "fds",
-        Resource::Mappings => "mappings",
-        Resource::CgroupMemory | Resource::NodeMemory => "memory",
-    }
-}
-
-/// The limits that a workload can run into, most urgent first: its own, those of the mounts that
-/// were made for it, and any other that it is the one to fill.
-pub fn standings_of_workload<'a>(board: &'a Board, workload: &Workload) -> Vec<&'a Standing> {
-    let mut standings: Vec<_> = board.standings_of(&Scope::Workload(workload.id.clone())).iter().collect();
-    for mount in &board.snapshot().mounts {
-        let is_its_own = mount.workload.as_ref().is_some_and(|owner| owner.same_job(&workload.id));
-        standings.extend(board.standings_of(&Scope::Mount(mount.id.clone())).iter().filter(|standing| {
-            let culprit = standing.limit_status.culprit.as_ref().and_then(|culprit| culprit.workload.as_ref());
-            is_its_own || culprit == Some(&workload.id)
-        }));
-    }
-    standings.sort_by(|a, b| a.limit_status.by_urgency(&b.limit_status));
-    standings
+    Table { columns: page.tab.columns(), rows }
 }
 
 /// The cells under LIMIT, USE, TREND and FULL IN.
-fn standing_cells(standing: Option<&Standing>) -> [Cell; 4] {
-    let Some(Standing { limit_status, trend }) = standing else {
+fn limit_cells(limit: Option<&LimitTrend>) -> [Cell; 4] {
+    let Some(LimitTrend { status, trend }) = limit else {
         return [Cell::Unknown, Cell::Unknown, Cell::Blank, Cell::Blank];
     };
     [
-        Cell::Word(resource_name(limit_status.resource), Style::new()),
-        Cell::Gauge(limit_status.forecast.map_or(limit_status.usage, |forecast| forecast.usage)),
+        Cell::Word(resource_name(status.resource), Style::new()),
+        Cell::Bar(status.forecast.map_or(status.usage, |forecast| forecast.usage)),
         Cell::Trend(trend.clone()),
-        limit_status.forecast.map_or(Cell::Blank, |forecast| Cell::TimeLeft(forecast.time_left())),
+        status.forecast.map_or(Cell::Blank, |forecast| Cell::TimeLeft(forecast.time_left())),
     ]
 }
 
-/// Zero would be a guess where no size is known.
+/// Shows `?` rather than 0 if the only segments held are of unknown size.
 fn bytes_cell(share: Option<Share>, bytes: fn(Share) -> u64) -> Cell {
     share
         .filter(|share| share.bytes > 0 || share.unsized_segments == 0)
         .map_or(Cell::Unknown, |share| Cell::Bytes(bytes(share)))
 }
 
-fn workload_row(board: &Board, workload: &Workload) -> Row {
+fn workload_row(state: &NodeState, workload: &Workload) -> Row {
     let id = &workload.id;
-    let is_read = board.snapshot().inventory.holders.iter().any(|holder| holder.workload == *id);
-    let share = is_read.then(|| board.analysis.share_of_workload(id));
+    let is_read = state.snapshot().inventory.holders.iter().any(|holder| holder.workload == *id);
+    let share = is_read.then(|| state.analysis.share_of_workload(id));
     let name = if id.container.is_empty() || id.container == id.name {
         id.name.clone()
     } else {
@@ -197,21 +168,17 @@ fn workload_row(board: &Board, workload: &Workload) -> Row {
     let own = [
         Cell::Text(name.into()),
         Cell::Word(id.kind.as_str(), Style::new()),
-        Cell::Text(board.snapshot().user(workload.uid)),
+        Cell::Text(state.snapshot().user(workload.uid)),
         Cell::Count(workload.processes.into()),
         share.map_or(Cell::Unknown, |share| Cell::Count(share.segments)),
         bytes_cell(share, |share| share.bytes),
     ];
-    let standing = standing_cells(standings_of_workload(board, workload).first().copied());
-    Row {
-        subject: Subject::Workload(id.clone()),
-        cells: own.into_iter().chain(standing).collect(),
-        also_known_as: None,
-    }
+    let limit = limit_cells(state.limits_of_workload(workload).first().copied());
+    Row { key: RowKey::Workload(id.clone()), cells: own.into_iter().chain(limit).collect(), extra_filter_text: None }
 }
 
-fn process_row(board: &Board, process: &Process) -> Row {
-    let share = board.analysis.share_of_process(process.id);
+fn process_row(state: &NodeState, process: &Process) -> Row {
+    let share = state.analysis.share_of_process(process.id);
     let own = [
         Cell::Pid(process.id.pid),
         Cell::Text(process.command.clone()),
@@ -222,48 +189,46 @@ fn process_row(board: &Board, process: &Process) -> Row {
         Cell::Text(process.workload.name.as_str().into()),
     ];
     Row {
-        subject: Subject::Process(process.id),
-        cells: own.into_iter().chain(standing_cells(board.by_process.get(&process.id))).collect(),
-        also_known_as: Some(format!("{} {}", board.snapshot().user(process.uid), process.command_line).into()),
+        key: RowKey::Process(process.id),
+        cells: own.into_iter().chain(limit_cells(state.by_process.get(&process.id))).collect(),
+        extra_filter_text: Some(format!("{} {}", state.snapshot().user(process.uid), process.command_line).into()),
     }
 }
 
-fn segment_row(board: &Board, segment: &Segment, judgement: &Judgement) -> Row {
+fn segment_row(state: &NodeState, segment: &Segment, judgement: &Judgement) -> Row {
     let verdict = judgement.verdict();
     let style = if verdict == Verdict::Orphan { Style::new().yellow() } else { Style::new() };
     let cells = vec![
         Cell::Name(segment.name.clone()),
-        board.snapshot().mount(segment.id.device).map_or(Cell::Blank, |mount| Cell::Text(mount.id.clone())),
+        state.snapshot().mount(segment.id.device).map_or(Cell::Blank, |mount| Cell::Text(mount.id.clone())),
         segment.facts.map_or(Cell::Unknown, |facts| Cell::Bytes(facts.allocated_bytes)),
         segment.facts.map_or(Cell::Unknown, |facts| Cell::Bytes(facts.size_bytes)),
         Cell::Word(segment.kind.as_str(), Style::new()),
-        Cell::Text(board.analysis.producer(judgement).name.as_str().into()),
+        Cell::Text(state.analysis.producer(judgement).name.as_str().into()),
         Cell::Count(segment.holders.len() as u64),
         Cell::Word(verdict.as_str(), style),
     ];
-    Row { subject: Subject::Segment(segment.id), cells, also_known_as: None }
+    Row { key: RowKey::Segment(segment.id), cells, extra_filter_text: None }
 }
 
-fn mount_row(board: &Board, mount: &Mount) -> Row {
-    let split = board.analysis.split(mount);
-    // The bar is of bytes, unless inodes are the real danger.
-    let matters = |Standing { limit_status, .. }: &&Standing| {
-        limit_status.resource == Resource::ShmBytes
-            || limit_status.forecast.is_some()
-            || limit_status.usage.ratio() >= 0.25
+fn mount_row(state: &NodeState, mount: &Mount) -> Row {
+    let split = state.analysis.split(mount);
+    // The bar shows bytes. It shows inodes only if they are more urgent, and are growing or a quarter used.
+    let is_worth_showing = |LimitTrend { status, .. }: &&LimitTrend| {
+        status.resource == Resource::ShmBytes || status.forecast.is_some() || status.usage.ratio() >= 0.25
     };
-    let standing = board.standings_of(&Scope::Mount(mount.id.clone())).iter().find(matters);
-    let [_, gauge, trend, time_left] = standing_cells(standing);
-    let of_inodes = standing.is_some_and(|standing| standing.limit_status.resource == Resource::ShmInodes);
+    let limit = state.limits_of(&Scope::Mount(mount.id.clone())).iter().find(is_worth_showing);
+    let [_, bar, trend, time_left] = limit_cells(limit);
+    let of_inodes = limit.is_some_and(|limit| limit.status.resource == Resource::ShmInodes);
     let cells = vec![
         Cell::Text(if of_inodes { format!("{} (inodes)", mount.id).into() } else { mount.id.clone() }),
         Cell::Bytes(split.used),
         mount.bytes.map_or(Cell::Blank, |bytes| Cell::Bytes(bytes.limit)),
         Cell::Bytes(split.unlinked),
-        Cell::Bytes(board.orphan_bytes.get(&mount.device).copied().unwrap_or(0)),
-        if standing.is_some() { gauge } else { Cell::Blank },
+        Cell::Bytes(state.orphan_bytes.get(&mount.device).copied().unwrap_or(0)),
+        if limit.is_some() { bar } else { Cell::Blank },
         trend,
         time_left,
     ];
-    Row { subject: Subject::Mount(mount.id.clone()), cells, also_known_as: None }
+    Row { key: RowKey::Mount(mount.id.clone()), cells, extra_filter_text: None }
 }

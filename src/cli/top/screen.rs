@@ -1,4 +1,4 @@
-//! Borrows the terminal, and gives it back as it was however `top` ends.
+//! Sets up the terminal, reads keys and signals, and restores the terminal on every kind of exit.
 
 use std::io::{self, Stdout};
 use std::mem::ManuallyDrop;
@@ -15,7 +15,7 @@ use ratatui::{Frame, Terminal};
 use super::Event;
 
 pub struct Screen {
-    /// Its own `drop` panics once the terminal has hung up.
+    /// ratatui's `drop` panics if the terminal has hung up.
     terminal: ManuallyDrop<Terminal<CrosstermBackend<Stdout>>>,
 }
 
@@ -23,18 +23,19 @@ impl Screen {
     pub fn open() -> io::Result<Self> {
         let report_panic = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            give_back();
+            restore_terminal();
             report_panic(panic);
-            // Without its other threads the screen would stand still, and look healthy.
+            // If only one thread died, the screen would freeze but look healthy.
             std::process::exit(101);
         }));
         let mut screen = Self { terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(io::stdout()))?) };
-        screen.take_over()?;
+        screen.enter()?;
         Ok(screen)
     }
 
-    /// Also after another program has had the terminal. The next frame is painted whole.
-    pub fn take_over(&mut self) -> io::Result<()> {
+    /// Enters raw mode and the alternate screen, also after another program has used the terminal. The next frame is
+    /// painted in full.
+    pub fn enter(&mut self) -> io::Result<()> {
         terminal::disable_raw_mode()?;
         terminal::enable_raw_mode()?;
         execute!(io::stdout(), EnterAlternateScreen, Clear(ClearType::All))?;
@@ -46,43 +47,43 @@ impl Screen {
         self.terminal.draw(render).map(drop)
     }
 
-    /// Gives the terminal back until the shell continues this process.
+    /// Restores the terminal, and stops until the shell continues this process.
     pub fn suspend(&mut self) -> io::Result<()> {
-        give_back();
-        // Not SIGSTOP: where no shell could continue the process, the kernel drops this one.
+        restore_terminal();
+        // Unlike SIGSTOP, the kernel discards SIGTSTP if no shell could continue the process.
         let stop = SigSet::from(SIGTSTP);
         raise(SIGTSTP)?;
         stop.thread_unblock()?;
         stop.thread_block()?;
-        self.take_over()
+        self.enter()
     }
 }
 
-/// Sends what Ctrl-Z sends outside raw mode. A script around `top` has to stop too, or the shell
-/// would not take the terminal.
+/// Sends SIGTSTP to the process group, as Ctrl-Z does outside raw mode. A script that runs `top` must stop too, or the
+/// shell would not take the terminal back.
 pub fn stop_foreground_job() {
     let _ = killpg(nix::unistd::getpgrp(), SIGTSTP);
 }
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        give_back();
+        restore_terminal();
     }
 }
 
-fn give_back() {
+fn restore_terminal() {
     let _ = execute!(io::stdout(), LeaveAlternateScreen, cursor::Show);
     let _ = terminal::disable_raw_mode();
 }
 
-pub fn send_signals(events: Sender<Event>) -> io::Result<()> {
+pub fn spawn_signal_thread(events: Sender<Event>) -> io::Result<()> {
     let signals = SigSet::from_iter([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGCONT]);
     signals.thread_block()?;
     std::thread::spawn(move || while signals.wait().is_ok_and(|signal| events.send(Event::Signal(signal)).is_ok()) {});
     Ok(())
 }
 
-pub fn send_keys(events: Sender<Event>) {
+pub fn spawn_key_thread(events: Sender<Event>) {
     std::thread::spawn(move || {
         loop {
             let _ = match event::read() {

@@ -1,12 +1,12 @@
-//! What `exec` keeps and `fork` does not.
+//! The job gets the process state that `exec` keeps but `fork` does not.
 
 use crate::support::sandbox;
-use crate::{launched_same_as_alone, read_report, said, same_as_alone};
+use crate::{compare_bash, compare_python, read_report, said};
 
 #[test]
 fn the_job_has_the_timers_that_were_set_before_it_started() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 def set_timers():
     for timer in [ITIMER_REAL, ITIMER_VIRTUAL, ITIMER_PROF]:
@@ -22,9 +22,9 @@ print(start('time.sleep(600)', preexec_fn=lambda: alarm(1)).wait(60))",
 }
 
 #[test]
-fn a_variable_in_which_systemd_names_the_process_names_the_job() {
+fn systemds_pid_variables_hold_the_jobs_pid() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"for name in LISTEN_PID WATCHDOG_PID SYSTEMD_EXEC_PID; do
                 sh -c 'exec env $0=$$ "$@"' $name $RUN sh -c "echo \$(($name == \$\$))"
                 env $name=1 $RUN printenv $name
@@ -37,12 +37,12 @@ fn a_variable_in_which_systemd_names_the_process_names_the_job() {
 #[test]
 fn a_job_that_is_started_as_a_subreaper_adopts_its_orphans() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 PR_SET_CHILD_SUBREAPER = 36
 start('''
 os.system('(until [ -e orphaned ]; do sleep 0.02; done; exit 3) &')
-post('orphaned')
+publish('orphaned')
 print(os.wait()[1] >> 8)''', preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)).wait(60)",
         );
         assert_eq!(printed, "3\n");
@@ -52,7 +52,7 @@ print(os.wait()[1] >> 8)''', preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_C
 #[test]
 fn the_job_can_wait_for_a_child_that_it_inherits() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"rm -f started
             sh -c '(until [ -e started ]; do sleep 0.02; done; exit 3) & exec "$@" $!' sh $RUN $PYTHON -c "
 import os, sys
@@ -67,7 +67,7 @@ print(os.waitpid(int(sys.argv[1]), 0)[1] >> 8)" 2>said"#,
 #[test]
 fn a_child_that_reads_the_jobs_output_does_not_keep_it_from_being_watched() {
     sandbox::run(|| {
-        let printed = same_as_alone(r#"${RUN/ --/ --report report.json --} /bin/echo job > >(cat) 2> >(cat >said)"#);
+        let printed = compare_bash(r#"${RUN/ --/ --report report.json --} /bin/echo job > >(cat) 2> >(cat >said)"#);
         assert_eq!(printed, "job\n");
         assert_eq!(read_report()["watched_throughout"], true);
     });

@@ -1,4 +1,4 @@
-"""Helpers for tests that play a job's launcher. The job gets them too."""
+"""Helpers for tests that act as a job's launcher. The job gets them too."""
 
 import ctypes
 import fcntl
@@ -16,7 +16,7 @@ LINE = b"x" * 99 + b"\n"
 
 
 def start(code, wrapper=(), **options):
-    """Starts Python code as a process group of its own, under `run` if $RUN says so."""
+    """Starts Python code as a process group of its own, under `run` if $RUN is set."""
     for name in os.listdir():
         os.unlink(name)
     command = [*wrapper, *os.environ["RUN"].split(), sys.executable, "-uc", os.environ["PRELUDE"] + code]
@@ -29,8 +29,8 @@ def control_terminal():
     fcntl.ioctl(2, termios.TIOCSCTTY, 0)
 
 
-def keep_report():
-    """Has `run` write its report where the test reads it."""
+def enable_report():
+    """Makes `run` write its report where the test reads it."""
     os.environ["RUN"] = os.environ["RUN"].replace("run --", "run --report ../report.json --")
 
 
@@ -42,15 +42,15 @@ def until(check):
     return result
 
 
-def post(name, value=""):
-    """Leaves a value for another process."""
+def publish(name, value=""):
+    """Writes a value to a file, for another process to read with `wait_for`."""
     with open(f"{name}.new", "w") as file:
         file.write(str(value))
     os.rename(f"{name}.new", name)
 
 
-def fetch(name):
-    """Waits for a posted value."""
+def wait_for(name):
+    """Waits for a published value, and returns it."""
     until(lambda: os.path.exists(name))
     with open(name) as file:
         return file.read()
@@ -70,21 +70,21 @@ def descendants(pid):
 
 
 def flood():
-    """Prints for ever, and keeps the count of finished writes in a file."""
+    """Prints forever, and keeps the count of finished writes in a file."""
     counter = os.open("count", os.O_CREAT | os.O_WRONLY)
-    post("pid", os.getpid())
+    publish("pid", os.getpid())
     for count in range(1, sys.maxsize):
         os.write(1, LINE)
         os.pwrite(counter, b"%12d" % count, 0)
 
 
 def lines_written():
-    return int(fetch("count") or 0)
+    return int(wait_for("count") or 0)
 
 
 def wait_until_blocked():
-    """For a job in `flood`."""
-    pid = fetch("pid")
+    """Waits until a job that runs `flood` is blocked in a write."""
+    pid = wait_for("pid")
 
     def is_blocked():
         before = lines_written()

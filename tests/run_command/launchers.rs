@@ -1,4 +1,4 @@
-//! `run` under the programs that people start jobs with, and around them.
+//! `run` inside and around real launchers: torchrun, Slurm and Jupyter.
 
 use std::process::Command;
 
@@ -24,7 +24,7 @@ held = [os.open('/dev/shm/segment', os.O_CREAT) for _ in range(400)]
 ";
 
 #[test]
-fn torchrun_works_inside_and_outside() {
+fn run_works_around_torchrun_and_around_each_rank() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         std::fs::write(scratch("ranks.py"), RANKS).unwrap();
@@ -60,7 +60,7 @@ fn under_srun_each_task_is_watched_and_signalled_once() {
         assert_eq!(job.wait().code(), Some(1));
         assert!(said().contains("0: shmwarden: the job succeeded"), "{}", said());
 
-        // The wrong way round, this machine's figures must not be taken for the job's.
+        // With `run` around srun, the report must not show this machine's figures as the job's.
         let outside = slurm(&format!("RANK=1 exec {BINARY} run --report report.json -- srun {PYTHON} ranks.py"));
         let run = Run::of(Command::new("sh").args(["-c", &outside]));
         assert!(run.said.contains("have srun start `shmwarden run`") && run.said.contains("in the batch script"));

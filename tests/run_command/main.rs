@@ -1,4 +1,4 @@
-//! `shmwarden run`.
+//! `shmwarden run`. Most tests run a script twice, with and without `run`, and compare the output.
 
 #[path = "../support/guest.rs"]
 mod guest;
@@ -6,16 +6,16 @@ mod guest;
 mod support;
 
 mod blame;
-mod faults;
-mod groups;
+mod helper_failures;
 mod inherited;
+mod job_group;
+mod job_parent;
 mod launchers;
-mod limits;
 mod memory;
-mod parent;
 mod pytorch;
-mod readers;
+mod resource_limits;
 mod signals;
+mod stalled_reader;
 mod streams;
 mod terminal;
 mod watching;
@@ -32,9 +32,10 @@ fn watched_python(script: &str) -> Command {
     shmwarden(&["run", "--", PYTHON, "-c", &format!("{}\n{script}", support::job::PRELUDE)])
 }
 
-/// What a bash script prints when `$RUN` is `shmwarden run --`, which must be what it prints without.
+/// Runs a bash script with `$RUN` empty, and again with `$RUN` set to `shmwarden run --`. Checks that both print the
+/// same, and returns that output.
 #[track_caller]
-fn same_as_alone(script: &str) -> String {
+fn compare_bash(script: &str) -> String {
     let [alone, watched] = [String::new(), format!("{BINARY} run --")].map(|run| {
         let mut bash = Command::new("timeout");
         bash.args(["-s", "KILL", "120", "bash", "-c", script]).env("RUN", run).env("PYTHON", PYTHON);
@@ -48,19 +49,19 @@ fn same_as_alone(script: &str) -> String {
     watched
 }
 
-/// The same for a Python script that has the helpers of `launcher.py`, and a folder of its own.
+/// Like [`compare_bash`], for a Python script. The script has the functions of `launcher.py` and its own folder.
 #[track_caller]
-fn launched_same_as_alone(script: &str) -> String {
+fn compare_python(script: &str) -> String {
     std::fs::write(scratch("script"), script).unwrap();
-    // Into files, since what a failed script leaves running would keep a pipe open.
-    same_as_alone(
+    // The output goes to files, since a process that a failed script leaves running would keep a pipe open.
+    compare_bash(
         r#"mkdir -p work; cd work; $PYTHON -uc "$PRELUDE$(cat ../script)" >>../out 2>>../err
         status=$?; cat ../out; cat ../err >&2; rm ../out ../err; exit $status"#,
     )
 }
 
 /// The pid of the child or grandchild of `run` that has this name.
-fn part_of(run: &Job, name: &str) -> i32 {
+fn pid_named(run: &Job, name: &str) -> i32 {
     eventually(&format!("{name} runs"), || {
         let parents = format!("{0},$(pgrep -d, -P {0})", run.pid());
         support::sh(&format!("pgrep -r R,S,D,T -P {parents} -x {name} || true")).parse().ok()
@@ -71,7 +72,7 @@ fn send(pid: i32, signal: nix::sys::signal::Signal) {
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap();
 }
 
-/// The letter that `ps` shows; `None` once the process is gone.
+/// The process state as `ps` shows it. `None` once the process is gone.
 fn state_of(pid: i32) -> Option<char> {
     std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
 }

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal::{self, *};
 
 use crate::support::job::container;
 use crate::support::{Job, eventually, sandbox};
-use crate::{BINARY, PYTHON, launched_same_as_alone, part_of, same_as_alone, send, state_of, watched_python};
+use crate::{BINARY, PYTHON, compare_bash, compare_python, pid_named, send, state_of, watched_python};
 
 /// Prints the number of each signal as it arrives.
 const ECHO_SIGNALS: &str = "
@@ -64,7 +64,7 @@ fn a_signal_to_each_process_in_turn_is_not_doubled() {
         let job = echoing_job("");
         let mut everyone = vec![job.pid() as i32];
         let parts = ["shmwarden-watch", "job-parent", "python3", "signal-monitor", "group-monitor", "output-relay"];
-        everyone.extend(parts.map(|name| part_of(&job, name)));
+        everyone.extend(parts.map(|name| pid_named(&job, name)));
         for _ in ["as systemd does", "children first"] {
             everyone.iter().for_each(|&pid| send(pid, SIGTERM));
             expect_once(&job, SIGTERM);
@@ -76,7 +76,7 @@ fn a_signal_to_each_process_in_turn_is_not_doubled() {
 #[test]
 fn a_signal_to_the_parent_reaches_the_real_one() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"rm -f told; trap 'echo the shell was told; touch told' USR1
             $RUN sh -c 'kill -USR1 $PPID; until [ -e told ]; do sleep 0.02; done' &
             wait $!; wait $!; echo $?"#,
@@ -90,7 +90,7 @@ fn run_stops_and_continues_with_the_job() {
     sandbox::run(|| {
         let mut job = Job::start(watched_python("pause(); pause(); sys.exit(4)").process_group(0));
         job.expect("paused");
-        let (run, python) = (job.pid() as i32, part_of(&job, "python3"));
+        let (run, python) = (job.pid() as i32, pid_named(&job, "python3"));
         let both_are =
             |state| eventually("both follow", || ([run, python].map(state_of) == [Some(state); 2]).then_some(()));
         for (target, stop) in [(run, SIGTSTP), (run, SIGSTOP), (python, SIGSTOP), (-run, SIGTSTP), (-run, SIGSTOP)] {
@@ -129,7 +129,7 @@ time.sleep(600)";
 fn a_handler_runs_before_a_sigkill_that_follows_soon() {
     sandbox::run(|| {
         // A loaded machine may not run the handler in time, with or without `run`, so one success counts.
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 def is_handled(send):
     job = start('signal(SIGTERM, lambda *_: print(\"saved\")); print(); time.sleep(600)', stdout=subprocess.PIPE)

@@ -1,12 +1,12 @@
 //! What a job inherits, reads and writes is the same as without `run`.
 
 use crate::support::sandbox;
-use crate::{same_as_alone, watched_python};
+use crate::{compare_bash, watched_python};
 
 #[test]
 fn bytes_pass_unchanged_and_the_streams_stay_apart() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"[ -f data ] || head -c 20000000 /dev/urandom >data
             { cat data | $RUN sh -c 'cat; echo only-on-stderr >&2' | cmp - data && echo intact >out; } 2>&1 | sed -n 1p
             cat out"#,
@@ -19,7 +19,7 @@ fn bytes_pass_unchanged_and_the_streams_stay_apart() {
 fn both_streams_in_one_place_keep_their_order() {
     sandbox::run(|| {
         let printed =
-            same_as_alone(r#"$RUN sh -c 'for i in $(seq 2000); do echo $i; echo e$i >&2; done' 2>&1 | sed -n 1,4000p"#);
+            compare_bash(r#"$RUN sh -c 'for i in $(seq 2000); do echo $i; echo e$i >&2; done' 2>&1 | sed -n 1,4000p"#);
         assert!(printed.ends_with("2000\ne2000\n"));
     });
 }
@@ -27,7 +27,7 @@ fn both_streams_in_one_place_keep_their_order() {
 #[test]
 fn a_copy_of_an_output_pipe_on_another_descriptor_keeps_the_order() {
     sandbox::run(|| {
-        let printed = same_as_alone(r#"$RUN sh -c 'for i in $(seq 2000); do echo $i; echo c$i >&3; done' 3>&1 | cat"#);
+        let printed = compare_bash(r#"$RUN sh -c 'for i in $(seq 2000); do echo $i; echo c$i >&3; done' 3>&1 | cat"#);
         assert!(printed.ends_with("2000\nc2000\n"));
     });
 }
@@ -35,7 +35,7 @@ fn a_copy_of_an_output_pipe_on_another_descriptor_keeps_the_order() {
 #[test]
 fn a_socket_stays_a_socket_and_messages_stay_apart() {
     sandbox::run(|| {
-        let printed = crate::launched_same_as_alone(
+        let printed = crate::compare_python(
             r#"
 for kind in [socket.SOCK_STREAM, socket.SOCK_SEQPACKET]:
     ours, theirs = socket.socketpair(type=kind)
@@ -53,7 +53,7 @@ print(job.wait(60), ours.recv(9))"#,
 #[test]
 fn lines_of_jobs_that_share_a_pipe_stay_whole() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"for c in a b c; do $RUN $PYTHON -c "import os
 for _ in range(5000): os.write(1, b'$c' * 999 + b'\n')" & done | awk '{ print substr($0, 1, 1) substr($0, length), length }' | sort | uniq -c"#,
         );
@@ -64,7 +64,7 @@ for _ in range(5000): os.write(1, b'$c' * 999 + b'\n')" & done | awk '{ print su
 #[test]
 fn a_file_stays_a_file_and_unread_input_stays_unread() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"$RUN sh -c 'stat -Lc %F /dev/stdout' >out; cat out
             printf 'one\ntwo\n' | { $RUN sh -c 'read a; echo job $a'; read b; echo shell $b; }"#,
         );
@@ -75,7 +75,7 @@ fn a_file_stays_a_file_and_unread_input_stays_unread() {
 #[test]
 fn descriptors_dispositions_limits_and_environment_are_inherited() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"for setup in pass 'signal(SIGPIPE, SIG_IGN); signal(SIGCHLD, SIG_IGN); signal(SIGHUP, SIG_IGN)' \
                 'pthread_sigmask(SIG_BLOCK, [SIGUSR1, SIGRTMIN + 3])' 'os.close(0); os.close(2)'; do
                 with() { $PYTHON -c "import os, sys; from signal import *; signal(SIGPIPE, SIG_DFL); $setup
@@ -95,7 +95,7 @@ os.execvp(sys.argv[1], sys.argv[1:])" $RUN "$@"; echo "status $?"; }
 #[test]
 fn a_closed_pipe_downstream_ends_the_job_with_sigpipe() {
     sandbox::run(|| {
-        assert_eq!(same_as_alone(r#"$RUN yes | head -1; echo "${PIPESTATUS[0]}""#), "y\n141\n");
+        assert_eq!(compare_bash(r#"$RUN yes | head -1; echo "${PIPESTATUS[0]}""#), "y\n141\n");
     });
 }
 
@@ -103,7 +103,7 @@ fn a_closed_pipe_downstream_ends_the_job_with_sigpipe() {
 fn what_the_job_closes_is_closed_for_its_peers() {
     sandbox::run(|| {
         // The job ends only after each peer has seen its end close.
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"rm -f saw-* five; mkfifo five; { cat five; touch saw-5; } &
             { yes; touch saw-0; } |
                 $RUN sh -c 'exec <&- >&- 5>&-; until [ -e saw-0 -a -e saw-1 -a -e saw-5 ]; do sleep 0.02; done' 5>five |
@@ -114,9 +114,9 @@ fn what_the_job_closes_is_closed_for_its_peers() {
 }
 
 #[test]
-fn a_neglected_stream_does_not_hold_up_the_other() {
+fn a_stalled_stream_does_not_block_the_other() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"rm -f seen
             $RUN sh -c 'head -c 9000000 /dev/zero & sleep 0.3; echo hello >&2; wait' 2> >(read -r; touch seen; cat >&2) |
                 { until [ -e seen ]; do sleep 0.02; done; wc -c; }"#,
@@ -128,7 +128,7 @@ fn a_neglected_stream_does_not_hold_up_the_other() {
 #[test]
 fn a_daemon_outlives_the_run_and_keeps_its_output() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"rm -f returned
             { $RUN setsid -f sh -c 'until [ -e returned ]; do sleep 0.02; done; echo from the daemon'
               echo returned $?; touch returned; } | cat"#,
@@ -143,7 +143,7 @@ fn a_daemon_outlives_the_run_and_keeps_its_output() {
 #[test]
 fn the_exit_status_is_the_jobs() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"for code in 0 1 2 3 137 255; do $RUN sh -c "exit $code"; echo $?; done
             touch plain; $RUN ./plain; echo $?; $RUN no-such-program; echo $?"#,
         );
@@ -165,9 +165,9 @@ fn death_by_a_signal_stays_death_by_that_signal() {
 #[test]
 fn the_job_reads_from_a_socket_or_pipe_that_is_its_output_and_the_report_says_it_was_not_read() {
     sandbox::run(|| {
-        let printed = crate::launched_same_as_alone(
+        let printed = crate::compare_python(
             r#"
-keep_report()
+enable_report()
 server = socket.create_server(('127.0.0.1', 0))
 tcp = socket.create_connection(server.getsockname()).detach(), server.accept()[0].detach()
 both = channel('read-write pipe')[1]
@@ -186,10 +186,10 @@ for ours, theirs in [tcp, channel('socket'), (both, both)]:
 fn the_job_reads_from_the_terminal_that_is_its_standard_error() {
     sandbox::run(|| {
         // The count is that of the terminal's echoes.
-        let printed = crate::launched_same_as_alone(
+        let printed = crate::compare_python(
             r#"
-read = 'post("ready"); print(b"".join(iter(lambda: os.read(2, 99), b"")))'
-poll = 'post("ready"); import select; select.select([2], [], []); print(os.read(2, 99))'
+read = 'publish("ready"); print(b"".join(iter(lambda: os.read(2, 99), b"")))'
+poll = 'publish("ready"); import select; select.select([2], [], []); print(os.read(2, 99))'
 raw = 'import tty; tty.setcbreak(2); real = open("/dev/tty"); until(lambda: not termios.tcgetattr(real)[3] & termios.ECHO);'
 for leader, is_input, code, typed in [(os.setsid, False, read, b'yes\n\x04'), (os.setsid, True, read, b'yes\n\x04'),
                                       (control_terminal, False, read, b'yes\n\x04'), (os.setsid, False, poll, b'yes\n'),
@@ -197,7 +197,7 @@ for leader, is_input, code, typed in [(os.setsid, False, read, b'yes\n\x04'), (o
     master, terminal = pty.openpty()
     job = start(code, preexec_fn=leader, stdin=terminal if is_input else subprocess.DEVNULL, stderr=terminal)
     os.close(terminal)
-    fetch('ready')
+    wait_for('ready')
     os.write(master, typed)
     print(job.wait(60), read_to_end(master).count(b'yes'))"#,
         );

@@ -8,8 +8,8 @@ use std::process::Command;
 use crate::support::tmux::Terminal;
 use crate::support::{Agent, Job, eventually, sandbox, sh, shmwarden, tools};
 
-/// Runs `test` beside two processes that hold segments, then checks that the shell has its terminal
-/// back as it was.
+/// Starts `top` and two processes that hold segments, and runs `test`. Then checks that `top` has restored the
+/// terminal.
 fn with_top(test: impl FnOnce(&Terminal, &mut Job)) {
     if tools::program("tmux").is_none() {
         return;
@@ -48,7 +48,7 @@ fn is_above(screen: &str, upper: &str, lower: &str) -> bool {
 }
 
 #[test]
-fn it_drills_down_sorts_and_filters() {
+fn rows_can_be_opened_sorted_and_filtered() {
     with_top(|terminal, trainer| {
         let screen = terminal.wait_for("q quit");
         assert_eq!(screen.lines().count(), 24);
@@ -65,7 +65,7 @@ fn it_drills_down_sorts_and_filters() {
         assert!(line_with(&screen, "torch_7_1_0").contains("1.0 MiB unlinked torch 1 in_use"), "{screen}");
         assert!(is_above(&screen, "weights", "torch_7_1_0") && !screen.contains("name\\u{1b}"), "{screen}");
         terminal.press(&["r"]);
-        terminal.wait_until("the order turns", |screen| is_above(screen, "torch_7_1_0", "weights"));
+        terminal.wait_until("the order is reversed", |screen| is_above(screen, "torch_7_1_0", "weights"));
         terminal.press(&["Down", "Enter"]);
         assert!(line_with(&terminal.wait_for("weights > Holders"), " 32 MiB").contains("trainer"));
 
@@ -120,16 +120,16 @@ fn with_an_agent_the_first_frame_has_a_forecast() {
 }
 
 #[test]
-fn it_survives_resizes_and_a_stop_and_restores_the_terminal_when_killed() {
+fn top_survives_resizes_and_a_stop_and_restores_the_terminal_when_killed() {
     with_top(|terminal, _| {
         for (columns, rows) in [(20, 5), (1, 1), (150, 40)] {
             terminal.resize(columns, rows);
             terminal.press(&["2", "End", "?", "x"]);
         }
         terminal
-            .wait_until("it fills the screen", |screen| screen.contains("MAPPINGS") && screen.lines().count() == 40);
+            .wait_until("top fills the screen", |screen| screen.contains("MAPPINGS") && screen.lines().count() == 40);
         terminal.resize(80, 24);
-        terminal.wait_until("it fits again", |screen| screen.contains("FULL IN") && screen.contains("q quit"));
+        terminal.wait_until("top fits again", |screen| screen.contains("FULL IN") && screen.contains("q quit"));
 
         terminal.press(&["C-z"]);
         terminal.wait_for("Stopped");
@@ -143,7 +143,7 @@ fn it_survives_resizes_and_a_stop_and_restores_the_terminal_when_killed() {
 }
 
 #[test]
-fn without_a_terminal_it_says_what_to_use() {
+fn without_a_terminal_top_suggests_other_commands() {
     sandbox::run(|| {
         let output = shmwarden(&["top"]).output().unwrap();
         assert_eq!(output.status.code(), Some(2));

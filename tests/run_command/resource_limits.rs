@@ -1,9 +1,9 @@
-//! A job that fits its limits alone fits them under `run`.
+//! A job that fits its resource limits without `run` also fits them under `run`.
 
 use crate::guest::Guest;
 use crate::support::product::shmwarden_as;
 use crate::support::{sandbox, scratch, sh, stdout_of};
-use crate::{BINARY, read_report, said, same_as_alone};
+use crate::{BINARY, compare_bash, read_report, said};
 
 #[test]
 fn a_job_that_uses_its_whole_process_limit_passes() {
@@ -12,8 +12,8 @@ fn a_job_that_uses_its_whole_process_limit_passes() {
         stdout_of(&mut shmwarden_as(1000, &["--version"]));
         // The kernel counts a user's processes on the whole machine, so the uid is one that nothing else has.
         let uid = fastrand::u32(1 << 20..1 << 30);
-        // Processes, the soft limit, and the hard one where it is higher.
-        let printed = same_as_alone(&format!(
+        // Each entry is the job's processes, the soft limit and, if it is higher, the hard limit.
+        let printed = compare_bash(&format!(
             r#"for pair in 4:4 4:5 4:6 4:7 4:8 60:60 252:256 4:1024 4:2048 4:4:12 60:60:100; do
                 prlimit --nproc=${{pair#*:}} setpriv --reuid={uid} --regid={uid} --clear-groups \
                     ${{RUN:+./shmwarden run --}} $PYTHON -c "
@@ -35,7 +35,7 @@ print(sum(os.wait()[1] for _ in range(${{pair%%:*}} - 1)), end=' ')"
 }
 
 #[test]
-fn a_cgroup_with_room_for_few_processes_gets_none_of_runs() {
+fn a_job_runs_unwatched_in_a_cgroup_with_room_for_few_processes() {
     sandbox::run(|| {
         let run = format!("exec {BINARY} run --report report.json -- sh -c 'echo $$' 2>said");
         for (max, current, is_watched) in [("max", 2, true), ("4096", 2, true), ("8", 2, false), ("4096", 4090, false)]
@@ -54,16 +54,16 @@ fn a_cgroup_with_room_for_few_processes_gets_none_of_runs() {
 #[test]
 #[ignore = "boots a guest"]
 fn in_a_guest_a_job_that_uses_its_whole_pids_max_passes() {
-    let printed = Guest::with_shmwarden().run("tests/run_command/limits_guest.sh");
+    let printed = Guest::with_shmwarden().run("tests/run_command/resource_limits_guest.sh");
     assert_eq!(printed.matches("passed").count(), 4, "{printed}");
     assert_eq!(printed.matches("the job runs unwatched").count(), 3, "{printed}");
     assert_eq!(printed.matches("the job succeeded").count(), 1, "{printed}");
 }
 
 #[test]
-fn a_job_passes_with_few_descriptors_and_has_no_children_of_runs() {
+fn a_job_passes_with_few_descriptors_and_inherits_no_helper_as_a_child() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"for limit in $(seq 4 32); do
                 prlimit --nofile=$limit $RUN grep -c . /proc/thread-self/children /etc/passwd 2>&1 | grep children:
             done"#,
@@ -75,11 +75,11 @@ fn a_job_passes_with_few_descriptors_and_has_no_children_of_runs() {
 #[test]
 fn a_job_passes_with_little_address_space_or_no_room_for_files() {
     sandbox::run(|| {
-        // From the least that shmwarden itself can be loaded in.
+        // Start from the smallest address space in which shmwarden itself loads.
         let loads =
             |mib: &u64| sh(&format!("prlimit --as={} {BINARY} run --help || true", mib << 20)).contains("Usage");
         let least = (Vec::from_iter(1..1024).partition_point(|mib| !loads(mib)) + 1) as u64;
-        let printed = same_as_alone(&format!(
+        let printed = compare_bash(&format!(
             r#"for more in 1 2 3 4 6 8 12 16 64; do
                 prlimit --as=$(( ({least} + more) << 20 )) $RUN head -c 6000000 /dev/zero | wc -c; echo ${{PIPESTATUS[0]}}
             done

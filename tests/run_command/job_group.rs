@@ -1,23 +1,23 @@
-//! The job's process group answers to the job's pid and to the pid that the launcher knows.
+//! The job's process group can be signalled by the job's pid and by the pid that the launcher knows.
 
-use crate::launched_same_as_alone;
+use crate::compare_python;
 use crate::support::sandbox;
 
 #[test]
 fn a_job_that_is_started_as_a_leader_signals_its_group_by_its_own_pid() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 for leader, number in [(os.setpgrp, SIGTERM), (os.setsid, SIGKILL), (control_terminal, SIGTERM)]:
     master, terminal = pty.openpty()
     job = start(f'''
 if os.fork() == 0:
-    post('worker', os.getpid())
+    publish('worker', os.getpid())
     time.sleep(600)
-fetch('worker')
+wait_for('worker')
 os.killpg(os.getpid(), {number})
 os._exit(0)''', preexec_fn=leader, stderr=terminal)
-    print(job.wait(60), until(lambda: state(fetch('worker')) == 'Z'))",
+    print(job.wait(60), until(lambda: state(wait_for('worker')) == 'Z'))",
         );
         assert_eq!(printed, "-15 True\n-9 True\n-15 True\n");
     });
@@ -26,7 +26,7 @@ os._exit(0)''', preexec_fn=leader, stderr=terminal)
 #[test]
 fn the_launcher_reaches_a_group_that_the_job_has_made() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 for leave, number in [('setsid', SIGTERM), ('setsid', SIGKILL), ('setpgrp', SIGTERM)]:
     code = f'os.{leave}()\\nif worker := os.fork(): print(worker)\\ntime.sleep(600)'
@@ -41,16 +41,16 @@ for leave, number in [('setsid', SIGTERM), ('setsid', SIGKILL), ('setpgrp', SIGT
 }
 
 #[test]
-fn a_job_that_has_left_the_launchers_group_survives_its_end() {
+fn a_job_that_has_left_the_launchers_group_survives_a_kill_of_that_group() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             r#"
-shell = start('os.setsid(); print("left"); fetch("killed"); print("alive")', stdout=subprocess.PIPE,
+shell = start('os.setsid(); print("left"); wait_for("killed"); print("alive")', stdout=subprocess.PIPE,
               wrapper=['sh', '-c', '"$@" & wait', 'sh'])
 shell.stdout.readline()
 os.killpg(shell.pid, SIGKILL)
 shell.wait(60)
-post('killed')
+publish('killed')
 print(shell.stdout.read())"#,
         );
         assert_eq!(printed, "b'alive\\n'\n");
@@ -58,17 +58,17 @@ print(shell.stdout.read())"#,
 }
 
 #[test]
-fn the_launcher_reaches_the_workers_that_a_job_has_left() {
+fn the_launcher_reaches_the_workers_that_outlive_the_job() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 def has_members(group):
     return subprocess.run(['pgrep', '-g', str(group)], stdout=subprocess.DEVNULL).returncode == 0
 for number in [SIGTERM, SIGKILL]:
-    job = start('if os.fork() == 0: fetch(\"ended\"); post(\"worker\", os.getpid()); time.sleep(600)')
+    job = start('if os.fork() == 0: wait_for(\"ended\"); publish(\"worker\", os.getpid()); time.sleep(600)')
     job.wait(60)
-    post('ended')
-    worker = fetch('worker')
+    publish('ended')
+    worker = wait_for('worker')
     os.killpg(job.pid, number)
     print(until(lambda: state(worker) == 'Z'), until(lambda: not has_members(job.pid)))",
         );
@@ -79,11 +79,11 @@ for number in [SIGTERM, SIGKILL]:
 #[test]
 fn ctrl_z_does_not_stop_a_job_that_no_shell_could_continue() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 master, terminal = pty.openpty()
-job = start('post(\"ready\"); sys.exit(len(input()))', preexec_fn=control_terminal, stdin=terminal, stderr=terminal)
-fetch('ready')
+job = start('publish(\"ready\"); sys.exit(len(input()))', preexec_fn=control_terminal, stdin=terminal, stderr=terminal)
+wait_for('ready')
 os.write(master, b'\\x1a')
 os.read(master, 2)
 os.write(master, b'abc\\n')

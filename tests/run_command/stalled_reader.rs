@@ -1,12 +1,12 @@
 //! The reader of the job's output stalls, leaves or comes back.
 
 use crate::support::sandbox;
-use crate::{launched_same_as_alone, same_as_alone};
+use crate::{compare_bash, compare_python};
 
 #[test]
 fn a_signal_ends_a_job_whose_reader_has_stalled() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 for kind, number, send in [('pipe', SIGTERM, os.kill), ('pipe', SIGUSR1, os.killpg), ('pipe', SIGHUP, os.kill),
                            ('read-write pipe', SIGINT, os.kill), ('socket', SIGTERM, os.kill),
@@ -28,7 +28,7 @@ for kind, number, send in [('pipe', SIGTERM, os.kill), ('pipe', SIGUSR1, os.kill
 #[test]
 fn sigkill_to_the_group_loses_no_written_line() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 for kind in ['pipe', 'socket', 'terminal']:
     reader, writer = channel(kind)
@@ -45,7 +45,7 @@ for kind in ['pipe', 'socket', 'terminal']:
 #[test]
 fn sigkill_to_every_process_loses_no_line_of_a_stalled_pipe_or_socket() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 for kind, before in [('pipe', ''), ('pipe', 'fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 18);'), ('socket', '')]:
     reader, writer = channel(kind)
@@ -65,7 +65,7 @@ for kind, before in [('pipe', ''), ('pipe', 'fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 
 #[test]
 fn a_reader_that_keeps_stalling_gets_every_byte_once() {
     sandbox::run(|| {
-        let printed = same_as_alone(
+        let printed = compare_bash(
             r#"$RUN seq 400000 | { for _ in $(seq 12); do sleep 0.1; dd bs=50001 count=3 status=none; done; cat; } |
                 cmp - <(seq 400000) && echo intact"#,
         );
@@ -77,7 +77,7 @@ fn a_reader_that_keeps_stalling_gets_every_byte_once() {
 fn a_launcher_may_read_only_after_the_job_has_ended() {
     sandbox::run(|| {
         // The output fills the pipe exactly, and leaves no room for the report.
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 job = start('os.write(1, (LINE * 700)[:1 << 16])', stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 print(job.wait(60))
@@ -91,17 +91,17 @@ print(output.startswith((LINE * 700)[:1 << 16]), b'shmwarden: the job' in output
 #[test]
 fn an_error_is_explained_although_the_reader_has_stalled() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
-keep_report()
+enable_report()
 job = start('''
 import threading
 threading.Thread(target=flood).start()
-fetch('go')
+wait_for('go')
 os.write(2, b'RuntimeError: received 0 items of ancdata')
 os._exit(1)''', stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 until(lambda: unread(job.stdout) > 60000)
-post('go')
+publish('go')
 print(job.wait(60))",
         );
         assert_eq!(printed, "1\n");
@@ -112,19 +112,19 @@ print(job.wait(60))",
 #[test]
 fn a_child_in_its_own_session_prints_after_the_group_is_killed() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 job = start('''
 if os.fork():
     time.sleep(600)
 os.setsid()
-post('ready')
-fetch('killed')
+publish('ready')
+wait_for('killed')
 print('still here')''', stdout=subprocess.PIPE)
-fetch('ready')
+wait_for('ready')
 os.killpg(job.pid, SIGKILL)
 job.wait(60)
-post('killed')
+publish('killed')
 print(job.stdout.read())",
         );
         assert_eq!(printed, "b'still here\\n'\n");
@@ -148,12 +148,12 @@ def leave_named_pipe(code):
 fn the_reader_of_a_named_pipe_may_be_away_while_the_job_is_silent() {
     sandbox::run(|| {
         let script = r#"
-job = leave_named_pipe('signal(SIGPIPE, SIG_DFL); fetch("back"); print("second")')
+job = leave_named_pipe('signal(SIGPIPE, SIG_DFL); wait_for("back"); print("second")')
 time.sleep(1)
 with open('../fifo') as reader:
-    post('back')
+    publish('back')
     print(reader.read(), job.wait(60))"#;
-        assert_eq!(launched_same_as_alone(&[LEAVE_NAMED_PIPE, script].concat()), "second\n 0\n");
+        assert_eq!(compare_python(&[LEAVE_NAMED_PIPE, script].concat()), "second\n 0\n");
     });
 }
 
@@ -162,30 +162,30 @@ fn writes_to_a_named_pipe_fail_only_while_it_has_no_reader() {
     sandbox::run(|| {
         let script = r#"
 job = leave_named_pipe('''
-fetch('left')
+wait_for('left')
 try:
     os.write(1, LINE)
 except BrokenPipeError:
-    post('refused')
-    fetch('back')
+    publish('refused')
+    wait_for('back')
     print('last')''')
-post('left')
-fetch('refused')
+publish('left')
+wait_for('refused')
 with open('../fifo') as reader:
-    post('back')
+    publish('back')
     print(reader.read(), job.wait(60))"#;
-        assert_eq!(launched_same_as_alone(&[LEAVE_NAMED_PIPE, script].concat()), "last\n 0\n");
+        assert_eq!(compare_python(&[LEAVE_NAMED_PIPE, script].concat()), "last\n 0\n");
     });
 }
 
 #[test]
 fn the_reader_sees_the_end_when_the_job_closes_both_streams() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             r#"
-job = start('print("ready"); os.close(1); os.close(2); fetch("seen")', stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+job = start('print("ready"); os.close(1); os.close(2); wait_for("seen")', stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 print(job.stdout.read().splitlines()[0])
-post('seen')
+publish('seen')
 print(job.wait(60))"#,
         );
         assert_eq!(printed, "b'ready'\n0\n");
@@ -195,20 +195,20 @@ print(job.wait(60))"#,
 #[test]
 fn a_job_that_exits_by_itself_ends_and_is_explained_although_its_terminal_has_stalled() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
-keep_report()
+enable_report()
 for leader, status in [(os.setsid, 0), (control_terminal, 124)]:
     reader, writer = channel('terminal')
     job = start(f'''
 import threading
 os.write(2, b'RuntimeError: received 0 items of ancdata' + LINE[-1:])
 threading.Thread(target=flood).start()
-fetch('go')
+wait_for('go')
 os._exit({status})''', preexec_fn=leader, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer)
     os.close(writer)
     wait_until_blocked()
-    post('go')
+    publish('go')
     print(job.wait(60), read_to_end(reader).count(LINE[:-1]) >= lines_written())",
         );
         assert_eq!(printed, "0 True\n124 True\n");
@@ -219,7 +219,7 @@ os._exit({status})''', preexec_fn=leader, stdin=subprocess.DEVNULL, stdout=write
 #[test]
 fn output_that_does_not_block_fails_when_its_reader_has_stalled() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 for kind in ['pipe', 'socket', 'terminal']:
     reader, writer = channel(kind)
@@ -233,7 +233,7 @@ for kind in ['pipe', 'socket', 'terminal']:
 #[test]
 fn a_pipe_has_the_size_that_the_launcher_or_the_job_gave_it() {
     sandbox::run(|| {
-        let printed = launched_same_as_alone(
+        let printed = compare_python(
             "
 job = start('print(fcntl.fcntl(1, fcntl.F_GETPIPE_SZ))', stdout=subprocess.PIPE, pipesize=1 << 18)
 print(int(job.communicate()[0]))

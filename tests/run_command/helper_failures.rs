@@ -1,4 +1,4 @@
-//! Whatever happens to a helper of `run`, the job goes on.
+//! The job keeps running when a helper process of `run` dies or hangs.
 
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
@@ -6,26 +6,27 @@ use std::process::Stdio;
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 
 use crate::support::{Job, eventually, sandbox, scratch, shmwarden};
-use crate::{part_of, read_report, said, send, state_of, watched_python};
+use crate::{pid_named, read_report, said, send, state_of, watched_python};
 
-/// Writes far more than pipes and backlogs hold, at each step.
-const TALKER: &str = "
+/// At each step, writes far more than the pipes and the watcher's queue hold.
+const FLOOD_STDERR: &str = "
 for _ in range(int(os.environ['STEPS'])):
     pause()
     sys.stderr.write(('x' * 99 + '\\n') * 80_000)
 print('finished', flush=True)
 sys.exit(5)";
 
-fn talker(steps: u32) -> Job {
-    let job = Job::start(watched_python(TALKER).env("STEPS", steps.to_string()).stderr(Stdio::null()).process_group(0));
+fn flooding_job(steps: u32) -> Job {
+    let job =
+        Job::start(watched_python(FLOOD_STDERR).env("STEPS", steps.to_string()).stderr(Stdio::null()).process_group(0));
     job.expect("paused");
     job
 }
 
-fn kill_part(job: &Job, name: &str) {
-    let pid = part_of(job, name);
+fn kill_helper(job: &Job, name: &str) {
+    let pid = pid_named(job, name);
     send(pid, SIGKILL);
-    eventually("it has died", || state_of(pid).is_none_or(|state| state == 'Z').then_some(()));
+    eventually("the helper has died", || state_of(pid).is_none_or(|state| state == 'Z').then_some(()));
 }
 
 fn finish(job: &mut Job) {
@@ -36,10 +37,10 @@ fn finish(job: &mut Job) {
 #[test]
 fn the_job_outlives_every_helper() {
     sandbox::run(|| {
-        let mut job = talker(8);
+        let mut job = flooding_job(8);
         let relay = "output-relay";
         for name in [relay, "shmwarden-watch", relay, "signal-monitor", "group-monitor", "job-parent", relay] {
-            kill_part(&job, name);
+            kill_helper(&job, name);
             job.step();
         }
         finish(&mut job);
@@ -48,15 +49,15 @@ fn the_job_outlives_every_helper() {
 }
 
 #[test]
-fn a_stuck_watcher_does_not_hold_up_the_job() {
+fn a_stuck_watcher_does_not_block_the_job() {
     sandbox::run(|| {
-        let mut job = talker(3);
-        let [watcher, python] = ["shmwarden-watch", "python3"].map(|name| part_of(&job, name));
+        let mut job = flooding_job(3);
+        let [watcher, python] = ["shmwarden-watch", "python3"].map(|name| pid_named(&job, name));
         send(watcher, SIGSTOP);
         job.step();
         job.step();
         finish(&mut job);
-        // Cuts short the wait for the report.
+        // A signal shortens the wait for the report.
         eventually("the job is reaped", || state_of(python).is_none().then_some(()));
         job.signal(nix::sys::signal::Signal::SIGTERM);
         assert_eq!(job.wait().code(), Some(5));
@@ -70,7 +71,7 @@ fn a_dead_watcher_is_reported_with_the_jobs_status() {
         let mut command = shmwarden(&["run", "--report", "report.json", "--", "sh", "-c", "echo up; read a; exit 5"]);
         let mut job = Job::start(command.stderr(std::fs::File::create(scratch("said")).unwrap()));
         job.expect("up");
-        kill_part(&job, "shmwarden-watch");
+        kill_helper(&job, "shmwarden-watch");
         job.resume();
         assert_eq!(job.wait().code(), Some(5));
         assert_eq!(
@@ -95,7 +96,7 @@ fn a_job_that_cannot_be_watched_still_runs() {
 }
 
 #[test]
-fn a_dead_group_monitor_does_not_cost_the_job_its_workers() {
+fn a_dead_group_monitor_does_not_kill_the_jobs_workers() {
     sandbox::run(|| {
         let script = "
 if os.fork() == 0:
@@ -105,7 +106,7 @@ else:
     pause()";
         let mut job = Job::start(watched_python(script).current_dir(scratch("")).process_group(0));
         job.expect("paused");
-        kill_part(&job, "group-monitor");
+        kill_helper(&job, "group-monitor");
         job.resume();
         assert!(job.wait().success());
         std::fs::write(scratch("ended"), "").unwrap();

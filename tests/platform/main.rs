@@ -65,6 +65,9 @@ fn deb_works_from_install_to_purge_in_the_guest() {
     let deb = build("1");
     build("2");
 
+    let checked = stdout_of(Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(dist.path()));
+    assert_eq!(checked.lines().count(), 2, "{checked}");
+
     let lintian = Command::new("lintian").args(["--fail-on", "error", deb.trim()]).output().unwrap();
     assert!(lintian.status.success(), "{}", String::from_utf8_lossy(&lintian.stdout));
 

@@ -22,7 +22,7 @@ route:
         # The node's own services belong to the operator.
         - matchers: ['workload_kind = "unit"', 'user = "root"']
           receiver: operator-inbox
-        # So do workloads without a name, or that a crowded node lumps together.
+        # So do workloads without a name, and "(other)", the sum of the workloads beyond metrics.max_workloads.
         - matchers: ['workload =~ "|[(]other[)]"']
           receiver: operator-inbox
         # Add a route like this for each team that has a receiver of its own:
@@ -30,7 +30,7 @@ route:
         #   receiver: vision-team
 
 inhibit_rules:
-  # While a limit is minutes from its end, the milder alerts about it add nothing.
+  # When a limit will be reached within minutes, mute the less urgent alerts about that limit.
   - source_matchers: ['alertname =~ "Shmwarden.*(OOMImminent|RunningOut)"']
     target_matchers: ['alertname =~ "Shmwarden.*(AlmostReached|SlowLeak)"']
     equal: [instance, resource, mount, workload, container]

@@ -1,14 +1,14 @@
 # Prometheus alerting rules for shmwarden. docs/alerts.md explains the thresholds and labels.
 #
-#   audience: operator   the node is at stake; with severity critical it is meant to page
-#   audience: owner      one workload is at stake; route by namespace, hpc_job or user
+#   audience: operator   the whole node is affected; severity critical is meant to page
+#   audience: owner      one workload is affected; route by namespace, hpc_job or user
 groups:
   - name: shmwarden-limits
-    # A leak can kill in minutes, so this group does not wait for the global interval.
+    # A leak can kill a job in minutes, so this group does not wait for the global interval.
     interval: 15s
     rules:
-      # A forecast counts from ten minutes out at a full limit, five at a half-used one, and so on.
-      # That lets a job load its model quickly while there is plenty of room.
+      # The threshold grows with usage: five minutes left at 50% used, ten minutes left at 100%.
+      # So a job can load its model quickly without an alert while plenty of memory is free.
       - alert: ShmwardenNodeOOMImminent
         expr: |
           shmwarden_limit_exhaustion_seconds{resource="node_memory"}
@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical, audience: operator}
         annotations:
           summary: The node is about to run out of memory.
-          # The culprit is looked up, not joined: as a label, each new pid would start a new alert.
+          # The description queries the culprit. If the culprit were a label, each new pid would start a new alert.
           description: &limit >-
             {{- $limit := printf "container=%q" $labels.container }}
             {{- range $name, $text := $labels }}
@@ -38,7 +38,7 @@ groups:
               {{- if .pid }} {{ .command }} (pid {{ .pid }}){{ if .culprit_workload }} in{{ end }}{{ end }}
               {{- with .culprit_workload }} workload {{ . }}{{ end }}
               {{- with .culprit_user }}, user {{ . }}{{ end }}.
-            {{- end }}{{ else }} No process stands out: run `shmwarden status` on the node.{{ end }}
+            {{- end }}{{ else }} No culprit was identified. Run `shmwarden status` on the node.{{ end }}
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeoomimminent
 
       # A limit without a workload is one that all jobs share, such as the host's /dev/shm.
@@ -144,8 +144,8 @@ groups:
             {{- end }} `shmwarden incidents` on the node shows the largest holders.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeincident
 
-      # An owner hears of it even when the limit was the node's, since it is their job that failed.
-      # A job's own limit pages nobody, even when the agent could not tell which job it was.
+      # The owner is notified even if the limit was the node's, since the owner's job failed.
+      # A job's own limit never pages the operator, even if the agent could not identify the job.
       - alert: ShmwardenWorkloadIncident
         expr: |
           (
@@ -156,7 +156,7 @@ groups:
           ) > time() - 600
         labels: {severity: warning, audience: owner}
         annotations:
-          summary: A workload reached a limit or was killed for memory.
+          summary: A workload reached a limit or had an OOM kill.
           description: *incident
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
 
@@ -173,7 +173,7 @@ groups:
         for: 30m
         labels: {severity: warning, audience: operator}
         annotations:
-          summary: Segments that no job can need take up a large part of a mount.
+          summary: Orphaned segments use a large part of a mount.
           description: >-
             {{- $mount := printf "job=%q,instance=%q,mount=%q" $labels.job $labels.instance $labels.mount -}}
             Mount {{ $labels.mount }} on {{ $labels.instance }} holds
@@ -212,7 +212,7 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent cannot be scraped.
-          description: The agent on {{ $labels.instance }} has not answered for five minutes. No limit there is watched.
+          description: The agent on {{ $labels.instance }} has not answered for five minutes. The node's limits are not monitored.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentdown
 
       - alert: ShmwardenAgentsMissing
@@ -220,18 +220,18 @@ groups:
         for: 15m
         labels: {severity: warning, audience: operator}
         annotations:
-          summary: Prometheus knows of no agent.
+          summary: Prometheus has no agent to scrape.
           description: No scrape job with "shmwarden" in its name has a target, so an agent that is down goes unnoticed.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentsmissing
 
-      # systemd restarts it too quickly for a scrape to fail.
+      # systemd restarts the agent too quickly for a scrape to fail.
       - alert: ShmwardenAgentRestarting
         expr: resets(shmwarden_agent_cpu_seconds_total[30m]) > 3
         for: 5m
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent keeps restarting.
-          description: The agent on {{ $labels.instance }} restarted {{ $value }} times in half an hour. Its forecasts begin anew each time.
+          description: The agent on {{ $labels.instance }} restarted {{ $value }} times in half an hour. Each restart resets the forecasts.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentrestarting
 
       - alert: ShmwardenAgentStale
@@ -243,16 +243,16 @@ groups:
           description: The agent on {{ $labels.instance }} last read the {{ $labels.data }} {{ humanizeDuration $value }} ago.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentstale
 
-      # The reasons left out are normal for a busy node or a hardened agent, and hide no limit.
+      # The excluded reasons are normal for a busy node or a hardened agent, and do not affect any limit.
       - alert: ShmwardenAgentPartlyBlind
         expr: shmwarden_blind_spots{reason!~"pending_processes|unsized_segments|ipc_namespaces"} > 0
         for: 15m
         labels: {severity: warning, audience: operator}
         annotations:
-          summary: Part of a node is out of the agent's sight.
+          summary: An agent cannot read part of its node.
           description: >-
             The agent on {{ $labels.instance }} has a blind spot: {{ $labels.reason }} ({{ printf "%.0f" $value }}).
-            `shmwarden doctor` on the node says what helps.
+            `shmwarden doctor` on the node shows the fix.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentpartlyblind
 
       - alert: ShmwardenAgentErrors
@@ -261,7 +261,7 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: A part of an agent keeps failing.
-          description: The agent on {{ $labels.instance }} has had errors in "{{ $labels.source }}" for half an hour. Its log has them.
+          description: The agent on {{ $labels.instance }} has had errors in "{{ $labels.source }}" for half an hour. The agent's log has the errors.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagenterrors
 
       - alert: ShmwardenConfigRejected
@@ -271,8 +271,8 @@ groups:
         annotations:
           summary: An agent refused its new config.
           description: >-
-            The agent on {{ $labels.instance }} still runs with its previous config, and would not start again.
-            `shmwarden check-config` on the node names the mistake.
+            The agent on {{ $labels.instance }} still runs with its previous config, and would fail to restart.
+            `shmwarden check-config` on the node shows the error.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenconfigrejected
 
       - alert: ShmwardenWebConfigRejected
@@ -281,10 +281,10 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent refused its new certificate or web config.
-          description: The agent on {{ $labels.instance }} still uses its previous certificate and passwords. Its log says why.
+          description: The agent on {{ $labels.instance }} still uses its previous certificate and passwords. The agent's log has the error.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenwebconfigrejected
 
-      # A certificate that lives for hours is always near its end, so one renewed lately is left alone.
+      # A short-lived certificate is always close to expiry, so ignore a certificate that was renewed in the last day.
       - alert: ShmwardenCertificateExpiring
         expr: |
           shmwarden_web_certificate_expiry_timestamp_seconds - time() < 7 * 86400
@@ -293,6 +293,6 @@ groups:
         for: 15m
         labels: {severity: warning, audience: operator}
         annotations:
-          summary: An agent's TLS certificate ends within a week.
-          description: The certificate of the agent on {{ $labels.instance }} ends in {{ humanizeDuration $value }}. Scrapes fail from then on.
+          summary: An agent's TLS certificate expires within a week.
+          description: The certificate of the agent on {{ $labels.instance }} expires in {{ humanizeDuration $value }}. Scrapes will then fail.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardencertificateexpiring

@@ -9,11 +9,11 @@ alerting:
         - targets: ["127.0.0.1:9093"]
 
 scrape_configs:
-  # Keep "shmwarden" in the job's name: ShmwardenAgentDown looks for it.
+  # Keep "shmwarden" in the job's name: the alert ShmwardenAgentDown matches that word.
   - job_name: shmwarden
-    # Each second added here is a second less between the warning and the failure.
+    # A longer interval leaves less time between an alert and the failure.
     scrape_interval: 15s
-    # Where service discovery adds namespace, pod or container, the workload's own must win.
+    # Keep the workload's namespace, pod and container labels if service discovery adds the same labels.
     honor_labels: true
     # An agent listens on loopback until its config has listen_address = ":10746".
     static_configs:

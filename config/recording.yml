@@ -21,8 +21,8 @@ groups:
           or ignoring (culprit_workload, culprit_user, culprit_namespace, culprit_pod, culprit_hpc_job, pid, command)
             shmwarden_limit_exhaustion_seconds
 
-      # Workloads whose own limit is at risk, and those that put a shared one at risk, under the
-      # labels that dcgm-exporter has too.
+      # Workloads whose own limit is at risk, and workloads that put a shared limit at risk.
+      # The labels match dcgm-exporter's, so that queries can join the two.
       - record: workload_at_risk:shmwarden_limit_peak_usage_ratio:max
         expr: |
           max by (job, instance, workload, namespace, pod, hpc_job) (
@@ -54,7 +54,7 @@ groups:
       - record: instance:shmwarden_gc_freed_bytes:rate5m
         expr: sum by (job, instance) (rate(shmwarden_gc_freed_bytes_total[5m]))
 
-      # Most nodes have had none, and then have no series.
+      # Most nodes have no incident, and get no series.
       - record: instance_cause:shmwarden_incidents:increase1h
         expr: sum by (job, instance, cause) (round(increase(shmwarden_incidents_total[1h]))) > 0
 

@@ -1,22 +1,23 @@
 # shellcheck shell=bash disable=SC2154 # packaging/build sets the variables.
-# One function for each format of packaging/build. Each prints the path of what it made.
+# One function for each format of packaging/build. Each function prints the path of its package.
 
 build_deb() {
     local root=$work/deb file=$out/shmwarden_$version-${revision}_$architecture.deb
     local doc=$root/usr/share/doc/shmwarden
-    stage "$root"
-    # Debian 11 and Ubuntu 20.04 may have /lib apart from /usr/lib, and Debian's zsh has its own folder.
+    stage_files "$root"
+    # On Debian 11 and Ubuntu 20.04, /lib may be a separate folder from /usr/lib.
     mv "$root/usr/lib" "$root/lib"
+    # Debian's zsh reads completions from a different folder.
     mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
-    fill packaging/deb/copyright >"$doc/copyright"
+    fill_template packaging/deb/copyright >"$doc/copyright"
     install -D -m644 packaging/deb/lintian-overrides "$root/usr/share/lintian/overrides/shmwarden"
-    fill packaging/deb/changelog | gzip -9n >"$doc/changelog.Debian.gz"
+    fill_template packaging/deb/changelog | gzip -9n >"$doc/changelog.Debian.gz"
 
     install -D -m755 -t "$root/DEBIAN" packaging/deb/{postinst,prerm,postrm}
     echo /etc/shmwarden/config.toml >"$root/DEBIAN/conffiles"
     (cd "$root" && find lib usr -type f -print0 | sort -z | xargs -0 md5sum) >"$root/DEBIAN/md5sums"
     {
-        fill packaging/deb/control
+        fill_template packaging/deb/control
         echo "Installed-Size: $(du -sk --apparent-size "$root" | cut -f1)"
     } >"$root/DEBIAN/control"
     # Debian 11's dpkg cannot unpack zstd, which newer Ubuntu would choose.
@@ -25,8 +26,8 @@ build_deb() {
 }
 
 build_rpm() {
-    stage "$work/rpm"
-    fill packaging/rpm/shmwarden.spec >"$work/shmwarden.spec"
+    stage_files "$work/rpm"
+    fill_template packaging/rpm/shmwarden.spec >"$work/shmwarden.spec"
     rpmbuild -bb --quiet --define "_topdir $work/rpmbuild" --define "_dbpath $work/rpmdb" \
         --define "staged $work/rpm" "$work/shmwarden.spec" >&2
     cp "$work/rpmbuild/RPMS/$machine/"*.rpm "$out/"
@@ -36,19 +37,19 @@ build_rpm() {
 build_tarball() {
     local name=shmwarden-$version-linux-$machine
     local root=$work/$name
-    stage "$root"
+    stage_files "$root"
     mv "$root"/usr/* "$root/"
     rmdir "$root/usr"
     sed -Ei 's,/usr/(bin|share|share/doc)/shmwarden,/usr/local/\1/shmwarden,' \
         "$root"/lib/systemd/system/* "$root"/share/shmwarden/{systemd,slurm,prometheus,grafana/*}/* \
         "$root/share/shmwarden/install-message"
     install -m755 packaging/tarball/install "$root/"
-    archive -C "$work" "$name" | gzip -n >"$out/$name.tar.gz"
+    reproducible_tar -C "$work" "$name" | gzip -n >"$out/$name.tar.gz"
     echo "$out/$name.tar.gz"
 }
 
-# The binary and this machine's C library, in the archive that `docker load`, `podman load`,
-# `ctr images import` and `skopeo copy` all take.
+# The image holds the binary and this machine's C library. `docker load`, `podman load`,
+# `ctr images import` and `skopeo copy` all read its archive format.
 build_image() {
     local root=$work/image-root parts=$work/image file=$out/shmwarden-$version-image-$architecture.tar
     local library layer config
@@ -58,29 +59,30 @@ build_image() {
         install -D -m755 "$library" "$root$library"
     done
     if dpkg-query --status libc6 >"$work/libc6" 2>/dev/null; then
-        # Vulnerability scanners read these.
+        # Vulnerability scanners read these files.
         install -D -m644 "$work/libc6" "$root/var/lib/dpkg/status.d/libc6"
         install -m644 /etc/os-release "$root/etc/"
         install -D -m644 {,"$root"}/usr/share/doc/libc6/copyright
     fi
 
-    archive -C "$root" . >"$parts/layer.tar"
+    reproducible_tar -C "$root" . >"$parts/layer.tar"
     layer=$(sha256sum <"$parts/layer.tar" | cut -d' ' -f1)
-    fill packaging/image.json | jq -c --arg layer "sha256:$layer" \
+    fill_template packaging/image.json | jq -c --arg layer "sha256:$layer" \
         '.rootfs.diff_ids = [$layer] | .created = (env.SOURCE_DATE_EPOCH | tonumber | todate)' >"$work/config"
     config=$(sha256sum <"$work/config" | cut -d' ' -f1).json
     mv "$work/config" "$parts/$config"
     jq -nc --arg config "$config" --arg tag "shmwarden:$version" \
         '[{Config: $config, RepoTags: [$tag], Layers: ["layer.tar"]}]' >"$parts/manifest.json"
-    archive -C "$parts" manifest.json "$config" layer.tar >"$file"
+    reproducible_tar -C "$parts" manifest.json "$config" layer.tar >"$file"
     echo "$file"
 }
 
-# The chart's rules and dashboards are links to the repository's own, so they are followed.
+# The chart's rules and dashboards are symbolic links into the repository, so tar must follow links.
 build_chart() {
     local file=$out/shmwarden-$version.tgz
     grep -qx "appVersion: $version" packaging/helm/shmwarden/Chart.yaml ||
         fail "packaging/helm/shmwarden/Chart.yaml does not have appVersion: $version"
-    (cd packaging/helm && find -L shmwarden -type f | sort | archive --dereference --files-from=-) | gzip -n >"$file"
+    (cd packaging/helm && find -L shmwarden -type f | sort | reproducible_tar --dereference --files-from=-) |
+        gzip -n >"$file"
     echo "$file"
 }

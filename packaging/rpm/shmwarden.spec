@@ -19,7 +19,7 @@ Requires(pre): /usr/sbin/useradd
 %description
 Tracks every shared memory segment to its process and workload, exports
 Prometheus metrics, warns before a job hits a limit, explains a failure
-afterwards, and removes proved orphans by policy.
+afterwards, and removes orphaned segments by policy.
 
 %install
 mkdir -p "%{buildroot}"

@@ -5,5 +5,5 @@ providers:
     folder: shmwarden
     type: file
     options:
-      # A folder with fleet.json and node.json in it.
+      # The folder that holds fleet.json and node.json.
       path: /usr/share/shmwarden/dashboards

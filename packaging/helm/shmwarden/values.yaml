@@ -1,5 +1,5 @@
 image:
-  # Push the archive from packaging/build to your own registry, and name it here.
+  # Push the image that packaging/build makes to your own registry, and name the repository here.
   repository: shmwarden
   # Empty means the chart's appVersion.
   tag: ""
@@ -9,7 +9,7 @@ image:
 # The agent's config.toml, as YAML. `port` sets the listen address.
 config:
   gc:
-    # "off", "dry-run" or "enforce". Only "enforce" gives the pod the right to delete.
+    # "off", "dry-run" or "enforce". Only "enforce" gives the pod the capabilities to remove files.
     mode: dry-run
 
 port: 10746
@@ -22,33 +22,34 @@ networkPolicy:
   # More entries for the policy's `from`, such as an ipBlock for a Prometheus outside the cluster.
   extraFrom: []
 
-# The name of a Secret that holds web.yml, for TLS and authentication. Its files appear in
-# /etc/shmwarden-web. Tell the PodMonitor too, in podMonitor.endpoint.
+# The name of a Secret that holds web.yml, for TLS and authentication. The Secret is mounted at
+# /etc/shmwarden-web. Set the matching scheme and credentials in podMonitor.endpoint.
 webConfigSecret: ""
 
-# CAP_BPF and CAP_PERFMON, for the BPF probe. Without them the agent reads /proc.
+# Add CAP_BPF and CAP_PERFMON, for the BPF probe. Without them the agent reads /proc.
 bpf: true
 
-# CAP_SYS_ADMIN, for unattached System V segments in pods. Before Linux 5.9 it also stands in for
-# CAP_CHECKPOINT_RESTORE, CAP_BPF and CAP_PERFMON.
+# Add CAP_SYS_ADMIN, to see unattached System V segments in pods. Set this before Linux 5.9, where
+# CAP_SYS_ADMIN replaces CAP_CHECKPOINT_RESTORE, CAP_BPF and CAP_PERFMON.
 sysAdmin: false
 
 # Folders on the node. An empty path keeps that folder inside the pod.
 hostPaths:
   # Incidents and the audit log, which should outlive the pod.
   state: /var/lib/shmwarden
-  # The agent's socket. /run/shmwarden lets commands on the node ask the agent.
+  # The agent's socket. Set this to /run/shmwarden to let commands on the node query the agent.
   socket: ""
 
-# The kubelet shields this class from eviction and from the OOM killer, so that the agent outlives
-# what it reports. The class could also evict a job to make room, which is why nothing is requested.
+# The kubelet protects this class from eviction and from the OOM killer, so the agent survives the
+# failures that it reports. A pod of this class can evict a job to make room, so the pod requests nothing.
 priorityClassName: system-node-critical
-# No CPU limit: the agent keeps its own budget.
+# There is no CPU limit, because the agent keeps to its own budget (config.scan.cpu_percent).
 resources:
   requests:
     cpu: 0
     memory: 0
   limits:
+    # The agent's peak memory in the benchmark's flood of files is about 1 GB.
     memory: 1536Mi
 
 nodeSelector:
@@ -64,7 +65,7 @@ updateStrategy:
 podLabels: {}
 podAnnotations: {}
 
-# The next two need the Prometheus Operator. `labels` are what its selectors ask for.
+# podMonitor and prometheusRule need the Prometheus Operator. Set `labels` to match its selectors.
 podMonitor:
   enabled: false
   labels: {}
@@ -75,7 +76,7 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-  # Where you publish docs/runbooks.md. Empty leaves links to the packaged file.
+  # Where you publish docs/runbooks.md. Empty means that alerts link to the file that the packages install.
   runbookUrl: ""
 
 # One ConfigMap for each dashboard, for Grafana's sidecar to load.

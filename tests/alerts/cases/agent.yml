@@ -20,11 +20,11 @@ tests:
             exp_annotations:
               summary: An agent cannot be scraped.
               description: >-
-                The agent on gpu-1 has not answered for five minutes. No limit there is watched.
+                The agent on gpu-1 has not answered for five minutes. The node's limits are not monitored.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentdown
       - {eval_time: 20m, alertname: ShmwardenAgentsMissing, exp_alerts: []}
 
-  - name: no job has the name
+  - name: no scrape job has shmwarden in its name
     interval: 1m
     input_series:
       - series: 'up{job="node",instance="gpu-1"}'
@@ -36,7 +36,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: operator}
             exp_annotations:
-              summary: Prometheus knows of no agent.
+              summary: Prometheus has no agent to scrape.
               description: >-
                 No scrape job with "shmwarden" in its name has a target, so an agent that is down goes unnoticed.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentsmissing
@@ -86,12 +86,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, reason: denied_processes}
             exp_annotations:
-              summary: Part of a node is out of the agent's sight.
+              summary: An agent cannot read part of its node.
               description: >-
-                The agent on gpu-1 has a blind spot: denied_processes (12). `shmwarden doctor` on the node says what helps.
+                The agent on gpu-1 has a blind spot: denied_processes (12). `shmwarden doctor` on the node shows the fix.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentpartlyblind
 
-  - name: errors that go on, but not a single one
+  - name: repeated errors, but not a single error
     interval: 1m
     input_series:
       - series: 'shmwarden_errors_total{job="shmwarden",instance="gpu-1",source="state"}'
@@ -107,10 +107,10 @@ tests:
             exp_annotations:
               summary: A part of an agent keeps failing.
               description: >-
-                The agent on gpu-1 has had errors in "state" for half an hour. Its log has them.
+                The agent on gpu-1 has had errors in "state" for half an hour. The agent's log has the errors.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagenterrors
 
-  - name: a rejected config, until it is mended
+  - name: a rejected config, until it is fixed
     interval: 1m
     input_series:
       - series: 'shmwarden_config_last_reload_successful{job="shmwarden",instance="gpu-1"}'
@@ -124,11 +124,11 @@ tests:
             exp_annotations:
               summary: An agent refused its new config.
               description: >-
-                The agent on gpu-1 still runs with its previous config, and would not start again. `shmwarden check-config` on the node names the mistake.
+                The agent on gpu-1 still runs with its previous config, and would fail to restart. `shmwarden check-config` on the node shows the error.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenconfigrejected
       - {eval_time: 12m, alertname: ShmwardenConfigRejected, exp_alerts: []}
 
-  - name: half a rotation, but not one that is finished a minute later
+  - name: a certificate without its key, but not if the key follows a minute later
     interval: 1m
     input_series:
       - series: 'shmwarden_web_config_last_reload_successful{job="shmwarden",instance="gpu-1"}'
@@ -143,10 +143,10 @@ tests:
           - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
             exp_annotations:
               summary: An agent refused its new certificate or web config.
-              description: The agent on gpu-1 still uses its previous certificate and passwords. Its log says why.
+              description: The agent on gpu-1 still uses its previous certificate and passwords. The agent's log has the error.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenwebconfigrejected
 
-  - name: a forgotten certificate, but not a long one or a short one that is renewed
+  - name: an expiring certificate, but not a long-lived one or a short-lived one that is renewed
     interval: 5m
     input_series:
       - series: 'shmwarden_web_certificate_expiry_timestamp_seconds{job="shmwarden",instance="gpu-1"}'
@@ -162,8 +162,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
             exp_annotations:
-              summary: An agent's TLS certificate ends within a week.
-              description: The certificate of the agent on gpu-1 ends in 3d 23h 0m 0s. Scrapes fail from then on.
+              summary: An agent's TLS certificate expires within a week.
+              description: The certificate of the agent on gpu-1 expires in 3d 23h 0m 0s. Scrapes will then fail.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardencertificateexpiring
 
   - name: a crash loop, but not an upgrade
@@ -181,5 +181,5 @@ tests:
           - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
             exp_annotations:
               summary: An agent keeps restarting.
-              description: The agent on gpu-1 restarted 4 times in half an hour. Its forecasts begin anew each time.
+              description: The agent on gpu-1 restarted 4 times in half an hour. Each restart resets the forecasts.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentrestarting

@@ -24,7 +24,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, mount: "/dev/shm"}
             exp_annotations:
-              summary: Segments that no job can need take up a large part of a mount.
+              summary: Orphaned segments use a large part of a mount.
               description: >-
                 Mount /dev/shm on gpu-1 holds 8 orphans of 8MiB. The largest share was left by torch in workload slurm-81234, user ada.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanspilingup
@@ -46,7 +46,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, mount: "/dev/shm"}
             exp_annotations:
-              summary: Segments that no job can need take up a large part of a mount.
+              summary: Orphaned segments use a large part of a mount.
               description: >-
                 Mount /dev/shm on gpu-1 holds 10 orphans of 5GiB. The largest share was left by nccl.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanspilingup
@@ -68,7 +68,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, mount: "/dev/shm"}
             exp_annotations:
-              summary: Segments that no job can need take up a large part of a mount.
+              summary: Orphaned segments use a large part of a mount.
               description: >-
                 Mount /dev/shm on gpu-1 holds 200 orphans of 800kiB. The largest share was left by nccl.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanspilingup
@@ -87,7 +87,7 @@ tests:
     alert_rule_test:
       - {eval_time: 40m, alertname: ShmwardenOrphansPilingUp, exp_alerts: []}
 
-  - name: a mount without limits has no tenth
+  - name: a mount without limits is quiet
     interval: 1m
     input_series:
       - series: 'shmwarden_mount_size_bytes{job="shmwarden",instance="gpu-1",mount="/dev/shm"}'

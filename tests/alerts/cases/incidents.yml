@@ -18,26 +18,26 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: memory_limit, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
-              summary: A workload reached a limit or was killed for memory.
+              summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload slurm-81234 on gpu-1 had a process killed at its memory limit at 1970-01-01 00:00:50 UTC: python (pid 4312). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: map_count, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
-              summary: A workload reached a limit or was killed for memory.
+              summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload slurm-81234 on gpu-1 ran out of mappings at 1970-01-01 00:00:50 UTC: python (pid 4312). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: address_space, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
-              summary: A workload reached a limit or was killed for memory.
+              summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload slurm-81234 on gpu-1 reached a limit (address_space) at 1970-01-01 00:00:50 UTC: python (pid 4312). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
       - {eval_time: 1m, alertname: ShmwardenNodeIncident, exp_alerts: []}
       - {eval_time: 11m, alertname: ShmwardenWorkloadIncident, exp_alerts: []}
 
-  - name: a node's OOM reaches both, and names the largest workload even if it has ended
+  - name: a node's OOM kill alerts the operator and the owner, and names the largest workload even if it has ended
     interval: 1m
     input_series:
       - series: 'shmwarden_incident_timestamp_seconds{job="shmwarden",instance="gpu-1",cause="node_memory",pid="4312",command="python",workload="slurm-81234",workload_kind="slurm",hpc_job="81234",user="ada"}'
@@ -61,7 +61,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: node_memory, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
-              summary: A workload reached a limit or was killed for memory.
+              summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload slurm-81234 on gpu-1 had a process killed when the node ran out of memory at 1970-01-01 00:00:50 UTC: python (pid 4312). The largest workload was vision/train-7, with 2GiB. `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
@@ -93,18 +93,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: shm_full, mount: "/dev/shm", pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
-              summary: A workload reached a limit or was killed for memory.
+              summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload slurm-81234 on gpu-1 ran out of space in mount /dev/shm at 1970-01-01 00:00:50 UTC: python (pid 4312). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: shm_inodes, mount: "vision/train-7:/dev/shm", workload: vision/train-7, workload_kind: pod, namespace: vision, pod: train-7}
             exp_annotations:
-              summary: A workload reached a limit or was killed for memory.
+              summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload vision/train-7 on gpu-1 ran out of inodes in mount vision/train-7:/dev/shm at 1970-01-01 00:00:50 UTC. `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
 
-  - name: an incident of the node without a workload is the operator's alone
+  - name: an incident of the node without a workload alerts only the operator
     interval: 1m
     input_series:
       - series: 'shmwarden_incident_timestamp_seconds{job="shmwarden",instance="gpu-1",cause="system_fd_limit"}'
@@ -135,7 +135,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: memory_limit}
             exp_annotations:
-              summary: A workload reached a limit or was killed for memory.
+              summary: A workload reached a limit or had an OOM kill.
               description: >-
                 A workload on gpu-1 had a process killed at its memory limit at 1970-01-01 00:00:50 UTC. `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident

@@ -26,7 +26,7 @@ tests:
       - {eval_time: 1m45s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
       - {eval_time: 1m45s, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
 
-  - name: node memory is an OOM, and only that
+  - name: node memory raises only the OOM alert
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
@@ -75,10 +75,10 @@ tests:
             exp_annotations:
               summary: A limit that all jobs on the node share will be reached within minutes.
               description: >-
-                Node gpu-1 has used 60% of its file descriptors and runs out in about 1m 30s. No process stands out: run `shmwarden status` on the node.
+                Node gpu-1 has used 60% of its file descriptors and runs out in about 1m 30s. No culprit was identified. Run `shmwarden status` on the node.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
 
-  - name: loading a model into a mostly empty node is no emergency
+  - name: loading a model into a mostly empty node is quiet
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'

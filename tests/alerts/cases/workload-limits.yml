@@ -132,7 +132,7 @@ tests:
             exp_annotations:
               summary: A workload has used over 90% of one of its limits.
               description: >-
-                Workload vision/train-7 on gpu-1 has used 95% of its mappings. No process stands out: run `shmwarden status` on the node.
+                Workload vision/train-7 on gpu-1 has used 95% of its mappings. No culprit was identified. Run `shmwarden status` on the node.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: mappings, scope: workload, workload: vision/train-7, workload_kind: pod, namespace: vision, pod: train-7, container: main}
             exp_annotations:
@@ -160,7 +160,7 @@ tests:
                 Workload a"} or b\{{.}}<i> on gpu-1 has used 95% of its file descriptors. Culprit: {{ query 1 }} (pid 9).
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached
 
-  - name: a DataLoader that swings without a forecast is quiet
+  - name: a DataLoader whose usage oscillates without a forecast is quiet
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="vision/train-7:/dev/shm",workload="vision/train-7",workload_kind="pod",namespace="vision",pod="train-7"}'
@@ -216,5 +216,5 @@ tests:
             exp_annotations:
               summary: A workload has used over 90% of one of its limits.
               description: >-
-                Workload web on gpu-1 has used 95% of its file descriptors. No process stands out: run `shmwarden status` on the node.
+                Workload web on gpu-1 has used 95% of its file descriptors. No culprit was identified. Run `shmwarden status` on the node.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached

@@ -14,12 +14,12 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
-{{/* Helm reads every number as a float, and the agent refuses 20.0 where it counts things. */}}
+{{/* Helm reads every number as a float, and the agent refuses 20.0 for an integer setting. */}}
 {{- define "shmwarden.config" -}}
 {{- regexReplaceAll "(?m)( = -?[0-9]+)\\.0$" (toToml .Values.config) "${1}" -}}
 {{- end -}}
 
-{{/* Takes (list . PATH). The kubelet has no credentials, so behind a web config it can only connect. */}}
+{{/* Argument: (list . PATH). The kubelet has no credentials, so with a web config the probe only opens a connection. */}}
 {{- define "shmwarden.probe" -}}
 {{- if (first .).Values.webConfigSecret -}}
 tcpSocket: {port: metrics}
@@ -29,7 +29,7 @@ httpGet: {port: metrics, path: {{ last . }}}
 timeoutSeconds: 10
 {{- end -}}
 
-{{/* Takes a path on the node, or nothing. */}}
+{{/* Argument: a path on the node, or "" for a folder inside the pod. */}}
 {{- define "shmwarden.folder" -}}
 {{- if . -}}
 hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}

@@ -23,7 +23,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
     spec:
-      # To see every holder. Mounts, cgroups and pod names are reached through /proc too.
+      # The agent must see every process. It also reaches mounts, cgroups and pod names through /proc.
       hostPID: true
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -54,12 +54,12 @@ spec:
           resources: {{ toJson .Values.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
-            # Kubernetes passes capabilities on to root only.
+            # Kubernetes grants added capabilities only to root.
             runAsUser: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-            # The default AppArmor and SELinux profiles bar looking into any other process.
+            # The default AppArmor and SELinux profiles forbid reading other processes.
             {{- if semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version }}
             appArmorProfile: {type: Unconfined}
             {{- end }}
@@ -69,15 +69,15 @@ spec:
               add:
                 - SYS_PTRACE # read other processes' mappings; reach mounts through /proc/PID/root
                 - DAC_READ_SEARCH # list descriptors and private folders
-                - LEASE # ask the kernel whether anybody has a file open
+                - LEASE # ask the kernel whether any process has a file open
                 {{- if .Values.sysAdmin }}
                 - SYS_ADMIN # enter IPC namespaces; includes CHECKPOINT_RESTORE, BPF and PERFMON
                 - IPC_OWNER # check another user's System V segment before a removal
                 {{- else }}
-                - CHECKPOINT_RESTORE # the size of a mapped, unlinked segment
+                - CHECKPOINT_RESTORE # read the size of a mapped, unlinked segment
                 {{- if .Values.bpf }}
                 - BPF # load the BPF probe
-                - PERFMON # let it read kernel structures
+                - PERFMON # let the BPF probe read kernel structures
                 {{- end }}
                 {{- end }}
                 {{- if eq (dig "gc" "mode" "" .Values.config) "enforce" }}

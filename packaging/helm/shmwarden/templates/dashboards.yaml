@@ -11,7 +11,7 @@ metadata:
     {{- merge (include "shmwarden.labels" $ | fromYaml) $.Values.dashboards.labels | toYaml | nindent 4 }}
   annotations: {{ toJson $.Values.dashboards.annotations }}
 data:
-  # Grafana's sidecar puts every chart's dashboards in one folder, so the name has to be ours alone.
+  # Grafana's sidecar puts every chart's dashboards in one folder, so the file name must be unique.
   shmwarden-{{ $dashboard }}.json: |
     {{- $.Files.Get $path | trim | nindent 4 }}
 {{- end }}

@@ -13,7 +13,7 @@ spec:
     matchLabels:
       {{- include "shmwarden.selector" . | nindent 6 }}
   policyTypes: [Ingress]
-  # The kubelet's probes need no rule: Kubernetes always admits a pod's own node.
+  # The kubelet's probes need no rule: Kubernetes always allows connections from a pod's own node.
   ingress:
     - ports:
         - {protocol: TCP, port: {{ .Values.port }}}

@@ -15,7 +15,7 @@ spec:
     - port: metrics
       honorLabels: true
       relabelings:
-        # These three name the workload. The agent's own would land on every series that has none.
+        # These labels name the workload. Without this rule, a series that has no workload would name the agent's pod.
         - action: labeldrop
           regex: namespace|pod|container
         # A node's series stay the same when its pod is replaced.

@@ -1,4 +1,4 @@
-//! The rules of Grafana's dashboard-linter, and what else can be checked from the JSON alone.
+//! Checks the dashboards' JSON: the rules of Grafana's dashboard-linter, the layout and the links.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -10,7 +10,7 @@ use crate::dashboard::{Dashboard, fill_variables, selectors};
 use crate::support::tools;
 use crate::{assert_passes, list, rules, text, yaml};
 
-/// The units in use. Add one only after finding its id in Grafana's list.
+/// The units in use. Add a unit only after finding its id in Grafana's list.
 const UNITS: &str = "binBps bytes dateTimeFromNow locale none opm percent percentunit s short string";
 
 fn datasource() -> Value {
@@ -51,8 +51,8 @@ fn dashboards_need_no_edit_on_import() {
                 &used[0]
             );
         }
-        for user in dashboard.panels().chain(dashboard.annotations()) {
-            assert_eq!(user["datasource"], datasource(), "{user}");
+        for element in dashboard.panels().chain(dashboard.annotations()) {
+            assert_eq!(element["datasource"], datasource(), "{element}");
         }
     }
 }
@@ -140,7 +140,7 @@ fn tables_sort_and_style_columns_that_they_have() {
             for column in styled.chain([&table["options"]["sortBy"][0]["displayName"]]) {
                 assert!(names.values().any(|name| name == column), "{} has no column {column}", table["title"]);
             }
-            // Grafana adds the query's id to the column's name only when there are several.
+            // Grafana adds the query's id to the column's name only when the table has several queries.
             let targets = list(&table["targets"]);
             for target in targets {
                 let column =
@@ -167,8 +167,9 @@ fn the_fleet_reads_no_series_that_multiplies_with_workloads() {
     let recorded = rules::rules("config/recording.yml");
     for query in Dashboard::named("fleet").queries() {
         for (metric, _) in selectors(query.expr) {
-            let few = ["up", "shmwarden_incident_timestamp_seconds", "DCGM_FI_DEV_GPU_UTIL"].contains(&metric.as_str());
-            assert!(few || recorded.iter().any(|rule| rule["record"] == metric), "{metric} in {}", query.title);
+            let is_bounded =
+                ["up", "shmwarden_incident_timestamp_seconds", "DCGM_FI_DEV_GPU_UTIL"].contains(&metric.as_str());
+            assert!(is_bounded || recorded.iter().any(|rule| rule["record"] == metric), "{metric} in {}", query.title);
         }
     }
 }

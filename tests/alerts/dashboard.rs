@@ -1,4 +1,4 @@
-//! Reading the shipped dashboards.
+//! Reads the dashboards in `dashboards/`.
 
 use regex::Regex;
 use serde_json::Value;
@@ -29,7 +29,7 @@ impl Dashboard {
         Self { name: name.to_owned(), json: serde_json::from_str(&read(format!("dashboards/{name}.json"))).unwrap() }
     }
 
-    /// Without the rows.
+    /// The panels, without the row headings.
     pub fn panels(&self) -> impl Iterator<Item = &Value> {
         list(&self.json["panels"]).iter().filter(|panel| panel["type"] != "row")
     }

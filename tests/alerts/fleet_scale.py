@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""The CPU time of the fleet dashboard and the rules in a real Prometheus, over 500 made-up nodes of 40 workloads.
+"""Measures Prometheus's CPU time for the fleet dashboard and the rules, over 500 simulated nodes of 40 workloads.
 
 Run it by hand from the repository's root. It takes a few minutes, and runs no agent.
 """
@@ -18,14 +18,14 @@ import urllib.parse
 import urllib.request
 
 NODES, WORKLOADS, HISTORY_SECONDS = 500, 40, 3 * 3600
-# The least interval of the fleet's graphs.
+# The minimum interval of the fleet's graphs.
 GRAPH_STEP = "1m"
 RESOURCES = ["shm_bytes", "open_fds", "mappings", "cgroup_memory", "shm_inodes", "node_memory", "system_fds"]
 VERDICTS = ["in_use", "waiting", "orphan", "unmanaged"]
 
 
 def node_metrics() -> bytes:
-    """The series that the rules read. Two workloads are over half of a limit, and one of those leaks."""
+    """The series that the rules read. Two workloads are over half of a limit, and one of the two leaks."""
     lines = ['gc_freed_bytes_total{producer="torch"} 5', 'incidents_total{cause="shm_full"} 0']
     lines += ['blind_spots{reason="cgroups"} 0', 'orphan_bytes{mount="0",producer="torch"} 4096']
     for number in range(WORKLOADS):
@@ -56,7 +56,7 @@ class Node(http.server.BaseHTTPRequestHandler):
 
 
 def backfill(folder: pathlib.Path) -> None:
-    """The past of the recorded series that the graphs read."""
+    """Writes the history of the recorded series that the graphs read."""
     series = [
         ("instance_resource:shmwarden_limit_peak_usage_ratio:max", f',resource="{name}"', 15) for name in RESOURCES
     ]
@@ -97,7 +97,7 @@ def prometheus(folder: pathlib.Path, config: dict):
             process.terminate()
 
 
-def ask(api: str, expr: str, at: float, instant: bool = True) -> list:
+def query(api: str, expr: str, at: float, instant: bool = True) -> list:
     parameters = {"query": expr, "time": at, "start": at - HISTORY_SECONDS, "end": at, "step": GRAPH_STEP}
     url = f"{api}/{'query' if instant else 'query_range'}?{urllib.parse.urlencode(parameters)}"
     return json.load(urllib.request.urlopen(url))["data"]["result"]
@@ -113,18 +113,18 @@ def scrape_fleet(folder: pathlib.Path) -> float:
         "scrape_configs": [{"job_name": "shmwarden", "scrape_interval": "15s", "static_configs": targets}],
     }
     with prometheus(folder, config) as (api, cpu_seconds):
-        while not ask(api, f"count(instance:shmwarden_blind_spots:sum) == {NODES}", time.time()):
+        while not query(api, f"count(instance:shmwarden_blind_spots:sum) == {NODES}", time.time()):
             time.sleep(5)
         before = cpu_seconds()
         time.sleep(60)
         share, now = (cpu_seconds() - before) / 60, time.time()
-        series = ask(api, "sum(scrape_samples_scraped)", now)[0]["value"][1]
+        series = query(api, "sum(scrape_samples_scraped)", now)[0]["value"][1]
         print(f"{share:.0%} of a core to scrape {series} series and run all rules")
     return now
 
 
 def query_dashboard(folder: pathlib.Path, at: float) -> None:
-    """Nothing is scraped now, so all CPU time is the queries'."""
+    """Nothing is scraped now, so the queries cause all of the CPU time."""
     total = 0.0
     with prometheus(folder, {}) as (api, cpu_seconds):
         for panel in json.loads(pathlib.Path("dashboards/fleet.json").read_text())["panels"]:
@@ -133,7 +133,7 @@ def query_dashboard(folder: pathlib.Path, at: float) -> None:
                 costs = []
                 for _ in range(5):
                     before = cpu_seconds()
-                    rows = ask(api, expr, at, target.get("instant", False))
+                    rows = query(api, expr, at, target.get("instant", False))
                     costs.append(cpu_seconds() - before)
                 total += statistics.median(costs)
                 print(f"{statistics.median(costs):6.3f} s {len(rows):5} series  {panel['title']} ({target['refId']})")

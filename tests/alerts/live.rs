@@ -1,4 +1,4 @@
-//! The dashboards and rules against a real Prometheus that scrapes the agent. It takes the guest,
+//! Checks the dashboards and rules against a real Prometheus that scrapes the agent. This needs a guest,
 //! since pods, batch jobs and OOM kills need cgroups.
 
 use std::collections::BTreeSet;
@@ -10,7 +10,7 @@ use crate::dashboard::{Dashboard, Query, fill_variables, selectors};
 use crate::guest::Guest;
 use crate::{list, read, text};
 
-/// As Grafana writes one choice of a multi-valued variable into a regular expression.
+/// The agent's address, escaped as Grafana escapes a value of a multi-valued variable.
 const INSTANCE: &str = r"127\\.0\\.0\\.1:10746";
 
 /// The series that a variable takes its choices from, and the label.
@@ -20,17 +20,18 @@ fn source_of(variable: &Value) -> Option<(String, &str)> {
     Some((fill_variables(series, INSTANCE), label))
 }
 
-/// A query for each metric that the rules read, so that a renamed one cannot silence an alert.
+/// A query for each metric that the rules read, so that renaming a metric cannot silence an alert.
 fn metrics_of_rules() -> BTreeSet<String> {
     let rules = read("config/alerts.yml") + &read("config/recording.yml");
     let metrics = selectors(&rules).into_iter().map(|(metric, _)| metric);
-    // That one needs TLS, and tests/http checks it.
+    // The certificate's metric needs TLS, so tests/http checks that metric.
     metrics.filter(|metric| !metric.contains("certificate_expiry")).map(|metric| format!("count({metric})")).collect()
 }
 
-struct Seen(Value);
+/// The output of `live_node.py`: Prometheus's result for each query, and the state of its rules.
+struct QueryResults(Value);
 
-impl Seen {
+impl QueryResults {
     #[track_caller]
     fn series(&self, expr: &str) -> &[Value] {
         let series = list(&self.0["answers"][fill_variables(expr, INSTANCE)]);
@@ -59,7 +60,7 @@ impl Seen {
         }
     }
 
-    fn assert_first_row_names_who_dies(&self, dashboard: &Dashboard) {
+    fn assert_first_row_names_the_workloads_at_risk(&self, dashboard: &Dashboard) {
         let risks = self.rows(dashboard, "Limits at risk, soonest first");
         let leak = risks.iter().position(|row| row["workload"] == "slurm-81234" && row["resource"] == "cgroup_memory");
         let plateau = risks.iter().position(|row| row["workload"] == "vision/train-7" && row["resource"] == "open_fds");
@@ -98,7 +99,7 @@ impl Seen {
 
 #[test]
 #[ignore = "needs the guest"]
-fn every_query_has_data_from_a_troubled_guest() {
+fn every_query_has_data_from_a_guest_with_failing_jobs() {
     let dashboards = Dashboard::all();
     let variables: Vec<_> = dashboards.iter().flat_map(Dashboard::variables).filter_map(source_of).collect();
     let mut queries = metrics_of_rules();
@@ -111,16 +112,16 @@ fn every_query_has_data_from_a_troubled_guest() {
         .copy("config", "/guest/config")
         .copy(file.path(), "/guest/queries.json")
         .option("--timeout", "1800");
-    let seen = Seen(serde_json::from_str(&guest.run("tests/alerts/live_node.py")).unwrap());
+    let results = QueryResults(serde_json::from_str(&guest.run("tests/alerts/live_node.py")).unwrap());
 
-    let empty: Vec<_> = queries.iter().filter(|&query| list(&seen.0["answers"][query]).is_empty()).collect();
+    let empty: Vec<_> = queries.iter().filter(|&query| list(&results.0["answers"][query]).is_empty()).collect();
     assert!(empty.is_empty(), "no data for {empty:#?}");
     for (series, label) in &variables {
-        assert!(seen.series(series)[0]["metric"][label].is_string(), "{series} has no {label}");
+        assert!(results.series(series)[0]["metric"][label].is_string(), "{series} has no {label}");
     }
     for dashboard in &dashboards {
-        seen.assert_legends_are_filled(dashboard);
-        seen.assert_first_row_names_who_dies(dashboard);
+        results.assert_legends_are_filled(dashboard);
+        results.assert_first_row_names_the_workloads_at_risk(dashboard);
     }
-    seen.assert_alerts_name_their_culprits();
+    results.assert_alerts_name_their_culprits();
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Runs in the guest: puts a node in trouble, and prints what Prometheus answers to /guest/queries.json."""
+"""Runs in the guest. Starts failing jobs, and prints Prometheus's result for each query in /guest/queries.json."""
 
 import json
 import os
@@ -20,7 +20,7 @@ file = os.memfd_create("leak")
 os.write(file, bytes(30 << 20))
 start = time.monotonic()
 while True:
-    # By the clock, so that a slow guest does not change the rate.
+    # The size follows the clock, so that a slow guest does not change the rate.
     os.posix_fallocate(file, 0, (30 << 20) + int((time.monotonic() - start) * 200_000))
     time.sleep(0.5)
 """
@@ -32,7 +32,7 @@ os.write(files[0], bytes(1 << 20))
 time.sleep(3600)
 """
 
-# There is no GPU. These have the labels that dcgm-exporter's source gives, old and new.
+# There is no GPU. These series have the labels of old and new versions of dcgm-exporter's source.
 DCGM = """\
 DCGM_FI_DEV_GPU_UTIL{gpu="0",modelName="H100",Hostname="gpu-1",hpc_job="81234"} 97
 DCGM_FI_DEV_GPU_UTIL{gpu="1",modelName="H100",hostname="gpu-1",namespace="vision",pod="train-7",container="main"} 88
@@ -61,7 +61,7 @@ def start_in(cgroup, memory_limit, *command):
     return subprocess.Popen(["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', folder, *command])
 
 
-def ask(path, **parameters):
+def call_api(path, **parameters):
     try:
         with urllib.request.urlopen(
             f"http://127.0.0.1:9090/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
@@ -76,11 +76,11 @@ def ask(path, **parameters):
 
 
 def query(expr):
-    return ask("query", query=expr)["result"]
+    return call_api("query", query=expr)["result"]
 
 
 def wait_for(expr):
-    """The result, which is empty only if it still is at the deadline."""
+    """Polls until the query has a result. Returns an empty result at the deadline."""
     while not (result := query(expr)) and time.monotonic() < DEADLINE:
         time.sleep(2)
     return result
@@ -113,8 +113,8 @@ wait_for('ALERTS{alertname="ShmwardenWorkloadIncident"}')
 wait_for('ALERTS{hpc_job="81234"}')
 wait_for('ALERTS{pod="train-7"}')
 
-print(f"the trouble showed after {time.monotonic() - START:.0f} s", file=sys.stderr)
-groups = ask("rules")["groups"]
+print(f"the alerts appeared after {time.monotonic() - START:.0f} s", file=sys.stderr)
+groups = call_api("rules")["groups"]
 
 # The slower rule groups may not have run yet.
 DEADLINE = time.monotonic() + 120

@@ -1,4 +1,4 @@
-//! The rules in `config/` and the dashboards, checked with Prometheus's and Grafana's own tools.
+//! Checks the rules in `config/` and the dashboards with Prometheus's and Grafana's own tools.
 
 #[path = "../support/guest.rs"]
 mod guest;
@@ -28,17 +28,17 @@ fn yaml(path: impl AsRef<Path>) -> Value {
     serde_yaml_ng::from_str(&read(path)).unwrap()
 }
 
-/// The entries of a list that may be left out.
+/// The entries of a JSON array, or no entries if the array is missing.
 fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// A text that may be left out.
+/// A JSON string, or "" if the string is missing.
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// Runs a checker, and shows what it printed if it objects.
+/// Runs the command. If the command fails, panics with its output.
 #[track_caller]
 fn assert_passes(command: &mut std::process::Command) {
     let output = command.output().unwrap();

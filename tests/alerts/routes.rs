@@ -1,3 +1,5 @@
+//! Checks the routes and the inhibit rule of `config/alertmanager.yml`.
+
 use std::collections::BTreeSet;
 use std::process::Command;
 
@@ -9,7 +11,7 @@ use crate::{list, repository, rules, text};
 
 const ALERTMANAGER: &str = "127.0.0.1:9093";
 
-/// The labels of a shipped alert, as `amtool` takes them.
+/// The labels of an alert in `config/alerts.yml`, followed by `more`, as arguments for `amtool`.
 fn labels_of(name: &str, more: &str) -> Vec<String> {
     let alert = rules::alerts().into_iter().find(|alert| alert["alert"] == name).unwrap();
     let labels = alert["labels"].as_object().unwrap().iter().map(|(label, value)| format!("{label}={}", text(value)));
@@ -17,7 +19,7 @@ fn labels_of(name: &str, more: &str) -> Vec<String> {
 }
 
 #[test]
-fn threats_to_the_node_page_and_threats_to_a_job_reach_its_owner() {
+fn node_alerts_page_the_operator_and_workload_alerts_go_to_the_owner() {
     let Some(amtool) = tools::program("amtool") else { return };
     let receiver = |name: &str, more: &str| {
         let mut command = Command::new(&amtool);

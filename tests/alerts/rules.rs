@@ -1,3 +1,5 @@
+//! Checks `config/alerts.yml` with promtool, and checks that each alert has test cases and a runbook.
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
@@ -42,7 +44,7 @@ fn every_alert_has_a_case_that_fires_and_one_that_stays_quiet() {
         checks.map(|check| (text(&check["alertname"]), list(&check["exp_alerts"]).is_empty())).collect();
     let alerts = alerts();
     let wanted = alerts.iter().flat_map(|alert| [true, false].map(|quiet| (text(&alert["alert"]), quiet))).collect();
-    // Equal, because promtool passes a quiet case whose alert is misspelt.
+    // A subset check is not enough, because promtool passes a quiet case whose alert is misspelt.
     assert_eq!(covered, wanted);
 }
 

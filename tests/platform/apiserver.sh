@@ -1,6 +1,7 @@
 #!/bin/bash
-# The chart, installed by Helm into a real kube-apiserver. It needs no kernel of its own, so it
-# runs in the test sandbox. Takes the folder of packages and that of the operator's types.
+# Install the chart with Helm into a real kube-apiserver. This needs no guest, so it runs in the test sandbox.
+#
+#   tests/platform/apiserver.sh PACKAGES_FOLDER OPERATOR_CRDS_FOLDER
 # shellcheck source=tests/platform/guest/checks.sh
 source tests/platform/guest/checks.sh
 chart=$(echo "$1"/shmwarden-*.tgz)
@@ -37,8 +38,8 @@ admits_pod() {
         kubectl create --dry-run=server --filename -
 }
 
-# admits PEERS: the policy covers the DaemonSet's pods, and opens their port to these peers alone.
-admits() {
+# policy_allows_only PEERS: the NetworkPolicy covers the DaemonSet's pods, and opens their port only to these peers.
+policy_allows_only() {
     kubectl get daemonset,networkpolicy --output json | jq -e --argjson peers "$1" '.items | map(.spec) as [$agent, $policy]
         | $policy == {podSelector: $agent.selector, policyTypes: ["Ingress"], ingress: [{from: $peers,
             ports: [{protocol: "TCP", port: $agent.template.spec.containers[0].ports[0].containerPort}]}]}'
@@ -56,16 +57,16 @@ kubectl wait --for condition=Established --timeout 5m --all customresourcedefini
 check "helm lint passes" helm lint --strict "$chart"
 check "a misspelt value is refused by name" prints podmonitor helm template "$chart" --set podmonitor.enabled=true
 check "the chart installs with its defaults" helm install shmwarden "$chart"
-check "it makes a DaemonSet, its config and its policy, and asks for no API access" \
+check "the chart makes a DaemonSet, its config and its policy, and asks for no API access" \
     same "$(helm get manifest shmwarden | sed -n 's/^kind: //p' | sort | xargs)" "ConfigMap DaemonSet NetworkPolicy"
-check "only its own namespace may connect" admits '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]'
-check "its notes say how to admit another" prints scraperNamespace helm get notes shmwarden
+check "only the release's namespace may connect" policy_allows_only '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]'
+check "the notes say how to allow another namespace" prints scraperNamespace helm get notes shmwarden
 check "the policy can be left out" not prints 'kind: NetworkPolicy' helm template "$chart" --set networkPolicy.enabled=false
-check "values without that key still get it" prints 'kind: NetworkPolicy' helm template "$chart" --set networkPolicy=null
+check "values without networkPolicy still get the policy" prints 'kind: NetworkPolicy' helm template "$chart" --set networkPolicy=null
 kubectl label namespace monitoring pod-security.kubernetes.io/enforce=baseline >/dev/null
-eventually "Pod Security's baseline level refuses its pod" prints 'violates PodSecurity' admits_pod
+eventually "Pod Security's baseline level refuses the pod" prints 'violates PodSecurity' admits_pod
 kubectl label --overwrite namespace monitoring pod-security.kubernetes.io/enforce=privileged >/dev/null
-eventually "the level that its notes ask for admits it" admits_pod
+eventually "the level that the notes ask for admits the pod" admits_pod
 
 cat >everything.yaml <<END
 config: {gc: {mode: enforce, min_age: 5m}, scan: {max_files_per_user: 2000000}}
@@ -79,20 +80,20 @@ podMonitor: {enabled: true, labels: {release: prometheus}, endpoint: {scheme: ht
 prometheusRule: {enabled: true, runbookUrl: "https://wiki.example.org/shm"}
 dashboards: {enabled: true}
 END
-check "it upgrades with every option on" helm upgrade shmwarden "$chart" --values everything.yaml
+check "the chart upgrades with every option on" helm upgrade shmwarden "$chart" --values everything.yaml
 check "the policy follows the values" \
-    admits '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "metrics"}}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}]'
+    policy_allows_only '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "metrics"}}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}]'
 helm get manifest shmwarden >manifest.yaml
 check "no object has an unknown field" kubectl replace --dry-run=server --validate=strict --filename manifest.yaml
 
 kubectl get configmap shmwarden --output json | jq -r '.data["config.toml"]' >config.toml
-check "the agent takes the stored config" bin/shmwarden check-config --config config.toml
+check "the agent accepts the stored config" bin/shmwarden check-config --config config.toml
 kubectl get prometheusrule shmwarden --output json | jq .spec >rules.json
-check "promtool takes the stored rules" promtool check rules rules.json
-check "they are the package's rules" \
+check "promtool accepts the stored rules" promtool check rules rules.json
+check "the stored rules are the package's" \
     same "$(rule_names rules.json)" "$(rule_names share/shmwarden/prometheus/{alerts,recording}.yml)"
-check "with links to the given runbook" grep -q '"https://wiki.example.org/shm#' rules.json
+check "the stored rules link to the given runbook" grep -q '"https://wiki.example.org/shm#' rules.json
 check "the stored dashboards are the package's" same \
     "$(kubectl get configmaps --selector grafana_dashboard=1 --output json | jq -c '.items[].data[] | fromjson' | sort | sha256sum)" \
     "$(jq -c . share/shmwarden/dashboards/*.json | sort | sha256sum)"
-check "it uninstalls" helm uninstall shmwarden
+check "the chart uninstalls" helm uninstall shmwarden

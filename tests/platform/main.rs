@@ -1,4 +1,6 @@
-//! What CI covers of packaging: the manual, and the .deb under systemd. `suite` covers the rest.
+//! Checks the man pages, the shell completions, and the .deb under systemd.
+//!
+//! CI runs these tests. `tests/platform/suite` checks the other packages and platforms.
 
 #[path = "../support/guest.rs"]
 mod guest;

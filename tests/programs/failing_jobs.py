@@ -1,7 +1,7 @@
 """PyTorch jobs that run out of something, written as people write them: failing_jobs.py NAME [ARGUMENT].
 
-A fix that shmwarden printed goes in fix.py in the working folder. It is run as it stands, and the
-job uses whatever it defines in the place that its comment says.
+To try a fix that shmwarden printed, put the fix in fix.py in the working folder. The job runs that
+file unchanged, and calls the file's functions where the fix's comments say to call them.
 """
 
 import os
@@ -69,7 +69,7 @@ def share_tensors(count):
 
 
 def leak_names(count):
-    """Dies as a cgroup kill does, together with the manager that would have cleaned up."""
+    """Exits and kills the torch_shm_manager that would have cleaned up, as a cgroup kill does."""
     torch.multiprocessing.set_sharing_strategy("file_system")
     tensors = [torch.ones(4).share_memory_() for _ in range(int(count))]
     os.system("pkill -KILL -x torch_shm_manag")

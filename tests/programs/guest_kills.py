@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""In the guest, on cgroup v1 or v2: quick OOM kills, each under another arrangement of limits.
+"""Runs in the guest, on cgroup v1 or v2. Causes quick OOM kills, each under a different arrangement of limits.
 
 A second agent reads only /proc, to show what is recorded without the kernel's hooks.
 """
@@ -13,15 +13,15 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, "/guest/programs")
-from stack import AGENT, eventually, fetch
+from monitoring_stack import AGENT, eventually, fetch
 
 MIB = 1 << 20
 V1 = os.path.isdir("/sys/fs/cgroup/memory")
 ROOT = Path("/sys/fs/cgroup/memory" if V1 else "/sys/fs/cgroup")
 PROCFS_AGENT = {"STATE_DIRECTORY": "/var/tmp/state", "RUNTIME_DIRECTORY": "/var/tmp/run"}
 
-# Takes as many MiB as each line of input says.
-HOG = """
+# For each line of input, allocates that many MiB.
+ALLOCATE_ON_REQUEST = """
 import os, sys, time
 kept, fd = [], os.memfd_create("kept")
 print(os.getpid(), flush=True)
@@ -31,11 +31,11 @@ for line in sys.stdin:
         time.sleep(0.3)
     print(flush=True)
 """
-GREEDY = "import time; time.sleep(6); kept = [bytearray(b'x') * (1 << 20) for _ in range(500)]"
+ALLOCATE_AT_ONCE = "import time; time.sleep(6); kept = [bytearray(b'x') * (1 << 20) for _ in range(500)]"
 
 
 def start_agents():
-    # A debug build under emulation is hundreds of times slower, so the default budget would buy no inventory.
+    # A debug build under emulation is hundreds of times slower, so the default budget would allow no inventory.
     os.makedirs("/etc/shmwarden", exist_ok=True)
     Path("/etc/shmwarden/config.toml").write_text("[scan]\ncpu_percent = 15\n")
     subprocess.run(["systemd-run", "--quiet", "--unit=agent", "shmwarden", "serve"], check=True)
@@ -45,7 +45,7 @@ def start_agents():
         eventually("an agent is ready", lambda agent=agent: fetch(f"{agent}/-/ready"))
 
 
-def recorded():
+def recorded_incidents():
     """The incidents of each agent."""
     command = ["shmwarden", "incidents", "--json"]
     outputs = [subprocess.check_output(command, env={**os.environ, **extra}) for extra in ({}, PROCFS_AGENT)]
@@ -53,21 +53,21 @@ def recorded():
 
 
 def wait_for_incident(workload):
-    """Gives up quietly, since the report then shows what was recorded instead."""
+    """Returns on a timeout too, since the report then shows what the agents recorded instead."""
     for _ in range(12):
         time.sleep(4)
-        if all(any(incident["workload"] == workload for incident in found) for found in recorded()):
+        if all(any(incident["workload"] == workload for incident in found) for found in recorded_incidents()):
             return
 
 
-def unit(name, limit, script):
+def start_unit(name, limit, script):
     settings = [f"MemoryMax={limit}", "MemorySwapMax=0", f"StandardOutput=file:/run/{name}.out"]
     options = ["--quiet", "--collect", "--uid=researcher", f"--unit={name}", *(f"--property={s}" for s in settings)]
     subprocess.run(["systemd-run", *options, "python3", "-c", script], check=True)
 
 
 class BatchJob:
-    """A hog one cgroup beneath its job's, beside a shell that outlives it. The paths are LSF's."""
+    """An LSF job. Its task cgroup holds a process that allocates memory, and a shell that survives the OOM kill."""
 
     def __init__(self, number, kind, limit_on, swap=0):
         self.workload = f"lsf-{number}"
@@ -85,16 +85,18 @@ class BatchJob:
             (limited / "memory.swap.max").write_text(str(swap))
             self.swappiness = [Path("/proc/sys/vm/swappiness")]
         script = f'echo $$ > {job}/task/cgroup.procs; choom -n 1000 -- python3 -c "$0" {kind}; echo; read end'
-        self.shell = subprocess.Popen(["sh", "-c", script, HOG], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.shell = subprocess.Popen(
+            ["sh", "-c", script, ALLOCATE_ON_REQUEST], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
         self.pid = int(self.shell.stdout.readline())
 
-    def take(self, mebibytes):
+    def allocate(self, mebibytes):
         self.shell.stdin.write(b"%d\n" % mebibytes)
         self.shell.stdin.flush()
         self.shell.stdout.readline()
 
-    def die(self):
-        self.take(500)
+    def run_out_of_memory(self):
+        self.allocate(500)
         wait_for_incident(self.workload)
         self.shell.communicate()
 
@@ -104,24 +106,24 @@ class BatchJob:
         return float(re.search(series, fetch(f"{AGENT}/metrics"), re.MULTILINE)[1])
 
 
-def kill_each():
-    # Too fast for a forecast, and its cgroup ends with it.
-    unit("greedy", 40 * MIB, GREEDY)
+def cause_oom_kills():
+    # This unit grows too fast for a forecast, and its cgroup is removed when it is killed.
+    start_unit("greedy", 40 * MIB, ALLOCATE_AT_ONCE)
     wait_for_incident("greedy.service")
     nested = BatchJob(1, "private", limit_on="task")
-    nested.die()
+    nested.run_out_of_memory()
     unlimited = BatchJob(2, "shared", limit_on="queue")
-    unlimited.die()
+    unlimited.run_out_of_memory()
 
     add_swap = "fallocate -l 128M swap; chmod 600 swap; mkswap -q swap; swapon swap"
     subprocess.run(["sh", "-ec", add_swap], cwd="/var/tmp", check=True)
     swapping = BatchJob(3, "shared", limit_on="job", swap=60 * MIB)
-    swapping.take(50)
+    swapping.allocate(50)
     with_swap = swapping.usage_ratio()
     for setting in swapping.swappiness:
         setting.write_text("0")
     without_swappiness = swapping.usage_ratio()
-    swapping.die()
+    swapping.run_out_of_memory()
     return {
         "victims": {job.workload: job.pid for job in (nested, unlimited, swapping)},
         "with_swap": with_swap,
@@ -131,4 +133,4 @@ def kill_each():
 
 if __name__ == "__main__":
     start_agents()
-    print(json.dumps({**kill_each(), "incidents": recorded()}))
+    print(json.dumps({**cause_oom_kills(), "incidents": recorded_incidents()}))

@@ -1,7 +1,7 @@
 #!/usr/bin/python3
-"""In the guest: one job leaks shared memory until it is killed, while another fills its cgroup with page cache.
+"""Runs in the guest. One job leaks shared memory until it is killed. Another job fills its cgroup with page cache.
 
-The quick kills of guest_kills.py happen meanwhile.
+The quick kills of guest_kills.py happen at the same time.
 """
 
 import os
@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, "/guest/programs")
-from guest_kills import MIB, kill_each, recorded, start_agents, unit, wait_for_incident
-from stack import Stack
+from guest_kills import MIB, cause_oom_kills, recorded_incidents, start_agents, start_unit, wait_for_incident
+from monitoring_stack import MonitoringStack
 
 SECONDS = 240
 LIMIT = 200 * MIB
@@ -29,7 +29,7 @@ while True:
     print(began, time.time(), os.getpid(), flush=True)
     time.sleep(max(0, began + written / {LIMIT} * {SECONDS} - time.time()))
 """
-# Fills the limit at the pace of a leak, and stays there.
+# Fills its memory limit with page cache as fast as a leak would, and stays at the limit.
 READER = """
 import time
 with open("/var/tmp/dataset", "w+b", buffering=0) as dataset:
@@ -39,15 +39,15 @@ with open("/var/tmp/dataset", "w+b", buffering=0) as dataset:
 """
 
 os.chdir("/var/tmp")
-stack = Stack("/guest/config")
+stack = MonitoringStack("/guest/config")
 start_agents()
 stack.wait_until_ready()
 
-unit("leaker", LIMIT, LEAKER)
-unit("reader", 100 * MIB, READER)
-kills = ThreadPoolExecutor().submit(kill_each)
+start_unit("leaker", LIMIT, LEAKER)
+start_unit("reader", 100 * MIB, READER)
+kills = ThreadPoolExecutor().submit(cause_oom_kills)
 while os.path.exists("/sys/fs/cgroup/system.slice/leaker.service"):
-    stack.note_forecasts()
+    stack.record_forecasts()
     time.sleep(3)
 began, ended, pid = Path("/run/leaker.out").read_text().splitlines()[-1].split()
 cache_bytes = int(Path("/sys/fs/cgroup/system.slice/reader.service/memory.current").read_text())
@@ -58,7 +58,7 @@ stack.report(
     **kills.result(),
     jobs={"cgroup_memory": leaker},
     cache_ratio=cache_bytes / (100 * MIB),
-    incidents=recorded(),
+    incidents=recorded_incidents(),
     screen=subprocess.check_output(["shmwarden", "incidents", "--details"], text=True),
     journal=subprocess.check_output(["journalctl", "--unit=agent", "--output=cat"], text=True),
 )

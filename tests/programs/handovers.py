@@ -1,6 +1,8 @@
-"""Jobs that pause while an object that they still need has no holder and no creator, by name.
+"""Jobs that still need an object while the object has no holder and its creator has exited.
 
-Each prints "paused" there, and "done" once it has got the object.
+Usage: handovers.py FUNCTION [ARGUMENT]
+
+A job prints "paused" in that state and waits for a line of input. It prints "done" once it has opened the object.
 """
 
 import ctypes
@@ -64,7 +66,7 @@ def trainer():
 
 
 def helper(ending):
-    """Has a manager of its own, but files its answer with the trainer's."""
+    """Has its own torch_shm_manager, but registers its reply with the trainer's manager."""
     start_manager()
     with connection.Listener("helper.sock") as listener:
         pause()
@@ -77,6 +79,7 @@ def helper(ending):
 
 
 def twin(sender):
+    """One of two copies that run in separate containers, and so have the same pids."""
     start_manager()
     pause()
     receive_from_a_child(after=pause if sender == "lingers" else lambda: None)
@@ -120,14 +123,14 @@ def private_mount(flags=0):
 
 
 def private_mount_and_network():
-    """Its connection to its manager stays in the network namespace that it has left."""
+    """The job's connection to its manager stays in the network namespace that the job has left."""
     private_mount(CLONE_NEWNET)
 
 
 def private_mount_in_a_thread():
     def work():
         mount_own_shm()
-        # The mount is found through a process that has it.
+        # shmwarden finds a mount through a process in its mount namespace.
         os.system("sleep 600 >/dev/null &")
         receive_from_a_child()
 
@@ -155,13 +158,13 @@ def receive_after_exec():
 
 
 def restarts_itself():
-    """It waits as a Python process without PyTorch, still connected to its manager."""
+    """After exec, the job waits as a Python process without PyTorch, still connected to its manager."""
     start_manager()
     hand_over_through_exec()
 
 
 def runs_a_task():
-    """The task waits with no connection at all."""
+    """The task waits with no connection to a manager."""
     start_manager()
     if os.fork() == 0:
         hand_over_through_exec(before_exec=lambda: os.closerange(3, 1000))
@@ -182,7 +185,7 @@ def bystander(name):
 
 
 def torch_bystander():
-    """The same through PyTorch, which closes the descriptor."""
+    """Like bystander, but reads the file through PyTorch, which closes the descriptor."""
     start_manager()
     pause()
     with open("name") as name:
@@ -218,7 +221,7 @@ def same_tracker():
 
 
 def new_tracker():
-    # A process counts as newer than an object from two seconds on.
+    # A process counts as newer than an object only if it started over two seconds later.
     hand_a_lock_to_a_slow_worker(before=lambda: (time.sleep(2.1), kill_tracker()))
 
 

@@ -1,4 +1,4 @@
-"""Mounts a FUSE file system on the folder given, and stops answering at a line on standard input.
+"""Mounts a FUSE file system on the given folder. It stops answering when a line arrives on standard input.
 
 Every name in it is a file of one page, except `dev`, which does not exist.
 """
@@ -19,7 +19,7 @@ def attributes(node):
 
 
 def answer(operation, node, argument):
-    """Bytes, or an errno. Nothing may be cached, so every use of a name comes here."""
+    """Returns the reply's bytes, or an errno. The replies forbid caching, so every lookup reaches this function."""
     if operation == INIT:
         return struct.pack("4I2H2I2H8I", 7, 31, 0, 0, 16, 8, 4096, 1, 1, 0, *[0] * 8)
     if operation == LOOKUP:

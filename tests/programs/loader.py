@@ -1,6 +1,6 @@
-"""A training loop whose batches wait in the queue. It fails unless each has the right contents.
+"""A training loop whose batches wait in the queue. It fails unless each batch has the right contents.
 
-usage: loader.py STRATEGY START_METHOD
+Usage: loader.py STRATEGY START_METHOD
 
 It pauses once, with a model in shared memory, three batches kept and more queued.
 """

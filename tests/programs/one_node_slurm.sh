@@ -1,5 +1,5 @@
 #!/bin/sh
-# Starts a Slurm cluster of one node on loopback, with its files in the working folder. For a sandbox, as root.
+# Starts a Slurm cluster of one node on loopback, with its files in the working folder. Needs root and a sandbox.
 set -e
 # Slurm resolves nothing on a host whose only address is 127.0.0.1.
 ip address add 127.0.0.2/8 dev lo

@@ -1,4 +1,4 @@
-"""Three leaking PyTorch jobs and a healthy one, side by side, each in a container of its own.
+"""Runs three leaking PyTorch jobs and a healthy job at the same time, each in its own container.
 
 Usage, in a sandbox with a running agent: sandbox_leaks.py CONFIG_FOLDER PYTHON_WITH_TORCH
 """
@@ -9,12 +9,12 @@ import subprocess
 import sys
 import time
 
-from stack import Stack
+from monitoring_stack import MonitoringStack
 
 SECONDS = 240
 MOUNTS = {"healthy": "64m", "shm_bytes": "64m", "open_fds": "64m", "mappings": "16g,nr_inodes=4m"}
 
-stack = Stack(sys.argv[1])
+stack = MonitoringStack(sys.argv[1])
 training = os.path.join(os.path.dirname(__file__), "training.py")
 containers = {}
 for mode, size in MOUNTS.items():
@@ -32,7 +32,7 @@ stack.wait_until_ready()
 for container in containers.values():
     print(file=container.stdin, flush=True)
 while any(container.poll() is None for container in containers.values()):
-    stack.note_forecasts()
+    stack.record_forecasts()
     time.sleep(2)
 for mode, container in containers.items():
     jobs[mode].update(json.loads(container.stdout.readline()))

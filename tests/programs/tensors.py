@@ -1,4 +1,4 @@
-"""PyTorch jobs under the file_system strategy, by name."""
+"""PyTorch jobs that use the file_system sharing strategy. Usage: tensors.py FUNCTION"""
 
 import os
 import select
@@ -17,7 +17,7 @@ def pause():
 
 
 def hold():
-    """Five files of its own, until it is killed or told to go on."""
+    """Holds five tensors until the job is killed or resumed."""
     tensors = [torch.full((1024,), float(number)).share_memory_() for number in range(5)]
     pause()
     assert [tensor[0].item() for tensor in tensors] == list(range(5))
@@ -36,7 +36,7 @@ def receive_from_the_dead():
 
 
 def keep_busy():
-    """Makes tensors until it is told to go on, so that its manager is never idle."""
+    """Makes tensors until the job is resumed, so that its manager is never idle."""
     tensor = torch.ones(1).share_memory_()
     print("paused", flush=True)
     while not select.select([sys.stdin], [], [], 0.05)[0]:
@@ -50,7 +50,7 @@ def stall_with_queued_batches():
 
 
 def die_at_once():
-    """Leaves a tensor that was held for too short a time to be seen."""
+    """Leaves a tensor behind before any scan can see the tensor held."""
     _tensor = torch.ones(1).share_memory_()
     with open(f"/proc/self/task/{os.getpid()}/children") as manager:
         os.kill(int(manager.read()), signal.SIGKILL)

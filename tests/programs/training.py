@@ -1,9 +1,9 @@
-"""A real DataLoader, which keeps its batches until something runs out, or lets them go.
+"""A real DataLoader loop. It keeps its batches until a resource runs out, or drops them in the mode "healthy".
 
 Usage: training.py healthy|shm_bytes|open_fds|mappings SECONDS
 
-It says "ready", waits for a line, and paces itself by the clock so that the limit comes after
-SECONDS. At the end it prints what happened, as JSON, with the furthest that it fell behind that pace.
+It prints "ready", waits for a line of input, and paces itself so that it reaches the limit after
+SECONDS. At the end it prints a JSON report, in which "lag" is its largest delay behind that pace.
 """
 
 import json

@@ -1,4 +1,4 @@
-//! A running agent, and what it serves.
+//! Starts an agent, sends it HTTP requests, and parses its metrics.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,10 +11,10 @@ use super::job::Job;
 use super::product::shmwarden;
 use super::sandbox::{eventually, scratch};
 
-/// Each sandbox has its own network, so every agent can use the default.
+/// Each sandbox has its own network, so every agent can use the default address.
 pub const ADDRESS: &str = "127.0.0.1:10746";
 
-/// Settings that keep the inventory fresh, whatever a debug build costs.
+/// Config for an inventory every second. The default CPU budget would make a debug build scan rarely.
 pub const EAGER: &str = "[scan]\ninventory_interval = \"1s\"\ncpu_percent = 100\n";
 
 pub struct Agent {
@@ -51,11 +51,11 @@ impl Agent {
         Scrape::parse(&get(ADDRESS, "/metrics"))
     }
 
-    /// Waits until a whole inventory has been taken since now.
+    /// Waits for an inventory that starts after this call.
     #[track_caller]
     pub fn wait_for_inventory(&self) {
         let cpu = || self.scrape().sum("shmwarden_scan_cpu_seconds_total", &[("scan", "inventory")]);
-        // The first to show may have ended already, and the second begun.
+        // The first increase may come from an inventory that has already ended, and the second from one under way.
         for _ in 0..3 {
             let before = cpu();
             eventually("there is a newer inventory", || (cpu() > before).then_some(()));
@@ -87,7 +87,7 @@ fn log() -> String {
 
 pub struct Response {
     pub status: u16,
-    /// In lower case.
+    /// The status line and the headers, in lower case.
     pub head: String,
     pub body: Vec<u8>,
 }
@@ -98,7 +98,7 @@ impl Response {
     }
 }
 
-/// One HTTP/1.0 exchange. `line` is such as `GET /`; each of `headers` ends with CRLF.
+/// Sends one HTTP/1.0 request. `line` is a method and a path, such as `GET /`. Each header must end with CRLF.
 pub fn request(address: &str, line: &str, headers: &str) -> Option<Response> {
     let mut stream = TcpStream::connect(address).ok()?;
     stream.write_all(format!("{line} HTTP/1.0\r\nHost: {address}\r\n{headers}\r\n").as_bytes()).ok()?;

@@ -1,9 +1,9 @@
 //! Runs a script as root in a throw-away virtual machine, through `tests/guest/run`.
 //!
-//! A test that uses it needs root, qemu and mmdebstrap, so it is marked `#[ignore]`. When it is
-//! run without them it fails. Include it with `#[path = "support/guest.rs"] mod guest;`.
+//! A guest needs root, qemu and mmdebstrap. Mark such a test `#[ignore]` and put "guest" in its name, so that
+//! `tests/run` finds the test. Include this module with `#[path = "../support/guest.rs"] mod guest;`.
 
-#![allow(dead_code, reason = "each test crate uses a part of this")]
+#![allow(dead_code, reason = "each test binary uses only some of the helpers")]
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;

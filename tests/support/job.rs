@@ -1,4 +1,4 @@
-//! A program that a test starts and talks to, a line at a time.
+//! Starts a program, and exchanges lines with it over its standard input and output.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use super::sandbox::{eventually, scratch};
 use super::tools::PYTHON;
 
-/// What every script of [`Job::python`] begins with.
+/// Python helpers that [`Job::python`] puts before every script.
 pub const PRELUDE: &str = include_str!("prelude.py");
 
 pub struct Job {
@@ -34,7 +34,7 @@ impl Job {
         Self::python_under(Command::new("env"), script)
     }
 
-    /// The same, as the arguments of `wrapper`, such as [`container`] or `as_user`.
+    /// Like [`Job::python`], but runs Python under `wrapper`, such as [`container`] or `as_user`.
     pub fn python_under(mut wrapper: Command, script: &str) -> Self {
         let job = Self::start(wrapper.args([PYTHON, "-c", &format!("{PRELUDE}\n{script}")]));
         job.expect("paused");
@@ -50,14 +50,15 @@ impl Job {
         self.child.id()
     }
 
-    /// The pid of its one child, such as the first process of a [`container`].
+    /// The pid of the job's only child, such as the first process of a [`container`].
     pub fn child_pid(&self) -> u32 {
         super::sandbox::sh(&format!("pgrep -P {}", self.pid())).parse().unwrap()
     }
 
+    /// Waits for the next line of the job's output.
     #[track_caller]
     pub fn line(&self) -> String {
-        self.lines.recv_timeout(Duration::from_secs(300)).expect("the job ended or fell silent")
+        self.lines.recv_timeout(Duration::from_secs(300)).expect("the job ended, or printed no line in time")
     }
 
     #[track_caller]
@@ -65,12 +66,12 @@ impl Job {
         assert_eq!(self.line(), line);
     }
 
-    /// Ends its `pause()`.
+    /// Makes the job's `pause()` return.
     pub fn resume(&mut self) {
         writeln!(self.child.stdin.as_mut().unwrap()).unwrap();
     }
 
-    /// Lets it run to its next `pause()`.
+    /// Lets the job run to its next `pause()`.
     #[track_caller]
     pub fn step(&mut self) {
         self.resume();

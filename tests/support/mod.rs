@@ -1,6 +1,6 @@
-//! What the integration tests share. Each test binary includes it with `#[path]`.
+//! Helpers for the integration tests. Each test binary includes this module with `#[path]`.
 
-#![allow(dead_code, unused_imports, reason = "no one test binary uses all of it")]
+#![allow(dead_code, unused_imports, reason = "each test binary uses only some of the helpers")]
 
 pub mod agent;
 pub mod job;

@@ -12,7 +12,7 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_i
 
 
 def pause():
-    """Waits for the test to say go on."""
+    """Waits until the test calls Job::resume or Job::step."""
     print("paused", flush=True)
     if not sys.stdin.readline():
         os._exit(0)
@@ -26,7 +26,7 @@ def create(name, pages=1):
 
 
 def create_leftover(name):
-    """The same, with content that passes for PyTorch's and for NCCL's."""
+    """Like create, but with the content of a PyTorch or NCCL file."""
     fd, count = create(name, 0), (1).to_bytes(4, sys.byteorder)
     os.write(fd, count + bytes(PAGE - 12) + count)
     return fd

@@ -1,4 +1,4 @@
-//! Running the built binary.
+//! Runs the shmwarden binary and parses its output.
 
 use std::process::Command;
 
@@ -17,7 +17,7 @@ pub fn shmwarden(args: &[&str]) -> Command {
 
 /// The binary as another user, with no capabilities. Needs `sandbox::run_as_root`.
 pub fn shmwarden_as(uid: u32, args: &[&str]) -> Command {
-    // The build folder may be closed to that user.
+    // That user may have no permission to read the build folder.
     let copy = scratch("shmwarden");
     if !copy.exists() {
         std::fs::copy(BINARY, &copy).unwrap();
@@ -37,7 +37,7 @@ pub fn as_user(uid: u32) -> Command {
     command
 }
 
-/// What a command that must succeed prints.
+/// Runs the command and returns its standard output. Panics if the command fails.
 #[track_caller]
 pub fn stdout_of(command: &mut Command) -> String {
     let output = command.output().unwrap();
@@ -63,7 +63,7 @@ pub fn entries(result: &Value, key: &str, field: &str, value: impl Into<Value>) 
     result[key].as_array().unwrap().iter().filter(|entry| entry[field] == value).cloned().collect()
 }
 
-/// The one such entry.
+/// Like [`entries`], but panics unless exactly one entry matches.
 #[track_caller]
 pub fn entry(result: &Value, key: &str, field: &str, value: impl Into<Value>) -> Value {
     let value = value.into();

@@ -1,4 +1,4 @@
-//! A real Prometheus, inside the sandbox.
+//! Starts a real Prometheus inside the sandbox, and queries it.
 
 use std::process::{Command, Stdio};
 

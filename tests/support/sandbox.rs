@@ -1,16 +1,19 @@
-//! The product reads every process and deletes files, so every test that runs it runs here.
+//! Runs a test in its own namespaces.
+//!
+//! shmwarden reads every process and deletes files, so every test that runs shmwarden must use a sandbox.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const SCRATCH: &str = "SHMWARDEN_TEST_SCRATCH";
+/// The environment variable that names the scratch folder. It is set only inside a sandbox.
+const SCRATCH_VARIABLE: &str = "SHMWARDEN_TEST_SCRATCH";
 
 /// Runs `test` in namespaces of its own, with an empty 64 MiB /dev/shm, by starting the test binary
-/// again there. Whatever the test started ends with it.
+/// again there. Every process that the test started is killed when the test ends.
 pub fn run(test: impl FnOnce()) {
-    if std::env::var_os(SCRATCH).is_some() {
+    if std::env::var_os(SCRATCH_VARIABLE).is_some() {
         return test();
     }
     if !enter(&["true"]).is_some_and(|(passed, _)| passed) {
@@ -24,9 +27,9 @@ pub fn run(test: impl FnOnce()) {
     assert!(passed && output.contains("1 passed"), "failed in its sandbox");
 }
 
-/// As [`run`], for a test that needs real root: other users, or privileges that a user namespace lacks.
+/// Like [`run`], for a test that needs real root: other users, or privileges that a user namespace lacks.
 pub fn run_as_root(test: impl FnOnce()) {
-    if is_real_root() { run(test) } else { cannot_run("it needs root") }
+    if is_real_root() { run(test) } else { cannot_run("the test needs root") }
 }
 
 pub fn is_real_root() -> bool {
@@ -34,6 +37,7 @@ pub fn is_real_root() -> bool {
     nix::unistd::geteuid().is_root() && users.contains("4294967295")
 }
 
+/// Runs `command` in a new sandbox. Returns whether the command succeeded, and its output.
 fn enter(command: &[&str]) -> Option<(bool, String)> {
     let folder = tempfile::Builder::new().prefix("shmwarden-").tempdir().unwrap();
     let log = tempfile::NamedTempFile::new().unwrap();
@@ -45,7 +49,7 @@ fn enter(command: &[&str]) -> Option<(bool, String)> {
         .args(["--mount", "--pid", "--ipc", "--net", "--cgroup", "--fork", "--mount-proc", "--kill-child"])
         .args(["sh", "-c", include_str!("sandbox.sh"), "sandbox"])
         .args(command)
-        .env(SCRATCH, folder.path())
+        .env(SCRATCH_VARIABLE, folder.path())
         .env("STATE_DIRECTORY", folder.path().join("state"))
         .env("RUNTIME_DIRECTORY", folder.path().join("run"))
         .stdin(Stdio::null())
@@ -56,7 +60,7 @@ fn enter(command: &[&str]) -> Option<(bool, String)> {
     Some((status.success(), String::from_utf8_lossy(&std::fs::read(log.path()).unwrap()).into_owned()))
 }
 
-/// Says that the test was not run. Where everything is supposed to be installed, that is a failure.
+/// Reports that the test is skipped. With `CI` or `SHMWARDEN_TEST_STRICT` set, fails the test instead.
 pub fn cannot_run(why: &str) {
     let name = std::thread::current().name().unwrap_or("?").to_owned();
     let strict = ["CI", "SHMWARDEN_TEST_STRICT"].iter().any(|name| std::env::var_os(name).is_some());
@@ -65,9 +69,9 @@ pub fn cannot_run(why: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED {name}: {why}");
 }
 
-/// A path in a folder on disk that ends with the sandbox. Panics outside a sandbox.
+/// A path in the sandbox's scratch folder, which is on disk and is removed after the test. Panics outside a sandbox.
 pub fn scratch(name: &str) -> PathBuf {
-    PathBuf::from(std::env::var_os(SCRATCH).expect("this must run inside sandbox::run")).join(name)
+    PathBuf::from(std::env::var_os(SCRATCH_VARIABLE).expect("this must run inside sandbox::run")).join(name)
 }
 
 /// Runs a shell command in the sandbox and returns its output. Panics if it fails.
@@ -83,7 +87,7 @@ pub fn mount_tmpfs(path: impl AsRef<Path>, options: &str) {
     sh(&format!("mkdir -p '{path}' && mount -t tmpfs -o {options} shm '{path}'"));
 }
 
-/// Polls until `check` gives a value. The deadline is generous because it is not what is tested.
+/// Polls until `check` returns a value. The timeout is long, because no test checks speed.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -91,7 +95,7 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = check() {
             return value;
         }
-        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        assert!(start.elapsed() < Duration::from_secs(120), "timed out waiting until {what}");
         std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)));
     }
 }

@@ -7,7 +7,7 @@ mount -t tmpfs -o size=64m shm /dev/shm
 for folder in /sys/fs/cgroup /run /var/log /var/lib/shmwarden /etc/shmwarden; do
     if [ -d "$folder" ]; then mount -t tmpfs -o mode=755 hidden "$folder"; fi
 done
-# `leave FILE...` makes files that pass for PyTorch's and NCCL's, as shm::leave does.
+# `leave FILE...` makes files that shmwarden recognises as PyTorch's or NCCL's, as shm::leave does.
 mkdir /run/bin
 PATH=/run/bin:$PATH
 cat >/run/bin/leave <<'END'

@@ -1,4 +1,4 @@
-//! Files in the sandbox's /dev/shm.
+//! Creates and lists files in the sandbox's /dev/shm.
 
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -14,12 +14,12 @@ pub fn path(name: impl AsRef<Path>) -> PathBuf {
     Path::new("/dev/shm").join(name)
 }
 
-/// A page that passes for PyTorch's and for NCCL's: each begins or ends with a count of references.
+/// Content that shmwarden recognises as PyTorch's or NCCL's: a page that begins and ends with a reference count.
 pub fn leftover_content() -> Vec<u8> {
     [&1u32.to_ne_bytes()[..], &[0; PAGE as usize - 12], &1u32.to_ne_bytes()].concat()
 }
 
-/// Makes a file of one page, with the mode and content that producers use, and lets go of it.
+/// Creates a leftover: a file of one page that no process holds, with the mode and content that producers use.
 pub fn leave(name: impl AsRef<Path>) {
     let mut file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path(name)).unwrap();
     file.write_all(&leftover_content()).unwrap();
@@ -34,7 +34,7 @@ pub fn exists(name: &str) -> bool {
     path(name).symlink_metadata().is_ok()
 }
 
-/// The names at the root that start with `prefix`, in order.
+/// The sorted names in /dev/shm that start with `prefix`.
 pub fn names(prefix: &str) -> Vec<String> {
     let names = path("").read_dir().unwrap().map(|entry| entry.unwrap().file_name().to_string_lossy().into_owned());
     let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();

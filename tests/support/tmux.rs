@@ -1,4 +1,4 @@
-//! A real terminal with an interactive shell in it.
+//! Drives an interactive shell in a real terminal, through tmux.
 
 use std::process::Command;
 
@@ -8,7 +8,7 @@ use super::{eventually, scratch, stdout_of};
 pub struct Terminal;
 
 impl Terminal {
-    /// 80 by 24, with `shmwarden` and `python` on the path and `$ ` as the prompt.
+    /// Opens a terminal of 80 by 24, with `shmwarden` and `python` on the path and `$ ` as the prompt.
     pub fn open() -> Self {
         let bin = scratch("bin");
         std::fs::create_dir(&bin).unwrap();
@@ -49,15 +49,15 @@ impl Terminal {
     #[track_caller]
     pub fn wait_until(&self, what: &str, check: impl Fn(&str) -> bool) -> String {
         /// Shows the screen if the wait fails.
-        struct Last(String);
-        impl Drop for Last {
+        struct LastScreen(String);
+        impl Drop for LastScreen {
             fn drop(&mut self) {
                 if std::thread::panicking() {
                     eprintln!("{}", self.0);
                 }
             }
         }
-        let mut last = Last(String::new());
+        let mut last = LastScreen(String::new());
         eventually(what, || {
             last.0 = self.screen();
             check(&last.0).then(|| last.0.clone())

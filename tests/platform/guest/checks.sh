@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Assertions for the platform scripts. The first that fails ends the script.
+# Assertions for the platform scripts. The first failed assertion ends the script.
 set -Eeuo pipefail
 trap 'echo "FAILED: ${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND" >&2' ERR
 
@@ -12,18 +12,18 @@ failed() {
     exit 1
 }
 
-# check WHAT COMMAND...
+# check DESCRIPTION COMMAND...
 check() {
     "${@:2}" >/dev/null || failed "$1"
     passed "$1"
 }
 
-# eventually WHAT COMMAND...: as check, but it has $patience seconds to come true.
+# eventually DESCRIPTION COMMAND...: like check, but retries the command for up to $timeout_seconds.
 eventually() {
-    local deadline=$((SECONDS + ${patience:-300})) output began=$SECONDS
+    local deadline=$((SECONDS + ${timeout_seconds:-300})) output began=$SECONDS
     until output=$("${@:2}" 2>&1); do
         [ "$SECONDS" -lt "$deadline" ] || failed "$1: $output"
-        # Under emulation, asking takes the processor from what is waited for.
+        # Under emulation, polling takes CPU time from the agent, so sleep longer than the command ran.
         sleep $((1 + 2 * (SECONDS - began)))
         began=$SECONDS
     done
@@ -38,13 +38,13 @@ same() {
     [ "$1" = "$2" ] || { echo "expected $2, got $1" >&2 && false; }
 }
 
-# Succeeds if the jq filter $1 is true of what the command prints.
+# Succeeds if the jq filter $1 is true for the command's output.
 json_has() {
     local output
     output=$("${@:2}") && jq -e "$1" <<<"$output" >/dev/null
 }
 
-# Succeeds if the command prints a line that matches $1, whatever its status.
+# Succeeds if the command prints a line that matches $1. The command's exit status is ignored.
 prints() {
     grep -qE -- "$1" <<<"$("${@:2}" 2>&1 || true)"
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Holds one segment of every kind, each of its own size, until it is killed."""
+"""Holds one segment of every kind, each of a different size, until it is killed."""
 
 import ctypes
 import mmap

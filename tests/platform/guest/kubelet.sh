@@ -1,15 +1,15 @@
 #!/bin/bash
-# The image, with the chart's own pod spec, under a real kubelet. Takes the cgroup driver.
-# /guest/charts holds what Helm made of the chart, under three sets of values.
+# Test the image and the chart's pod spec under a real kubelet. The argument is the cgroup driver.
+# /guest/charts holds Helm's output for three sets of values.
 # shellcheck source=tests/platform/guest/lib.sh
 source /guest/tests/lib.sh
 # shellcheck source=tests/platform/guest/kubernetes-node.sh
 source /guest/tests/kubernetes-node.sh
 logged_units=(kubelet)
-patience=600
+timeout_seconds=600
 trap '[ $? = 0 ] || { show_logs; tail -n 20 /var/log/pods/*/*/*; } >&2' EXIT
 
-# run_agent NAME: the DaemonSet's pod as a static pod. Such a pod cannot mount a
+# run_agent NAME: runs the DaemonSet's pod as a static pod. Such a pod cannot mount a
 # ConfigMap or a Secret, so each becomes a folder with the same files. Nothing else changes.
 run_agent() {
     local name=$1
@@ -42,8 +42,8 @@ run_trainer() {
     mv trainer.json "$manifests/"
 }
 
-# Scrapes as the Prometheus Operator would for the chart's PodMonitor: it labels the target with
-# the agent's own pod, and then applies the PodMonitor's rules.
+# Scrapes as the Prometheus Operator would for the chart's PodMonitor. The operator labels the target
+# with the agent's own pod, and then applies the PodMonitor's rules.
 start_prometheus() {
     jq --arg target "${agent_url#http://}" '.[] | select(.kind == "PodMonitor") | .spec.podMetricsEndpoints[0] | {
         scrape_configs: [{job_name: "shmwarden", scrape_interval: "5s", honor_labels: .honorLabels,
@@ -67,15 +67,15 @@ run_trainer
 run_agent agent
 trainer=(namespace=vision pod=train-7-guest)
 
-eventually "it names the pod and its container" metric_is "$(mib 40)" workload_shm_bytes "${trainer[@]}" container=trainer
-check "with the memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "${trainer[@]}" container=trainer
-check "and the user" metric_is "$(mib 40)" workload_shm_bytes "${trainer[@]}" user=researcher
-check "it gives the emptyDir to the pod" metric_is 1 mount_info mount=vision/train-7-guest:shm "${trainer[@]}"
-check "with its size" metric_is "$(mib 64)" mount_size_bytes mount=vision/train-7-guest:shm
-check "it reads every process" metric_is 0 blind_spots reason=denied_processes
-check "it runs under seccomp" grep -q '^Seccomp:.2' "/proc/$(pgrep -ox shmwarden)/status"
+eventually "the agent names the pod and its container" metric_is "$(mib 40)" workload_shm_bytes "${trainer[@]}" container=trainer
+check "the container has its memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "${trainer[@]}" container=trainer
+check "the container has its user" metric_is "$(mib 40)" workload_shm_bytes "${trainer[@]}" user=researcher
+check "the emptyDir belongs to the pod" metric_is 1 mount_info mount=vision/train-7-guest:shm "${trainer[@]}"
+check "the emptyDir has its size" metric_is "$(mib 64)" mount_size_bytes mount=vision/train-7-guest:shm
+check "the agent reads every process" metric_is 0 blind_spots reason=denied_processes
+check "the agent runs under seccomp" grep -q '^Seccomp:.2' "/proc/$(pgrep -ox shmwarden)/status"
 check "the BPF probe loads" metric_is 1 probe_info probe=bpf
-check "commands work in its pod" prints vision/train-7 in_agent_pod status
+check "commands work in the agent's pod" prints vision/train-7 in_agent_pod status
 
 start_prometheus
 eventually "the workload's pod and namespace survive the scrape" \
@@ -87,11 +87,11 @@ kill -KILL "$(pgrep -xf 'sleep 77777')"
 eventually "the killed container's file puts the pod in a crash loop" pod_status train-7 \
     '.containerStatuses[0] | .restartCount >= 2 and .state.waiting.reason == "CrashLoopBackOff"'
 eventually "in dry-run the agent shows the orphan" metric_reaches "$(mib 40)" orphan_bytes producer=torch
-check "and removes nothing" not metric_reaches 1 gc_freed_bytes_total
+check "in dry-run the agent removes nothing" not metric_reaches 1 gc_freed_bytes_total
 
 run_agent enforcer
-eventually "in enforce it collects it" metric_reaches "$(mib 40)" gc_freed_bytes_total
-eventually "and the crash loop ends" pgrep -xf 'sleep 77777'
+eventually "in enforce the agent removes the orphan" metric_reaches "$(mib 40)" gc_freed_bytes_total
+eventually "the crash loop ends" pgrep -xf 'sleep 77777'
 passes=$(metric gc_passes_total)
 eventually "more passes run" metric_reaches $((passes + 4)) gc_passes_total
 check "the running trainer keeps its file" metric_is "$(mib 40)" segment_bytes kind=named producer=torch verdict=in_use
@@ -104,6 +104,6 @@ openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=s
     -addext subjectAltName=DNS:shmwarden -keyout /srv/web/tls.key -out /srv/web/tls.crt 2>/dev/null
 echo 'tls_server_config: {cert_file: tls.crt, key_file: tls.key}' >/srv/web/web.yml
 run_agent secure
-eventually "with a web config it serves TLS, and with sysAdmin it enters every IPC namespace" \
+eventually "the agent serves TLS with a web config, and with sysAdmin enters every IPC namespace" \
     prints '^shmwarden_blind_spots\{reason="ipc_namespaces"\} 0' \
     curl -sS --cacert /srv/web/tls.crt --connect-to "::${agent_url#http://}" https://shmwarden/metrics

@@ -48,7 +48,7 @@ runtimeRequestTimeout: 10m
 featureGates: {KubeletCrashLoopBackOffMax: true}
 crashLoopBackOff: {maxContainerRestartPeriod: 30s}
 END
-    # The kubelet wants an address for the node. This link leads nowhere.
+    # The kubelet needs an address for the node. This link is not connected to anything.
     ip link add node type veth peer name nowhere
     ip address add 10.89.0.1/24 dev node
     ip link set node up
@@ -58,7 +58,7 @@ END
         kubelet --config /etc/kubernetes/kubelet.yaml --node-ip 10.89.0.1 --housekeeping-interval 1m
 }
 
-# pod_status NAME [JQ FILTER]. A static pod's name ends in the node's.
+# pod_status NAME [JQ FILTER]. A static pod's name ends with the node's name.
 pod_status() {
     curl -sSf http://127.0.0.1:10255/pods |
         jq -er --arg name "$1-guest" ".items[] | select(.metadata.name == \$name) | .status | ${2:-.}"

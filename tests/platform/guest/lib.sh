@@ -57,7 +57,7 @@ listens_on() {
     same "$(ss -Hltn 'sport = 10746' | awk '{ print $4 }')" "$1"
 }
 
-# Does what the message in install.log says.
+# Follows the steps that the install message in install.log gives.
 open_the_port() {
     sed -i "s/^listen_address.*/$(sed -n 's/.*config.toml, set: //p' install.log)/" /etc/shmwarden/config.toml
     eval "$(sed -n 's/.*Run: //p' install.log)"
@@ -79,13 +79,13 @@ interval = "2s"
 END
 }
 
-# The steps that each drop-in's own header gives.
+# Follows the steps in the drop-in's header.
 add_drop_in() {
     ln -s "/usr/share/shmwarden/systemd/$1" "$drop_ins/"
     systemctl daemon-reload && systemctl restart shmwarden
 }
 
-# A container image of busybox alone, as a tar archive of its root.
+# Prints a tar archive of a root file system that holds only busybox.
 busybox_root() {
     local root
     root=$(mktemp -d)
@@ -95,19 +95,20 @@ busybox_root() {
     tar -c -C "$root" .
 }
 
-# A job in a limited unit that holds every kind of segment, and a container with its own /dev/shm.
+# Starts two units. `trainer` has a memory limit and holds every kind of segment. `isolated` has its own
+# namespaces and /dev/shm, like a container.
 start_workloads() {
     systemd-run --quiet --unit trainer --uid researcher --property MemoryMax=200M /guest/tests/hold.py
-    systemd-run --quiet --unit boxed unshare --mount --pid --ipc --fork --mount-proc sh -c \
-        'mount -t tmpfs -o size=32m shm /dev/shm && head -c 1M /dev/zero >/dev/shm/boxed && exec sleep inf'
-    eventually "the workloads have started" test -s /dev/shm/private/data -a -s "$(boxed_shm)/boxed"
+    systemd-run --quiet --unit isolated unshare --mount --pid --ipc --fork --mount-proc sh -c \
+        'mount -t tmpfs -o size=32m shm /dev/shm && head -c 1M /dev/zero >/dev/shm/isolated && exec sleep inf'
+    eventually "the workloads have started" test -s /dev/shm/private/data -a -s "$(isolated_shm)/isolated"
 }
 
-boxed_shm() {
-    echo "/proc/$(main_pid boxed)/root/dev/shm"
+isolated_shm() {
+    echo "/proc/$(main_pid isolated)/root/dev/shm"
 }
 
-# leave_orphans FOLDER: what a user's dead PyTorch and joblib processes leave, 3 MiB in all.
+# leave_orphans FOLDER: creates the files that a user's killed PyTorch and joblib processes leave, 3 MiB in all.
 leave_orphans() {
     local folder=$1/joblib_memmapping_folder_99998_0a1b2c3d4e5f60718293a4b5c6d7e8f9_00112233445566778899aabbccddeeff
     install -d -o researcher -m700 "$folder"
@@ -115,7 +116,8 @@ leave_orphans() {
     head -c 2M /dev/zero | install -o researcher -m600 /dev/stdin "$1/torch_99999_12345_0"
 }
 
-# collects_beside_a_busy_job [SYSTEMD-RUN OPTION]...: an agent in enforce can read which manager a job is connected to.
+# collects_beside_a_busy_job [SYSTEMD-RUN OPTION]...
+# Checks that an agent in enforce can read which torch_shm_manager a job is connected to.
 # shellcheck disable=SC2120
 collects_beside_a_busy_job() {
     local unit busy killed
@@ -124,10 +126,10 @@ collects_beside_a_busy_job() {
         eventually "the $unit job has a tensor" test -e "/dev/shm/torch_$(main_pid "$unit")_88_0"
     done
     busy=/dev/shm/torch_$(main_pid busy)_88_0 killed=/dev/shm/torch_$(main_pid killed)_88_0
-    eventually "the agent sees it held" metric_reaches 1 workload_shm_segments workload=killed.service
+    eventually "the agent sees the tensor held" metric_reaches 1 workload_shm_segments workload=killed.service
     systemctl kill --signal KILL killed
-    eventually "a killed job's tensor goes beside an older, busy job $*" not test -e "$killed"
-    check "whose own stays" test -e "$busy"
+    eventually "a killed job's tensor is removed beside an older, busy job $*" not test -e "$killed"
+    check "the busy job's tensor stays" test -e "$busy"
     systemctl stop busy
     rm -f "$busy"
 }

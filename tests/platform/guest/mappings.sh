@@ -1,12 +1,12 @@
 #!/bin/bash
-# A process with a million mappings, under the packaged agent and its memory cap.
+# Test that the packaged agent reads a process with a million mappings in little memory.
 # shellcheck source=tests/platform/guest/lib.sh
 source /guest/tests/lib.sh
-patience=900
+timeout_seconds=900
 
 sysctl --quiet vm.max_map_count=1048576
 start_workloads
-# Neighbouring pages with different rights cannot be merged into one mapping.
+# Neighbouring pages with different permissions cannot be merged into one mapping.
 systemd-run --quiet --unit mapper --uid nobody python3 -c '
 import ctypes, mmap, signal
 shared = mmap.mmap(-1, 1_000_000 * mmap.PAGESIZE, mmap.MAP_SHARED | 0x4000)  # MAP_NORESERVE
@@ -22,8 +22,8 @@ for probe in procfs bpf; do
     echo "ARGS=--probe=$probe" >/etc/default/shmwarden
     systemctl restart shmwarden
     pid=$(agent_pid)
-    eventually "$probe: the agent counts them" metric_reaches 1000000 process_mappings workload=mapper.service
-    check "$probe: all are of one segment" metric_is 1 workload_shm_segments workload=mapper.service
+    eventually "$probe: the agent counts the mappings" metric_reaches 1000000 process_mappings workload=mapper.service
+    check "$probe: the mappings count as one segment" metric_is 1 workload_shm_segments workload=mapper.service
     check "$probe: another user's job still shows" metric_is "$(mib 21)" workload_shm_bytes workload=trainer.service
     peak=$(awk '/^VmHWM/ { print int($2 / 1024) }' "/proc/$pid/status")
     check "$probe: the agent's peak was $peak MiB" test "$peak" -lt 128

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# A Slurm cluster of one node, for slurm.sh. Arguments are more lines of slurm.conf.
+# A Slurm cluster of one node, for slurm.sh.
 
+# start_slurm [LINE OF slurm.conf]...
 start_slurm() {
     {
         cat <<END
@@ -26,7 +27,7 @@ END
         printf '%s\n' "$@"
     } >/etc/slurm/slurm.conf
     printf 'CgroupAutomount=yes\nConstrainRAMSpace=yes\n' >/etc/slurm/cgroup.conf
-    # Slurm resolves no name, not even its own, on a machine with only loopback. This link leads nowhere.
+    # Slurm resolves no name, not even its own, on a machine with only loopback. This link is not connected to anything.
     ip link add node type veth peer name nowhere
     ip address add 10.89.0.1/24 dev node
     systemctl start munge slurmctld slurmd

@@ -1,12 +1,12 @@
 #!/bin/bash
-# Slurm jobs under the packaged agent, epilog and health check.
+# Test the packaged agent, epilog and health check with Slurm jobs.
 # shellcheck source=tests/platform/guest/lib.sh
 source /guest/tests/lib.sh
 # shellcheck source=tests/platform/guest/slurm-node.sh
 source /guest/tests/slurm-node.sh
 logged_units+=(slurmd slurmctld)
 
-# Prints the number of a new job, which holds a PyTorch file of 16 MiB and keeps it fresh.
+# Submits a job and prints its number. The job holds a PyTorch file of 16 MiB, and touches the file every second.
 submit() {
     # shellcheck disable=SC2016 # The job's shell expands it.
     runuser -u researcher -- sbatch --parsable --chdir /tmp --mem 200 --wrap '
@@ -29,19 +29,19 @@ start_slurm Epilog=/usr/share/shmwarden/slurm/epilog \
 
 job=$(submit) neighbour=$(submit)
 eventually "a job appears under its number" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job" user=researcher
-eventually "so does its neighbour" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$neighbour"
-check "it carries its memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "hpc_job=$job"
+eventually "a second job appears under its number" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$neighbour"
+check "the job has its memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "hpc_job=$job"
 
-spared=$(submit)
-eventually "a job starts under dry-run" has_file "$spared"
-scancel "$spared"
-eventually "the epilog says what it would remove" prints "shmwarden-epilog.*$spared: Would remove" journalctl
-check "and removes nothing" has_file "$spared"
+dry_run_job=$(submit)
+eventually "a job starts under dry-run" has_file "$dry_run_job"
+scancel "$dry_run_job"
+eventually "the epilog says what it would remove" prints "shmwarden-epilog.*$dry_run_job: Would remove" journalctl
+check "in dry-run the epilog removes nothing" has_file "$dry_run_job"
 
-# Without the drop-in the agent itself removes nothing of a user's.
+# Without the drop-in the agent cannot remove a user's files, so only the epilog can.
 configure_gc enforce
 scancel "$job"
-eventually "after scancel the epilog removes its leftovers" not has_file "$job"
+eventually "after scancel the epilog removes the job's leftovers" not has_file "$job"
 check "the neighbour keeps its file" has_file "$neighbour"
 eventually "the epilog logs what it did" prints "shmwarden-epilog.*$job" journalctl
 scancel "$neighbour"
@@ -52,11 +52,11 @@ head -c 64M /dev/zero >/dev/shm/dataset 2>/dev/null || true
 eventually "the health check drains an idle node whose /dev/shm is full" drain_reason_is 'shmwarden: shm_full'
 rm /dev/shm/dataset
 mount -o remount,size=400m /dev/shm
-eventually "and resumes it afterwards" node_is idle
+eventually "the health check resumes the node afterwards" node_is idle
 scontrol update NodeName=guest State=drain Reason='new fan'
 /usr/share/shmwarden/slurm/health-check
 sleep 25
-check "it leaves another's drain alone, also when slurmd runs it" drain_reason_is 'new fan'
+check "the health check keeps a drain with another reason, also when slurmd runs the check" drain_reason_is 'new fan'
 scontrol update NodeName=guest State=resume
 
 sed -i '/^Epilog=/d' /etc/slurm/slurm.conf
@@ -66,5 +66,5 @@ add_drop_in enforce.conf
 job=$(submit)
 eventually "a third job starts" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job"
 scancel "$job"
-eventually "after scancel the agent alone removes its leftovers" metric_is "$(mib 16)" gc_freed_bytes_total producer=torch
-check "they are gone" not has_file "$job"
+eventually "after scancel the agent alone removes the job's leftovers" metric_is "$(mib 16)" gc_freed_bytes_total producer=torch
+check "the leftovers are gone" not has_file "$job"

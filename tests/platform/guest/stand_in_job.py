@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Stands in for a PyTorch job, since the guest has none: it has a manager that it keeps busy, and maps one tensor."""
+"""Imitates a PyTorch job, since the guest has no PyTorch. It keeps a torch_shm_manager busy, and maps one tensor."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-# Stand-ins for the Prometheus Operator's two types, which take any spec.
+# Stand-ins for the Prometheus Operator's two custom resources. They accept any spec.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: podmonitors.monitoring.coreos.com}

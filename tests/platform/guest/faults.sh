@@ -1,17 +1,17 @@
 # shellcheck shell=bash disable=SC2154 # lib.sh sets the variables.
-# What only a guest can do to a collecting agent: an OOM kill, a frozen cgroup and a stepped clock.
+# Faults for systemd.sh to cause while the agent collects: an OOM kill, a frozen cgroup and a stepped clock.
 
-# Each is kept for a reason of its own: a holder, a custodian, a live creator, and its age.
+# Each file is kept for a different reason: a holder, a custodian, a live creator, and its age.
 kept_files=()
 
-survive_troubles() {
+survive_faults() {
     local pid
     pid=$(agent_pid)
     oom_kill
     make_live_objects
     frozen_cgroup
     stepped_clock
-    check "the agent ran through all of that" same "$(agent_pid)" "$pid"
+    check "the agent did not restart during the faults" same "$(agent_pid)" "$pid"
     systemctl stop queue
     rm -f "${kept_files[@]:1}"
 }
@@ -19,18 +19,18 @@ survive_troubles() {
 oom_kill() {
     systemd-run --quiet --unit greedy --uid researcher --property MemoryMax=60M \
         sh -c 'head -c 40M /dev/zero >/dev/shm/greedy; until [ -e /run/more ]; do sleep 1; done; head -c 40M /dev/zero >>/dev/shm/greedy'
-    # Older kernels hold a few pages of this count back.
-    eventually "it sees a job near its memory limit" metric_reaches "$(mib 39)" workload_memory_shared_bytes workload=greedy.service
+    # On older kernels this counter lags by a few pages.
+    eventually "the agent sees a job near its memory limit" metric_reaches "$(mib 39)" workload_memory_shared_bytes workload=greedy.service
     touch /run/more
-    eventually "it records the job's OOM kill" metric_reaches 1 incidents_total cause=memory_limit
+    eventually "the agent records the job's OOM kill" metric_reaches 1 incidents_total cause=memory_limit
     rm /dev/shm/greedy
-    check "the OOM killer would take the agent last" same "$(cat "/proc/$(agent_pid)/oom_score_adj")" -900
+    check "the OOM killer would choose the agent last" same "$(cat "/proc/$(agent_pid)/oom_score_adj")" -900
 }
 
 make_live_objects() {
     printf '[[gc.rules]]\naction = "collect"\nproducer = "nccl"\nmin_age = "1h"\n' >>/etc/shmwarden/config.toml
     systemctl reload shmwarden
-    # A stand-in, since only the name makes a custodian.
+    # A copy of sleep is enough, since the agent recognises a custodian by its name.
     cp /bin/sleep /usr/local/bin/torch_shm_manager
     systemd-run --quiet --unit queue --uid researcher --service-type exec torch_shm_manager inf
     kept_files=(/dev/shm/torch_*_77_0 /dev/shm/torch_99997_1_0 "/dev/shm/__KMP_REGISTERED_LIB_$(main_pid trainer)_1000" /dev/shm/nccl-young1)
@@ -38,11 +38,11 @@ make_live_objects() {
     eventually "three objects wait, with no holder" metric_is 3 segments verdict=waiting
 }
 
-# Its removal shows that a pass has judged every older object, at more than the minimum age.
+# Once the new orphan is removed, a pass has also judged every older object after its minimum age.
 collects_new_orphan() {
     install -o researcher -m600 /etc/hostname /dev/shm/mpich_shar_tmpAb12Cd
-    eventually "$1: it collects a new orphan" not test -e /dev/shm/mpich_shar_tmpAb12Cd
-    check "$1: it removes nothing that is live or young" ls "${kept_files[@]}"
+    eventually "$1: the agent collects a new orphan" not test -e /dev/shm/mpich_shar_tmpAb12Cd
+    check "$1: the agent removes nothing that is live or young" ls "${kept_files[@]}"
 }
 
 frozen_cgroup() {
@@ -62,8 +62,8 @@ stepped_clock() {
         date --set "$step" >/dev/null
         shmwarden gc --apply >/dev/null
         collects_new_orphan "clock $step"
-        check "clock $step: it is healthy" curl -sSf "$agent_url/-/healthy"
-        check "clock $step: its data has not aged" not metric_reaches 600 data_age_seconds
+        check "clock $step: the agent is healthy" curl -sSf "$agent_url/-/healthy"
+        check "clock $step: the agent's data has not aged" not metric_reaches 600 data_age_seconds
     done
     check "the steps made no incident" metric_is "$incidents" incidents_total
     date --set '+1 day' >/dev/null

@@ -1,4 +1,4 @@
-"""Prometheus and Alertmanager with the shipped configs, and a receiver that notes what they deliver."""
+"""Starts Prometheus and Alertmanager with the example configs, and records the alerts that they deliver."""
 
 import json
 import re
@@ -27,14 +27,14 @@ def eventually(what, check, seconds=300):
         except OSError:
             pass
         time.sleep(1)
-    raise TimeoutError(f"gave up waiting until {what}")
+    raise TimeoutError(f"timed out waiting until {what}")
 
 
 def query(expression):
     return json.loads(fetch(f"{PROMETHEUS}/api/v1/query?query={urllib.parse.quote(expression)}"))["data"]["result"]
 
 
-class Stack:
+class MonitoringStack:
     def __init__(self, config):
         self.alerts = []
         self.forecasts = []
@@ -69,8 +69,8 @@ class Stack:
         eventually("Alertmanager is ready", lambda: fetch("http://127.0.0.1:9093/-/ready"))
         eventually("Prometheus is ready", lambda: fetch(f"{PROMETHEUS}/-/ready"))
 
-    def note_forecasts(self):
-        """Reads the agent itself, as a second scraper would."""
+    def record_forecasts(self):
+        """Scrapes the agent directly, and records its forecasts."""
         for line in fetch(f"{AGENT}/metrics").splitlines():
             if line.startswith("shmwarden_limit_exhaustion_seconds{"):
                 labels = dict(re.findall(r'(\w+)="([^"]*)"', line))

@@ -8,6 +8,7 @@ mod files;
 mod fuzzed;
 mod limits;
 mod oom;
+mod oom_cause;
 mod oom_counters;
 mod record;
 mod recorder;
@@ -17,6 +18,7 @@ mod tests;
 
 pub use detector::Detector;
 pub use files::load;
+pub use oom_cause::classify_oom;
 pub use record::{Holding, Incident, Oom, OomReason, Source};
 pub use recorder::Recorder;
 pub use store::{KEEP, Store};

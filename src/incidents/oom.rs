@@ -4,8 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::oom_cause::is_node_full;
 use super::oom_counters::{Burst, OomCounters};
-use super::{Holding, Incident, MAX_HOLDERS, Oom, OomReason, Source};
+use super::{Holding, Incident, MAX_HOLDERS, Oom, OomReason, Source, classify_oom};
 use crate::forecast::{Forecaster, Measure, is_within};
 use crate::model::ResourceUser;
 use crate::model::{
@@ -18,8 +19,6 @@ const PERIOD: (Duration, u32) = (Duration::from_secs(8), 3);
 const SETTLE: Duration = Duration::from_millis(1500);
 /// A victim with much memory takes seconds to end.
 const WAIT_FOR_VICTIM: Duration = Duration::from_secs(8);
-/// A node this full is a likelier reason than a limit that is further off.
-const NODE_FULL: f64 = 0.8;
 /// Where no cgroup's count places a kill, a workload that ended this full is the likelier victim.
 const NEAR_LIMIT: f64 = 0.9;
 
@@ -47,6 +46,10 @@ impl Fullest {
     fn get(&self) -> Option<Reading> {
         let [latest, before] = self.0;
         if ratio(before) > ratio(latest) { before } else { latest.or(before) }
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        self.get().map(|reading| reading.usage)
     }
 }
 
@@ -209,10 +212,12 @@ impl OomKills {
             }
             let spare = count - resource_users.len() as u64;
             for (index, resource_user) in resource_users.into_iter().enumerate() {
-                let own = self.seen(&resource_user).and_then(|seen| seen.fullest.get());
-                let unlimited = own.is_none() && resource_user.workload.is_some();
-                let node_is_fuller = ratio(self.node.get()) >= NODE_FULL.max(ratio(own));
-                let cause = if unlimited || node_is_fuller { Cause::NodeMemory } else { Cause::MemoryLimit };
+                let cause = match self.seen(&resource_user) {
+                    Some(seen) => classify_oom(self.node.usage(), seen.fullest.usage()),
+                    // An unknown workload may have had a limit.
+                    None if is_node_full(self.node.usage()) => Cause::NodeMemory,
+                    None => Cause::MemoryLimit,
+                };
                 all.push(Kill {
                     time: burst.began,
                     cause,
@@ -246,7 +251,7 @@ impl OomKills {
         if suspects.iter().any(|(_, seen)| near_limit(seen)) {
             suspects.retain(|(_, seen)| near_limit(seen));
             suspects.sort_by(|a, b| ratio(b.1.fullest.get()).total_cmp(&ratio(a.1.fullest.get())));
-        } else if ratio(self.node.get()) >= NODE_FULL {
+        } else if is_node_full(self.node.usage()) {
             suspects.sort_by_key(|(id, _)| std::cmp::Reverse(victims[id].bytes));
             suspects.truncate(1);
         } else {

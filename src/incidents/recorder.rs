@@ -6,37 +6,36 @@ use std::time::Duration;
 
 use super::store::{KEEP, Store};
 use super::{Incident, Source};
-use crate::model::{Cause, HashMap, Moment, Snapshot, WorkloadId};
+use crate::model::{Cause, HashMap, Moment, Snapshot, TokenBucket, WorkloadId};
 use crate::text;
 
-/// One workload that fails in a loop may push out half of the records at once, and then one in
-/// every [`REFILL`]. The rest are only counted.
+/// A workload that fails in a loop must not displace every other record. It may store this many
+/// incidents at once, and then one each [`REFILL_INTERVAL`]. The rest are only counted.
 const BURST: u32 = KEEP as u32 / 2;
-const REFILL: Duration = Duration::from_secs(10);
+const REFILL_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Recorder {
     store: Store,
     started: Option<Moment>,
     counts: BTreeMap<Cause, u64>,
-    owing: HashMap<Option<Arc<WorkloadId>>, Debt>,
+    rate_limits: HashMap<Option<Arc<WorkloadId>>, WorkloadRateLimit>,
 }
 
-struct Debt {
-    /// The uptime at which the workload will have its whole allowance again.
-    until: Duration,
-    overdrawn: bool,
+struct WorkloadRateLimit {
+    bucket: TokenBucket<Duration>,
+    warned: bool,
 }
 
 impl Recorder {
     pub fn new(store: Store) -> Self {
         let counts = Incident::CAUSES.into_iter().map(|cause| (cause, 0)).collect();
-        Self { store, started: None, counts, owing: HashMap::default() }
+        Self { store, started: None, counts, rate_limits: HashMap::default() }
     }
 
     /// Call it for every snapshot, with or without incidents. Returns whether any was stored.
     pub fn record(&mut self, incidents: Vec<Incident>, snapshot: &Snapshot) -> bool {
         let (started, now) = (*self.started.get_or_insert(snapshot.time), snapshot.time.uptime);
-        self.owing.retain(|_, debt| debt.until > now);
+        self.rate_limits.retain(|_, limit| !limit.bucket.is_full(now));
         let mut stored = false;
         for incident in incidents {
             if incident.source == Source::Reading && self.was_recorded_before(started, &incident, snapshot) {
@@ -44,15 +43,15 @@ impl Recorder {
             }
             *self.counts.entry(incident.cause).or_default() += 1;
             let workload = incident.resource_user.workload.clone();
-            let debt = self.owing.entry(workload).or_insert(Debt { until: now, overdrawn: false });
-            if debt.until + REFILL > now + REFILL * BURST {
-                if !std::mem::replace(&mut debt.overdrawn, true) {
+            let bucket = TokenBucket::new(REFILL_INTERVAL, BURST, now);
+            let limit = self.rate_limits.entry(workload).or_insert(WorkloadRateLimit { bucket, warned: false });
+            if !limit.bucket.try_take(now) {
+                if !std::mem::replace(&mut limit.warned, true) {
                     let resource_user = incident.resource_user.to_string();
                     tracing::warn!("a flood of incidents, most now only counted: {}", text::printable(&resource_user));
                 }
                 continue;
             }
-            debt.until += REFILL;
             tracing::warn!("incident {}: {}", incident.cause.as_str(), text::printable(&incident.summary()));
             self.store.add(incident);
             stored = true;

@@ -1,20 +1,18 @@
+//! The web config's `rate_limit` section, and a rate limit that threads can share.
+
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::file;
+use crate::model::TokenBucket;
 use crate::text;
 
-/// A token bucket that holds `burst` requests and gains one each `interval`.
-pub struct RateLimit {
-    interval: Duration,
-    burst: u32,
-    /// When the bucket is full again.
-    full_at: Mutex<Instant>,
-}
+/// Allows `burst` requests at once, and then one each `interval`.
+pub struct RateLimit(Mutex<TokenBucket<Instant>>);
 
 impl RateLimit {
     pub fn new(interval: Duration, burst: u32) -> Self {
-        Self { interval, burst, full_at: Mutex::new(Instant::now()) }
+        Self(Mutex::new(TokenBucket::new(interval, burst, Instant::now())))
     }
 
     pub(super) fn configured(file: &file::RateLimit) -> Result<Option<Self>, String> {
@@ -27,28 +25,8 @@ impl RateLimit {
         }
     }
 
-    /// Takes a token, if there is one.
+    /// Counts a request, unless it is over the limit.
     pub fn allows(&self, now: Instant) -> bool {
-        let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
-        let missing = full_at.saturating_duration_since(now) + self.interval;
-        let allowed = missing <= self.interval.saturating_mul(self.burst);
-        if allowed {
-            *full_at = now + missing;
-        }
-        allowed
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn allows_a_burst_and_then_one_request_each_interval() {
-        let limit = RateLimit::new(Duration::from_secs(10), 2);
-        let start = Instant::now();
-        let answers =
-            [0, 0, 0, 9, 10, 11, 500, 500, 500].map(|second| limit.allows(start + Duration::from_secs(second)));
-        assert_eq!(answers, [true, true, false, false, true, false, true, true, false]);
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).try_take(now)
     }
 }

@@ -1,25 +1,26 @@
+//! Limits the CPU time that `run` spends on watching a job.
+
 use std::time::{Duration, Instant};
 
+use crate::model::TokenBucket;
 use crate::probe::sys::thread_cpu;
 
-/// CPU time that is earned steadily and may be spent in bursts. Under Slurm the watcher shares the
-/// job's cores, so whatever it uses the job may have wanted.
-pub struct Budget {
-    /// Of one core.
-    share: f64,
-    most_saved: Duration,
-    /// When all that was spent will have been earned.
-    even_at: Instant,
-}
+/// CPU time that accrues steadily and may be spent in bursts. Under Slurm the watcher shares the
+/// job's cores, so its CPU time is taken from the job.
+pub struct Budget(TokenBucket<Instant>);
+
+/// The CPU time that one token pays for.
+const TOKEN: Duration = Duration::from_millis(1);
 
 impl Budget {
+    /// `share` is the fraction of one core that may be used in the long run.
     pub fn new(share: f64, burst: Duration) -> Self {
-        Self { share, most_saved: burst.div_f64(share), even_at: Instant::now() }
+        Self(TokenBucket::new(TOKEN.div_f64(share), burst.div_duration_f64(TOKEN).round() as u32, Instant::now()))
     }
 
-    /// How long until something may be spent again.
+    /// How long until CPU time may be spent again.
     pub fn wait(&self) -> Duration {
-        (self.even_at - Instant::now()).saturating_sub(self.most_saved)
+        self.0.overdrawn_for(Instant::now())
     }
 
     pub fn has_credit(&self) -> bool {
@@ -33,11 +34,11 @@ impl Budget {
     }
 
     pub fn charge(&mut self, cost: Duration) {
-        self.even_at = self.even_at.max(Instant::now()) + cost.div_f64(self.share);
+        self.0.take(cost.div_duration_f64(TOKEN), Instant::now());
     }
 }
 
-/// The result, and the CPU time that it took.
+/// Runs `work`, and returns its result and this thread's CPU time for it.
 pub fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     let before = thread_cpu();
     let result = work();

@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::model::ResourceUser;
-use crate::model::{Resource, Scope, Usage, WorkloadId};
+use crate::model::{Cause, Resource, Scope, Usage, WorkloadId};
 use crate::text;
 
 /// Where one limit stands and where it is heading.
@@ -57,6 +57,20 @@ impl Forecast {
         let (seconds, unit) = units.into_iter().find(fits).unwrap_or((86_400.0, "day"));
         format!("{}/{unit}", amount_text(resource, (self.growth_per_second * seconds).round() as u64))
     }
+}
+
+/// The resource whose running out has this cause.
+pub fn resource_of(cause: Cause) -> Option<Resource> {
+    Some(match cause {
+        Cause::ShmFull => Resource::ShmBytes,
+        Cause::ShmInodes => Resource::ShmInodes,
+        Cause::FdLimit => Resource::OpenFds,
+        Cause::SystemFdLimit => Resource::SystemFds,
+        Cause::MapCount => Resource::Mappings,
+        Cause::MemoryLimit => Resource::CgroupMemory,
+        Cause::NodeMemory => Resource::NodeMemory,
+        _ => return None,
+    })
 }
 
 /// `147 MiB` or `64,980`.

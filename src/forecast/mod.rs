@@ -22,11 +22,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use culprit::is_within;
-pub use limit_status::{Forecast, History, LimitHistory, LimitStatus, amount_text};
+pub use limit_status::{Forecast, History, LimitHistory, LimitStatus, amount_text, resource_of};
 pub use recent::Recent;
 pub use tally::Measure;
 
-use crate::model::{Cause, HashMap, Limit, Mount, ProcessId, Resource, ResourceUser, Scope, Snapshot, WorkloadId};
+use crate::model::{HashMap, Limit, Mount, ProcessId, Resource, ResourceUser, Scope, Snapshot, WorkloadId};
 use culprit::{Search, Who};
 use processes::{Growing, ProcessTrends};
 use shares::Shares;
@@ -91,6 +91,11 @@ impl Forecaster {
         Some(self.tracks.get(&(resource, scope.clone()))?.recent.history())
     }
 
+    /// The history of one process's descriptors or mappings, since that count first grew.
+    pub fn process_history(&self, process: ProcessId, resource: Resource) -> Option<History> {
+        self.processes.history(process, resource)
+    }
+
     /// The latest forecast for a limit, if one was made after the uptime `since`.
     pub fn forecast_since(&self, resource: Resource, scope: &Scope, since: Duration) -> Option<Forecast> {
         let (at, forecast) = self.tracks.get(&(resource, scope.clone()))?.latest_forecast?;
@@ -129,18 +134,4 @@ fn soonest_by_workload(growing: &[Growing]) -> HashMap<(Resource, &Arc<WorkloadI
         }
     }
     soonest
-}
-
-/// The resource whose running out has this cause.
-pub fn resource_of(cause: Cause) -> Option<Resource> {
-    Some(match cause {
-        Cause::ShmFull => Resource::ShmBytes,
-        Cause::ShmInodes => Resource::ShmInodes,
-        Cause::FdLimit => Resource::OpenFds,
-        Cause::SystemFdLimit => Resource::SystemFds,
-        Cause::MapCount => Resource::Mappings,
-        Cause::MemoryLimit => Resource::CgroupMemory,
-        Cause::NodeMemory => Resource::NodeMemory,
-        _ => return None,
-    })
 }

@@ -4,13 +4,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::limit_status::{History, resource_of};
+use super::recent::Recent;
 use super::trend::{Growth, Trend};
-use crate::model::{Process, ProcessId, Resource, Snapshot, Usage};
+use crate::model::{HashMap, Process, ProcessId, Resource, Snapshot, Usage};
 
 /// A trend takes 2.5 KiB. Beyond this many, those that have gone longest without a new high make room.
 const MAX_TRENDS: usize = 512;
 /// A count that wavers by less gets no trend.
 const MIN_GAIN: u64 = 2;
+/// A process often exits as soon as the kernel refuses it, and its incident is recorded just after.
+const KEEP_HISTORY_FOR: Duration = Duration::from_secs(20);
 
 pub struct Growing {
     pub resource: Resource,
@@ -49,14 +53,19 @@ impl Count {
     }
 }
 
-/// In order of pid, as a snapshot's processes are.
 #[derive(Default)]
-pub struct ProcessTrends(Vec<(ProcessId, [Count; 2])>);
+pub struct ProcessTrends {
+    /// In order of pid, as a snapshot's processes are.
+    counts: Vec<(ProcessId, [Count; 2])>,
+    /// Only for counts that have a trend, to bound the memory. With the uptime of the last reading.
+    histories: HashMap<(ProcessId, Resource), (Duration, Recent)>,
+}
 
 impl ProcessTrends {
     pub fn observe(&mut self, snapshot: &Snapshot) -> Vec<Growing> {
+        let now = snapshot.time.uptime;
         let mut known =
-            std::mem::replace(&mut self.0, Vec::with_capacity(snapshot.processes.len())).into_iter().peekable();
+            std::mem::replace(&mut self.counts, Vec::with_capacity(snapshot.processes.len())).into_iter().peekable();
         let mut growing = Vec::new();
         for process in &snapshot.processes {
             while known.next_if(|(id, _)| *id < process.id).is_some() {}
@@ -66,20 +75,37 @@ impl ProcessTrends {
                 (Resource::Mappings, process.mapping_usage(snapshot.node.max_map_count)),
             ];
             for (count, (resource, usage)) in counts.iter_mut().zip(usages) {
-                if let Some(usage) = usage
-                    && let Some(growth) = count.observe(snapshot.time.uptime, usage)
-                {
+                let Some(usage) = usage else { continue };
+                if let Some(growth) = count.observe(now, usage) {
                     growing.push(Growing { resource, process: process.clone(), usage, growth });
                 }
+                if count.trend.is_some() {
+                    let (read_at, recent) = self.histories.entry((process.id, resource)).or_default();
+                    *read_at = now;
+                    recent.add(now, usage);
+                }
             }
-            self.0.push((process.id, counts));
+            self.counts.push((process.id, counts));
         }
+        // A refusal shows that the limit was reached between two readings.
+        for hit in &snapshot.limit_hits {
+            if let (Some(resource), Some(Usage { limit, .. })) = (resource_of(hit.cause), hit.usage)
+                && let Some((_, recent)) = self.histories.get_mut(&(hit.process, resource))
+            {
+                recent.add(now, Usage { used: limit, limit });
+            }
+        }
+        self.histories.retain(|_, (read_at, _)| now < *read_at + KEEP_HISTORY_FOR);
         self.make_room();
         growing
     }
 
+    pub fn history(&self, process: ProcessId, resource: Resource) -> Option<History> {
+        Some(self.histories.get(&(process, resource))?.1.history())
+    }
+
     fn make_room(&mut self) {
-        let counts = self.0.iter_mut().flat_map(|(_, counts)| counts);
+        let counts = self.counts.iter_mut().flat_map(|(_, counts)| counts);
         let mut followed: Vec<&mut Count> = counts.filter(|count| count.trend.is_some()).collect();
         if followed.len() > MAX_TRENDS {
             followed.sort_by_key(|count| std::cmp::Reverse(count.highest_at));

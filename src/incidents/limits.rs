@@ -140,14 +140,19 @@ impl Draft {
         }
         let Some(resource) = resource_of(incident.cause) else { return incident };
         let (scope, measure) = match self.site {
+            Site::Process(process) => {
+                incident.history = forecaster.process_history(process, resource);
+                // A refusal by an unknown mount is filed under the process too, but its usage is the mount's.
+                if let (Resource::OpenFds | Resource::Mappings, Some(usage)) = (resource, incident.usage) {
+                    incident.holders =
+                        vec![Holding { resource_user: incident.resource_user.clone(), amount: usage.used }];
+                }
+                return incident;
+            }
             Site::Node => (Scope::Node, Some(Measure::Fds)),
             Site::Mount(id) => {
                 (Scope::Mount(id), self.mount.as_ref().map(|mount| Measure::of_mount(mount.device, resource)))
             }
-            Site::Process(_) => match &incident.resource_user.workload {
-                Some(workload) => (Scope::Workload(workload.clone()), None),
-                None => return incident,
-            },
         };
         incident.history = forecaster.history(resource, &scope);
         if let Some(measure) = measure {
@@ -156,10 +161,6 @@ impl Draft {
                 largest.map(|(resource_user, amount)| Holding { resource_user, amount }).collect()
             };
             incident.holders = holders.entry(measure).or_insert_with(largest).clone();
-        } else if let Some(usage) =
-            incident.usage.filter(|_| !matches!(resource, Resource::ShmBytes | Resource::ShmInodes))
-        {
-            incident.holders = vec![Holding { resource_user: incident.resource_user.clone(), amount: usage.used }];
         }
         if let (Some(mount), Some(usage)) = (&self.mount, incident.usage)
             && incident.resource_user == ResourceUser::default()

@@ -92,6 +92,42 @@ fn no_way_of_growing_is_an_incident_short_of_the_limit() {
 }
 
 #[test]
+fn the_history_at_a_process_limit_is_that_of_the_process_and_not_of_a_fuller_neighbour() {
+    for exits_when_refused in [false, true] {
+        let mut node = Watched::new();
+        node.start(3, "job");
+        node.process(3).open_fds = Some(600);
+        node.process(2).open_fds_limit = Some(64);
+        node.wait(30);
+        for open_fds in 12..64 {
+            node.process(2).open_fds = Some(open_fds);
+            node.wait(1);
+        }
+        if exits_when_refused {
+            node.hook(Cause::FdLimit, 2);
+            node.snapshot.limit_hits[0].usage = Some(Usage { used: 64, limit: 64 });
+            node.end(2);
+        } else {
+            node.process(2).open_fds = Some(64);
+        }
+        assert!(matches!(node.outcome()[..], [(Cause::FdLimit, _, Some(2))]));
+        let used = &node.found[0].history.as_ref().unwrap().used;
+        assert!(used.is_sorted() && used[0] < 20 && used.ends_with(&[64]), "{used:?}");
+    }
+}
+
+#[test]
+fn a_process_that_is_first_read_at_its_limit_has_no_history() {
+    let mut node = Watched::new();
+    node.process(2).open_fds = Some(600);
+    node.wait(30);
+    node.start(3, "job");
+    (node.process(3).open_fds, node.process(3).open_fds_limit) = (Some(64), Some(64));
+    assert_eq!(node.outcome(), [(Cause::FdLimit, Source::Reading, Some(3))]);
+    assert_eq!(node.found[0].history, None);
+}
+
+#[test]
 fn a_limit_lowered_to_forbid_descriptors_is_no_incident() {
     let mut node = Watched::new();
     node.process(2).open_fds_limit = Some(0);

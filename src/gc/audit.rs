@@ -1,4 +1,4 @@
-//! The audit log: a JSON line before each removal, and one after. `docs/safety.md` has the format.
+//! Writes the audit log: one JSON line before each removal, and one after. `docs/safety.md` has the format.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -16,26 +16,26 @@ use crate::analysis::verdicts::{Candidate, Exclusion, Shape};
 use crate::{paths, probe};
 
 const VERSION: u32 = 1;
-/// Another collector holds the lock for one batch, unless it has been stopped.
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+/// A collector holds the lock for one batch, so this expires only if that collector is stopped or hung.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct AuditLog {
     folder: PathBuf,
     max_size: u64,
-    /// `agent` or `gc`.
+    /// The writer: `agent` or `gc`.
     by: &'static str,
 }
 
-/// The log, with every other collector that shares it held off.
+/// The log, locked against other collectors.
 pub struct OpenLog<'a> {
     log: &'a AuditLog,
     _lock: File,
 }
 
-/// A removal that is on disk before it happens. Only the log can make one.
+/// A planned removal whose record is on disk. Only the log can create an `Intent`.
 pub struct Intent {
     pub target: Target,
-    /// Repeated in the record of the outcome.
+    /// The fields that identify the object. The outcome's record repeats them.
     subject: Value,
 }
 
@@ -51,7 +51,7 @@ impl AuditLog {
     pub(super) fn open(&self) -> io::Result<OpenLog<'_>> {
         paths::create(&self.folder, 0o700)?;
         let lock = self.open_file(&self.folder.join("audit.lock"))?;
-        let deadline = Instant::now() + LOCK_PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             match lock.try_lock() {
                 Ok(()) => return Ok(OpenLog { log: self, _lock: lock }),
@@ -59,24 +59,24 @@ impl AuditLog {
                     std::thread::sleep(Duration::from_millis(5))
                 }
                 Err(TryLockError::WouldBlock) => {
-                    return Err(io::Error::other("another collector has kept it locked for 30s"));
+                    return Err(io::Error::other(format!("another collector has held the lock for {LOCK_TIMEOUT:?}")));
                 }
-                // Some network file systems have no locks. Appending is still whole, if not in turn.
+                // Some network file systems have no locks. Each batch is still appended in one write.
                 Err(TryLockError::Error(_)) => return Ok(OpenLog { log: self, _lock: lock }),
             }
         }
     }
 
     fn open_file(&self, path: &Path) -> io::Result<File> {
-        // Root's gc writes in a folder that belongs to the agent's user, who must not be able to
-        // aim it elsewhere, and must still be able to write afterwards.
+        // `gc` run by root writes in a folder that the agent's user owns. That user must not be able to
+        // redirect the write with a link, and must still be able to write to the file afterwards.
         let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
         let file = File::options().read(true).append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
-        let (status, folder) = (file.metadata()?, fs::metadata(&self.folder)?);
-        if !status.is_file() || status.nlink() > 1 {
-            return Err(io::Error::other("it is not a plain file"));
+        let (metadata, folder) = (file.metadata()?, fs::metadata(&self.folder)?);
+        if !metadata.is_file() || metadata.nlink() > 1 {
+            return Err(io::Error::other("it is not a regular file, or it has a second hard link"));
         }
-        if status.uid() == 0 && folder.uid() != 0 {
+        if metadata.uid() == 0 && folder.uid() != 0 {
             let _ = std::os::unix::fs::fchown(&file, Some(folder.uid()), Some(folder.gid()));
         }
         Ok(file)
@@ -84,7 +84,7 @@ impl AuditLog {
 }
 
 impl OpenLog<'_> {
-    /// Records that these orphans are about to be removed, and waits until that is on disk.
+    /// Records that these orphans are about to be removed, and waits until the records are on disk.
     pub fn intend(&self, orphans: &[&Candidate], analysis: &Analysis) -> io::Result<Vec<Intent>> {
         let intents = orphans.iter().map(|orphan| Intent {
             target: Target::of(orphan, &analysis.snapshot),
@@ -94,11 +94,12 @@ impl OpenLog<'_> {
         let records = orphans
             .iter()
             .zip(&intents)
-            .map(|(orphan, intent)| self.record("intent", &intent.subject, grounds(orphan, analysis)));
+            .map(|(orphan, intent)| self.record("intent", &intent.subject, evidence(orphan, analysis)));
         self.append(records)?.sync_data()?;
         Ok(intents)
     }
 
+    /// Records the outcome of each removal.
     pub fn conclude<'a>(&self, outcomes: impl Iterator<Item = (&'a Value, &'a Outcome)>) -> io::Result<()> {
         let records = outcomes.map(|(subject, outcome)| {
             self.record(
@@ -110,6 +111,7 @@ impl OpenLog<'_> {
         self.append(records).map(drop)
     }
 
+    /// Records that an object got its name back after an interrupted removal.
     pub fn restored(&self, mount: &str, name: &str) -> io::Result<()> {
         self.append([self.record("restored", &json!({ "mount": mount, "name": name }), Value::Null)].into_iter())
             .map(drop)
@@ -134,16 +136,16 @@ impl OpenLog<'_> {
         let path = self.log.path();
         let mut file = self.log.open_file(&path)?;
         let length = file.metadata()?.len();
-        let mut last = [b'\n'];
+        let mut last_byte = [b'\n'];
         if length > 0 && length + lines.len() as u64 >= self.log.max_size / 2 {
             fs::rename(&path, path.with_extension("jsonl.1"))?;
             file = self.log.open_file(&path)?;
         } else if length > 0 {
-            file.read_exact_at(&mut last, length - 1)?;
+            file.read_exact_at(&mut last_byte, length - 1)?;
         }
-        // A line that a crash or a full disk cut short must not swallow the next one.
-        let fresh_line = if last == [b'\n'] { "" } else { "\n" };
-        file.write_all(format!("{fresh_line}{lines}").as_bytes())?;
+        // A line that a crash or a full disk cut short must not spoil the next record.
+        let newline = if last_byte == [b'\n'] { "" } else { "\n" };
+        file.write_all(format!("{newline}{lines}").as_bytes())?;
         Ok(file)
     }
 }
@@ -159,7 +161,7 @@ impl Intent {
     }
 }
 
-/// What it is and whose.
+/// The fields that identify the object and its owner.
 fn subject(orphan: &Candidate, analysis: &Analysis) -> Value {
     let (object, snapshot) = (&orphan.object, &analysis.snapshot);
     json!({
@@ -175,8 +177,8 @@ fn subject(orphan: &Candidate, analysis: &Analysis) -> Value {
     })
 }
 
-/// Why it may go.
-fn grounds(orphan: &Candidate, analysis: &Analysis) -> Value {
+/// The fields that show why the object may be removed.
+fn evidence(orphan: &Candidate, analysis: &Analysis) -> Value {
     let (object, snapshot) = (&orphan.object, &analysis.snapshot);
     let view = match &snapshot.view {
         view if view.processes_hidden => "assumed",

@@ -1,27 +1,29 @@
+//! Finds incidents in successive snapshots. Reads neither the kernel nor the clock.
+
 use std::time::Duration;
 
-use super::Incident;
 use super::limits::LimitDetector;
-use super::oom::OomKills;
+use super::oom_kills::OomDetector;
+use super::record::Incident;
 use crate::forecast::{Forecaster, LimitStatus};
-use crate::model::ResourceUser;
-use crate::model::{Cause, Device, HashMap, ProcessId, Snapshot};
+use crate::model::{Cause, Device, HashMap, ProcessId, ResourceUser, Snapshot};
 
-/// A process that is refused again within this time is only retrying.
-const RETRY: Duration = Duration::from_secs(60);
-const MAX_REFUSED: usize = 8192;
+/// A process that is refused again within this time is retrying, which is not a new incident.
+const RETRY_WINDOW: Duration = Duration::from_secs(60);
+/// Above this many recent refusals, those of processes that have exited are dropped to bound the memory.
+const MAX_RECENT_REFUSALS: usize = 8192;
 
-/// Finds incidents in successive snapshots. It reads neither kernel nor clock.
 #[derive(Default)]
 pub struct Detector {
-    refused: HashMap<(Cause, ProcessId, Option<Device>), Duration>,
+    /// The uptime of the last refusal.
+    recent_refusals: HashMap<(Cause, ProcessId, Option<Device>), Duration>,
     limits: LimitDetector,
-    oom: OomKills,
+    oom: OomDetector,
 }
 
 impl Detector {
-    /// `outlooks` are what `forecaster` made of this same snapshot. An incident comes out at most
-    /// some ten seconds after its event, once it is known who was involved.
+    /// `limit_statuses` must be `forecaster`'s result for this snapshot. An incident is returned once
+    /// its processes are known, at most about ten seconds after its event.
     pub fn observe(
         &mut self,
         snapshot: &Snapshot,
@@ -29,15 +31,15 @@ impl Detector {
         forecaster: &Forecaster,
     ) -> Vec<Incident> {
         let now = snapshot.time.uptime;
-        self.refused.retain(|_, at| now < *at + RETRY);
-        if self.refused.len() > MAX_REFUSED {
-            self.refused.retain(|(_, process, _), _| snapshot.process(*process).is_some());
+        self.recent_refusals.retain(|_, at| now < *at + RETRY_WINDOW);
+        if self.recent_refusals.len() > MAX_RECENT_REFUSALS {
+            self.recent_refusals.retain(|(_, process, _), _| snapshot.process(*process).is_some());
         }
         for hit in &snapshot.limit_hits {
-            if self.refused.insert((hit.cause, hit.process, hit.device), now).is_some() {
+            if self.recent_refusals.insert((hit.cause, hit.process, hit.device), now).is_some() {
                 continue;
             }
-            // The hook knows a thread's name, and the probe the process's.
+            // Prefer the snapshot: the hook has only the thread's name, not the process's.
             let resource_user =
                 snapshot.process(hit.process).map(|process| ResourceUser::of_process(process, snapshot));
             let resource_user = resource_user.unwrap_or_else(|| ResourceUser {
@@ -48,23 +50,23 @@ impl Detector {
                 ..ResourceUser::of_workload(&hit.workload, hit.uid, snapshot)
             });
             match hit.cause {
-                Cause::MemoryLimit | Cause::NodeMemory => self.oom.killed(hit, resource_user),
-                _ => self.limits.refused(hit, resource_user, snapshot),
+                Cause::MemoryLimit | Cause::NodeMemory => self.oom.add_hook_kill(hit, resource_user),
+                _ => self.limits.add_refusal(hit, resource_user, snapshot),
             }
         }
-        self.limits.read(snapshot, limit_statuses);
-        self.oom.read(snapshot);
-        self.take(snapshot, forecaster, false)
+        self.limits.observe(snapshot, limit_statuses);
+        self.oom.observe(snapshot);
+        self.take_ready(snapshot, forecaster, false)
     }
 
-    /// What was still waiting for more to be known, for when there will be no further snapshot.
+    /// Returns the incidents that still wait for more data. Call this after the last snapshot.
     pub fn finish(&mut self, snapshot: &Snapshot, forecaster: &Forecaster) -> Vec<Incident> {
-        self.take(snapshot, forecaster, true)
+        self.take_ready(snapshot, forecaster, true)
     }
 
-    fn take(&mut self, snapshot: &Snapshot, forecaster: &Forecaster, all: bool) -> Vec<Incident> {
-        let mut incidents = self.limits.take(snapshot, forecaster, all);
-        incidents.extend(self.oom.take(snapshot, forecaster, all));
+    fn take_ready(&mut self, snapshot: &Snapshot, forecaster: &Forecaster, flush: bool) -> Vec<Incident> {
+        let mut incidents = self.limits.take_ready(snapshot, forecaster, flush);
+        incidents.extend(self.oom.take_ready(snapshot, forecaster, flush));
         incidents.sort_by_key(|incident| incident.time);
         incidents
     }

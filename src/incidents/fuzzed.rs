@@ -1,3 +1,5 @@
+//! Fuzzes the reader of the incident files.
+
 use super::files;
 use crate::fuzz::check;
 
@@ -12,10 +14,10 @@ fn fuzz_stored_incidents() {
     };
     let good = load(RECORD.as_bytes()).pop_back().unwrap();
     check(&[RECORD], |input| {
-        // Damage costs no record that was written after it.
+        // A record that follows damage must still load.
         let mut incidents = load(&[input, b"\n", RECORD.as_bytes()].concat());
         assert_eq!(incidents.pop_back().as_ref(), Some(&good));
-        // What was loaded is served again, and shown.
+        // Every loaded record can be served and printed.
         for incident in incidents {
             let served: super::Incident = serde_json::from_str(&serde_json::to_string(&incident).unwrap()).unwrap();
             assert_eq!(served.summary(), incident.summary());

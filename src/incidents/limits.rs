@@ -1,80 +1,87 @@
-//! Incidents at every limit but memory's: mounts, descriptors, mappings and address space.
+//! Detects incidents at every limit except memory: mounts, descriptors, mappings and address space.
 //!
-//! Each rests on a refusal that the kernel reported, or on a reading with nothing left. Growth that
-//! ends near a limit is not evidence, since a job that fits looks the same.
+//! An incident needs a refusal that the kernel reported, or a reading at the limit. Growth that ends
+//! near a limit is not evidence, since a job that fits looks the same.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::episodes::Episodes;
-use super::{Holding, Incident, MAX_HOLDERS, Source};
+use super::record::{Holding, Incident, MAX_HOLDERS, Source};
 use crate::forecast::{Forecaster, LimitStatus, Measure, resource_of};
-use crate::model::ResourceUser;
-use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, Scope, Snapshot, Usage};
+use crate::model::{Cause, HashMap, Limit, LimitHit, Mount, ProcessId, Resource, ResourceUser, Scope, Snapshot, Usage};
 
-/// A mount that filled in a second is put on record once the inventory shows by whom, or after this.
-const WAIT_FOR_INVENTORY: Duration = Duration::from_secs(7);
+/// The incident of a full mount waits this long for a newer inventory, which shows who filled it.
+const INVENTORY_TIMEOUT: Duration = Duration::from_secs(7);
 
+/// What a limit applies to.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Site {
+enum LimitOwner {
     Node,
     Mount(Arc<str>),
     Process(ProcessId),
 }
 
 /// An incident that still lacks its holders.
-struct Draft {
+struct PendingIncident {
     incident: Incident,
-    site: Site,
-    /// Kept here, since a container's mount ends with it.
+    owner: LimitOwner,
+    /// A copy, since a container's mount disappears when the container exits.
     mount: Option<Mount>,
     at: Duration,
 }
 
 #[derive(Default)]
 pub struct LimitDetector {
-    episodes: Episodes<(Cause, Site)>,
-    drafts: Vec<Draft>,
+    episodes: Episodes<(Cause, LimitOwner)>,
+    pending_incidents: Vec<PendingIncident>,
 }
 
 impl LimitDetector {
-    pub fn refused(&mut self, hit: &LimitHit, resource_user: ResourceUser, snapshot: &Snapshot) {
+    pub fn add_refusal(&mut self, hit: &LimitHit, resource_user: ResourceUser, snapshot: &Snapshot) {
         let now = snapshot.time.uptime;
         let mount = hit.device.and_then(|device| snapshot.mount(device));
-        let (site, read) = match (hit.cause, mount) {
-            (Cause::ShmFull, Some(mount)) => (Site::Mount(mount.id.clone()), mount.bytes),
-            (Cause::ShmInodes, Some(mount)) => (Site::Mount(mount.id.clone()), mount.inodes),
-            (Cause::SystemFdLimit, _) => (Site::Node, snapshot.node.fds),
-            _ => (Site::Process(hit.process), None),
+        let (owner, last_reading) = match (hit.cause, mount) {
+            (Cause::ShmFull, Some(mount)) => (LimitOwner::Mount(mount.id.clone()), mount.bytes),
+            (Cause::ShmInodes, Some(mount)) => (LimitOwner::Mount(mount.id.clone()), mount.inodes),
+            (Cause::SystemFdLimit, _) => (LimitOwner::Node, snapshot.node.fds),
+            _ => (LimitOwner::Process(hit.process), None),
         };
-        let key = (hit.cause, site);
+        let key = (hit.cause, owner);
         let incident = Incident {
-            usage: hit.usage.or(read),
+            usage: hit.usage.or(last_reading),
             ..Incident::new(hit.time.wall, hit.cause, resource_user, Source::Hook)
         };
-        if self.episodes.refused(&key, now, hit.process) {
-            self.drafts.push(Draft { incident, site: key.1, mount: mount.cloned(), at: hit.time.uptime });
-        } else if let Some(draft) = self.drafts.iter_mut().find(|draft| {
-            (draft.incident.cause, &draft.site) == (key.0, &key.1) && draft.incident.source != Source::Hook
+        if self.episodes.add_refusal(&key, now, hit.process) {
+            self.pending_incidents.push(PendingIncident {
+                incident,
+                owner: key.1,
+                mount: mount.cloned(),
+                at: hit.time.uptime,
+            });
+        } else if let Some(pending) = self.pending_incidents.iter_mut().find(|pending| {
+            (pending.incident.cause, &pending.owner) == (key.0, &key.1) && pending.incident.source != Source::Hook
         }) {
-            draft.incident = incident;
+            // A hook gives better evidence than the reading of the same event.
+            pending.incident = incident;
         }
     }
 
-    pub fn read(&mut self, snapshot: &Snapshot, limit_statuses: &[LimitStatus]) {
+    pub fn observe(&mut self, snapshot: &Snapshot, limit_statuses: &[LimitStatus]) {
         let now = snapshot.time.uptime;
         for limit_status in limit_statuses {
             let key = match (limit_status.resource, &limit_status.scope) {
-                (Resource::ShmBytes, Scope::Mount(id)) => (Cause::ShmFull, Site::Mount(id.clone())),
-                (Resource::ShmInodes, Scope::Mount(id)) => (Cause::ShmInodes, Site::Mount(id.clone())),
-                (Resource::SystemFds, _) => (Cause::SystemFdLimit, Site::Node),
+                (Resource::ShmBytes, Scope::Mount(id)) => (Cause::ShmFull, LimitOwner::Mount(id.clone())),
+                (Resource::ShmInodes, Scope::Mount(id)) => (Cause::ShmInodes, LimitOwner::Mount(id.clone())),
+                (Resource::SystemFds, _) => (Cause::SystemFdLimit, LimitOwner::Node),
                 _ => continue,
             };
             let culprit = limit_status.culprit.as_ref();
-            if self.episodes.read(&key, now, limit_status.usage, culprit.and_then(|culprit| culprit.process)) {
-                // Whoever merely has most need not be who filled it, which is found out later.
-                let resource_user = culprit.filter(|_| limit_status.forecast.is_some() || key.1 == Site::Node).cloned();
-                self.drafts.push(Draft::of_reading(
+            if self.episodes.add_reading(&key, now, limit_status.usage, culprit.and_then(|culprit| culprit.process)) {
+                // Without a forecast, the culprit is only the largest user. `complete` finds who filled the mount.
+                let resource_user =
+                    culprit.filter(|_| limit_status.forecast.is_some() || key.1 == LimitOwner::Node).cloned();
+                self.pending_incidents.push(PendingIncident::of_reading(
                     key,
                     limit_status.usage,
                     resource_user.unwrap_or_default(),
@@ -85,11 +92,11 @@ impl LimitDetector {
         for process in &snapshot.processes {
             let mappings = process.mapping_usage(snapshot.node.max_map_count);
             for (cause, usage) in [(Cause::FdLimit, process.fd_usage()), (Cause::MapCount, mappings)] {
-                let key = (cause, Site::Process(process.id));
+                let key = (cause, LimitOwner::Process(process.id));
                 if let Some(usage) = usage
-                    && self.episodes.read(&key, now, usage, Some(process.id))
+                    && self.episodes.add_reading(&key, now, usage, Some(process.id))
                 {
-                    self.drafts.push(Draft::of_reading(
+                    self.pending_incidents.push(PendingIncident::of_reading(
                         key,
                         usage,
                         ResourceUser::of_process(process, snapshot),
@@ -101,33 +108,39 @@ impl LimitDetector {
         self.episodes.expire(now, |id| snapshot.process(id).is_none());
     }
 
-    /// The incidents that are ready, or with `all` every one.
-    pub fn take(&mut self, snapshot: &Snapshot, forecaster: &Forecaster, all: bool) -> Vec<Incident> {
+    /// Returns the incidents that are complete. With `flush`, returns the others too.
+    pub fn take_ready(&mut self, snapshot: &Snapshot, forecaster: &Forecaster, flush: bool) -> Vec<Incident> {
         let inventory_at = snapshot.inventory.listed.uptime;
-        let is_ready = |draft: &mut Draft| {
-            all || draft.mount.is_none()
-                || inventory_at > draft.at
-                || snapshot.time.uptime >= draft.at + WAIT_FOR_INVENTORY
+        let is_ready = |pending: &mut PendingIncident| {
+            flush
+                || pending.mount.is_none()
+                || inventory_at > pending.at
+                || snapshot.time.uptime >= pending.at + INVENTORY_TIMEOUT
         };
-        // A hundred processes refused by one mount share one list of its holders.
+        // One mount may refuse hundreds of processes, so list its holders only once.
         let mut holders = HashMap::default();
-        self.drafts.extract_if(.., is_ready).map(|draft| draft.complete(snapshot, forecaster, &mut holders)).collect()
+        self.pending_incidents
+            .extract_if(.., is_ready)
+            .map(|pending| pending.complete(snapshot, forecaster, &mut holders))
+            .collect()
     }
 }
 
-impl Draft {
+impl PendingIncident {
     fn of_reading(
-        (cause, site): (Cause, Site),
+        (cause, owner): (Cause, LimitOwner),
         usage: Usage,
         resource_user: ResourceUser,
         snapshot: &Snapshot,
     ) -> Self {
-        let mount = snapshot.mounts.iter().find(|mount| matches!(&site, Site::Mount(id) if *id == mount.id)).cloned();
+        let mount =
+            snapshot.mounts.iter().find(|mount| matches!(&owner, LimitOwner::Mount(id) if *id == mount.id)).cloned();
         let incident =
             Incident { usage: Some(usage), ..Incident::new(snapshot.time.wall, cause, resource_user, Source::Reading) };
-        Self { incident, site, mount, at: snapshot.time.uptime }
+        Self { incident, owner, mount, at: snapshot.time.uptime }
     }
 
+    /// Adds the mount, the history and the holders.
     fn complete(
         self,
         snapshot: &Snapshot,
@@ -139,8 +152,8 @@ impl Draft {
             incident.set_mount(mount);
         }
         let Some(resource) = resource_of(incident.cause) else { return incident };
-        let (scope, measure) = match self.site {
-            Site::Process(process) => {
+        let (scope, measure) = match self.owner {
+            LimitOwner::Process(process) => {
                 incident.history = forecaster.process_history(process, resource);
                 // A refusal by an unknown mount is filed under the process too, but its usage is the mount's.
                 if let (Resource::OpenFds | Resource::Mappings, Some(usage)) = (resource, incident.usage) {
@@ -149,8 +162,8 @@ impl Draft {
                 }
                 return incident;
             }
-            Site::Node => (Scope::Node, Some(Measure::Fds)),
-            Site::Mount(id) => {
+            LimitOwner::Node => (Scope::Node, Some(Measure::Fds)),
+            LimitOwner::Mount(id) => {
                 (Scope::Mount(id), self.mount.as_ref().map(|mount| Measure::of_mount(mount.device, resource)))
             }
         };
@@ -166,7 +179,7 @@ impl Draft {
             && incident.resource_user == ResourceUser::default()
         {
             let limit = Limit { resource, scope, usage, process: None };
-            incident.resource_user = forecaster.filler(mount, &limit, snapshot).unwrap_or_default();
+            incident.resource_user = forecaster.who_filled(mount, &limit, snapshot).unwrap_or_default();
         }
         incident
     }

@@ -1,5 +1,7 @@
-//! Limit hits and OOM kills: noticing them, and keeping their records. `docs/incidents.md` says
-//! what counts as one.
+//! Detects limit hits and OOM kills, and stores their records. `docs/incidents.md` says what counts
+//! as an incident.
+//!
+//! Each snapshot goes to the [`Detector`]. Its incidents go to the [`Recorder`], and from there to the [`Store`].
 
 mod detector;
 mod episodes;
@@ -7,9 +9,10 @@ mod files;
 #[cfg(test)]
 mod fuzzed;
 mod limits;
-mod oom;
 mod oom_cause;
 mod oom_counters;
+mod oom_kills;
+mod oom_peaks;
 mod record;
 mod recorder;
 mod store;
@@ -19,8 +22,6 @@ mod tests;
 pub use detector::Detector;
 pub use files::load;
 pub use oom_cause::classify_oom;
-pub use record::{Holding, Incident, Oom, OomReason, Source};
+pub use record::{Incident, Source};
 pub use recorder::Recorder;
 pub use store::{KEEP, Store};
-
-const MAX_HOLDERS: usize = 5;

@@ -1,7 +1,8 @@
-//! The kernel's counts of OOM kills, of the node and of each cgroup.
+//! Follows the kernel's counts of OOM kills, for the node and for each cgroup.
 //!
-//! They are read at different instants, and a cgroup's goes with the cgroup. So kills are gathered
-//! until the counts rest, and each is then put down to the deepest cgroup that counted it.
+//! The counts are read at different instants, and a cgroup's count disappears with the cgroup. So
+//! kills are collected until the counts stop changing. Each kill is then assigned to the deepest
+//! cgroup that counted it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,29 +10,30 @@ use std::time::Duration;
 use crate::forecast::is_within;
 use crate::model::{CgroupMemory, HashMap, Moment, Process, Snapshot};
 
-/// How long before its kill was counted a victim may have been found gone.
-const COUNT_LAG: Duration = Duration::from_secs(3);
+/// A victim's exit may be noticed this long before its kill shows in a count.
+const MAX_COUNT_LAG: Duration = Duration::from_secs(3);
 
 /// Kills that were counted close together.
 pub struct Burst {
     pub began: Moment,
-    /// Nothing before this uptime belongs to it.
+    /// A process that exited before this uptime is not a victim.
     pub since: Duration,
+    /// The uptime at which a count last went up.
     pub latest: Duration,
     on_node: u64,
     by_cgroup: HashMap<Arc<str>, u64>,
 }
 
 impl Burst {
-    /// The kills of each cgroup, less those beneath it. `None` has those that only the node counted.
+    /// The kills of each cgroup, without those of its descendants. `None` has the kills that only the node counted.
     pub fn kills(&self) -> Vec<(Option<Arc<str>>, u64)> {
         let mut counted: Vec<_> = self.by_cgroup.iter().collect();
         counted.sort_by_key(|(path, _)| (std::cmp::Reverse(path.len()), *path));
         let mut own: Vec<(Option<Arc<str>>, u64)> = Vec::new();
         for (path, kills) in counted {
-            let beneath =
+            let descendants =
                 own.iter().filter(|(deeper, _)| deeper.as_ref().is_some_and(|deeper| is_within(deeper, path)));
-            own.push((Some(path.clone()), kills.saturating_sub(beneath.map(|(_, kills)| kills).sum())));
+            own.push((Some(path.clone()), kills.saturating_sub(descendants.map(|(_, kills)| kills).sum())));
         }
         own.push((None, self.on_node.saturating_sub(own.iter().map(|(_, kills)| kills).sum())));
         own.retain(|&(_, kills)| kills > 0);
@@ -44,12 +46,12 @@ pub struct OomCounters {
     node: Option<u64>,
     cgroups: HashMap<Arc<str>, Arc<CgroupMemory>>,
     pub burst: Option<Burst>,
-    /// The uptimes of the two snapshots before, the older first.
+    /// The uptimes of the previous two snapshots, older first.
     read_at: [Duration; 2],
 }
 
 impl OomCounters {
-    pub fn read(&mut self, snapshot: &Snapshot) {
+    pub fn observe(&mut self, snapshot: &Snapshot) {
         let node = snapshot.node.oom_kills;
         let on_node =
             node.zip(std::mem::replace(&mut self.node, node)).map_or(0, |(now, before)| now.saturating_sub(before));
@@ -69,8 +71,8 @@ impl OomCounters {
                 None => first_seen.push((&memory.path, count)),
             }
         }
-        // A cgroup seen for the first time may have counted its kills long ago. It gets only those
-        // that the node has just counted, and no other branch of the hierarchy.
+        // The count of a cgroup that is read for the first time may be old. Accept only as many kills
+        // as the node has just counted and no unrelated cgroup explains.
         for (path, count) in first_seen {
             let elsewhere = counted.iter().filter(|(other, _)| !is_within(path, other) && !is_within(other, path));
             let kills = count.min(on_node.saturating_sub(elsewhere.map(|&(_, kills)| kills).max().unwrap_or(0)));
@@ -82,17 +84,17 @@ impl OomCounters {
         self.read_at = [self.read_at[1], snapshot.time.uptime];
     }
 
-    /// Whether the latest snapshot has a count of the cgroup `path` that the kill of `process`, which
-    /// was in it or beneath it, would be in.
-    pub fn covers(&self, path: &str, process: &Process) -> bool {
-        // From inside a cgroup namespace, a process's path has only its end in common with the host's.
+    /// Whether the latest count of the cgroup `path` would include a kill of `process`. The process
+    /// was in that cgroup or in a descendant.
+    pub fn would_count(&self, path: &str, process: &Process) -> bool {
+        // From inside a cgroup namespace, a process's path shares only its last component with the host's.
         let directly_in = path.rsplit('/').next() == process.cgroup.rsplit('/').next();
         self.cgroups.get(path).is_some_and(|memory| directly_in || !memory.oom_kills_are_local)
     }
 
     fn burst_at(&mut self, time: Moment) -> &mut Burst {
-        // A node that is out of memory is read slowly, and the last reading may have lasted through the kill.
-        let since = self.read_at[0].min(time.uptime.saturating_sub(COUNT_LAG));
+        // A node that is out of memory is read slowly, so the kill may have happened during the previous reading.
+        let since = self.read_at[0].min(time.uptime.saturating_sub(MAX_COUNT_LAG));
         let new = || Burst { began: time, since, latest: time.uptime, on_node: 0, by_cgroup: HashMap::default() };
         let burst = self.burst.get_or_insert_with(new);
         burst.latest = time.uptime;

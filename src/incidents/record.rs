@@ -5,12 +5,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::forecast::{History, amount_text, resource_of};
-use crate::model::ResourceUser;
-use crate::model::{Cause, Device, Mount, Uid, Usage, WallTime};
+use crate::model::{Cause, Device, Mount, ResourceUser, Uid, Usage, WallTime};
 use crate::text;
 
 /// Goes up only when a field changes its meaning. Readers ignore fields that they do not know.
 pub const VERSION: u32 = 1;
+/// Enough to show who used the resource, while a record stays small.
+pub const MAX_HOLDERS: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
@@ -18,7 +19,7 @@ pub struct Incident {
     #[serde(with = "rfc3339")]
     pub time: WallTime,
     pub cause: Cause,
-    /// Who was refused or killed. For a full mount that refused nobody yet, who filled it.
+    /// The process that was refused or killed. For a full mount without a refusal, the one that filled it.
     #[serde(flatten)]
     pub resource_user: ResourceUser,
     pub source: Source,
@@ -26,13 +27,13 @@ pub struct Incident {
     pub mount: Option<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mount_owner: Option<MountOwner>,
-    /// The same in every container, which the id is not.
+    /// Unlike the id, the device is the same in every container.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mount_device: Option<Device>,
     /// The resource at the event, or at the last reading before it.
     pub usage: Option<Usage>,
     pub oom: Option<Oom>,
-    /// The largest first.
+    /// Largest first.
     pub holders: Vec<Holding>,
     pub history: Option<History>,
 }
@@ -44,7 +45,7 @@ pub enum MountOwner {
     Workload,
 }
 
-/// How an incident came to be known.
+/// The evidence for an incident.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
@@ -52,15 +53,15 @@ pub enum Source {
     Hook,
     /// A reading showed the limit reached.
     Reading,
-    /// The kernel's count of OOM kills went up. The victim is the largest process that then ended.
+    /// The kernel's count of OOM kills went up. The victim is the largest process that exited at that time.
     Counter,
-    /// A rise ended near the limit, which is no evidence. Only read, from records of release 0.1.0.
+    /// Growth ended near the limit, which proves nothing. Only records of release 0.1.0 have this source.
     Inferred,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Oom {
-    /// More than one where the kernel killed a whole cgroup.
+    /// More than one if the kernel killed a whole cgroup.
     pub kills: u64,
     /// The part of the used memory that was shared memory.
     pub shared_bytes: Option<u64>,
@@ -72,9 +73,9 @@ pub struct Oom {
 pub enum OomReason {
     /// Shared memory was most of what was used, or most of what grew.
     SharedMemory,
-    /// The processes' own memory was.
+    /// Private memory was most of what was used.
     PrivateMemory,
-    /// The memory went between two readings.
+    /// The memory was allocated between two readings.
     Unknown,
 }
 
@@ -100,7 +101,6 @@ impl Incident {
     ];
 
     pub fn new(time: WallTime, cause: Cause, resource_user: ResourceUser, source: Source) -> Self {
-        let holders = Vec::new();
         Self {
             version: VERSION,
             time,
@@ -112,7 +112,7 @@ impl Incident {
             mount_device: None,
             usage: None,
             oom: None,
-            holders,
+            holders: Vec::new(),
             history: None,
         }
     }
@@ -128,12 +128,13 @@ impl Incident {
         self.mount_owner.map_or_else(by_id, |owner| owner == MountOwner::Host)
     }
 
-    /// As the user `viewer` may see it. A full node, or a full mount of the host's, affects
-    /// everybody, so others learn that it happened, but not through whom.
+    /// The incident as the user `viewer` may see it. A full node or host mount affects every user, so
+    /// other users see that incident too, but without the process and workload.
     pub fn seen_by(&self, viewer: Uid) -> Option<Self> {
         let own = self.resource_user.is_visible_to(viewer);
-        let common = self.is_in_host_mount() || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
-        (own || common).then(|| Self {
+        let affects_everybody =
+            self.is_in_host_mount() || matches!(self.cause, Cause::NodeMemory | Cause::SystemFdLimit);
+        (own || affects_everybody).then(|| Self {
             resource_user: if own { self.resource_user.clone() } else { ResourceUser::default() },
             holders: self.holders.iter().filter(|holder| holder.resource_user.is_visible_to(viewer)).cloned().collect(),
             ..self.clone()
@@ -145,7 +146,7 @@ impl Incident {
         resource_of(self.cause).map_or_else(|| text::bytes(amount), |resource| amount_text(resource, amount))
     }
 
-    /// What happened, without who: `/dev/shm ran out of space (64 MiB of 64 MiB)`. Names are not escaped.
+    /// The event, without the process: `/dev/shm ran out of space (64 MiB of 64 MiB)`. Names are not escaped.
     pub fn what_happened(&self) -> String {
         let mount = self.mount.as_deref().unwrap_or("a tmpfs");
         let probably = if self.source == Source::Inferred { "probably " } else { "" };
@@ -167,10 +168,10 @@ impl Incident {
         if let Some(Oom { kills, shared_bytes, reason }) = self.oom {
             match (reason, shared_bytes.map(text::bytes)) {
                 (OomReason::SharedMemory, Some(shared)) => {
-                    sentence += &format!("; the reason is shared memory, {shared} of it")
+                    sentence += &format!("; the reason is shared memory ({shared})")
                 }
                 (OomReason::PrivateMemory, Some(shared)) => {
-                    sentence += &format!("; the reason is private memory, with {shared} shared");
+                    sentence += &format!("; the reason is private memory (shared memory was {shared})");
                 }
                 _ => {}
             }
@@ -181,7 +182,7 @@ impl Incident {
         sentence
     }
 
-    /// Who and what, in one line. Names are not escaped.
+    /// The process and the event, in one line. Names are not escaped.
     pub fn summary(&self) -> String {
         match self.resource_user == ResourceUser::default() {
             true => self.what_happened(),

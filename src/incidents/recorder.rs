@@ -1,11 +1,11 @@
-//! What the agent does with an incident: counts it, logs it and stores it.
+//! Counts, logs and stores incidents, with a rate limit for each workload.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::record::{Incident, Source};
 use super::store::{KEEP, Store};
-use super::{Incident, Source};
 use crate::model::{Cause, HashMap, Moment, Snapshot, TokenBucket, WorkloadId};
 use crate::text;
 
@@ -13,6 +13,8 @@ use crate::text;
 /// incidents at once, and then one each [`REFILL_INTERVAL`]. The rest are only counted.
 const BURST: u32 = KEEP as u32 / 2;
 const REFILL_INTERVAL: Duration = Duration::from_secs(10);
+/// The first scans may not read every process, so a process at its limit can be found this late.
+const FIRST_READING_DELAY: Duration = Duration::from_secs(30);
 
 pub struct Recorder {
     store: Store,
@@ -32,13 +34,13 @@ impl Recorder {
         Self { store, started: None, counts, rate_limits: HashMap::default() }
     }
 
-    /// Call it for every snapshot, with or without incidents. Returns whether any was stored.
+    /// Call this for every snapshot, even without incidents. Returns whether any incident was stored.
     pub fn record(&mut self, incidents: Vec<Incident>, snapshot: &Snapshot) -> bool {
         let (started, now) = (*self.started.get_or_insert(snapshot.time), snapshot.time.uptime);
         self.rate_limits.retain(|_, limit| !limit.bucket.is_full(now));
         let mut stored = false;
         for incident in incidents {
-            if incident.source == Source::Reading && self.was_recorded_before(started, &incident, snapshot) {
+            if incident.source == Source::Reading && self.was_recorded_before_restart(started, &incident, snapshot) {
                 continue;
             }
             *self.counts.entry(incident.cause).or_default() += 1;
@@ -48,7 +50,10 @@ impl Recorder {
             if !limit.bucket.try_take(now) {
                 if !std::mem::replace(&mut limit.warned, true) {
                     let resource_user = incident.resource_user.to_string();
-                    tracing::warn!("a flood of incidents, most now only counted: {}", text::printable(&resource_user));
+                    tracing::warn!(
+                        "too many incidents from {}; most are now counted but not stored",
+                        text::printable(&resource_user)
+                    );
                 }
                 continue;
             }
@@ -59,22 +64,21 @@ impl Recorder {
         stored
     }
 
-    /// Since the agent started.
+    /// The incidents of each cause since the agent started.
     pub fn counts(&self) -> &BTreeMap<Cause, u64> {
         &self.counts
     }
 
-    /// A limit that is found reached at the start may have stayed so through a restart.
-    fn was_recorded_before(&self, started: Moment, incident: &Incident, snapshot: &Snapshot) -> bool {
-        // Not every process is read in the first scan.
-        let own_limit = matches!(incident.cause, Cause::FdLimit | Cause::MapCount);
-        if incident.time.since(started.wall) > Duration::from_secs(if own_limit { 30 } else { 0 }) {
+    /// Whether the limit was already reached and recorded before the agent restarted.
+    fn was_recorded_before_restart(&self, started: Moment, incident: &Incident, snapshot: &Snapshot) -> bool {
+        let is_process_limit = matches!(incident.cause, Cause::FdLimit | Cause::MapCount);
+        if incident.time.since(started.wall) > if is_process_limit { FIRST_READING_DELAY } else { Duration::ZERO } {
             return false;
         }
         let mount = snapshot.mounts.iter().find(|mount| Some(&mount.id) == incident.mount.as_ref());
         self.store.all().iter().any(|earlier| {
             (earlier.cause, &earlier.mount) == (incident.cause, &incident.mount)
-                && (!own_limit || earlier.resource_user.process == incident.resource_user.process)
+                && (!is_process_limit || earlier.resource_user.process == incident.resource_user.process)
                 && earlier.time < started.wall
                 && started.wall.since(earlier.time) < started.uptime
                 && mount.and_then(|mount| mount.born).is_none_or(|born| born <= earlier.time)

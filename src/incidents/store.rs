@@ -1,24 +1,27 @@
-//! The latest incidents, in memory, with a thread that copies them to disk. Whatever is wrong with
-//! the disk, adding and reading never wait for it.
+//! Keeps the latest incidents in memory, with a thread that writes them to disk. Adding and reading
+//! incidents never wait for the disk.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::{Incident, files};
+use super::files;
+use super::record::Incident;
 use crate::text;
 
+/// The most incidents that the agent keeps, to bound its memory.
 pub const KEEP: usize = 1000;
-const WAIT_FOR_DISK: Duration = Duration::from_secs(2);
+/// A hung disk delays the agent's start and exit by no more than this.
+const DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct State {
     incidents: VecDeque<Arc<Incident>>,
-    /// Both count from the agent's start.
+    /// `added` and `saved` count incidents since the agent started.
     added: u64,
     saved: u64,
-    /// Loading or writing.
+    /// The thread is loading or writing.
     busy: bool,
     errors: u64,
 }
@@ -33,13 +36,13 @@ struct Shared {
 pub struct Store(Arc<Shared>);
 
 impl Store {
-    /// After a failure, writing is tried again every `retry`.
-    pub fn open(folder: PathBuf, retry: Duration) -> Self {
+    /// Loads the stored incidents. A failed write is tried again after `retry_interval`.
+    pub fn open(folder: PathBuf, retry_interval: Duration) -> Self {
         let store = Self(Arc::default());
         store.lock().busy = true;
         let writer = store.clone();
         let thread = std::thread::Builder::new().name("incidents".into());
-        if let Err(error) = thread.spawn(move || writer.keep_saving(&folder, retry)) {
+        if let Err(error) = thread.spawn(move || writer.load_and_save(&folder, retry_interval)) {
             tracing::warn!("incidents will not survive a restart: cannot start a thread: {error}");
         }
         store.settle();
@@ -66,17 +69,17 @@ impl Store {
         self.lock().errors
     }
 
-    /// Gives the disk a moment to catch up, at the start and before an exit.
+    /// Waits until the incidents are loaded and saved, for at most [`DISK_TIMEOUT`].
     pub fn settle(&self) {
         let behind = |state: &mut State| state.busy || state.saved < state.added;
-        drop(self.0.changed.wait_timeout_while(self.lock(), WAIT_FOR_DISK, behind));
+        drop(self.0.changed.wait_timeout_while(self.lock(), DISK_TIMEOUT, behind));
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn keep_saving(&self, folder: &Path, retry: Duration) {
+    fn load_and_save(&self, folder: &Path, retry_interval: Duration) {
         self.load(folder);
         let mut failing = false;
         loop {
@@ -92,13 +95,15 @@ impl Store {
             let outcome = files::append(folder, batch.iter().map(Arc::as_ref), || self.lock().saved += 1);
             match &outcome {
                 Ok(()) if failing => tracing::info!("incidents are saved to disk again"),
-                Err(error) if !failing => tracing::warn!("{error}; incidents are kept in memory until that works"),
+                Err(error) if !failing => {
+                    tracing::warn!("{error}; incidents are kept in memory until a write succeeds")
+                }
                 _ => {}
             }
             failing = outcome.is_err();
             if failing {
                 self.lock().errors += 1;
-                std::thread::sleep(retry);
+                std::thread::sleep(retry_interval);
             }
         }
     }
@@ -117,8 +122,8 @@ impl Store {
         }
         let mut state = self.lock();
         state.errors += loaded.errors.len() as u64;
-        let room = KEEP - state.incidents.len();
-        for incident in loaded.incidents.into_iter().rev().take(room) {
+        let free_slots = KEEP - state.incidents.len();
+        for incident in loaded.incidents.into_iter().rev().take(free_slots) {
             state.incidents.push_front(Arc::new(incident));
         }
     }

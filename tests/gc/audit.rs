@@ -1,4 +1,4 @@
-//! No record, no removal.
+//! The audit log: every removal is recorded first, and nothing is removed without a record.
 
 use serde_json::json;
 
@@ -7,7 +7,7 @@ use crate::support::{Agent, json, mount_tmpfs, sandbox, scratch, sh, shmwarden};
 use crate::{APPLY, ENFORCE, audit_records, collect};
 
 #[test]
-fn a_removal_is_recorded_before_and_after_even_behind_a_torn_line() {
+fn a_removal_is_recorded_before_and_after_even_after_a_torn_line() {
     sandbox::run(|| {
         sh("mkdir state; printf '{\"version\":1,\"eve' >state/audit.jsonl");
         shm::leave("torch_77777_1_1");
@@ -34,21 +34,21 @@ fn nothing_is_removed_while_the_log_cannot_be_written() {
     sandbox::run(|| {
         shm::leave("torch_77777_1_1");
         mount_tmpfs(scratch("state"), "size=16k");
-        for (harm, mend) in [
+        for (breakage, repair) in [
             ("head -c 16k /dev/zero >state/filler", "rm state/filler"),
             ("mount -o remount,ro state", "mount -o remount,rw state"),
             ("rm -f state/audit.jsonl; ln -s /dev/null state/audit.jsonl", "rm state/audit.jsonl"),
             ("mkfifo state/audit.jsonl", "rm state/audit.jsonl"),
         ] {
-            sh(harm);
+            sh(breakage);
             let output = shmwarden(&APPLY).output().unwrap();
             let message = String::from_utf8_lossy(&output.stderr);
             assert!(
                 output.status.code() == Some(1) && message.contains("cannot write the audit log"),
-                "{harm}: {message}"
+                "{breakage}: {message}"
             );
-            assert!(shm::exists("torch_77777_1_1"), "{harm}");
-            sh(mend);
+            assert!(shm::exists("torch_77777_1_1"), "{breakage}");
+            sh(repair);
         }
 
         sh("mount -o remount,ro state");

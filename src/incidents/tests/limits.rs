@@ -1,18 +1,24 @@
-use super::Watched;
+//! Which readings and refusals at a limit become incidents.
+
+use super::NodeWithDetector;
 use crate::forecast::testing::{MIB, SHM_SIZE};
 use crate::incidents::Source;
 use crate::model::{Cause, Usage};
 
 #[test]
 fn a_mount_that_stays_full_or_keeps_touching_its_limit_is_one_incident() {
-    let mut node = Watched::new();
+    let mut node = NodeWithDetector::new();
     node.segments = vec![(1, 700 * MIB)];
     node.wait(40);
     for second in 0..200 {
         node.segments = vec![(1, 700 * MIB), (2, if second < 100 || second % 5 == 0 { 300 * MIB } else { 0 })];
         node.wait(1);
     }
-    assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Reading, Some(2))], "the filler is named, not the largest");
+    assert_eq!(
+        node.outcome(),
+        [(Cause::ShmFull, Source::Reading, Some(2))],
+        "the process that filled the mount is named"
+    );
     let incident = &node.found[0];
     let holders: Vec<_> =
         incident.holders.iter().map(|holder| (holder.resource_user.pid(), holder.amount / MIB)).collect();
@@ -27,7 +33,7 @@ fn a_mount_that_stays_full_or_keeps_touching_its_limit_is_one_incident() {
 fn a_reading_and_a_hook_of_one_event_are_one_incident_in_either_order() {
     for hook_delay in -3..=5_i32 {
         for cause in [Cause::ShmFull, Cause::FdLimit] {
-            let mut node = Watched::new();
+            let mut node = NodeWithDetector::new();
             for second in -3..=30 {
                 match cause {
                     Cause::ShmFull if second == 0 => node.segments = vec![(2, SHM_SIZE)],
@@ -48,7 +54,7 @@ fn a_reading_and_a_hook_of_one_event_are_one_incident_in_either_order() {
 #[test]
 fn a_hundred_short_lived_processes_are_a_hundred_incidents() {
     for cause in [Cause::ShmFull, Cause::FdLimit, Cause::MapCount, Cause::MemoryLimit] {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         if cause == Cause::ShmFull {
             node.segments = vec![(1, SHM_SIZE)];
             node.wait(1);
@@ -65,7 +71,7 @@ fn a_hundred_short_lived_processes_are_a_hundred_incidents() {
 }
 
 #[test]
-fn no_way_of_growing_is_an_incident_short_of_the_limit() {
+fn growth_that_stays_below_the_limit_is_no_incident() {
     // In thousandths of the limit.
     let shapes: [Vec<u64>; 5] = [
         vec![999; 3],
@@ -75,7 +81,7 @@ fn no_way_of_growing_is_an_incident_short_of_the_limit() {
         [900, 960, 999].repeat(5),
     ];
     for (shape, ends) in shapes.iter().flat_map(|shape| [(shape, true), (shape, false)]) {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         for &part in shape {
             node.segments = vec![(2, part * MIB)];
             node.snapshot.mounts[0].inodes = Some(Usage { used: part, limit: 1000 });
@@ -94,7 +100,7 @@ fn no_way_of_growing_is_an_incident_short_of_the_limit() {
 #[test]
 fn the_history_at_a_process_limit_is_that_of_the_process_and_not_of_a_fuller_neighbour() {
     for exits_when_refused in [false, true] {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         node.start(3, "job");
         node.process(3).open_fds = Some(600);
         node.process(2).open_fds_limit = Some(64);
@@ -118,7 +124,7 @@ fn the_history_at_a_process_limit_is_that_of_the_process_and_not_of_a_fuller_nei
 
 #[test]
 fn a_process_that_is_first_read_at_its_limit_has_no_history() {
-    let mut node = Watched::new();
+    let mut node = NodeWithDetector::new();
     node.process(2).open_fds = Some(600);
     node.wait(30);
     node.start(3, "job");
@@ -129,14 +135,14 @@ fn a_process_that_is_first_read_at_its_limit_has_no_history() {
 
 #[test]
 fn a_limit_lowered_to_forbid_descriptors_is_no_incident() {
-    let mut node = Watched::new();
+    let mut node = NodeWithDetector::new();
     node.process(2).open_fds_limit = Some(0);
     assert_eq!(node.outcome(), []);
 }
 
 #[test]
-fn a_bystander_is_not_blamed_for_a_filler_that_no_inventory_saw() {
-    let mut node = Watched::new();
+fn nobody_is_named_if_no_inventory_saw_the_process_that_filled_the_mount() {
+    let mut node = NodeWithDetector::new();
     node.inventory_every = 5;
     node.segments = vec![(1, 400 * MIB)];
     node.wait(41);
@@ -148,7 +154,7 @@ fn a_bystander_is_not_blamed_for_a_filler_that_no_inventory_saw() {
 
 #[test]
 fn the_holders_of_a_mount_that_ended_with_its_container_are_recorded() {
-    let mut node = Watched::new();
+    let mut node = NodeWithDetector::new();
     for _ in 0..100 {
         node.segments.push((2, 10 * MIB));
         node.wait(1);

@@ -1,5 +1,7 @@
-mod kills;
+//! A simulated node with a detector, which the tests of this module share.
+
 mod limits;
+mod oom_kills;
 mod storage;
 
 use std::ops::{Deref, DerefMut};
@@ -8,13 +10,13 @@ use crate::forecast::testing::{FakeNode, SHM, workload};
 use crate::incidents::{Detector, Incident, Source};
 use crate::model::{Cause, LimitHit, Pid, ProcessId};
 
-struct Watched {
+struct NodeWithDetector {
     node: FakeNode,
     detector: Detector,
     found: Vec<Incident>,
 }
 
-impl Deref for Watched {
+impl Deref for NodeWithDetector {
     type Target = FakeNode;
 
     fn deref(&self) -> &FakeNode {
@@ -22,20 +24,20 @@ impl Deref for Watched {
     }
 }
 
-impl DerefMut for Watched {
+impl DerefMut for NodeWithDetector {
     fn deref_mut(&mut self) -> &mut FakeNode {
         &mut self.node
     }
 }
 
-impl Watched {
-    /// With pid 1 in the container `other` and pid 2 in `job`.
+impl NodeWithDetector {
+    /// Starts pid 1 in the container `other` and pid 2 in `job`.
     fn new() -> Self {
-        let mut watched = Self { node: FakeNode::new(), detector: Detector::default(), found: Vec::new() };
-        watched.start(1, "other");
-        watched.start(2, "job");
-        watched.wait(2);
-        watched
+        let mut node = Self { node: FakeNode::new(), detector: Detector::default(), found: Vec::new() };
+        node.start(1, "other");
+        node.start(2, "job");
+        node.wait(2);
+        node
     }
 
     fn wait(&mut self, seconds: u32) {
@@ -50,7 +52,7 @@ impl Watched {
         }
     }
 
-    /// A process that no snapshot has is taken to have started just now.
+    /// Reports a refusal or a kill, as a hook does. A pid that is not in the snapshot has just started.
     fn hook(&mut self, cause: Cause, pid: Pid) {
         let time = self.snapshot.time;
         let unseen = ProcessId { pid, start_ticks: time.uptime.as_secs() * 100 };
@@ -75,7 +77,7 @@ impl Watched {
         *self.snapshot.node.oom_kills.as_mut().unwrap() += kills;
     }
 
-    /// Everything found, once nothing more can come.
+    /// Waits until no incident is pending, and returns every incident so far.
     fn outcome(&mut self) -> Vec<(Cause, Source, Option<Pid>)> {
         self.wait(20);
         self.found.iter().map(|incident| (incident.cause, incident.source, incident.resource_user.pid())).collect()

@@ -1,3 +1,5 @@
+//! How incidents are stored, rate-limited and shown to each user.
+
 use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -5,10 +7,10 @@ use std::time::{Duration, Instant};
 use crate::forecast::History;
 use crate::forecast::testing::{FakeNode, workload};
 use crate::incidents::files::{self, CURRENT};
+use crate::incidents::record::Holding;
 use crate::incidents::store::KEEP;
-use crate::incidents::{Holding, Incident, Recorder, Source, Store};
-use crate::model::ResourceUser;
-use crate::model::{Cause, Mount, ProcessId, Usage, WallTime};
+use crate::incidents::{Incident, Recorder, Source, Store};
+use crate::model::{Cause, Mount, ProcessId, ResourceUser, Usage, WallTime};
 
 const RETRY: Duration = Duration::from_millis(10);
 
@@ -105,7 +107,7 @@ fn incidents_are_served_while_the_disk_fails_and_saved_once_it_works() {
 }
 
 #[test]
-fn a_flood_from_one_workload_is_counted_but_cannot_push_out_the_others() {
+fn a_flood_from_one_workload_is_counted_but_cannot_displace_other_records() {
     let folder = tempfile::tempdir().unwrap();
     let (node, store) = (FakeNode::new(), Store::open(folder.path().into(), RETRY));
     let mut recorder = Recorder::new(store.clone());
@@ -117,7 +119,7 @@ fn a_flood_from_one_workload_is_counted_but_cannot_push_out_the_others() {
 }
 
 #[test]
-fn others_learn_of_a_full_mount_but_not_through_whom() {
+fn other_users_see_a_full_host_mount_but_not_who_filled_it() {
     let full = incident(1);
     assert_eq!(full.seen_by(0).as_ref(), Some(&full));
     assert_eq!(full.seen_by(1000).as_ref(), Some(&full));

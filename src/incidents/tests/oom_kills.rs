@@ -1,14 +1,16 @@
+//! Which workload and process an OOM kill is assigned to.
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Watched;
+use super::NodeWithDetector;
 use crate::forecast::testing::{MIB, cgroup};
-use crate::incidents::{OomReason, Source};
+use crate::incidents::record::{OomReason, Source};
 use crate::model::Cause;
 
 #[test]
 fn a_job_that_ends_at_its_memory_limit_without_a_kill_is_no_incident() {
-    let mut node = Watched::new();
+    let mut node = NodeWithDetector::new();
     for shared in (0..=1000).step_by(20) {
         node.charge("job", 0, shared, 0);
         node.wait(1);
@@ -20,7 +22,7 @@ fn a_job_that_ends_at_its_memory_limit_without_a_kill_is_no_incident() {
 #[test]
 fn one_kill_among_jobs_that_end_together_blames_none_of_them() {
     for (finished_mib, killed_mib) in [(875, 100), (990, 950)] {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         node.start(3, "finished");
         node.charge("finished", finished_mib, 0, 0);
         node.charge("job", killed_mib, 0, 0);
@@ -34,7 +36,7 @@ fn one_kill_among_jobs_that_end_together_blames_none_of_them() {
 
 #[test]
 fn old_kills_of_a_cgroup_that_appears_during_another_kill_are_no_incident() {
-    let mut node = Watched::new();
+    let mut node = NodeWithDetector::new();
     node.start(3, "job");
     node.charge("job", 990, 0, 0);
     node.wait(2);
@@ -46,8 +48,8 @@ fn old_kills_of_a_cgroup_that_appears_during_another_kill_are_no_incident() {
 }
 
 #[test]
-fn an_oom_kill_is_put_down_to_its_job_after_the_cgroup_is_gone() {
-    let mut node = Watched::new();
+fn an_oom_kill_is_assigned_to_its_job_after_the_cgroup_is_gone() {
+    let mut node = NodeWithDetector::new();
     node.start(3, "finished");
     node.charge("other", 990, 0, 0);
     node.charge("finished", 100, 0, 0);
@@ -64,7 +66,7 @@ fn an_oom_kill_is_put_down_to_its_job_after_the_cgroup_is_gone() {
     let incident = &node.found[0];
     assert_eq!(
         incident.what_happened(),
-        "OOM kill at the memory limit (last seen at 996 MiB of 1000 MiB); the reason is shared memory, 396 MiB of it"
+        "OOM kill at the memory limit (last seen at 996 MiB of 1000 MiB); the reason is shared memory (396 MiB)"
     );
     assert_eq!(incident.holders[0].resource_user.pid(), Some(2));
     assert_eq!(incident.history.as_ref().unwrap().used.last(), Some(&(996 * MIB)));
@@ -73,7 +75,7 @@ fn an_oom_kill_is_put_down_to_its_job_after_the_cgroup_is_gone() {
 #[test]
 fn a_kill_that_cgroup_ancestor_node_and_hook_all_report_is_one_incident() {
     for (node_delay, hook) in [(-1, false), (0, false), (1, false), (0, true), (1, true)] {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         node.start(3, "job");
         node.start(4, "job");
         node.process(3).resident_bytes = 900 * MIB;
@@ -101,8 +103,8 @@ fn a_kill_that_cgroup_ancestor_node_and_hook_all_report_is_one_incident() {
 }
 
 #[test]
-fn a_kill_on_a_full_node_is_the_nodes() {
-    let mut node = Watched::new();
+fn a_kill_on_a_full_node_has_the_cause_node_memory() {
+    let mut node = NodeWithDetector::new();
     node.process(2).resident_bytes = 60_000 * MIB;
     node.snapshot.node.memory.as_mut().unwrap().used = 63_000 * MIB;
     node.wait(2);
@@ -116,7 +118,7 @@ fn a_kill_on_a_full_node_is_the_nodes() {
 #[test]
 fn a_kill_with_no_evidence_blames_nobody_and_from_a_container_is_ignored() {
     for (whole_node, expected) in [(true, vec![(Cause::MemoryLimit, Source::Counter, None)]), (false, vec![])] {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         node.snapshot.view.whole_node = whole_node;
         node.end(2);
         node.count_kills(1);
@@ -125,16 +127,16 @@ fn a_kill_with_no_evidence_blames_nobody_and_from_a_container_is_ignored() {
 }
 
 #[test]
-fn kills_from_before_the_first_look_are_no_incidents() {
-    let mut node = Watched::new();
+fn kills_from_before_the_first_reading_are_no_incidents() {
+    let mut node = NodeWithDetector::new();
     node.charge("job", 10, 0, 7);
     assert_eq!(node.outcome(), []);
 }
 
 #[test]
-fn a_kill_beneath_a_job_is_the_jobs_only_where_its_count_leaves_that_out() {
+fn a_kill_in_a_child_cgroup_is_assigned_to_the_job_only_if_its_count_excludes_children() {
     for (local, expected) in [(true, Some(2)), (false, None)] {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         node.start(3, "job");
         node.process(2).cgroup = "/pod/job/step_0".into();
         node.charge("job", 990, 0, 0);
@@ -150,7 +152,7 @@ fn a_kill_beneath_a_job_is_the_jobs_only_where_its_count_leaves_that_out() {
 
 #[test]
 fn a_victim_last_seen_without_its_memory_is_still_the_victim() {
-    let mut node = Watched::new();
+    let mut node = NodeWithDetector::new();
     node.start(3, "job");
     node.start(4, "job");
     node.process(3).resident_bytes = 900 * MIB;
@@ -167,30 +169,32 @@ fn a_victim_last_seen_without_its_memory_is_still_the_victim() {
 
 #[test]
 fn a_kill_keeps_its_victim_and_figures_however_slowly_the_node_is_read() {
-    for (gap, resting) in [0, 4, 11].into_iter().flat_map(|gap| (1..20).map(move |resting| (gap, resting))) {
-        let mut node = Watched::new();
+    for (gap, steady_readings) in
+        [0, 4, 11].into_iter().flat_map(|gap| (1..20).map(move |steady_readings| (gap, steady_readings)))
+    {
+        let mut node = NodeWithDetector::new();
         node.start(3, "job");
-        let read = |node: &mut Watched, shared, kills| {
+        let read = |node: &mut NodeWithDetector, shared, kills| {
             node.charge("job", 10, shared, kills);
             node.snapshot.time.uptime += Duration::from_secs(gap);
             node.wait(1);
         };
         read(&mut node, 985, 0);
-        (0..resting).for_each(|_| read(&mut node, 980, 0));
-        // The victim is found gone a reading before its kill is counted.
+        (0..steady_readings).for_each(|_| read(&mut node, 980, 0));
+        // The victim is seen to have exited one reading before its kill is counted.
         node.end(2);
         read(&mut node, 0, 0);
         node.count_kills(1);
         (0..3).for_each(|_| read(&mut node, 0, 1));
-        assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, Some(2))], "{gap} s, {resting}");
-        assert_eq!(node.found[0].oom.unwrap().reason, OomReason::SharedMemory, "{gap} s, {resting}");
+        assert_eq!(node.outcome(), [(Cause::MemoryLimit, Source::Counter, Some(2))], "{gap} s, {steady_readings}");
+        assert_eq!(node.found[0].oom.unwrap().reason, OomReason::SharedMemory, "{gap} s, {steady_readings}");
     }
 }
 
 #[test]
 fn kills_at_a_limit_inside_a_job_are_one_incident_of_that_job() {
     for kills_of_the_job in [1, 2] {
-        let mut node = Watched::new();
+        let mut node = NodeWithDetector::new();
         node.start(3, "job");
         for kills in [0, 0, 1] {
             node.charge("job", 990, 0, kills * kills_of_the_job);

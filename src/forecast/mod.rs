@@ -1,21 +1,22 @@
-//! Which limit comes next, when, and because of whom. `docs/forecasts.md` describes the method.
+//! Forecasts when each limit will be reached, and finds the culprit. `docs/forecasts.md` describes
+//! the method. Nothing here reads the kernel or the clock.
 //!
-//! Everything here is a function of the snapshots passed in, and reads neither kernel nor clock.
+//! `tracker` follows one limit. It asks `trend` whether the usage grows, and `culprit` who causes that.
 
+mod consumers;
 mod culprit;
-mod floor;
-mod habit;
 mod limit_status;
 mod processes;
 mod recent;
-mod scale;
-mod shares;
-mod tally;
+mod rising_minimum;
+mod sawtooth;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
-mod track;
+mod time_scale;
+mod totals;
+mod tracker;
 mod trend;
 
 use std::sync::Arc;
@@ -24,71 +25,67 @@ use std::time::Duration;
 pub use culprit::is_within;
 pub use limit_status::{Forecast, History, LimitHistory, LimitStatus, amount_text, resource_of};
 pub use recent::Recent;
-pub use tally::Measure;
+pub use totals::Measure;
 
 use crate::model::{HashMap, Limit, Mount, ProcessId, Resource, ResourceUser, Scope, Snapshot, WorkloadId};
-use culprit::{Search, Who};
-use processes::{Growing, ProcessTrends};
-use shares::Shares;
-use track::Track;
+use consumers::Consumers;
+use culprit::{Criterion, CulpritSearch};
+use processes::{GrowingProcess, ProcessTrends};
+use tracker::LimitTracker;
 
-/// An incident is put together within this time of its cgroup's or mount's end.
-const KEPT_AFTER_END: Duration = Duration::from_secs(30);
+/// A limit is kept this long after its cgroup or mount is gone, so that an incident can use its history.
+const KEEP_AFTER_END: Duration = Duration::from_secs(30);
 
-/// Follows a node's limits through time. Give it a snapshot about once a second.
+/// Follows a node's limits over time. Needs a snapshot about once a second.
 #[derive(Default)]
 pub struct Forecaster {
-    tracks: HashMap<(Resource, Scope), Track>,
+    trackers: HashMap<(Resource, Scope), LimitTracker>,
     processes: ProcessTrends,
-    growing: Vec<Growing>,
-    shares: Shares,
+    growing: Vec<GrowingProcess>,
+    consumers: Consumers,
 }
 
 impl Forecaster {
-    /// One outlook for each of `limits`, in their order.
+    /// Returns the status of each of `limits`, in the same order.
     pub fn observe(&mut self, snapshot: &Snapshot, limits: &[Limit]) -> Vec<LimitStatus> {
         let now = snapshot.time.uptime;
         let mount_is_full = |limit: &Limit| matches!(limit.scope, Scope::Mount(_)) && limit.usage.ratio() > 0.9;
-        self.shares.observe(snapshot, !snapshot.limit_hits.is_empty() || limits.iter().any(mount_is_full));
+        self.consumers.observe(snapshot, !snapshot.limit_hits.is_empty() || limits.iter().any(mount_is_full));
         self.growing = self.processes.observe(snapshot);
         let soonest = soonest_by_workload(&self.growing);
         let limit_statuses = limits.iter().map(|limit| {
-            let track =
-                self.tracks.entry((limit.resource, limit.scope.clone())).or_insert_with(|| Track::new(now, limit));
-            track.note(snapshot, limit);
-            let forecast = match (&limit.scope, limit.resource) {
-                (Scope::Workload(workload), Resource::OpenFds | Resource::Mappings) => track.follow_process(
+            let (resource, scope, usage) = (limit.resource, limit.scope.clone(), limit.usage);
+            let tracker =
+                self.trackers.entry((resource, scope.clone())).or_insert_with(|| LimitTracker::new(now, limit));
+            tracker.add_reading(snapshot, limit);
+            let forecast = match (&limit.scope, resource) {
+                (Scope::Workload(workload), Resource::OpenFds | Resource::Mappings) => tracker.follow_process(
                     snapshot,
                     limit,
-                    soonest.get(&(limit.resource, workload)).copied(),
-                    &self.shares,
+                    soonest.get(&(resource, workload)).copied(),
+                    &self.consumers,
                 ),
-                _ => track.follow_total(snapshot, limit, &self.shares),
+                _ => tracker.follow_total(snapshot, limit, &self.consumers),
             };
-            track.latest_forecast = forecast.map(|forecast| (now, forecast)).or(track.latest_forecast);
-            let (resource, scope, usage) = (limit.resource, limit.scope.clone(), limit.usage);
-            LimitStatus {
-                resource,
-                scope,
-                usage,
-                peak_ratio: track.peak_ratio,
-                forecast,
-                culprit: track.culprit.clone(),
-            }
+            tracker.latest_forecast = forecast.map(|forecast| (now, forecast)).or(tracker.latest_forecast);
+            let (peak_ratio, culprit) = (tracker.peak_ratio, tracker.culprit.clone());
+            LimitStatus { resource, scope, usage, peak_ratio, forecast, culprit }
         });
         let limit_statuses = limit_statuses.collect();
-        self.tracks.retain(|_, track| now < track.seen + KEPT_AFTER_END);
+        self.trackers.retain(|_, tracker| now < tracker.last_seen + KEEP_AFTER_END);
         limit_statuses
     }
 
-    /// Every process that is gaining descriptors or mappings, where an outlook has only the soonest.
+    /// Every process that is gaining descriptors or mappings. A [`LimitStatus`] has only a workload's first to run out.
     pub fn process_forecasts(&self) -> impl Iterator<Item = (ProcessId, Resource, Forecast)> {
-        self.growing.iter().map(|one| (one.process.id, one.resource, track::forecast(one.growth, one.usage, false)))
+        self.growing
+            .iter()
+            .map(|count| (count.process.id, count.resource, tracker::forecast(count.growth, count.usage, false)))
     }
 
-    /// Also for a limit that ended in the last half minute.
+    /// The last five minutes of a limit, even if its cgroup or mount has just gone.
     pub fn history(&self, resource: Resource, scope: &Scope) -> Option<History> {
-        Some(self.tracks.get(&(resource, scope.clone()))?.recent.history())
+        Some(self.trackers.get(&(resource, scope.clone()))?.recent.history())
     }
 
     /// The history of one process's descriptors or mappings, since that count first grew.
@@ -98,26 +95,31 @@ impl Forecaster {
 
     /// The latest forecast for a limit, if one was made after the uptime `since`.
     pub fn forecast_since(&self, resource: Resource, scope: &Scope, since: Duration) -> Option<Forecast> {
-        let (at, forecast) = self.tracks.get(&(resource, scope.clone()))?.latest_forecast?;
+        let (at, forecast) = self.trackers.get(&(resource, scope.clone()))?.latest_forecast?;
         (at >= since).then_some(forecast)
     }
 
-    /// Who filled a mount too fast for a forecast. The mount and the process may have ended since.
-    pub fn filler(&self, mount: &Mount, limit: &Limit, snapshot: &Snapshot) -> Option<ResourceUser> {
-        let ask = |question| Search { shares: &self.shares, snapshot, limit, question, previous: None }.in_mount(mount);
-        let shares = self.shares.of(Measure::of_mount(mount.device, limit.resource));
-        let in_sight: u64 = shares.filter(|share| share.subject.as_process().is_none()).map(|share| share.amount).sum();
-        // Where much came and went between two inventories, whoever has most is only a bystander.
-        let is_explained = in_sight >= limit.usage.used / 10 * 9;
-        ask(Who::Surged).or_else(|| ask(Who::HasMost).filter(|_| is_explained))
+    /// Finds who filled a mount too fast for a forecast. The mount and the process may be gone by now.
+    pub fn who_filled(&self, mount: &Mount, limit: &Limit, snapshot: &Snapshot) -> Option<ResourceUser> {
+        let find = |criterion| {
+            CulpritSearch { consumers: &self.consumers, snapshot, limit, criterion, previous: None }.in_mount(mount)
+        };
+        let consumers = self.consumers.of(Measure::of_mount(mount.device, limit.resource));
+        let attributed: u64 =
+            consumers.filter(|usage| usage.consumer.as_process().is_none()).map(|usage| usage.amount).sum();
+        // If much of the usage came and went between two inventories, the largest holder may not have filled it.
+        let is_explained = attributed >= limit.usage.used / 10 * 9;
+        find(Criterion::LargestRecentGain).or_else(|| find(Criterion::LargestUsage).filter(|_| is_explained))
     }
 
-    /// The most that each process, and each owner of unheld files, had in the last 10 to 20
-    /// seconds, largest first. It includes processes that have just ended.
+    /// The peak of the last 10 to 20 seconds for each process and each owner of unheld files, largest
+    /// first. Includes processes that have just exited.
     pub fn holders(&self, measure: Measure, snapshot: &Snapshot) -> Vec<(ResourceUser, u64)> {
-        let shares =
-            self.shares.of(measure).filter(|share| share.subject.as_workload().is_none() && share.lately() > 0);
-        let mut holders: Vec<_> = shares.map(|share| (share.resource_user(snapshot), share.lately())).collect();
+        let consumers = self
+            .consumers
+            .of(measure)
+            .filter(|usage| usage.consumer.as_workload().is_none() && usage.recent_peak() > 0);
+        let mut holders: Vec<_> = consumers.map(|usage| (usage.resource_user(snapshot), usage.recent_peak())).collect();
         holders.sort_by_key(|(resource_user, amount)| {
             (std::cmp::Reverse(*amount), resource_user.process.map(|id| (id.start_ticks, id.pid)))
         });
@@ -125,12 +127,12 @@ impl Forecaster {
     }
 }
 
-fn soonest_by_workload(growing: &[Growing]) -> HashMap<(Resource, &Arc<WorkloadId>), &Growing> {
+fn soonest_by_workload(growing: &[GrowingProcess]) -> HashMap<(Resource, &Arc<WorkloadId>), &GrowingProcess> {
     let mut soonest = HashMap::default();
-    for one in growing {
-        let known: &mut &Growing = soonest.entry((one.resource, &one.process.workload)).or_insert(one);
-        if one.growth.seconds_left < known.growth.seconds_left {
-            *known = one;
+    for count in growing {
+        let known: &mut &GrowingProcess = soonest.entry((count.resource, &count.process.workload)).or_insert(count);
+        if count.growth.seconds_left < known.growth.seconds_left {
+            *known = count;
         }
     }
     soonest

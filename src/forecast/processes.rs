@@ -1,5 +1,5 @@
-//! Descriptors and mappings are limited for each process, so each process has its own trend: the
-//! one that leaks is often not its workload's fullest until shortly before it fails.
+//! Follows the descriptors and mappings of each process, since those limits apply per process. A
+//! leaking process is often not its workload's fullest until shortly before it fails.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,14 +9,14 @@ use super::recent::Recent;
 use super::trend::{Growth, Trend};
 use crate::model::{HashMap, Process, ProcessId, Resource, Snapshot, Usage};
 
-/// A trend takes 2.5 KiB. Beyond this many, those that have gone longest without a new high make room.
+/// A trend needs 2.5 KiB. Above this many, the trends that have gone longest without a new high are dropped.
 const MAX_TRENDS: usize = 512;
-/// A count that wavers by less gets no trend.
+/// A count gets a trend once it has risen this much, so that opening one file now and then costs nothing.
 const MIN_GAIN: u64 = 2;
 /// A process often exits as soon as the kernel refuses it, and its incident is recorded just after.
 const KEEP_HISTORY_FOR: Duration = Duration::from_secs(20);
 
-pub struct Growing {
+pub struct GrowingProcess {
     pub resource: Resource,
     pub process: Arc<Process>,
     pub usage: Usage,
@@ -25,8 +25,8 @@ pub struct Growing {
 
 #[derive(Default)]
 struct Count {
-    /// What it must gain on to get a trend.
-    resting: Option<u64>,
+    /// The lowest reading before the count got a trend.
+    baseline: Option<u64>,
     highest: u64,
     highest_at: Duration,
     trend: Option<Box<Trend>>,
@@ -38,9 +38,9 @@ impl Count {
             (self.highest, self.highest_at) = (usage.used, now);
         }
         if self.trend.is_none() {
-            let resting = self.resting.map_or(usage.used, |resting| resting.min(usage.used));
-            self.resting = Some(resting);
-            if usage.used < resting + MIN_GAIN {
+            let baseline = self.baseline.map_or(usage.used, |baseline| baseline.min(usage.used));
+            self.baseline = Some(baseline);
+            if usage.used < baseline + MIN_GAIN {
                 return None;
             }
             (self.highest, self.highest_at) = (usage.used, now);
@@ -62,7 +62,7 @@ pub struct ProcessTrends {
 }
 
 impl ProcessTrends {
-    pub fn observe(&mut self, snapshot: &Snapshot) -> Vec<Growing> {
+    pub fn observe(&mut self, snapshot: &Snapshot) -> Vec<GrowingProcess> {
         let now = snapshot.time.uptime;
         let mut known =
             std::mem::replace(&mut self.counts, Vec::with_capacity(snapshot.processes.len())).into_iter().peekable();
@@ -77,7 +77,7 @@ impl ProcessTrends {
             for (count, (resource, usage)) in counts.iter_mut().zip(usages) {
                 let Some(usage) = usage else { continue };
                 if let Some(growth) = count.observe(now, usage) {
-                    growing.push(Growing { resource, process: process.clone(), usage, growth });
+                    growing.push(GrowingProcess { resource, process: process.clone(), usage, growth });
                 }
                 if count.trend.is_some() {
                     let (read_at, recent) = self.histories.entry((process.id, resource)).or_default();
@@ -96,7 +96,7 @@ impl ProcessTrends {
             }
         }
         self.histories.retain(|_, (read_at, _)| now < *read_at + KEEP_HISTORY_FOR);
-        self.make_room();
+        self.drop_excess_trends();
         growing
     }
 
@@ -104,12 +104,12 @@ impl ProcessTrends {
         Some(self.histories.get(&(process, resource))?.1.history())
     }
 
-    fn make_room(&mut self) {
+    fn drop_excess_trends(&mut self) {
         let counts = self.counts.iter_mut().flat_map(|(_, counts)| counts);
-        let mut followed: Vec<&mut Count> = counts.filter(|count| count.trend.is_some()).collect();
-        if followed.len() > MAX_TRENDS {
-            followed.sort_by_key(|count| std::cmp::Reverse(count.highest_at));
-            for count in &mut followed[MAX_TRENDS..] {
+        let mut with_trend: Vec<&mut Count> = counts.filter(|count| count.trend.is_some()).collect();
+        if with_trend.len() > MAX_TRENDS {
+            with_trend.sort_by_key(|count| std::cmp::Reverse(count.highest_at));
+            for count in &mut with_trend[MAX_TRENDS..] {
                 **count = Count::default();
             }
         }

@@ -1,11 +1,12 @@
-//! The last five minutes of a limit, for its peak and for showing what led up to an incident.
+//! Keeps the last five minutes of a limit's usage, for the peak ratio and for an incident's history.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::History;
+use super::limit_status::History;
 use crate::model::Usage;
 
+/// Five minutes in 60 slots, so that a history fits on one line of a terminal.
 const SLOT_SECONDS: u32 = 5;
 const SLOTS: u32 = 60;
 /// Two minutes: longer than any usual scrape interval, so that every scraper sees every spike.
@@ -18,7 +19,7 @@ struct Slot {
     used: u64,
 }
 
-/// A slot that equals the one before it is not kept, so a limit at rest costs two entries.
+/// A slot that equals the previous slot is not stored, so constant usage needs only two entries.
 #[derive(Default)]
 pub struct Recent(VecDeque<Slot>);
 
@@ -53,7 +54,7 @@ impl Recent {
         peak.into()
     }
 
-    /// Up to the last reading.
+    /// The history ends at the last reading.
     pub fn history(&self) -> History {
         let mut used = Vec::new();
         let mut next = self.0.back().map_or(0, |last| last.number + 1);

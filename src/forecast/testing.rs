@@ -1,4 +1,4 @@
-//! A made-up node that tests change and look at, a second at a time.
+//! A simulated node that tests change and read, one second at a time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct FakeNode {
     pub snapshot: Snapshot,
     pub forecaster: Forecaster,
     pub limit_statuses: Vec<LimitStatus>,
-    /// The bytes of each segment in /dev/shm, by its holder's pid. With pid 0, user 1000's and unheld.
+    /// The bytes of each segment in /dev/shm, by its holder's pid. Pid 0 means an unheld file of user 1000.
     pub segments: Vec<(Pid, u64)>,
     /// Seconds from one inventory to the next.
     pub inventory_every: u64,
@@ -82,7 +82,7 @@ impl FakeNode {
         id
     }
 
-    /// Its segments end with it, and so does a container that it leaves empty.
+    /// Ends a process. Its segments go too, and so does its container if that is then empty.
     pub fn end(&mut self, pid: Pid) {
         let Snapshot { processes, exited, workloads, time, .. } = &mut self.snapshot;
         let ended = processes.extract_if(.., |process| process.id.pid == pid);
@@ -106,7 +106,7 @@ impl FakeNode {
         (container.memory, container.tightest) = (memory.clone(), memory);
     }
 
-    /// A second passes and the node is read.
+    /// Advances the time by a second, and reads the node.
     pub fn tick(&mut self) {
         let snapshot = &mut self.snapshot;
         snapshot.time.uptime += Duration::from_secs(1);
@@ -136,11 +136,11 @@ impl FakeNode {
         self.limit_statuses = self.forecaster.observe(snapshot, &limits::of(snapshot));
     }
 
-    /// The outlook of the mount, or of a container.
+    /// The status of a container's limit. `container` is ignored for the mount and the node.
     pub fn limit_status(&self, resource: Resource, container: &str) -> &LimitStatus {
-        let is_it =
+        let in_scope =
             |limit_status: &&LimitStatus| !matches!(&limit_status.scope, Scope::Workload(id) if id.name != container);
-        self.limit_statuses.iter().filter(|limit_status| limit_status.resource == resource).find(is_it).unwrap()
+        self.limit_statuses.iter().filter(|limit_status| limit_status.resource == resource).find(in_scope).unwrap()
     }
 }
 

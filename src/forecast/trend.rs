@@ -1,154 +1,159 @@
 //! Finds a leak in one series of readings, in constant memory.
 //!
-//! A leak is a rising floor. The series is cut into spans at a dozen scales, from seconds to hours.
-//! Teeth shorter than a span vanish from its lowest point, so some scale sees beneath any sawtooth.
-//! The finest scale that sees a rising floor gives the rate, being the most up to date.
+//! A leak is a minimum usage that keeps rising. The series is cut into windows at twelve time scales,
+//! from seconds to hours. An oscillation that is shorter than a window does not change that window's
+//! minimum, so some scale can always see the leak. The finest such scale gives the rate, since it is
+//! the most up to date.
 
 use std::time::Duration;
 
-use super::floor::{Floor, Point};
-use super::habit::SawtoothFilter;
-use super::scale::Scale;
+use super::rising_minimum::{Point, RisingMinimum};
+use super::sawtooth::SawtoothFilter;
+use super::time_scale::TimeScale;
 use crate::model::Usage;
 
-/// The spans' lengths in seconds. Five spans of 10 s make the minute in which a leak is found.
-const WIDTHS: [f32; 12] = [5.0, 10.0, 15.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960.0, 1920.0, 3840.0, 7680.0];
-/// Half a minute of growth is as often a job starting up. It is reported only if waiting is worse.
+/// The window length of each scale, in seconds.
+const WINDOW_SECONDS: [f32; 12] = [5.0, 10.0, 15.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960.0, 1920.0, 3840.0, 7680.0];
+/// Half a minute of growth is often just a job starting. So the finest scale reports growth only
+/// if less than this time is left.
 const URGENT_SECONDS: f64 = 60.0;
-/// Spans of 10 s may speak of a day ahead, and longer ones in proportion.
-const SPANS_AHEAD: f64 = 8640.0;
-/// How long the effects of a process's end can linger in the finest spans.
-const CLEARING: Duration = Duration::from_secs(15);
-const FURTHEST_SECONDS: f64 = 30.0 * 86_400.0;
+/// A scale forecasts at most this many of its windows ahead: one day for windows of 10 s.
+const MAX_WINDOWS_AHEAD: f64 = 8640.0;
+/// How long a process's exit can still affect the shortest windows.
+const EXIT_SETTLE_TIME: Duration = Duration::from_secs(15);
+/// A limit that is more than a month away needs no action yet.
+const MAX_FORECAST_SECONDS: f64 = 30.0 * 86_400.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Growth {
     pub per_second: f64,
     pub seconds_left: f64,
-    /// The length of the spans in which it shows.
-    pub span_seconds: f32,
+    /// The window length of the scale that found the growth.
+    pub window_seconds: f32,
 }
 
-/// Costs nothing until the value first changes, and most never do.
+/// Allocates nothing until the value first changes. Most values never change.
 pub struct Trend {
     latest: (Duration, f64),
-    moving: Option<Box<Moving>>,
+    series: Option<Box<Series>>,
 }
 
 impl Trend {
     pub fn new(now: Duration, used: u64) -> Self {
-        Self { latest: (now, used as f64), moving: None }
+        Self { latest: (now, used as f64), series: None }
     }
 
     pub fn observe(&mut self, now: Duration, usage: Usage) -> Option<Growth> {
         let (then, before) = self.latest;
         let (now, used) = (now.max(then), usage.used as f64);
         self.latest = (now, used);
-        if self.moving.is_none() && used == before {
+        if self.series.is_none() && used == before {
             return None;
         }
-        let moving = self.moving.get_or_insert_with(|| Box::new(Moving::new(then, before)));
-        moving.observe(now, usage, (used - before).abs() as f32)
+        let series = self.series.get_or_insert_with(|| Box::new(Series::new(then, before)));
+        series.observe(now, usage, (used - before).abs() as f32)
     }
 
-    /// Readings will be of another limit, which is larger `by` so much. The headroom carries on.
+    /// Later readings are against another limit, which is larger by `by`. The free amount stays continuous.
     pub fn change_limit(&mut self, by: f64) {
         self.latest.1 += by;
-        if let Some(moving) = &mut self.moving {
-            moving.first += by;
+        if let Some(series) = &mut self.series {
+            series.first += by;
         }
     }
 
-    /// The process that was growing has ended. Its habit ends with it, and so does its floor if
-    /// what it had is freed.
-    pub fn grower_ended(&mut self) {
-        if let Some(moving) = &mut self.moving {
-            moving.clearing_until = self.latest.0 + CLEARING;
+    /// Forgets the growing process's sawtooth. Also forgets its leak, if its exit frees what it held.
+    pub fn growing_process_exited(&mut self) {
+        if let Some(series) = &mut self.series {
+            series.settling_until = self.latest.0 + EXIT_SETTLE_TIME;
         }
     }
 }
 
-struct Moving {
+struct Series {
     began: Duration,
     first: f64,
-    scales: [Scale; WIDTHS.len()],
-    habit: SawtoothFilter,
-    clearing_until: Duration,
+    scales: [TimeScale; WINDOW_SECONDS.len()],
+    sawtooth: SawtoothFilter,
+    settling_until: Duration,
 }
 
-impl Moving {
+impl Series {
     fn new(began: Duration, first: f64) -> Self {
-        let scales = WIDTHS.map(|width| Scale::new(width, Point::default()));
-        Self { began, first, scales, habit: SawtoothFilter::default(), clearing_until: Duration::ZERO }
+        let scales = WINDOW_SECONDS.map(|seconds| TimeScale::new(seconds, Point::default()));
+        Self { began, first, scales, sawtooth: SawtoothFilter::default(), settling_until: Duration::ZERO }
     }
 
     fn observe(&mut self, now: Duration, usage: Usage, change: f32) -> Option<Growth> {
         let (value, limit) = (usage.used as f64 - self.first, usage.limit as f64 - self.first);
         let point = Point { at: ((now - self.began).as_secs_f64() * 10.0).round() as u32, value: value as f32 };
-        for index in 0..WIDTHS.len() {
+        for index in 0..WINDOW_SECONDS.len() {
             if self.scales[index].add(point, change) {
-                let stalled = self.scales[index].floor.is_some_and(|floor| self.has_stalled(index, floor));
+                let stalled = self.scales[index].minimum.is_some_and(|minimum| self.has_stalled(index, minimum));
                 self.scales[index].refit(index == 0, stalled);
             }
         }
-        if now < self.clearing_until {
-            self.habit = SawtoothFilter::default();
-            let halfway = |floor: &Floor| floor.start.carried_to(point.seconds(), f64::from(floor.rate) / 2.0);
+        if now < self.settling_until {
+            self.sawtooth = SawtoothFilter::default();
+            let halfway =
+                |minimum: &RisingMinimum| minimum.start.extrapolate(point.seconds(), f64::from(minimum.rate) / 2.0);
             for scale in &mut self.scales {
-                scale.floor.take_if(|floor| value < halfway(floor));
+                scale.minimum.take_if(|minimum| value < halfway(minimum));
             }
         }
         let now = point.seconds();
-        self.habit.observe(now, value, limit);
-        let mut rising: Vec<(Scale, Floor)> = (self.scales.iter().enumerate())
-            .filter_map(|(index, scale)| Some((index, scale, scale.floor?)))
-            .filter(|&(index, _, floor)| {
-                self.scales[0].latest_high() > floor.start.value && !self.has_stalled(index, floor)
+        self.sawtooth.observe(now, value, limit);
+        let mut rising: Vec<(TimeScale, RisingMinimum)> = (self.scales.iter().enumerate())
+            .filter_map(|(index, scale)| Some((index, scale, scale.minimum?)))
+            .filter(|&(index, _, minimum)| {
+                self.scales[0].latest_high() > minimum.start.value && !self.has_stalled(index, minimum)
             })
-            .map(|(_, scale, floor)| (*scale, floor))
+            .map(|(_, scale, minimum)| (*scale, minimum))
             .collect();
         let (scale, finest) = rising.first()?;
         let rate = finest.rate.into();
-        self.habit.climbing(
+        self.sawtooth.add_rise(
             now,
             rate,
             finest.start.value.into(),
-            finest.start.carried_to(now, rate),
+            finest.start.extrapolate(now, rate),
             scale.latest_high().into(),
         );
-        let slowest = rising.iter().map(|(_, floor)| floor.rate).fold(f32::INFINITY, f32::min);
-        rising.retain(|(_, floor)| !self.habit.explains(now, floor.rate.into(), value, slowest.into()));
+        let slowest = rising.iter().map(|(_, minimum)| minimum.rate).fold(f32::INFINITY, f32::min);
+        rising.retain(|(_, minimum)| !self.sawtooth.explains(now, minimum.rate.into(), value, slowest.into()));
         rising.sort_by_key(|(scale, _)| scale.misses > 0);
         (0..rising.len()).find_map(|index| {
-            let (scale, floor) = steadiest(&rising[index..]);
-            let per_second = f64::from(floor.rate);
-            let seconds_left = (limit - scale.ceiling(now, per_second).max(value)).max(0.0) / per_second;
-            let furthest = if scale.width == WIDTHS[0] { URGENT_SECONDS } else { f64::from(scale.width) * SPANS_AHEAD };
-            (seconds_left <= furthest.min(FURTHEST_SECONDS)).then_some(Growth {
+            let (scale, minimum) = most_certain(&rising[index..]);
+            let per_second = f64::from(minimum.rate);
+            let seconds_left = (limit - scale.expected_peak(now, per_second).max(value)).max(0.0) / per_second;
+            let horizon = if scale.seconds == WINDOW_SECONDS[0] {
+                URGENT_SECONDS
+            } else {
+                f64::from(scale.seconds) * MAX_WINDOWS_AHEAD
+            };
+            (seconds_left <= horizon.min(MAX_FORECAST_SECONDS)).then_some(Growth {
                 per_second,
                 seconds_left,
-                span_seconds: scale.width,
+                window_seconds: scale.seconds,
             })
         })
     }
 
-    /// Hours of growth leave a rising floor in the long spans well after it has stopped. Any finer
-    /// scale can tell sooner, if its spans are long enough for the growth to show through its
-    /// pauses and its noise.
-    fn has_stalled(&self, index: usize, floor: Floor) -> bool {
+    /// After hours of growth, the long windows show a rise well after it has stopped. A finer scale
+    /// detects the stop sooner, if its windows are long enough to show the growth despite pauses and noise.
+    fn has_stalled(&self, index: usize, minimum: RisingMinimum) -> bool {
         let finer = self.scales[..index]
             .iter()
-            .filter(|scale| scale.width >= (2.0 * floor.pause).max(floor.jitter / floor.rate));
-        finer.chain([&self.scales[index]]).any(|scale| scale.is_flat_beside(floor.rate))
+            .filter(|scale| scale.seconds >= (2.0 * minimum.pause).max(minimum.jitter / minimum.rate));
+        finer.chain([&self.scales[index]]).any(|scale| scale.is_flat_compared_to(minimum.rate))
     }
 }
 
-/// The first floor, or a longer one that agrees with it and so has the better rate.
-fn steadiest(floors: &[(Scale, Floor)]) -> &(Scale, Floor) {
-    let (_, first) = floors[0];
-    floors
-        .iter()
-        .filter(|(_, floor)| first.agrees_with(floor))
-        .min_by(|a, b| a.1.doubt.total_cmp(&b.1.doubt))
-        .unwrap_or(&floors[0])
+/// The most certain fit among those that agree with the first.
+fn most_certain(fits: &[(TimeScale, RisingMinimum)]) -> &(TimeScale, RisingMinimum) {
+    let (_, first) = fits[0];
+    fits.iter()
+        .filter(|(_, minimum)| first.agrees_with(minimum))
+        .min_by(|a, b| a.1.uncertainty.total_cmp(&b.1.uncertainty))
+        .unwrap_or(&fits[0])
 }

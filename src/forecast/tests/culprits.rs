@@ -1,16 +1,17 @@
+//! Who is named as the culprit of a limit.
+
 use std::sync::Arc;
 
 use crate::forecast::LimitStatus;
 use crate::forecast::testing::{FakeNode, MIB, cgroup};
-use crate::model::ResourceUser;
-use crate::model::{CgroupMemory, Resource};
+use crate::model::{CgroupMemory, Resource, ResourceUser};
 
-fn named(limit_status: &LimitStatus) -> String {
+fn culprit_name(limit_status: &LimitStatus) -> String {
     limit_status.culprit.as_ref().map_or("nobody".into(), ResourceUser::to_string)
 }
 
 #[test]
-fn the_grower_is_named_rather_than_the_largest_or_the_busiest() {
+fn the_growing_process_is_named_rather_than_the_largest_or_the_busiest() {
     let mut node = FakeNode::new();
     for (pid, container) in [(1, "large"), (2, "busy"), (3, "leaky"), (4, "leaky")] {
         node.start(pid, container);
@@ -23,7 +24,7 @@ fn the_grower_is_named_rather_than_the_largest_or_the_busiest() {
         assert!(second < 60 || limit_status.forecast.is_some(), "at {second} s");
         let expected =
             if limit_status.forecast.is_some() { "(pid 4, container leaky)" } else { "(pid 1, container large)" };
-        assert_eq!(named(limit_status), format!("python {expected}"), "at {second} s");
+        assert_eq!(culprit_name(limit_status), format!("python {expected}"), "at {second} s");
     }
 }
 
@@ -38,7 +39,7 @@ fn files_that_nobody_holds_lead_to_the_workload_that_is_charged_for_them() {
         node.charge("writer", 10, 2 * second, 0);
         node.tick();
     }
-    assert_eq!(named(node.limit_status(Resource::ShmBytes, "")), "container writer");
+    assert_eq!(culprit_name(node.limit_status(Resource::ShmBytes, "")), "container writer");
 }
 
 #[test]
@@ -52,7 +53,7 @@ fn a_leaking_process_is_forecast_while_another_is_still_fuller() {
         node.tick();
     }
     let limit_status = node.limit_status(Resource::OpenFds, "job");
-    assert_eq!((limit_status.usage.used, named(limit_status).as_str()), (800, "python (pid 2, container job)"));
+    assert_eq!((limit_status.usage.used, culprit_name(limit_status).as_str()), (800, "python (pid 2, container job)"));
     let forecast = limit_status.forecast.unwrap();
     assert_eq!((forecast.exhaustion_seconds.round(), forecast.growth_text(Resource::OpenFds).as_str()), (190.0, "4/s"));
 }
@@ -72,7 +73,7 @@ fn under_a_shared_limit_the_neighbour_that_grows_is_named() {
         node.tick();
     }
     let limit_status = node.limit_status(Resource::CgroupMemory, "sidecar");
-    assert_eq!(named(limit_status), "python (pid 2, container trainer)");
+    assert_eq!(culprit_name(limit_status), "python (pid 2, container trainer)");
     assert!(limit_status.forecast.unwrap().shared_memory);
     let mount = node.limit_status(Resource::ShmBytes, "");
     assert!(
@@ -94,20 +95,20 @@ fn a_spike_and_who_made_it_show_for_two_minutes() {
         match second {
             ..=120 => {
                 assert_eq!(
-                    (limit_status.peak_ratio, named(limit_status).as_str()),
+                    (limit_status.peak_ratio, culprit_name(limit_status).as_str()),
                     (0.75, "python (pid 1, container job)")
                 )
             }
-            125.. => assert_eq!((limit_status.peak_ratio, named(limit_status).as_str()), (0.0, "nobody")),
+            125.. => assert_eq!((limit_status.peak_ratio, culprit_name(limit_status).as_str()), (0.0, "nobody")),
             _ => {}
         }
     }
 }
 
 #[test]
-fn a_habit_is_excused_only_while_the_process_that_has_it_lives() {
+fn a_repeated_rise_is_not_forecast_while_the_same_process_lives() {
     let mut node = FakeNode::new();
-    let climb = |node: &mut FakeNode, pid| {
+    let rise = |node: &mut FakeNode, pid| {
         for second in (0..20).map(|_| 0).chain(0..100) {
             node.segments = vec![(pid, 5 * second * MIB)];
             node.tick();
@@ -115,15 +116,15 @@ fn a_habit_is_excused_only_while_the_process_that_has_it_lives() {
         node.limit_status(Resource::ShmBytes, "").forecast.is_some()
     };
     node.start(1, "job");
-    assert!(climb(&mut node, 1));
-    assert!(!climb(&mut node, 1));
+    assert!(rise(&mut node, 1));
+    assert!(!rise(&mut node, 1));
     node.end(1);
     node.start(2, "job");
-    assert!(climb(&mut node, 2));
+    assert!(rise(&mut node, 2));
 }
 
 #[test]
-fn the_grower_is_found_and_stays_named_between_rare_inventories() {
+fn the_growing_process_is_found_and_stays_named_between_rare_inventories() {
     for (every, start) in [5, 20, 60].into_iter().flat_map(|every| [30, 47, 64, 81].map(|start| (every, start))) {
         let mut node = FakeNode { inventory_every: every, ..FakeNode::new() };
         for (pid, container) in [(1, "large"), (2, "busy"), (3, "leaky")] {
@@ -135,7 +136,7 @@ fn the_grower_is_found_and_stays_named_between_rare_inventories() {
             node.segments = vec![(1, 600 * MIB), (2, random.u64(20..=24) * MIB), (3, leaked * MIB)];
             node.tick();
             if leaked >= 60.max(every + 30) {
-                let culprit = named(node.limit_status(Resource::ShmBytes, ""));
+                let culprit = culprit_name(node.limit_status(Resource::ShmBytes, ""));
                 assert_eq!(culprit, "python (pid 3, container leaky)", "every {every} s, {leaked} s in");
             }
         }
@@ -162,7 +163,7 @@ fn a_forecast_carries_on_while_two_limits_take_turns_at_being_tightest() {
 }
 
 #[test]
-fn a_small_leak_is_not_blamed_for_growth_that_is_out_of_sight() {
+fn a_small_leak_is_not_blamed_for_growth_in_processes_that_are_not_visible() {
     let mut node = FakeNode::new();
     node.start(1, "job");
     for second in 0..90 {
@@ -171,5 +172,5 @@ fn a_small_leak_is_not_blamed_for_growth_that_is_out_of_sight() {
         node.tick();
     }
     let limit_status = node.limit_status(Resource::NodeMemory, "");
-    assert_eq!((limit_status.forecast.is_some(), named(limit_status).as_str()), (true, "nobody"));
+    assert_eq!((limit_status.forecast.is_some(), culprit_name(limit_status).as_str()), (true, "nobody"));
 }

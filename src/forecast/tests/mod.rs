@@ -1,2 +1,4 @@
+//! Tests of the forecaster on simulated usage.
+
 mod culprits;
 mod shapes;

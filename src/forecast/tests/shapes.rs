@@ -1,5 +1,5 @@
-//! Seeded property tests: every shape is drawn at many sizes, speeds and phases, and is read at
-//! uneven times, as a busy node is.
+//! Seeded property tests of the trend. Each usage pattern is generated at many sizes, speeds and
+//! phases, and is read at uneven times, as on a busy node.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -10,24 +10,27 @@ use crate::forecast::trend::{Growth, Trend};
 use crate::model::Usage;
 
 const LIMIT: f64 = 8e9;
-/// When what is tested begins, at the earliest.
+/// The earliest time at which a leak or step begins.
 const START: f64 = 100.0;
 
-fn between(random: &mut Rng, range: Range<f64>) -> f64 {
+fn uniform(random: &mut Rng, range: Range<f64>) -> f64 {
     range.start + random.f64() * (range.end - range.start)
 }
 
-/// Evenly over the orders of magnitude.
-fn roughly(random: &mut Rng, range: Range<f64>) -> f64 {
-    between(random, range.start.ln()..range.end.ln()).exp()
+fn log_uniform(random: &mut Rng, range: Range<f64>) -> f64 {
+    uniform(random, range.start.ln()..range.end.ln()).exp()
 }
 
-/// The forecast at each reading of `shape`, which gives the part of the limit used at a time.
-fn watch(random: &mut Rng, seconds: f64, mut shape: impl FnMut(f64, &mut Rng) -> f64) -> Vec<(f64, Option<Growth>)> {
+/// The forecast at each reading of `shape`, which gives the fraction of the limit used at a time.
+fn forecasts_for(
+    random: &mut Rng,
+    seconds: f64,
+    mut shape: impl FnMut(f64, &mut Rng) -> f64,
+) -> Vec<(f64, Option<Growth>)> {
     let mut trend: Option<Trend> = None;
     (0..seconds as u32)
         .map(|second| {
-            let time = f64::from(second) + between(random, 0.0..0.1);
+            let time = f64::from(second) + uniform(random, 0.0..0.1);
             let (now, used) = (Duration::from_secs_f64(time), (shape(time, random) * LIMIT) as u64);
             (time, trend.get_or_insert_with(|| Trend::new(now, used)).observe(now, Usage { used, limit: LIMIT as u64 }))
         })
@@ -35,11 +38,11 @@ fn watch(random: &mut Rng, seconds: f64, mut shape: impl FnMut(f64, &mut Rng) ->
 }
 
 fn for_seeds(seeds: u64, case: impl Fn(&mut Rng) -> Result<(), String>) {
-    for_seeds_but(0, seeds, case);
+    for_seeds_allowing(0, seeds, case);
 }
 
 /// Noise can imitate or hide a leak for a moment, so some shapes are allowed a few `misses`.
-fn for_seeds_but(misses: usize, seeds: u64, case: impl Fn(&mut Rng) -> Result<(), String>) {
+fn for_seeds_allowing(misses: usize, seeds: u64, case: impl Fn(&mut Rng) -> Result<(), String>) {
     let failed = |seed| case(&mut Rng::with_seed(seed)).err().map(|why| format!("seed {seed}: {why}"));
     let failures: Vec<String> = (0..seeds).filter_map(failed).collect();
     assert!(
@@ -50,7 +53,7 @@ fn for_seeds_but(misses: usize, seeds: u64, case: impl Fn(&mut Rng) -> Result<()
     );
 }
 
-fn quiet(forecasts: &[(f64, Option<Growth>)], from: f64) -> Result<(), String> {
+fn expect_no_forecast(forecasts: &[(f64, Option<Growth>)], from: f64) -> Result<(), String> {
     match forecasts.iter().find(|(time, growth)| *time >= from && growth.is_some()) {
         Some((time, growth)) => Err(format!("{:.0} s after {from:.0} s: {growth:?}", time - from)),
         None => Ok(()),
@@ -58,7 +61,12 @@ fn quiet(forecasts: &[(f64, Option<Growth>)], from: f64) -> Result<(), String> {
 }
 
 /// Every reading in `during` has a forecast within 25% of `end`, give or take `slack` seconds.
-fn accurate(forecasts: &[(f64, Option<Growth>)], during: Range<f64>, end: f64, slack: f64) -> Result<(), String> {
+fn expect_accurate(
+    forecasts: &[(f64, Option<Growth>)],
+    during: Range<f64>,
+    end: f64,
+    slack: f64,
+) -> Result<(), String> {
     let checked: Vec<_> = forecasts.iter().filter(|(time, _)| during.contains(time)).collect();
     assert!(checked.len() >= 10, "the case checks nothing");
     let right = |time: f64, growth: Growth| (growth.seconds_left - (end - time)).abs() <= 0.25 * (end - time) + slack;
@@ -70,168 +78,180 @@ fn accurate(forecasts: &[(f64, Option<Growth>)], during: Range<f64>, end: f64, s
     }
 }
 
-/// From 0 to 1 in each period.
-fn tooth(time: f64, period: f64) -> f64 {
+/// Rises from 0 to 1 in each period.
+fn sawtooth(time: f64, period: f64) -> f64 {
     (time / period).fract()
 }
 
-/// From 0 to 1: the batches that a DataLoader has in flight, of at most `most`.
-fn in_flight(random: &mut Rng, most: u32) -> f64 {
-    f64::from(random.u32(most / 2..=most)) / f64::from(most)
+/// From 0 to 1: the batches that a DataLoader has in flight, as a fraction of `max`.
+fn in_flight(random: &mut Rng, max: u32) -> f64 {
+    f64::from(random.u32(max / 2..=max)) / f64::from(max)
 }
 
 #[test]
 fn a_steady_leak_is_forecast_within_a_minute() {
     for_seeds(200, |random| {
         let (start, base, lasts) =
-            (START + between(random, 0.0..60.0), between(random, 0.0..0.7), roughly(random, 90.0..50_000.0));
+            (START + uniform(random, 0.0..60.0), uniform(random, 0.0..0.7), log_uniform(random, 90.0..50_000.0));
         let until = start + lasts.min(400.0);
-        let forecasts = watch(random, until, |time, _| base + (1.0 - base) * (time - start).max(0.0) / lasts);
-        accurate(&forecasts, start + 60.0..until, start + lasts, 0.0)
+        let forecasts = forecasts_for(random, until, |time, _| base + (1.0 - base) * (time - start).max(0.0) / lasts);
+        expect_accurate(&forecasts, start + 60.0..until, start + lasts, 0.0)
     });
 }
 
 #[test]
-fn a_leak_in_steps_or_at_an_uneven_pace_is_forecast_within_a_minute() {
+fn a_leak_in_steps_or_at_an_uneven_rate_is_forecast_within_a_minute() {
     for_seeds(200, |random| {
         let (start, lasts, step) =
-            (START + between(random, 0.0..60.0), between(random, 200.0..2000.0), between(random, 0.5..10.0));
-        let forecasts = watch(random, start + 190.0, |time, _| ((time - start) / step).ceil().max(0.0) * step / lasts);
-        accurate(&forecasts, start + 60.0..start + 190.0, start + lasts, step)?;
+            (START + uniform(random, 0.0..60.0), uniform(random, 200.0..2000.0), uniform(random, 0.5..10.0));
+        let forecasts =
+            forecasts_for(random, start + 190.0, |time, _| ((time - start) / step).ceil().max(0.0) * step / lasts);
+        expect_accurate(&forecasts, start + 60.0..start + 190.0, start + lasts, step)?;
         let mut used = 0.0;
-        let forecasts = watch(random, start + 150.0, |time, random| {
-            used += if time > start { between(random, 0.5..1.5) / lasts } else { 0.0 };
+        let forecasts = forecasts_for(random, start + 150.0, |time, random| {
+            used += if time > start { uniform(random, 0.5..1.5) / lasts } else { 0.0 };
             used
         });
-        accurate(&forecasts, start + 60.0..start + 150.0, start + lasts, 10.0)
+        expect_accurate(&forecasts, start + 60.0..start + 150.0, start + lasts, 10.0)
     });
 }
 
 #[test]
-fn a_leak_that_leaves_no_minute_is_forecast_sooner() {
+fn a_leak_with_less_than_a_minute_left_is_forecast_sooner() {
     for_seeds(100, |random| {
-        let (start, lasts) = (START + between(random, 0.0..60.0), between(random, 45.0..85.0));
-        let forecasts = watch(random, start + lasts, |time, _| (time - start).max(0.0) / lasts);
-        accurate(&forecasts, start + 32.0..start + lasts, start + lasts, 0.0)
+        let (start, lasts) = (START + uniform(random, 0.0..60.0), uniform(random, 45.0..85.0));
+        let forecasts = forecasts_for(random, start + lasts, |time, _| (time - start).max(0.0) / lasts);
+        expect_accurate(&forecasts, start + 32.0..start + lasts, start + lasts, 0.0)
     });
 }
 
 #[test]
 fn a_sawtooth_is_no_leak() {
     for_seeds(200, |random| {
-        let (period, height) = (roughly(random, 1.2..20.0), between(random, 0.01..0.8));
-        quiet(&watch(random, 1200.0, |time, _| 0.1 + height * tooth(time, period)), 0.0)
+        let (period, height) = (log_uniform(random, 1.2..20.0), uniform(random, 0.01..0.8));
+        expect_no_forecast(&forecasts_for(random, 1200.0, |time, _| 0.1 + height * sawtooth(time, period)), 0.0)
     });
 }
 
 #[test]
 fn a_sawtooth_in_step_with_the_readings_is_no_leak() {
     for_seeds(100, |random| {
-        let period = f64::from(random.u32(2..12)) * between(random, 0.99..1.01);
-        quiet(&watch(random, 1200.0, |time, _| 0.1 + 0.5 * tooth(time.floor(), period)), 0.0)
+        let period = f64::from(random.u32(2..12)) * uniform(random, 0.99..1.01);
+        expect_no_forecast(&forecasts_for(random, 1200.0, |time, _| 0.1 + 0.5 * sawtooth(time.floor(), period)), 0.0)
     });
 }
 
 #[test]
-fn of_long_teeth_at_most_one_is_taken_for_a_leak() {
+fn a_slow_sawtooth_is_forecast_for_at_most_one_period() {
     for_seeds(100, |random| {
-        let (period, height) = (roughly(random, 20.0..600.0), between(random, 0.05..0.8));
-        let forecasts = watch(random, 8.0 * period, |time, _| 0.1 + height * tooth(time, period));
+        let (period, height) = (log_uniform(random, 20.0..600.0), uniform(random, 0.05..0.8));
+        let forecasts = forecasts_for(random, 8.0 * period, |time, _| 0.1 + height * sawtooth(time, period));
         let first = forecasts.iter().find(|(_, growth)| growth.is_some()).map_or(0.0, |(time, _)| *time);
-        quiet(&forecasts, first + period)
+        expect_no_forecast(&forecasts, first + period)
     });
 }
 
 #[test]
 fn a_dataloader_with_epoch_boundaries_is_no_leak() {
     for_seeds(100, |random| {
-        let (epoch, gap, most) = (roughly(random, 8.0..600.0), between(random, 0.5..6.0), random.u32(4..40));
+        let (epoch, gap, max) = (log_uniform(random, 8.0..600.0), uniform(random, 0.5..6.0), random.u32(4..40));
         let shape = |time: f64, random: &mut Rng| match time % epoch {
             into if into < gap => 0.05,
-            into => 0.05 + 0.7 * in_flight(random, most) * ((into - gap) / 3.0).min(1.0),
+            into => 0.05 + 0.7 * in_flight(random, max) * ((into - gap) / 3.0).min(1.0),
         };
-        quiet(&watch(random, 1800.0, shape), 0.0)
+        expect_no_forecast(&forecasts_for(random, 1800.0, shape), 0.0)
     });
 }
 
 #[test]
 fn steps_and_the_plateaus_after_them_are_no_leak() {
-    for_seeds_but(1, 200, |random| {
+    for_seeds_allowing(1, 200, |random| {
         let steps: Vec<_> =
-            (0..random.u32(1..=2)).map(|_| (START + between(random, 0.0..300.0), between(random, 0.1..5.0))).collect();
-        let noise = if random.bool() { 0.0 } else { roughly(random, 1e-5..0.02) };
+            (0..random.u32(1..=2)).map(|_| (START + uniform(random, 0.0..300.0), uniform(random, 0.1..5.0))).collect();
+        let noise = if random.bool() { 0.0 } else { log_uniform(random, 1e-5..0.02) };
         let shape = |time: f64, random: &mut Rng| {
-            let taken: f64 = steps.iter().map(|(at, takes)| ((time - at) / takes).clamp(0.0, 1.0)).sum();
+            let taken: f64 = steps.iter().map(|(at, duration)| ((time - at) / duration).clamp(0.0, 1.0)).sum();
             0.3 * taken + noise * random.f64()
         };
-        quiet(&watch(random, 1500.0, shape), 0.0)
+        expect_no_forecast(&forecasts_for(random, 1500.0, shape), 0.0)
     });
 }
 
 #[test]
-fn a_leak_beneath_a_sawtooth_is_forecast_for_when_the_teeth_touch_the_limit() {
-    for_seeds_but(4, 200, |random| {
-        let (start, lasts) = (START + between(random, 0.0..60.0), between(random, 200.0..400.0));
-        let (period, height) = (between(random, 2.0..10.0), between(random, 0.01..0.15));
+fn a_leak_beneath_a_sawtooth_is_forecast_for_when_the_peaks_reach_the_limit() {
+    for_seeds_allowing(4, 200, |random| {
+        let (start, lasts) = (START + uniform(random, 0.0..60.0), uniform(random, 200.0..400.0));
+        let (period, height) = (uniform(random, 2.0..10.0), uniform(random, 0.01..0.15));
         let shape =
-            |time: f64, _: &mut Rng| (1.0 - height) * (time - start).max(0.0) / lasts + height * tooth(time, period);
-        accurate(&watch(random, start + lasts, shape), start + 75.0..start + lasts - 30.0, start + lasts, period)
+            |time: f64, _: &mut Rng| (1.0 - height) * (time - start).max(0.0) / lasts + height * sawtooth(time, period);
+        expect_accurate(
+            &forecasts_for(random, start + lasts, shape),
+            start + 75.0..start + lasts - 30.0,
+            start + lasts,
+            period,
+        )
     });
 }
 
 #[test]
 fn a_leak_beneath_a_dataloader_is_forecast_through_its_epoch_boundaries() {
-    for_seeds_but(4, 200, |random| {
-        let (start, lasts) = (START + between(random, 0.0..60.0), between(random, 300.0..600.0));
-        let (epoch, height) = (between(random, 10.0..120.0), between(random, 0.01..0.1));
+    for_seeds_allowing(4, 200, |random| {
+        let (start, lasts) = (START + uniform(random, 0.0..60.0), uniform(random, 300.0..600.0));
+        let (epoch, height) = (uniform(random, 10.0..120.0), uniform(random, 0.01..0.1));
         let shape = |time: f64, random: &mut Rng| {
             let batches = if time % epoch < 2.0 { 0.0 } else { in_flight(random, 6) };
             (1.0 - height) * (time - start).max(0.0) / lasts + height * batches
         };
-        accurate(&watch(random, start + lasts, shape), start + 150.0..start + lasts - 60.0, start + lasts, 10.0)
+        expect_accurate(
+            &forecasts_for(random, start + lasts, shape),
+            start + 150.0..start + lasts - 60.0,
+            start + lasts,
+            10.0,
+        )
     });
 }
 
 #[test]
-fn a_leak_over_hours_is_found_beneath_teeth_of_minutes() {
+fn a_leak_over_hours_is_found_beneath_a_sawtooth_of_minutes() {
     for_seeds(8, |random| {
         let (lasts, period, height) =
-            (between(random, 8.0..24.0) * 3600.0, roughly(random, 30.0..600.0), between(random, 0.05..0.3));
+            (uniform(random, 8.0..24.0) * 3600.0, log_uniform(random, 30.0..600.0), uniform(random, 0.05..0.3));
         let shape = |time: f64, random: &mut Rng| {
-            (1.0 - height) * time / lasts + height * (0.9 * tooth(time, period) + 0.1 * random.f64())
+            (1.0 - height) * time / lasts + height * (0.9 * sawtooth(time, period) + 0.1 * random.f64())
         };
-        accurate(&watch(random, 5.0 * 3600.0, shape), 3.0 * 3600.0..5.0 * 3600.0, lasts, 0.0)
+        expect_accurate(&forecasts_for(random, 5.0 * 3600.0, shape), 3.0 * 3600.0..5.0 * 3600.0, lasts, 0.0)
     });
 }
 
 #[test]
 fn a_forecast_ends_soon_after_the_growth() {
     for_seeds(100, |random| {
-        let (grows, kept) = (roughly(random, 70.0..4000.0), if random.bool() { 1.0 } else { random.f64() });
-        let forecasts = watch(random, 2.0 * grows, |time, _| 0.7 * if time < grows { time / grows } else { kept });
-        accurate(&forecasts, 60.0..grows.max(71.0), grows / 0.7, 1.0)?;
-        quiet(&forecasts, grows + 16.0)
+        let (grows, kept) = (log_uniform(random, 70.0..4000.0), if random.bool() { 1.0 } else { random.f64() });
+        let forecasts =
+            forecasts_for(random, 2.0 * grows, |time, _| 0.7 * if time < grows { time / grows } else { kept });
+        expect_accurate(&forecasts, 60.0..grows.max(71.0), grows / 0.7, 1.0)?;
+        expect_no_forecast(&forecasts, grows + 16.0)
     });
 }
 
 #[test]
 fn a_forecast_ends_soon_after_growth_beneath_a_sawtooth() {
-    for_seeds_but(2, 100, |random| {
-        let (grows, period) = (between(random, 120.0..600.0), between(random, 2.0..8.0));
+    for_seeds_allowing(2, 100, |random| {
+        let (grows, period) = (uniform(random, 120.0..600.0), uniform(random, 2.0..8.0));
         let forecasts =
-            watch(random, 3.0 * grows, |time, _| 0.7 * time.min(grows) / grows + 0.05 * tooth(time, period));
-        accurate(&forecasts, grows - 20.0..grows, grows * 0.95 / 0.7, period)?;
-        quiet(&forecasts, grows + 90.0)
+            forecasts_for(random, 3.0 * grows, |time, _| 0.7 * time.min(grows) / grows + 0.05 * sawtooth(time, period));
+        expect_accurate(&forecasts, grows - 20.0..grows, grows * 0.95 / 0.7, period)?;
+        expect_no_forecast(&forecasts, grows + 90.0)
     });
 }
 
 #[test]
-fn a_change_of_pace_is_followed_within_a_minute() {
+fn a_change_of_rate_is_followed_within_a_minute() {
     for_seeds(100, |random| {
-        let (turn, factor) = (between(random, 100.0..1000.0), roughly(random, 0.1..10.0));
+        let (turn, factor) = (uniform(random, 100.0..1000.0), log_uniform(random, 0.1..10.0));
         let rate = 0.3 / 1000.0;
         let forecasts =
-            watch(random, turn + 150.0, |time, _| rate * (time.min(turn) + factor * (time - turn).max(0.0)));
-        accurate(&forecasts, turn + 60.0..turn + 150.0, turn + (1.0 / rate - turn) / factor, 0.0)
+            forecasts_for(random, turn + 150.0, |time, _| rate * (time.min(turn) + factor * (time - turn).max(0.0)));
+        expect_accurate(&forecasts, turn + 60.0..turn + 150.0, turn + (1.0 / rate - turn) / factor, 0.0)
     });
 }

@@ -8,6 +8,7 @@ use crate::model::{Device, HashMap, Process, ProcessId, Resource, Snapshot, Uid,
 const MIN_RESIDENT_BYTES: u64 = 4 << 20;
 const MIN_FDS: u64 = 32;
 
+/// A quantity that is added up for each consumer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Measure {
     MountBytes(Device),
@@ -25,8 +26,9 @@ impl Measure {
     }
 }
 
+/// A process, workload or user that can be named as a culprit.
 #[derive(Clone, Debug)]
-pub enum Subject {
+pub enum Consumer {
     Process(Arc<Process>),
     Workload(Arc<WorkloadId>, Uid),
     /// The owner of files that nobody holds.
@@ -34,18 +36,18 @@ pub enum Subject {
 }
 
 #[derive(PartialEq, Eq, Hash)]
-pub enum SubjectKey {
+pub enum ConsumerKey {
     Process(ProcessId),
     Workload(Arc<WorkloadId>),
     Owner(Uid),
 }
 
-impl Subject {
-    pub fn key(&self) -> SubjectKey {
+impl Consumer {
+    pub fn key(&self) -> ConsumerKey {
         match self {
-            Self::Process(process) => SubjectKey::Process(process.id),
-            Self::Workload(workload, _) => SubjectKey::Workload(workload.clone()),
-            Self::Owner(uid) => SubjectKey::Owner(*uid),
+            Self::Process(process) => ConsumerKey::Process(process.id),
+            Self::Workload(workload, _) => ConsumerKey::Workload(workload.clone()),
+            Self::Owner(uid) => ConsumerKey::Owner(*uid),
         }
     }
 
@@ -64,23 +66,23 @@ impl Subject {
     }
 }
 
-/// Memory and descriptors, which are read with the limits.
-pub fn used(snapshot: &Snapshot) -> impl Iterator<Item = (Measure, Subject, u64)> {
+/// These figures are read with the limits, every second.
+pub fn memory_and_fd_totals(snapshot: &Snapshot) -> impl Iterator<Item = (Measure, Consumer, u64)> {
     let processes = snapshot.processes.iter().flat_map(|process| {
         [
             (Measure::Memory, process.resident_bytes, MIN_RESIDENT_BYTES),
             (Measure::Fds, process.open_fds.unwrap_or(0), MIN_FDS),
         ]
         .into_iter()
-        .filter(|(_, amount, least)| amount >= least)
-        .map(|(measure, amount, _)| (measure, Subject::Process(process.clone()), amount))
+        .filter(|(_, amount, min_amount)| amount >= min_amount)
+        .map(|(measure, amount, _)| (measure, Consumer::Process(process.clone()), amount))
     });
     let workloads = snapshot.workloads.iter().filter_map(|workload| Some((workload, workload.memory.as_ref()?)));
     processes.chain(workloads.flat_map(|(workload, memory)| {
         [(Measure::Memory, memory.unreclaimable_bytes), (Measure::SharedMemory, memory.shared_bytes)]
             .into_iter()
             .filter(|&(_, amount)| amount > 0)
-            .map(|(measure, amount)| (measure, Subject::Workload(workload.id.clone(), workload.uid), amount))
+            .map(|(measure, amount)| (measure, Consumer::Workload(workload.id.clone(), workload.uid), amount))
     }))
 }
 
@@ -88,7 +90,7 @@ pub fn used(snapshot: &Snapshot) -> impl Iterator<Item = (Measure, Subject, u64)
 struct Sum {
     bytes: u64,
     files: u64,
-    /// One more than the index of the last segment added, so that a workload counts each once.
+    /// One more than the index of the last segment added, so that a workload counts each segment once.
     last: usize,
 }
 
@@ -100,8 +102,8 @@ impl Sum {
     }
 }
 
-/// Segments, which come from the inventory.
-pub fn held(snapshot: &Snapshot) -> Vec<(Measure, Subject, u64)> {
+/// These figures come from the inventory.
+pub fn segment_totals(snapshot: &Snapshot) -> Vec<(Measure, Consumer, u64)> {
     let inventory = &snapshot.inventory;
     let mut order: Vec<usize> = (0..inventory.segments.len()).collect();
     order.sort_by_key(|&index| inventory.segments[index].id.device);
@@ -111,10 +113,10 @@ pub fn held(snapshot: &Snapshot) -> Vec<(Measure, Subject, u64)> {
     let process = |holder: usize| {
         let id = inventory.holders[holder].id;
         let index = snapshot.processes.binary_search_by_key(&id, |process| process.id).ok()?;
-        Some(Subject::Process(snapshot.processes[index].clone()))
+        Some(Consumer::Process(snapshot.processes[index].clone()))
     };
     let workload =
-        |index: usize| Subject::Workload(snapshot.workloads[index].id.clone(), snapshot.workloads[index].uid);
+        |index: usize| Consumer::Workload(snapshot.workloads[index].id.clone(), snapshot.workloads[index].uid);
 
     let mut all = Vec::new();
     let mut shared_bytes = vec![0; inventory.holders.len()];
@@ -140,13 +142,13 @@ pub fn held(snapshot: &Snapshot) -> Vec<(Measure, Subject, u64)> {
         if snapshot.mount(device).is_none() {
             continue;
         }
-        let some = |sums: Vec<Sum>| sums.into_iter().enumerate().filter(|(_, sum)| sum.files > 0);
-        let sums = (some(holders).filter_map(|(holder, sum)| Some((process(holder)?, sum))))
-            .chain(some(workloads).map(|(index, sum)| (workload(index), sum)))
-            .chain(owners.into_iter().map(|(uid, sum)| (Subject::Owner(uid), sum)));
-        for (subject, sum) in sums {
-            all.push((Measure::MountBytes(device), subject.clone(), sum.bytes));
-            all.push((Measure::MountFiles(device), subject, sum.files));
+        let non_empty = |sums: Vec<Sum>| sums.into_iter().enumerate().filter(|(_, sum)| sum.files > 0);
+        let sums = (non_empty(holders).filter_map(|(holder, sum)| Some((process(holder)?, sum))))
+            .chain(non_empty(workloads).map(|(index, sum)| (workload(index), sum)))
+            .chain(owners.into_iter().map(|(uid, sum)| (Consumer::Owner(uid), sum)));
+        for (consumer, sum) in sums {
+            all.push((Measure::MountBytes(device), consumer.clone(), sum.bytes));
+            all.push((Measure::MountFiles(device), consumer, sum.files));
         }
     }
     let holding = shared_bytes.into_iter().enumerate().filter(|&(_, bytes)| bytes > 0);

@@ -34,7 +34,7 @@ struct PendingIncident {
 #[derive(Default)]
 pub struct LimitDetector {
     episodes: Episodes<(Cause, LimitOwner)>,
-    pending_incidents: Vec<PendingIncident>,
+    pending: Vec<PendingIncident>,
 }
 
 impl LimitDetector {
@@ -53,13 +53,8 @@ impl LimitDetector {
             ..Incident::new(hit.time.wall, hit.cause, resource_user, Source::Hook)
         };
         if self.episodes.add_refusal(&key, now, hit.process) {
-            self.pending_incidents.push(PendingIncident {
-                incident,
-                owner: key.1,
-                mount: mount.cloned(),
-                at: hit.time.uptime,
-            });
-        } else if let Some(pending) = self.pending_incidents.iter_mut().find(|pending| {
+            self.pending.push(PendingIncident { incident, owner: key.1, mount: mount.cloned(), at: hit.time.uptime });
+        } else if let Some(pending) = self.pending.iter_mut().find(|pending| {
             (pending.incident.cause, &pending.owner) == (key.0, &key.1) && pending.incident.source != Source::Hook
         }) {
             // A hook gives better evidence than the reading of the same event.
@@ -81,12 +76,8 @@ impl LimitDetector {
                 // Without a forecast, the culprit is only the largest user. `complete` finds who filled the mount.
                 let resource_user =
                     culprit.filter(|_| limit_status.forecast.is_some() || key.1 == LimitOwner::Node).cloned();
-                self.pending_incidents.push(PendingIncident::of_reading(
-                    key,
-                    limit_status.usage,
-                    resource_user.unwrap_or_default(),
-                    snapshot,
-                ));
+                let resource_user = resource_user.unwrap_or_default();
+                self.pending.push(PendingIncident::of_reading(key, limit_status.usage, resource_user, snapshot));
             }
         }
         for process in &snapshot.processes {
@@ -96,12 +87,8 @@ impl LimitDetector {
                 if let Some(usage) = usage
                     && self.episodes.add_reading(&key, now, usage, Some(process.id))
                 {
-                    self.pending_incidents.push(PendingIncident::of_reading(
-                        key,
-                        usage,
-                        ResourceUser::of_process(process, snapshot),
-                        snapshot,
-                    ));
+                    let resource_user = ResourceUser::of_process(process, snapshot);
+                    self.pending.push(PendingIncident::of_reading(key, usage, resource_user, snapshot));
                 }
             }
         }
@@ -119,7 +106,7 @@ impl LimitDetector {
         };
         // One mount may refuse hundreds of processes, so list its holders only once.
         let mut holders = HashMap::default();
-        self.pending_incidents
+        self.pending
             .extract_if(.., is_ready)
             .map(|pending| pending.complete(snapshot, forecaster, &mut holders))
             .collect()

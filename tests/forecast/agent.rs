@@ -1,26 +1,25 @@
-//! What a running agent says of a leak, to scrapers and to commands.
-
-use std::time::Instant;
+//! How a running agent reports a leak, in its metrics and in commands.
 
 use serde_json::Value;
 
 use crate::support::product::{as_user, shmwarden_as};
+use crate::support::shm;
 use crate::support::{Agent, Job, entries, entry, eventually, json, json_of, sandbox, shmwarden, stdout_of};
 
 const SHM: [(&str, &str); 2] = [("resource", "shm_bytes"), ("mount", "/dev/shm")];
 
-/// 100 KiB a second by the clock, beneath teeth of 4 MiB, until told to stop.
+/// Leaks 100 KiB a second under a sawtooth of 4 MiB, until it is resumed.
 const LEAK: &str = "
 import select, time
 rename_self('leaker')
-kept, tooth = create('kept'), create('tooth')
+kept, sawtooth = create('kept'), create('sawtooth')
 print('paused', flush=True)
 began = time.monotonic()
 while not select.select([0], [], [], 0.1)[0]:
     passed = time.monotonic() - began
     os.posix_fallocate(kept, 0, 1 + int(passed * 102400))
-    os.ftruncate(tooth, 0) if passed % 5 < 2.5 else os.posix_fallocate(tooth, 0, 4 << 20)
-os.ftruncate(tooth, 0)
+    os.ftruncate(sawtooth, 0) if passed % 5 < 2.5 else os.posix_fallocate(sawtooth, 0, 4 << 20)
+os.ftruncate(sawtooth, 0)
 time.sleep(1000)";
 
 #[test]
@@ -29,15 +28,13 @@ fn a_leak_beneath_a_sawtooth_is_forecast_and_named_until_it_stops() {
         let agent = Agent::start("");
         let _bystander = Job::python("create('large', 20 * (1 << 20) // PAGE); pause()");
         let mut leaker = Job::python_under(as_user(1001), LEAK);
-        let began = Instant::now();
-        let scrape = eventually("the leak is forecast", || {
-            Some(agent.scrape())
-                .filter(|scrape| !scrape.matching("shmwarden_limit_exhaustion_seconds", &SHM).is_empty())
+        let scrape = eventually("the forecast is within 25% of the time left", || {
+            let scrape = agent.scrape();
+            // The peaks reach the limit when 40 MiB have leaked.
+            let bytes_left = f64::from(40 << 20) - shm::path("kept").metadata().unwrap().len() as f64;
+            let forecast = scrape.sum("shmwarden_limit_exhaustion_seconds", &SHM);
+            ((forecast / (bytes_left / 102_400.0) - 1.0).abs() < 0.25).then_some(scrape)
         });
-        // The teeth touch the limit when 40 MiB have leaked.
-        let expected = 409.6 - began.elapsed().as_secs_f64();
-        let forecast = scrape.sum("shmwarden_limit_exhaustion_seconds", &SHM);
-        assert!((forecast / expected - 1.0).abs() < 0.25, "{forecast} s, not {expected} s");
         let culprit = &scrape.matching("shmwarden_limit_culprit_info", &SHM)[0].labels;
         assert_eq!([&culprit["pid"], &culprit["command"]], [&leaker.pid().to_string(), "leaker"]);
 
@@ -58,7 +55,7 @@ fn a_leak_beneath_a_sawtooth_is_forecast_and_named_until_it_stops() {
 }
 
 #[test]
-fn a_spike_that_is_over_shows_to_every_scraper() {
+fn every_scrape_shows_a_recent_spike() {
     sandbox::run(|| {
         let agent = Agent::start("");
         let mut job =

@@ -1,24 +1,26 @@
-//! Four-minute leaks under the shipped rules, a real Prometheus and a real Alertmanager. Both tests
-//! mostly wait, so both have "guest" in their names and run side by side. With `--nocapture` they
-//! print the figures of `docs/forecasts.md`.
+//! Measures how early a four-minute leak raises an alert, with the shipped rules, a real Prometheus
+//! and a real Alertmanager. With `--nocapture`, the tests print the figures of `docs/forecasts.md`.
+//!
+//! Both tests mostly wait. Both have "guest" in their names, so that they run at the same time.
 
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
 use crate::guest::Guest;
-use crate::kills;
+use crate::oom_kills;
 use crate::support::{Agent, entries, json, sandbox, scratch, stdout_of, tools};
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
-const STEADY_LAG_SECONDS: f64 = 5.0;
+/// A job that fell further behind its schedule did not leak at a steady rate.
+const MAX_LAG_SECONDS: f64 = 5.0;
 
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
 
-/// The entries of a list of the report that are about this job's `resource`.
-fn about(report: &Value, list: &str, resource: &str) -> Vec<Value> {
+/// The entries of the report's `list` for the job that leaks `resource`.
+fn entries_for(report: &Value, list: &str, resource: &str) -> Vec<Value> {
     let mut found = entries(report, list, "resource", resource);
     found.retain(|entry| entry["workload"] == report["jobs"][resource]["workload"]);
     found
@@ -29,13 +31,13 @@ fn check_lead_and_error(report: &Value, resource: &str) {
     let (began, ended) = (number(&job["began"]), number(&job["ended"]));
     assert!(ended - began > 200.0, "{resource} ran out too soon: {job}");
 
-    let alerts = about(report, "alerts", resource);
+    let alerts = entries_for(report, "alerts", resource);
     let alert = alerts.first().unwrap_or_else(|| panic!("no alert for {resource}: {:#}", report["alerts"]));
     let (lead, description) = (ended - number(&alert["time"]), alert["description"].as_str().unwrap());
 
-    let forecasts = about(report, "forecasts", resource);
+    let forecasts = entries_for(report, "forecasts", resource);
     let first = number(&forecasts[0]["time"]) - began;
-    // In the last seconds, a second or two of delay would be all of the error.
+    // In the last seconds, a second or two of delay would dominate the error.
     let judged = forecasts.iter().filter(|forecast| (began + 60.0..ended - 30.0).contains(&number(&forecast["time"])));
     let error = |forecast: &Value| (number(&forecast["seconds"]) / (ended - number(&forecast["time"])) - 1.0).abs();
     let mut errors: Vec<f64> = judged.map(error).collect();
@@ -54,7 +56,7 @@ fn check_lead_and_error(report: &Value, resource: &str) {
     assert!(lead >= 60.0, "{resource}: the alert came only {lead:.0} s ahead");
     let (workload, pid) = (job["workload"].as_str().unwrap(), &job["pid"]);
     assert!(description.contains(workload) && description.contains(&format!("(pid {pid})")), "{description}");
-    if job["lag"].as_f64().is_some_and(|lag| lag > STEADY_LAG_SECONDS) {
+    if job["lag"].as_f64().is_some_and(|lag| lag > MAX_LAG_SECONDS) {
         println!("{resource}: the error is not judged, as the job was too starved to leak steadily");
         return;
     }
@@ -66,12 +68,12 @@ fn check_lead_and_error(report: &Value, resource: &str) {
 #[test]
 #[ignore = "needs the guest"]
 fn guest_job_that_leaks_shared_memory_is_named_a_minute_before_its_oom_kill() {
-    let report = kills::report_of(Guest::with_shmwarden().copy("config", "/guest/config"), "guest_leak.py");
+    let report = oom_kills::report_of(Guest::with_shmwarden().copy("config", "/guest/config"), "guest_leak.py");
     let [journal, screen] = ["journal", "screen"].map(|key| report[key].as_str().unwrap());
     println!("{journal}\n{screen}");
     check_lead_and_error(&report, "cgroup_memory");
     for incidents in report["incidents"].as_array().unwrap() {
-        let leaker = kills::only_incident(incidents, "leaker.service");
+        let leaker = oom_kills::only_incident(incidents, "leaker.service");
         assert_eq!([&leaker["user"], &leaker["oom"]["reason"]], ["researcher", "shared_memory"]);
         let pid = &report["jobs"]["cgroup_memory"]["pid"];
         assert_eq!([&leaker["pid"], &leaker["holders"][0]["pid"]], [pid, pid]);
@@ -84,7 +86,7 @@ fn guest_job_that_leaks_shared_memory_is_named_a_minute_before_its_oom_kill() {
         let killed = ["leaker.service", "greedy.service", "lsf-1", "lsf-2", "lsf-3"];
         assert!(killed.iter().any(|workload| fired["workload"] == *workload), "{fired}");
     }
-    kills::check(&report, 1);
+    oom_kills::check(&report, 1);
 }
 
 #[test]

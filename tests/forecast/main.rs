@@ -1,4 +1,5 @@
-//! Forecasts, and OOM kills in the same guest, from the kernel through the agent to Alertmanager.
+//! Forecasts, from the kernel through the agent to Alertmanager. The tests of real OOM kills are here
+//! too, since they use the same guest.
 
 #[path = "../support/guest.rs"]
 mod guest;
@@ -6,5 +7,5 @@ mod guest;
 mod support;
 
 mod agent;
-mod kills;
 mod lead_times;
+mod oom_kills;

@@ -1,44 +1,11 @@
-//! Real limits, reached in a sandbox.
+//! Jobs reach real limits in a sandbox, and the agent records them.
 
-use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::helpers::{FILL_DESCRIPTORS, FILL_MOUNT, list, stop, wait_for_incidents};
 use crate::support::job::container;
 use crate::support::product::{as_user, shmwarden_as};
-use crate::support::{Agent, Job, eventually, json, json_of, mount_tmpfs, sandbox, sh, shmwarden, stdout_of};
-
-pub const FILL_MOUNT: &str = "
-rename_self('filler\\x1b[2J')
-fd = create('secret-name')
-try:
-    while True: os.write(fd, bytes(1 << 20))
-except OSError: pause()";
-
-pub const FILL_DESCRIPTORS: &str = "
-import resource
-os.closerange(64, 1024)
-resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-try:
-    while True: os.dup(0)
-except OSError: pause()";
-
-pub fn list(result: &Value) -> Vec<Value> {
-    result["incidents"].as_array().unwrap().clone()
-}
-
-#[track_caller]
-pub fn wait_for_incidents(count: usize) -> Vec<Value> {
-    let found = eventually("the incidents are recorded", || {
-        Some(list(&json(&["incidents"]))).filter(|found| found.len() >= count)
-    });
-    assert_eq!(found.len(), count, "{found:#?}");
-    found
-}
-
-pub fn stop(mut agent: Agent) {
-    agent.job.signal(Signal::SIGTERM);
-    assert!(agent.job.wait().success());
-}
+use crate::support::{Agent, Job, json, json_of, mount_tmpfs, sandbox, sh, shmwarden, stdout_of};
 
 #[test]
 fn a_full_mount_is_one_incident_through_a_restart_and_a_torn_write() {
@@ -70,11 +37,11 @@ fn a_full_mount_is_one_incident_through_a_restart_and_a_torn_write() {
         assert_eq!((list(&without_agent), &without_agent["agent_running"]), (vec![incident.clone()], &false.into()));
 
         let agent = Agent::start("");
-        let hoarder = Job::python(FILL_DESCRIPTORS);
+        let fd_filler = Job::python(FILL_DESCRIPTORS);
         let found = wait_for_incidents(2);
         assert_eq!(
             (&found[0]["cause"], &found[0]["pid"], &found[1]),
-            (&"fd_limit".into(), &hoarder.pid().into(), &incident)
+            (&"fd_limit".into(), &fd_filler.pid().into(), &incident)
         );
         assert_eq!(list(&json(&["incidents", "--cause", "shm_full", "--since", "1h"])), [incident]);
         stop(agent);
@@ -105,7 +72,25 @@ except OSError: pause()",
 }
 
 #[test]
-fn a_job_that_ends_a_step_short_of_its_limits_is_no_incident() {
+fn a_process_at_its_descriptor_limit_does_not_get_the_history_of_a_fuller_process() {
+    sandbox::run(|| {
+        let _neighbour = Job::python(
+            "
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+for _ in range(600): os.dup(0)
+pause()",
+        );
+        let _agent = Agent::start("");
+        let _job = Job::python(FILL_DESCRIPTORS);
+        let incident = wait_for_incidents(1).remove(0);
+        let mut history = incident["history"]["used"].as_array().into_iter().flatten();
+        assert!(history.all(|used| used.as_u64().unwrap() <= 64), "{incident}");
+    });
+}
+
+#[test]
+fn a_job_that_ends_just_below_its_limits_is_no_incident() {
     sandbox::run(|| {
         mount_tmpfs("/dev/shm", "size=64m,nr_inodes=800");
         let agent = Agent::start("");
@@ -153,9 +138,9 @@ fn users_see_their_own_incidents_and_that_the_mount_was_full() {
         let _agent = Agent::start("");
         let filler = Job::python_under(as_user(1001), FILL_MOUNT);
         wait_for_incidents(1);
-        let hoarder = Job::python_under(as_user(1001), FILL_DESCRIPTORS);
+        let fd_filler = Job::python_under(as_user(1001), FILL_DESCRIPTORS);
         let all = wait_for_incidents(2);
-        assert_eq!([&all[0]["pid"], &all[1]["pid"]], [hoarder.pid(), filler.pid()]);
+        assert_eq!([&all[0]["pid"], &all[1]["pid"]], [fd_filler.pid(), filler.pid()]);
         assert_eq!(list(&json_of(&mut shmwarden_as(1001, &["incidents"]))), all);
 
         let seen = list(&json_of(&mut shmwarden_as(1002, &["incidents"])));

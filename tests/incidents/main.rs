@@ -3,7 +3,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod helpers;
 mod limit_hits;
 mod lowered_limits;
 mod socket;
-mod state;
+mod storage;

@@ -1,9 +1,8 @@
-//! The local socket, which every user of the node can reach.
+//! The agent's socket, to which every user of the node can connect.
 
 use nix::sys::signal::Signal;
 
-use crate::limit_hits::{FILL_DESCRIPTORS, list, wait_for_incidents};
-use crate::state::{old_record, write_state};
+use crate::helpers::{FILL_DESCRIPTORS, list, old_record, wait_for_incidents, write_state};
 use crate::support::agent::EAGER;
 use crate::support::product::{as_user, shmwarden_as};
 use crate::support::{Agent, Job, eventually, json, json_of, sandbox, sh};
@@ -22,7 +21,7 @@ def ask(request):
     return ''
 ";
 
-/// Keeps 600 connections open, and renews them: silent, stuck in their request, or never reading.
+/// Keeps 600 connections open and renews them. They send nothing, send half a request, or never read the answer.
 const FLOOD: &str = r#"
 import select
 requests, clients = [b'', b'{"ask":', b'{"ask":"incidents"}\n'], []
@@ -43,13 +42,13 @@ fn descriptors(agent: &Agent) -> usize {
 }
 
 #[test]
-fn hundreds_of_idle_and_slow_clients_keep_out_neither_a_scrape_nor_another_user() {
+fn hundreds_of_idle_and_slow_clients_block_neither_a_scrape_nor_another_user() {
     sandbox::run_as_root(|| {
-        // More than a socket's buffer takes.
+        // The answer must be larger than a socket's buffer.
         write_state("incidents.jsonl", (1..=20).map(|pid| old_record(pid, 20_000)).collect::<String>());
         let agent = Agent::start("");
         wait_for_incidents(20);
-        let at_rest = descriptors(&agent);
+        let idle_descriptors = descriptors(&agent);
         let mut flood = client(1001, FLOOD);
         let asking = r#"
 while True:
@@ -57,7 +56,7 @@ while True:
     print(ask(b'{"ask":"incidents"}\n').count('shm_full'))"#;
         let mut others = [0, 1002].map(|uid| client(uid, asking));
         for _ in 0..5 {
-            assert!(descriptors(&agent) < at_rest + 40);
+            assert!(descriptors(&agent) < idle_descriptors + 40);
             assert_eq!(agent.scrape().sum("shmwarden_mount_size_bytes", &[]), f64::from(64 << 20));
             for other in &mut others {
                 other.resume();
@@ -66,7 +65,7 @@ while True:
             }
         }
         flood.step();
-        eventually("the agent hangs up on them all", || (descriptors(&agent) <= at_rest).then_some(()));
+        eventually("the agent has closed every connection", || (descriptors(&agent) <= idle_descriptors).then_some(()));
     });
 }
 
@@ -88,7 +87,7 @@ print(json.loads(ask(b'{"ask":"agent_status"}\n'))['gc_mode'], flush=True)"#;
 }
 
 #[test]
-fn no_request_tells_one_user_of_anothers_processes_or_objects() {
+fn no_answer_reveals_the_processes_or_objects_of_another_user() {
     sandbox::run_as_root(|| {
         let _agent =
             Agent::start(&format!("{EAGER}[[gc.rules]]\naction = 'protect'\nuser = 1001\nworkload = 'secretive'"));
@@ -96,7 +95,7 @@ fn no_request_tells_one_user_of_anothers_processes_or_objects() {
             format!("rename_self('secretive'); create(f'torch_{{os.getpid()}}_1_1', 10_000){FILL_DESCRIPTORS}");
         let owner = Job::python_under(as_user(1001), &script);
         wait_for_incidents(1);
-        // It claims to be the owner, which counts for nothing.
+        // Each request claims the owner's uid. The agent must ignore that.
         let ask_all = r#"
 pause()
 for kind in 'agent_status', 'limit_statuses', 'histories', 'incidents', 'object_history', 'policy':
@@ -105,19 +104,21 @@ for kind in 'agent_status', 'limit_statuses', 'histories', 'incidents', 'object_
     assert answer.endswith('\n')
     print(answer.replace('\n', ' '), flush=True)"#;
         let marks = ["secretive".into(), "\"1001\"".into(), ":1001,".into(), format!("\"pid\":{},", owner.pid())];
-        let telling = |uid| {
+        let revealed_to = |uid| {
             let mut job = client(uid, ask_all);
             job.resume();
             [(); 6].map(|()| job.line()).map(|answer| marks.iter().any(|mark: &String| answer.contains(mark)))
         };
-        eventually("the owner is told", || (telling(1001) == [false, true, true, true, true, true]).then_some(()));
-        assert_eq!(telling(0), [false, true, true, true, true, true]);
-        assert_eq!(telling(1002), [false; 6]);
+        eventually("the owner sees its own data", || {
+            (revealed_to(1001) == [false, true, true, true, true, true]).then_some(())
+        });
+        assert_eq!(revealed_to(0), [false, true, true, true, true, true]);
+        assert_eq!(revealed_to(1002), [false; 6]);
     });
 }
 
 #[test]
-fn a_command_does_without_an_agent_that_is_stopped_or_is_another_users() {
+fn a_command_ignores_an_agent_that_is_stopped_or_belongs_to_another_user() {
     sandbox::run_as_root(|| {
         write_state("incidents.jsonl", old_record(1, 8));
         let reads_the_files = || {
@@ -135,7 +136,7 @@ server.bind('run/agent.sock')
 server.listen()
 print('paused', flush=True)
 while True:
-    # As a busy agent does, which the command must take as a reason to ask again.
+    # Close the first connection, as a busy agent does. The command must try again.
     server.accept()[0].close()
     with server.accept()[0] as peer, contextlib.suppress(ConnectionError):
         peer.recv(100)

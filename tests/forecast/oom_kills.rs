@@ -1,4 +1,5 @@
-//! The OOM kills of `programs/guest_kills.py`. On cgroup v2 they share the guest of `lead_times`.
+//! Checks the incidents for the OOM kills of `programs/guest_kills.py`. On cgroup v2, those kills run
+//! in the guest of `lead_times`.
 
 use serde_json::Value;
 
@@ -20,11 +21,11 @@ pub fn only_incident<'a>(incidents: &'a Value, workload: &str) -> &'a Value {
     incident
 }
 
-/// `others` is how many more kills the guest had.
-pub fn check(report: &Value, others: usize) {
+/// `other_kills` is the number of kills in the guest besides the four of `guest_kills.py`.
+pub fn check(report: &Value, other_kills: usize) {
     // One list from the agent with the default probe, and one from the agent that reads only /proc.
     for incidents in report["incidents"].as_array().unwrap() {
-        assert_eq!(incidents.as_array().unwrap().len(), 4 + others, "{incidents:#}");
+        assert_eq!(incidents.as_array().unwrap().len(), 4 + other_kills, "{incidents:#}");
         assert_ne!(only_incident(incidents, "greedy.service")["oom"]["reason"], "shared_memory");
         for (job, reason) in [("lsf-1", "private_memory"), ("lsf-2", "shared_memory"), ("lsf-3", "shared_memory")] {
             let incident = only_incident(incidents, job);
@@ -38,7 +39,7 @@ pub fn check(report: &Value, others: usize) {
 }
 
 #[test]
-#[ignore = "boots a machine of its own, which CI has no time for"]
+#[ignore = "boots a guest of its own, which CI has no time for"]
 fn each_kill_on_cgroup_v1_is_one_incident_with_its_victim() {
     let guest = Guest::with_shmwarden().option("--kernel-arg", "systemd.unified_cgroup_hierarchy=0");
     check(&report_of(guest, "guest_kills.py"), 0);

@@ -1,27 +1,13 @@
-//! The state directory at its worst, and an agent that is killed while it writes there.
+//! A state directory that is full, read-only or corrupt, and an agent that is killed while it writes.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::limit_hits::{FILL_DESCRIPTORS, list, stop, wait_for_incidents};
+use crate::helpers::{FILL_DESCRIPTORS, list, old_record, stop, wait_for_incidents, write_state};
 use crate::support::product::BINARY;
 use crate::support::{Agent, Job, eventually, json, mount_tmpfs, sandbox, scratch, sh, shmwarden, stdout_of, tools};
-
-/// A stored record of a full /dev/shm, long ago, with a command of `length` bytes.
-pub fn old_record(pid: u32, length: usize) -> String {
-    let record = serde_json::json!({
-        "version": 1, "time": "2001-01-01T00:00:00Z", "cause": "shm_full", "source": "reading", "mount": "/dev/shm",
-        "uid": 1001, "pid": pid, "command": "x".repeat(length), "holders": [],
-    });
-    format!("{record}\n")
-}
-
-pub fn write_state(name: &str, content: impl AsRef<[u8]>) {
-    std::fs::create_dir_all(scratch("state")).unwrap();
-    std::fs::write(scratch("state").join(name), content).unwrap();
-}
 
 fn pids(incidents: &[Value]) -> Vec<u64> {
     incidents.iter().map(|incident| incident["pid"].as_u64().unwrap()).collect()
@@ -62,23 +48,23 @@ fn a_corrupt_state_directory_costs_only_what_is_damaged() {
         let screen = stdout_of(&mut shmwarden(&["incidents"]));
         assert!(screen.contains("damaged lines") && screen.contains("not a regular file"), "{screen}");
 
-        let hoarder = Job::python(FILL_DESCRIPTORS);
+        let fd_filler = Job::python(FILL_DESCRIPTORS);
         let agent = Agent::start("");
         agent.wait_for_log("damaged lines");
         wait_for_incidents(3);
         stop(agent);
-        assert_eq!(pids(&list(&json(&["incidents"]))), [hoarder.pid().into(), 2, 1]);
+        assert_eq!(pids(&list(&json(&["incidents"]))), [fd_filler.pid().into(), 2, 1]);
 
         sh("rm -r state; echo > state");
         let output = shmwarden(&["incidents"]).output().unwrap();
         assert_eq!(output.status.code(), Some(1));
         assert!(String::from_utf8_lossy(&output.stderr).contains("Not a directory"), "{output:?}");
         let _agent = Agent::start("");
-        assert_eq!(pids(&wait_for_incidents(1)), [u64::from(hoarder.pid())]);
+        assert_eq!(pids(&wait_for_incidents(1)), [u64::from(fd_filler.pid())]);
     });
 }
 
-/// `serve` under strace, which sees only what it does to the files of incidents.
+/// Runs `serve` under strace, which traces only the system calls on the incident files.
 fn traced_agent(options: &[&str]) -> Job {
     let mut strace = Command::new("strace");
     strace.args(["-f", "-qq", "-o", "trace", "-e", "trace=/^(openat|write|fdatasync|rename.*)$"]).args(options);
@@ -92,12 +78,12 @@ fn traced_agent(options: &[&str]) -> Job {
 fn a_kill_at_any_step_of_writing_loses_no_record_and_repeats_none() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
-        // The file is full and ends in a torn line, so that the next record takes every step there is.
+        // The file is full and ends in a torn line, so that the next record needs every step of writing.
         let prepare = || {
             sh("rm -rf state");
             write_state("incidents.jsonl", old_record(1, 8) + &old_record(2, 8) + &" ".repeat(2 << 20) + "{\"vers");
         };
-        let hoarder = Job::python(FILL_DESCRIPTORS);
+        let fd_filler = Job::python(FILL_DESCRIPTORS);
         prepare();
         let mut agent = traced_agent(&[]);
         wait_for_incidents(3);
@@ -110,10 +96,10 @@ fn a_kill_at_any_step_of_writing_loses_no_record_and_repeats_none() {
         for (index, call) in steps.iter().enumerate() {
             let nth = steps[..=index].iter().filter(|earlier| *earlier == call).count();
             prepare();
-            let ending = traced_agent(&["-e", &format!("inject={call}:signal=KILL:when={nth}")]).wait();
-            assert_eq!(ending.signal(), Some(9), "{call} number {nth}");
+            let status = traced_agent(&["-e", &format!("inject={call}:signal=KILL:when={nth}")]).wait();
+            assert_eq!(status.signal(), Some(9), "{call} number {nth}");
             stop(Agent::start_with(&mut shmwarden(&["serve", "--probe=procfs"])));
-            assert_eq!(pids(&list(&json(&["incidents"]))), [hoarder.pid().into(), 2, 1], "{call} number {nth}");
+            assert_eq!(pids(&list(&json(&["incidents"]))), [fd_filler.pid().into(), 2, 1], "{call} number {nth}");
         }
     });
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How the agent is doing. It is for every user, so it names no file and no process.
+/// The agent's state. Every user may read it, so it names no file and no process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AgentStatus {
@@ -15,15 +15,15 @@ pub struct AgentStatus {
     /// Hooks for limit hits that could not be attached.
     pub missing_hooks: Vec<String>,
     pub data_age_seconds: u64,
-    /// What is out of its sight, each as a phrase.
+    /// The description of each blind spot.
     pub blind_spots: Vec<String>,
-    /// What an operator should mend, each as a sentence.
+    /// Problems that an operator should fix, each as a sentence.
     pub troubles: Vec<String>,
-    /// Under systemd, this gives it a privilege that its config calls for and that it lacks.
+    /// Under systemd: the command that grants a privilege that the config needs and the agent lacks.
     pub privilege_command: Option<String>,
 }
 
-/// CPU time used by each kind of scan since the start.
+/// The CPU time used by each kind of scan since the agent started.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ScanCost {
     pub limits: Duration,
@@ -32,7 +32,8 @@ pub struct ScanCost {
 }
 
 /// Where a collection pass can fail.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum GcStage {
     Scan,
     Audit,
@@ -44,11 +45,6 @@ impl GcStage {
     pub const ALL: [Self; 4] = [Self::Scan, Self::Audit, Self::Permission, Self::Remove];
 
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Scan => "scan",
-            Self::Audit => "audit",
-            Self::Permission => "permission",
-            Self::Remove => "remove",
-        }
+        self.into()
     }
 }

@@ -1,7 +1,12 @@
+//! The parts of a node that shmwarden could not read.
+
 use std::collections::BTreeMap;
 
-/// A way in which part of the node can be out of sight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+use strum::VariantArray;
+
+/// A reason why part of the node is not visible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum BlindSpot {
     PidNamespace,
     HiddenProcesses,
@@ -17,7 +22,7 @@ pub enum BlindSpot {
     DroppedHits,
 }
 
-/// How many things are out of sight in each way. Ways with none are left out.
+/// How many things each blind spot hides. A count of zero is left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BlindSpots(BTreeMap<BlindSpot, u64>);
 
@@ -42,69 +47,32 @@ impl BlindSpots {
 }
 
 impl BlindSpot {
-    pub const ALL: [Self; 12] = [
-        Self::PidNamespace,
-        Self::HiddenProcesses,
-        Self::DeniedProcesses,
-        Self::StuckProcesses,
-        Self::PendingProcesses,
-        Self::UnreadableMounts,
-        Self::UnreadableFolders,
-        Self::UnlistedFiles,
-        Self::UnsizedSegments,
-        Self::IpcNamespaces,
-        Self::Cgroups,
-        Self::DroppedHits,
-    ];
+    pub const ALL: [Self; BlindSpot::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
 
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::PidNamespace => "pid_namespace",
-            Self::HiddenProcesses => "hidden_processes",
-            Self::DeniedProcesses => "denied_processes",
-            Self::StuckProcesses => "stuck_processes",
-            Self::PendingProcesses => "pending_processes",
-            Self::UnreadableMounts => "unreadable_mounts",
-            Self::UnreadableFolders => "unreadable_folders",
-            Self::UnlistedFiles => "unlisted_files",
-            Self::UnsizedSegments => "unsized_segments",
-            Self::IpcNamespaces => "ipc_namespaces",
-            Self::Cgroups => "cgroups",
-            Self::DroppedHits => "dropped_hits",
-        }
+        self.into()
     }
 
-    /// What is out of sight and, where something helps, what.
+    /// A noun phrase that says what is not visible and why, with the fix if there is one.
     pub fn describe(self, count: u64) -> String {
-        let some = |noun| crate::text::counted(count, noun);
-        match self {
-            Self::PidNamespace => "processes outside this container (PID namespace)".into(),
+        let (noun, rest) = match self {
+            Self::PidNamespace => return "processes outside this container (PID namespace)".into(),
             Self::HiddenProcesses => {
-                "other users' processes, which /proc hides (hidepid); run as root to see them".into()
+                return "other users' processes (/proc has hidepid); run as root to see them".into();
             }
-            Self::DeniedProcesses => {
-                format!("what is held by {}: permission denied; run as root to see all", some("process"))
-            }
-            Self::StuckProcesses => format!("{} that did not answer, perhaps on a hung file system", some("process")),
-            Self::PendingProcesses => format!("what is held by {} not read yet", some("new process")),
-            Self::UnreadableMounts => format!("the files of {} that could not be opened", some("mount")),
-            Self::UnreadableFolders => {
-                format!("the files of {}, closed to this user or nested too deep", some("folder"))
-            }
-            Self::UnlistedFiles => {
-                format!("{} past scan.max_files_per_user, counted in the bytes but not listed", some("file"))
-            }
-            Self::UnsizedSegments => {
-                format!(
-                    "the size of {} held only by mapping, which takes CAP_CHECKPOINT_RESTORE on the host",
-                    some("segment")
-                )
-            }
+            Self::DeniedProcesses => ("process", "that could not be read (permission denied); run as root to see all"),
+            Self::StuckProcesses => ("process", "that could not be read (timed out, perhaps on a hung file system)"),
+            Self::PendingProcesses => ("new process", "whose segments have not been read yet"),
+            Self::UnreadableMounts => ("mount", "that could not be opened"),
+            Self::UnreadableFolders => ("folder", "that could not be listed (permission denied, or nested too deep)"),
+            Self::UnlistedFiles => ("file", "beyond scan.max_files_per_user (counted in the bytes, but not listed)"),
+            Self::UnsizedSegments => ("mapped segment", "of unknown size (needs CAP_CHECKPOINT_RESTORE on the host)"),
             Self::IpcNamespaces => {
-                format!("unattached System V segments in {}, which takes CAP_SYS_ADMIN", some("other IPC namespace"))
+                ("other IPC namespace", "whose unattached System V segments could not be listed (needs CAP_SYS_ADMIN)")
             }
-            Self::Cgroups => format!("the memory of {} without a readable memory cgroup", some("workload")),
-            Self::DroppedHits => format!("{} that came too fast to be recorded", some("limit hit")),
-        }
+            Self::Cgroups => ("workload", "whose memory cgroup could not be read"),
+            Self::DroppedHits => ("limit hit", "that came too fast to be recorded"),
+        };
+        format!("{} {rest}", crate::text::counted(count, noun))
     }
 }

@@ -1,3 +1,5 @@
+//! The causes of a job's failure, and the kernel's reports of them.
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -5,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{Device, Moment, Pid, ProcessId, Uid, Usage, WorkloadId};
 
 /// Why a job failed, or will.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     ShmFull,
     ShmInodes,
@@ -35,30 +38,11 @@ pub enum Cause {
 
 impl Cause {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::ShmFull => "shm_full",
-            Self::ShmInodes => "shm_inodes",
-            Self::FdLimit => "fd_limit",
-            Self::SystemFdLimit => "system_fd_limit",
-            Self::MapCount => "map_count",
-            Self::AddressSpace => "address_space",
-            Self::MemoryLimit => "memory_limit",
-            Self::NodeMemory => "node_memory",
-            Self::StaleName => "stale_name",
-            Self::RemovedExternally => "removed_externally",
-            Self::Permission => "permission",
-            Self::EmptyTensor => "empty_tensor",
-            Self::NotSharedMemory => "not_shared_memory",
-            Self::ShmMissing => "shm_missing",
-            Self::SysvLimit => "sysv_limit",
-            Self::LibraryFault => "library_fault",
-            Self::Orphans => "orphans",
-            Self::AgentLimited => "agent_limited",
-        }
+        self.into()
     }
 }
 
-/// A refusal or an OOM kill, reported by the kernel as it happened. The process may be gone.
+/// A failed allocation or an OOM kill, reported by a BPF hook as it happened. The process may be gone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LimitHit {
     pub time: Moment,
@@ -71,6 +55,6 @@ pub struct LimitHit {
     pub workload: Arc<WorkloadId>,
     /// The tmpfs that was full.
     pub device: Option<Device>,
-    /// The resource at that instant, where the hook can tell.
+    /// The usage at that instant, if the hook reports it.
     pub usage: Option<Usage>,
 }

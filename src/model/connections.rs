@@ -1,27 +1,29 @@
+//! The evidence that links a process to a job and to that job's custodians.
+
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Device, ProcessId, SegmentId, ShmMount, Uid};
 
-/// What ties a process to a job, and whose files it can open. It is read only for the processes
-/// that may be a custodian or a custodian's client.
+/// A process's sockets, pipes, users and mounts. They are read only for a process that may be a custodian
+/// or a custodian's client.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Connections {
-    /// The uptime just before it was read.
+    /// The uptime just before the process was read.
     pub read_at: Duration,
-    /// The last uptime at which it was known to hold.
+    /// The last uptime at which these values were known to be current.
     pub true_at: Duration,
-    /// The users that it is, or can become or override.
+    /// The users that the process runs as, can become, or can override with a capability.
     pub uids: Vec<RangeInclusive<Uid>>,
     pub shm: ShmMount,
-    /// Every tmpfs that it has under any path. It is read only where a verdict depends on it.
+    /// Every tmpfs in the process's mount table. Read only if a verdict depends on it.
     pub mounts: Option<Arc<[Device]>>,
-    /// It has not run since this uptime, and waits for input: it is neither stopped nor ready to run.
+    /// The process has not run since this uptime, and waits for input: it is neither stopped nor runnable.
     pub idle_since: Option<Duration>,
-    /// What it does with SIGINT and SIGTERM.
+    /// How the process handles SIGINT and SIGTERM.
     pub termination: Termination,
-    /// The size of its program and libraries, which /proc shows even where it hides their names.
+    /// The size of the program and its libraries, which /proc shows even where it hides their names.
     pub code_bytes: u64,
     /// `None` if permission was denied.
     pub descriptors: Option<Arc<Descriptors>>,
@@ -37,12 +39,12 @@ pub enum Termination {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Descriptors {
-    /// The servers that its Unix sockets may lead to; `None` if some socket could lead to any.
+    /// The servers that the process's Unix sockets may be connected to. `None` if any server is possible.
     pub servers: Option<Vec<ProcessId>>,
-    /// Inodes of the pipes that it can read and write, other than its standard streams.
+    /// The inodes of the pipes that the process can read and write, other than its standard streams.
     pub read_pipes: Vec<u64>,
     pub write_pipes: Vec<u64>,
-    /// The files with a producer's name that it has open, in order.
+    /// The open files that have a producer's name, sorted.
     pub files: Vec<SegmentId>,
 }
 

@@ -1,3 +1,5 @@
+//! The resources that a job can run out of, and their usage.
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -28,41 +30,43 @@ impl Usage {
         Self { used: self.used.min(self.limit), ..self }
     }
 
-    /// For descriptors: whether those beyond the limit were inherited with high numbers, as after
-    /// `exec 200>lock`. The kernel gives out the lowest free number, so a process that lowered its
-    /// limit beneath its count has the number of the limit itself open.
+    /// For descriptors: whether the count exceeds the limit only because some were inherited with high
+    /// numbers, as after `exec 200>lock`. The kernel assigns the lowest free number. So if the limit was
+    /// instead lowered beneath the count, the descriptor whose number equals the limit is open.
     pub fn has_inherited_high_fds(self, is_open: impl FnOnce(u64) -> bool) -> bool {
         self.used > self.limit && !is_open(self.limit)
     }
 
-    /// For descriptors: none is free, or so few that the limit may have been set from a count of
-    /// them. Listing /proc/self/fd counts one too many.
+    /// For descriptors: whether at most two are free. A program may set its limit from a count of its
+    /// descriptors, and listing /proc/self/fd counts one too many.
     pub fn is_at_fd_limit(self) -> bool {
         self.free() <= 2
     }
 
-    /// For descriptors: whether the limit was set to forbid new ones, as OpenSSH's sandbox does,
-    /// and was not filled. The kernel does not record which came first, so this goes by the numbers.
+    /// For descriptors: whether the limit was lowered to forbid new ones, as OpenSSH's sandbox does,
+    /// instead of being filled. The kernel does not record which happened, so this guesses from the
+    /// numbers.
     pub fn is_lowered_fd_limit(self) -> bool {
         // People choose 32, 50, 75, 127 or 65,535. A limit such as 43 is a count of what was open.
         let is_round = [8, 10, 25].into_iter().any(|unit| self.limit.is_multiple_of(unit));
         let chosen = is_round || self.limit >= 255 || (self.limit + 1).is_power_of_two();
-        // Opening files never takes a process past its limit.
+        // Opening files never puts a process over its limit.
         self.limit < Self::MIN_USABLE_FDS || self.used > self.limit || (self.is_at_fd_limit() && !chosen)
     }
 
     /// No job runs under a lower limit on descriptors. POSIX promises 20.
     pub const MIN_USABLE_FDS: u64 = 16;
 
-    /// For inodes: the mount's root takes the only one, as where a runtime masks a path.
+    /// For inodes: the mount's root uses the only inode, as in a mount with which a runtime masks a path.
     pub fn allows_no_files(self) -> bool {
         self.limit <= 1
     }
 }
 
 /// Something that a job can run out of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Resource {
     ShmBytes,
     ShmInodes,
@@ -75,15 +79,7 @@ pub enum Resource {
 
 impl Resource {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::ShmBytes => "shm_bytes",
-            Self::ShmInodes => "shm_inodes",
-            Self::OpenFds => "open_fds",
-            Self::Mappings => "mappings",
-            Self::CgroupMemory => "cgroup_memory",
-            Self::NodeMemory => "node_memory",
-            Self::SystemFds => "system_fds",
-        }
+        self.into()
     }
 
     pub fn is_bytes(self) -> bool {
@@ -91,8 +87,9 @@ impl Resource {
     }
 }
 
-/// Whose limit it is.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// What a limit applies to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Scope {
     Node,
     /// By the mount's id.
@@ -102,11 +99,7 @@ pub enum Scope {
 
 impl Scope {
     pub fn as_str(&self) -> &'static str {
-        match self {
-            Self::Node => "node",
-            Self::Mount(_) => "mount",
-            Self::Workload(_) => "workload",
-        }
+        self.into()
     }
 }
 
@@ -116,6 +109,6 @@ pub struct Limit {
     pub resource: Resource,
     pub scope: Scope,
     pub usage: Usage,
-    /// For descriptors and mappings: the workload's worst process, whose figures these are.
+    /// For descriptors and mappings: the workload's process that is nearest its limit. `usage` is that process's.
     pub process: Option<ProcessId>,
 }

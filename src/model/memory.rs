@@ -1,32 +1,34 @@
+//! The memory of a cgroup and of the node.
+
 use std::sync::Arc;
 
 use super::Usage;
 
-/// The memory of a cgroup and all beneath it.
+/// The memory of a cgroup and its descendants.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CgroupMemory {
     pub path: Arc<str>,
     pub limit_bytes: Option<u64>,
-    /// Resident memory that dropping caches cannot free. Page cache is not in it; tmpfs is.
+    /// Resident memory that dropping caches cannot free. It includes tmpfs, but not the page cache.
     pub unreclaimable_bytes: u64,
     /// The part of `unreclaimable_bytes` that is shared memory.
     pub shared_bytes: u64,
-    /// The part that cannot go to swap: locked pages, and the kernel's own.
+    /// The part that cannot be swapped out: locked pages and kernel memory.
     pub locked_bytes: u64,
     pub swap_used_bytes: u64,
     pub swap_limit_bytes: Option<u64>,
     /// Processes killed here by any OOM killer.
     pub oom_kills: Option<u64>,
-    /// That count leaves out the cgroups beneath: on v1, and on v2 with `memory_localevents`.
+    /// `oom_kills` excludes descendant cgroups: on v1, and on v2 with `memory_localevents`.
     pub oom_kills_are_local: bool,
 }
 
 impl CgroupMemory {
-    /// How near the cgroup is to its OOM kill. Swap that it may still use postpones that.
+    /// How near the cgroup is to an OOM kill. The limit includes the swap that the cgroup may still use.
     pub fn usage(&self, node: &Node) -> Option<Usage> {
         let swap_allowed = self.swap_limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(self.swap_used_bytes));
         let swap_left = swap_allowed.min(node.swap.map_or(0, Usage::free));
-        // Where most of it is locked, swap can take no more than the rest.
+        // If most of the memory is locked, only the rest can be swapped out.
         let swappable = self.unreclaimable_bytes.saturating_sub(self.locked_bytes);
         let swap_left =
             if self.locked_bytes > swappable + self.swap_used_bytes { swap_left.min(swappable) } else { swap_left };
@@ -39,7 +41,7 @@ impl CgroupMemory {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
-    /// RAM. What counts as used is what cannot be reclaimed.
+    /// RAM. Only memory that cannot be reclaimed counts as used.
     pub memory: Option<Usage>,
     /// The part of the used memory that is shared memory.
     pub shared_bytes: Option<u64>,
@@ -63,7 +65,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn swap_is_no_room_for_locked_pages() {
+    fn locked_pages_cannot_use_swap() {
         let node = Node { swap: Some(Usage { used: 0, limit: 1000 }), ..Node::default() };
         let limit = |locked_bytes| {
             let memory =

@@ -1,3 +1,5 @@
+//! A tmpfs that serves as shared memory, and how its used bytes divide.
+
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,7 +24,7 @@ impl fmt::Display for Device {
     }
 }
 
-/// How to reach a mount. A descriptor would be simpler, but would pin a dead container's memory.
+/// Where to open a mount. Keeping a descriptor would be simpler, but would pin a dead container's memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Route {
     /// The process in whose root `path` is resolved; `None` is shmwarden's own root.
@@ -33,12 +35,12 @@ pub struct Route {
 /// Why a mount is watched.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum MountOrigin {
-    /// It is some process's /dev/shm, or a runtime made it to be one.
+    /// The mount is some process's /dev/shm, or a container runtime made it for that.
     #[default]
     DevShm,
     /// A pod's memory `emptyDir`, which its containers may mount anywhere.
     PodVolume { pod_uid: String },
-    /// The config names it.
+    /// The mount is in `scan.extra_mounts`.
     Configured,
 }
 
@@ -50,15 +52,15 @@ pub struct Mount {
     pub device: Device,
     pub origin: MountOrigin,
     pub route: Route,
-    /// The route follows a symbolic link, so it may end in a folder that is nobody's scratch space.
+    /// The path follows a symbolic link, so it may end in a folder that is not meant for shared memory.
     pub behind_link: bool,
-    /// The host has it under another path, as after `-v /tmp:/dev/shm`. Any user can arrange that.
+    /// The host has this tmpfs under another path, as after `-v /tmp:/dev/shm`. Any user can arrange that.
     pub borrowed: bool,
-    /// The workload that the mount was made for; none for the host's.
+    /// The workload that the mount was made for. `None` for the host's mounts.
     pub workload: Option<Arc<WorkloadId>>,
     /// tmpfs has birth times from Linux 5.18.
     pub born: Option<WallTime>,
-    /// When a name in its root last came or went.
+    /// When an entry in the mount's root was last created or removed.
     pub changed: WallTime,
     /// `None` for a mount without a limit, whose usage the kernel does not count.
     pub bytes: Option<Usage>,
@@ -66,12 +68,12 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// Whether it is known to be there for shared memory. Nothing is changed in any other.
+    /// Whether the mount is known to be meant for shared memory. shmwarden changes nothing in other mounts.
     pub fn is_scratch_space(&self) -> bool {
         !self.behind_link && !self.borrowed
     }
 
-    /// Whether a name in this mount can mean something to the process. Errs toward yes.
+    /// Whether the process may be able to open names in this mount. True when in doubt.
     pub fn may_be_used_by(&self, process: &Process) -> bool {
         process.shm.may_be(self.device)
             || match &self.origin {
@@ -93,7 +95,7 @@ pub struct MountSplit {
 }
 
 impl MountSplit {
-    /// The parts were read at other instants than the total, so each is cut to what is left of it.
+    /// The parts and the total were read at different times, so each part is capped at the rest of the total.
     pub fn new(used: Option<u64>, named: u64, unlinked: u64) -> Self {
         let Some(used) = used else {
             return Self { used: named + unlinked, named, unlinked, unattributed: None };

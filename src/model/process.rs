@@ -1,3 +1,5 @@
+//! A process, its limits and its use of shared memory.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +10,7 @@ use super::{Device, Usage, WorkloadId};
 pub type Pid = u32;
 pub type Uid = u32;
 
-/// A process. Pids are reused, so the start time is part of its identity.
+/// A process's identity. Pids are reused, so it includes the start time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: Pid,
@@ -26,10 +28,10 @@ impl ProcessId {
 /// What a process has as /dev/shm.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ShmMount {
-    /// Its root could not be entered.
+    /// The process's root could not be opened.
     #[default]
     Unknown,
-    /// It has no /dev/shm, or one that is not a tmpfs.
+    /// The process has no /dev/shm, or it is not a tmpfs.
     Absent,
     On(Device),
 }
@@ -49,14 +51,14 @@ pub struct Process {
     pub command: Arc<str>,
     /// The start of the arguments, joined by spaces. May hold secrets: never exported or stored.
     pub command_line: Arc<str>,
-    /// The user that its files are created as.
+    /// The file system uid, which owns the files that the process creates.
     pub uid: Uid,
-    /// The pid as the process itself sees it, which is the one it puts in names.
+    /// The pid in the process's own PID namespace. Producers put this pid in file names.
     pub own_pid: Pid,
     pub pid_namespace: Option<u32>,
     pub ipc_namespace: Option<u32>,
     pub shm: ShmMount,
-    /// Its path in the hierarchy that has the memory controller.
+    /// The path in the cgroup hierarchy that has the memory controller.
     pub cgroup: Arc<str>,
     pub workload: Arc<WorkloadId>,
     pub virtual_bytes: u64,
@@ -66,15 +68,16 @@ pub struct Process {
     pub open_fds: Option<u64>,
     pub open_fds_limit: Option<u64>,
     pub open_fds_hard_limit: Option<u64>,
-    /// Whether `open_fds_limit` was seen lowered to what was open, or seen being filled. `None` if neither.
+    /// True if the limit was seen lowered to the count, false if the count was seen rising. `None` if neither.
     pub fd_limit_lowered: Option<bool>,
-    /// It has more open than its limit only because it inherited descriptors with higher numbers.
+    /// `open_fds` exceeds the limit only because the process inherited descriptors with higher numbers.
     pub inherited_high_fds: bool,
     pub mappings: Option<u64>,
 }
 
 impl Process {
-    /// Whether it may be this program: by its `comm` or, under a loader or an emulator, by a path among its arguments.
+    /// Whether the process may be running this program. Under a loader or an emulator `comm` differs, so a
+    /// path among the arguments also counts.
     pub fn runs(&self, program: &str) -> bool {
         let is_program = |(index, word): (usize, &str)| {
             word.strip_suffix(program).is_some_and(|folder| folder.ends_with('/') || (index, folder) == (0, ""))
@@ -88,7 +91,7 @@ impl Process {
         self.fds_as_read().filter(|usage| !self.fd_limit_lowered.unwrap_or_else(|| usage.is_lowered_fd_limit()))
     }
 
-    /// Takes a new reading, and notes whether the limit moved to the count or the count to the limit.
+    /// Stores a new reading, and records whether the limit fell to the count or the count rose.
     pub fn set_fds(&mut self, open: Option<u64>, limit: Option<u64>, is_open: impl FnOnce(u64) -> bool) {
         let before = self.fds_as_read();
         (self.open_fds, self.open_fds_limit) = (open, limit);
@@ -112,7 +115,7 @@ impl Process {
         Some(Usage { used: self.mappings?, limit: max_map_count? })
     }
 
-    /// The usage ratio of whichever of its own limits is nearer.
+    /// The higher of the process's usage ratios for descriptors and mappings.
     pub fn nearest_limit_ratio(&self, max_map_count: Option<u64>) -> f64 {
         let usages = [self.fd_usage(), self.mapping_usage(max_map_count)];
         usages.into_iter().flatten().map(Usage::ratio).fold(0.0, f64::max)
@@ -126,11 +129,11 @@ pub struct Holder {
     pub workload: Arc<WorkloadId>,
     pub shm_fds: u32,
     pub shm_mappings: u32,
-    /// Which of the libraries that the probe was asked to look for it maps, a bit for each.
+    /// A bit for each library in the probe's options, set if the process maps that library.
     pub libraries: u32,
     /// The uptime at which the read ended.
     pub read_at: Duration,
-    /// The last uptime at which these figures were known to hold.
+    /// The last uptime at which these values were known to be current.
     pub true_at: Duration,
 }
 
@@ -152,7 +155,7 @@ mod tests {
     }
 
     #[test]
-    fn one_reading_tells_a_lowered_limit_by_its_numbers() {
+    fn a_single_reading_shows_a_lowered_limit_by_its_numbers() {
         for lowered in [(3, 0), (3, 1), (3, 3), (4, 5), (8, 8), (43, 43), (43, 44), (18, 16), (1054, 1024), (900, 256)]
         {
             assert!(!is_a_risk(&[lowered]), "{lowered:?}");
@@ -171,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn what_was_seen_to_happen_outranks_the_numbers() {
+    fn an_observed_change_outranks_the_guess_from_the_numbers() {
         assert!(!is_a_risk(&[(3, 1024), (64, 1024), (64, 64), (63, 64), (64, 64)]));
         assert!(is_a_risk(&[(3, 37), (37, 37), (37, 37)]));
         assert!(is_a_risk(&[(3, 1024), (64, 64)]), "it opened files after the limit was lowered");

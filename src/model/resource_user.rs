@@ -1,3 +1,5 @@
+//! The process, workload or user that a limit or an incident is attributed to.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -5,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Pid, Process, ProcessId, Snapshot, Uid, WorkloadId, WorkloadKind};
 
-/// Somebody who uses a resource, as far as is known: files that nobody holds have only an owner.
+/// Who uses a resource, as far as is known. For files without a holder, only the owner is known.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Fields", into = "Fields")]
+#[serde(from = "JsonFields", into = "JsonFields")]
 pub struct ResourceUser {
     pub workload: Option<Arc<WorkloadId>>,
     pub uid: Option<Uid>,
@@ -48,7 +50,7 @@ impl ResourceUser {
     }
 }
 
-/// As it reads in a sentence: `python (pid 4312, pod vision/train-7)`. Names are not escaped.
+/// For use in a sentence: `python (pid 4312, pod vision/train-7)`. Names are not escaped.
 impl fmt::Display for ResourceUser {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.pid().zip(self.command.as_ref()), &self.workload, &self.user) {
@@ -61,10 +63,10 @@ impl fmt::Display for ResourceUser {
     }
 }
 
-/// A party in JSON, under the names that the metrics' labels have.
+/// A [`ResourceUser`] in JSON. The fields are named like the metrics' labels.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Fields {
+struct JsonFields {
     workload: Option<String>,
     workload_kind: Option<WorkloadKind>,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -86,7 +88,7 @@ struct Fields {
     command: Option<Arc<str>>,
 }
 
-impl From<ResourceUser> for Fields {
+impl From<ResourceUser> for JsonFields {
     fn from(resource_user: ResourceUser) -> Self {
         let known = resource_user.workload.is_some();
         let WorkloadId { kind, name, namespace, pod, container, hpc_job } =
@@ -109,9 +111,9 @@ impl From<ResourceUser> for Fields {
     }
 }
 
-impl From<Fields> for ResourceUser {
-    fn from(fields: Fields) -> Self {
-        let Fields { namespace, pod, container, hpc_job, uid, user, own_pid, pid_namespace, command, .. } = fields;
+impl From<JsonFields> for ResourceUser {
+    fn from(fields: JsonFields) -> Self {
+        let JsonFields { namespace, pod, container, hpc_job, uid, user, own_pid, pid_namespace, command, .. } = fields;
         let kind = fields.workload_kind.unwrap_or_default();
         Self {
             workload: fields

@@ -1,3 +1,5 @@
+//! A segment: one object of shared memory, with or without a name.
+
 use std::borrow::Cow;
 use std::sync::Arc;
 
@@ -6,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::{Device, Pid, Uid, WallTime};
 use crate::text;
 
-/// A segment is its device and inode, never its path.
+/// A segment's identity: its device and inode, never its path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SegmentId {
     pub device: Device,
-    /// For System V, whose "inode" is an id that each IPC namespace counts by itself; otherwise 0.
+    /// 0 except for System V, where `inode` is an id that is unique only within this IPC namespace.
     pub ipc_namespace: u32,
     pub inode: u64,
 }
@@ -22,14 +24,27 @@ impl SegmentId {
 }
 
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::IntoStaticStr,
 )]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Kind {
     /// A file that has a name in a mount
     #[default]
     Named,
-    /// A file whose name is gone and that lives until its last holder lets go
+    /// A deleted file that a process still has open or mapped
     Unlinked,
     /// Made by memfd_create
     Memfd,
@@ -41,17 +56,11 @@ pub enum Kind {
 
 impl Kind {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Named => "named",
-            Self::Unlinked => "unlinked",
-            Self::Memfd => "memfd",
-            Self::Sysv => "sysv",
-            Self::Anonymous => "anonymous",
-        }
+        self.into()
     }
 }
 
-/// A path within a mount. Users choose it, so it is any bytes at all.
+/// A path within a mount. Users choose it, so it may contain any bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<[u8]>);
 
@@ -64,7 +73,7 @@ impl Name {
         &self.0
     }
 
-    /// The entry at the mount's root that this name is, or is inside.
+    /// The first component of the path.
     pub fn root_entry(&self) -> &[u8] {
         memchr::memchr(b'/', &self.0).map_or(&self.0[..], |slash| &self.0[..slash])
     }
@@ -80,7 +89,7 @@ impl Name {
     }
 }
 
-/// What `statx` says of a segment.
+/// A segment's metadata, from `statx`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FileFacts {
     pub size_bytes: u64,
@@ -91,11 +100,11 @@ pub struct FileFacts {
     pub links: u16,
     /// The birth time or, where the kernel keeps none, the change time, which is never earlier.
     pub born: WallTime,
-    /// The newest of its timestamps.
+    /// The newest of the file's timestamps.
     pub touched: WallTime,
 }
 
-/// What only the kernel's System V table knows.
+/// The fields that only /proc/sysvipc/shm has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysvFacts {
     pub attachments: u32,

@@ -1,3 +1,5 @@
+//! Everything that the probe read of a node at one time.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,9 +19,9 @@ pub struct Snapshot {
     pub mounts: Vec<Mount>,
     /// In order of pid.
     pub processes: Vec<Arc<Process>>,
-    /// The uptimes of the oldest count of mappings, and of the oldest reading of a process's limits
-    /// and cgroup, that may have changed since. `None` if all are as new as the snapshot.
+    /// The uptime of the oldest count of mappings that may have changed since. `None` if all are current.
     pub mappings_counted_at: Option<Duration>,
+    /// The same for the oldest reading of a process's limits and cgroup.
     pub details_read_at: Option<Duration>,
     /// The processes that were seen alive and have ended since the uptime `watched_since`.
     pub exited: Vec<Exit>,
@@ -62,7 +64,7 @@ impl Snapshot {
         Some(&self.workloads[index])
     }
 
-    /// The user's name, or the number where there is none.
+    /// The user's name, or the uid if the user has no name.
     pub fn user(&self, uid: Uid) -> Arc<str> {
         self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string().into())
     }
@@ -71,7 +73,7 @@ impl Snapshot {
 #[derive(Clone, Debug)]
 pub struct Exit {
     pub process: Arc<Process>,
-    /// The uptime at which it was first found gone.
+    /// The uptime at which the process was first found gone.
     pub noticed: Duration,
 }
 
@@ -83,11 +85,11 @@ pub struct Inventory {
     pub segments: Vec<Segment>,
     /// In order of pid.
     pub holders: Vec<Holder>,
-    /// The processes that may not be read, in order of pid.
+    /// The processes that could not be read for lack of permission, in order of pid.
     pub denied: Vec<ProcessId>,
-    /// The uptime at which the stalest holder, or size of an unnamed segment, was last known to be right.
+    /// The uptime of the oldest data: a holder's segments, or the size of a segment without a name.
     pub holders_read_at: Duration,
-    /// Also of processes that have just ended.
+    /// Includes processes that have just ended.
     pub connections: HashMap<ProcessId, Connections>,
     pub listings: HashMap<Device, Arc<Listing>>,
     pub blind_spots: BlindSpots,
@@ -106,26 +108,27 @@ impl Inventory {
         self.holder_index(id).map(|index| &self.holders[index])
     }
 
-    /// The uptime at which the stalest listing began.
+    /// The uptime at which the oldest listing began.
     pub fn oldest_listing(&self) -> Duration {
         self.listings.values().map(|listing| listing.read_at).fold(self.listed.uptime, Ord::min)
     }
 }
 
-/// What the collector puts in front of a name while it removes the object.
+/// The collector renames an object to this prefix and its old name just before it removes the object.
 pub const SET_ASIDE_PREFIX: &[u8] = b".shmwarden-removing.";
 
 /// What the listing of a mount found besides its segments.
 #[derive(Debug, Default)]
 pub struct Listing {
-    /// The uptime at which it began, and its CPU time.
+    /// The uptime at which the listing began.
     pub read_at: Duration,
+    /// The CPU time that the listing used.
     pub cost: Duration,
     /// How many entries at the mount's root have a producer's name.
     pub producer_entries: usize,
-    /// Bytes of named files that are counted but not kept one by one.
+    /// The bytes of the named files that exceeded the quota, and so are not among the segments.
     pub unlisted_bytes: u64,
-    /// Folders with a producer's name at the mount's root that hold regular files and nothing else, all of them listed.
+    /// The folders at the mount's root that have a producer's name, hold only regular files, and were listed in full.
     pub plain_folders: HashMap<Name, Folder>,
     /// Some entry at the root has a name that starts with [`SET_ASIDE_PREFIX`].
     pub has_set_aside: bool,
@@ -139,12 +142,12 @@ pub struct Folder {
     pub facts: FileFacts,
 }
 
-/// How much of the node's processes shmwarden can see from where it runs.
+/// Which of the node's processes are visible to shmwarden.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct View {
-    /// It runs in the initial PID namespace, which contains all others.
+    /// shmwarden runs in the initial PID namespace, which contains all others.
     pub whole_node: bool,
-    /// Its own /dev/shm, if that was mounted inside its PID namespace, so nobody outside has it.
+    /// shmwarden's own /dev/shm, if it was mounted inside this PID namespace, so that no process outside uses it.
     pub private_shm: Option<Device>,
     /// /proc is mounted with `hidepid`, and shmwarden is not exempt.
     pub processes_hidden: bool,
@@ -153,8 +156,9 @@ pub struct View {
     pub uid: Uid,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum ProbeKind {
     #[default]
     Procfs,
@@ -163,14 +167,11 @@ pub enum ProbeKind {
 
 impl ProbeKind {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Procfs => "procfs",
-            Self::Bpf => "bpf",
-        }
+        self.into()
     }
 }
 
-/// How the kernel is read, and why that way.
+/// Which probe reads the processes, and why.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct ProbeInUse {
     pub kind: ProbeKind,

@@ -1,3 +1,5 @@
+//! Wall-clock time and uptime.
+
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -25,8 +27,7 @@ impl WallTime {
     }
 }
 
-/// One instant on both clocks. Files carry wall times and processes carry uptimes, so comparing
-/// them takes both.
+/// One instant on both clocks. Files have wall times and processes have uptimes, so a comparison needs both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Moment {
     pub wall: WallTime,
@@ -45,9 +46,10 @@ impl Moment {
         self.uptime.saturating_sub(earlier.uptime)
     }
 
-    /// Whether the wall clock was set between `earlier` and now. Slewing moves both clocks alike.
+    /// Whether the wall clock was set between `earlier` and now. Slewing moves both clocks alike. The two
+    /// clocks are read one after the other, so a difference of up to half a second is ignored.
     pub fn clock_stepped_since(self, earlier: Self) -> bool {
-        let on_the_wall = i128::from(self.wall.0) - i128::from(earlier.wall.0);
-        (on_the_wall - self.since(earlier).as_nanos() as i128).abs() > 500_000_000
+        let wall_elapsed = i128::from(self.wall.0) - i128::from(earlier.wall.0);
+        (wall_elapsed - self.since(earlier).as_nanos() as i128).abs() > 500_000_000
     }
 }

@@ -1,3 +1,5 @@
+//! A workload: the pod, container, batch job, unit or user that a process belongs to.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -5,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{CgroupMemory, Uid};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum WorkloadKind {
     Pod,
     Container,
@@ -22,20 +27,11 @@ pub enum WorkloadKind {
 
 impl WorkloadKind {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Pod => "pod",
-            Self::Container => "container",
-            Self::Slurm => "slurm",
-            Self::Pbs => "pbs",
-            Self::Lsf => "lsf",
-            Self::Unit => "unit",
-            Self::Cgroup => "cgroup",
-            Self::User => "user",
-        }
+        self.into()
     }
 }
 
-/// What people call a group of processes. Parts that do not apply are empty.
+/// A workload's names. Fields that do not apply are empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct WorkloadId {
     pub kind: WorkloadKind,
@@ -53,7 +49,7 @@ impl WorkloadId {
         Self { kind, name: name.into(), ..Self::default() }
     }
 
-    /// If not, its name could not be looked up, and it goes by an id in the meantime.
+    /// False while the name has not been found, and `name` holds an id instead.
     pub fn is_named(&self) -> bool {
         match self.kind {
             WorkloadKind::Pod => !self.pod.is_empty(),
@@ -68,7 +64,7 @@ impl WorkloadId {
     }
 }
 
-/// As it reads in a sentence: `pod vision/train-7`, `job 81234`.
+/// For use in a sentence: `pod vision/train-7`, `job 81234`.
 impl fmt::Display for WorkloadId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.hpc_job.is_empty() {
@@ -85,11 +81,11 @@ impl fmt::Display for WorkloadId {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Workload {
     pub id: Arc<WorkloadId>,
-    /// The user of its oldest process that is not root's, or root.
+    /// The user of the oldest process that does not run as root, or 0 if all do.
     pub uid: Uid,
     pub processes: u32,
-    /// The workload's own cgroup, where it has one that can be read.
+    /// The workload's own cgroup, if it has one that can be read.
     pub memory: Option<Arc<CgroupMemory>>,
-    /// Of the limited cgroups above its processes, the one with the least headroom.
+    /// Of the cgroups that limit the workload's processes, the one with the least free memory.
     pub tightest: Option<Arc<CgroupMemory>>,
 }

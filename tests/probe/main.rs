@@ -1,4 +1,4 @@
-//! What the commands and the metrics say of a node, against what the kernel says.
+//! Compares the commands' output and the metrics with what the kernel reports.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -11,7 +11,7 @@ mod segments;
 
 use serde_json::Value;
 
-/// Checks the one rule that holds for every mount at every instant, and returns its used bytes.
+/// Checks that a mount's parts add up to its used bytes, and returns those bytes.
 #[track_caller]
 fn adds_up(mount: &Value) -> u64 {
     let bytes = |field: &str| mount[field].as_u64().unwrap();

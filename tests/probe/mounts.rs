@@ -1,3 +1,5 @@
+//! Finding mounts: the host's, containers', pods' and configured ones.
+
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -27,13 +29,13 @@ fn a_containers_own_mount_is_found_and_a_shared_one_counts_once() {
 }
 
 #[test]
-fn the_agent_lets_go_of_a_containers_mount_when_the_container_ends() {
+fn the_agent_releases_a_containers_mount_when_the_container_ends() {
     sandbox::run(|| {
         let agent = Agent::start(EAGER);
         let job = Job::python_under(container(OWN_SHM), "create('inside', 3); pause()");
         let scrape = agent.wait_for("shmwarden_mount_named_bytes", &[], 3.0 * PAGE as f64);
         assert_eq!(scrape.matching("shmwarden_mount_size_bytes", &[]).len(), 2);
-        // The kernel ends a watch when it frees the file system, which one descriptor would prevent.
+        // The kernel ends a watch when it frees the file system. A single open descriptor would prevent that.
         let freed = Job::python(&format!(
             "import struct
 watch = libc.inotify_init(); libc.inotify_add_watch(watch, b'/proc/{}/root/dev/shm', 0x400); print('paused', flush=True)
@@ -70,7 +72,7 @@ fn a_configured_mount_without_a_limit_has_no_size_and_still_has_usage() {
 }
 
 #[test]
-fn storms_of_forks_and_containers_hide_nothing_that_lasts() {
+fn storms_of_forks_and_containers_hide_no_lasting_segment() {
     sandbox::run(|| {
         let steady = Job::python("create('steady', 5); pause()");
         let agent = Agent::start(EAGER);
@@ -81,7 +83,7 @@ fn storms_of_forks_and_containers_hide_nothing_that_lasts() {
         let storms = [&containers, &containers, forks]
             .map(|body| Job::start(Command::new("sh").args(["-c", &format!("while :; do {body}; done")])));
         let (mut scans, mut with_container) = (0, 0);
-        eventually("scans have met containers", || {
+        eventually("a scan has found a container", || {
             let probe = ["procfs", "procfs", "auto"][scans % 3];
             let status = json(&["status", "--probe", probe]);
             status["mounts"].as_array().unwrap().iter().for_each(|mount| _ = adds_up(mount));

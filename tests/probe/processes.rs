@@ -1,3 +1,5 @@
+//! Reading processes: their limits, their segments, and what is unknown without root.
+
 use serde_json::{Value, json};
 
 use crate::support::agent::EAGER;
@@ -37,7 +39,7 @@ os.dup(create('own', 1)); pause()",
 }
 
 #[test]
-fn a_process_whose_main_thread_has_exited_still_holds() {
+fn a_process_whose_main_thread_has_exited_is_still_a_holder() {
     sandbox::run(|| {
         let job = Job::python(
             "import threading, time
@@ -86,7 +88,7 @@ os.kill(pid, 9); os.waitpid(pid, 0); start('second', 1, pid); pause()",
 }
 
 #[test]
-fn without_root_what_cannot_be_read_is_unknown_and_said() {
+fn without_root_unreadable_figures_are_null_and_reported() {
     sandbox::run_as_root(|| {
         let hold =
             |uid| Job::python_under(as_user(uid), &format!("create('{uid}', 2); os.unlink('/dev/shm/{uid}'); pause()"));
@@ -97,6 +99,6 @@ fn without_root_what_cannot_be_read_is_unknown_and_said() {
         assert_eq!([&hidden["shm_bytes"], &hidden["shm_segments"], &hidden["mappings"]], [&Value::Null; 3]);
         let mount = entry(&json_of(&mut shmwarden_as(1001, &["status"])), "mounts", "id", "/dev/shm");
         assert_eq!([&mount["unlinked_bytes"], &mount["unattributed_bytes"]], [2 * PAGE; 2]);
-        assert!(stdout_of(&mut shmwarden_as(1001, &["ls"])).contains("permission denied; run as root"));
+        assert!(stdout_of(&mut shmwarden_as(1001, &["ls"])).contains("(permission denied); run as root"));
     });
 }

@@ -1,4 +1,4 @@
-//! Real PyTorch, a real Prometheus, and figures that the test takes from the kernel by itself.
+//! Checks a real DataLoader's segments, in the commands and in a real Prometheus, against /proc.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -49,7 +49,7 @@ fn from_the_product(listed: &[Value]) -> Segments {
         .collect()
 }
 
-fn is_reported_rightly(strategy: &str, kind: &str) {
+fn is_reported_correctly(strategy: &str, kind: &str) {
     let (Some(python), Some(_)) = (tools::torch(), tools::program("prometheus")) else { return };
     sandbox::run(|| {
         let (agent, prometheus) = (Agent::start(EAGER), Prometheus::scraping_agent());
@@ -79,11 +79,11 @@ fn is_reported_rightly(strategy: &str, kind: &str) {
 }
 
 #[test]
-fn a_data_loader_that_shares_descriptors_is_reported_rightly() {
-    is_reported_rightly("file_descriptor", "unlinked");
+fn a_data_loader_that_shares_descriptors_is_reported_correctly() {
+    is_reported_correctly("file_descriptor", "unlinked");
 }
 
 #[test]
-fn a_data_loader_that_shares_names_is_reported_rightly() {
-    is_reported_rightly("file_system", "named");
+fn a_data_loader_that_shares_names_is_reported_correctly() {
+    is_reported_correctly("file_system", "named");
 }

@@ -1,3 +1,5 @@
+//! Finding segments of every kind, with their holders and sizes.
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
@@ -45,7 +47,7 @@ pause()",
 }
 
 #[test]
-fn hard_links_count_once_and_holes_not_at_all() {
+fn hard_links_count_once_and_holes_do_not_count() {
     sandbox::run(|| {
         shm::leave("first");
         sh("ln /dev/shm/first /dev/shm/second; truncate -s 1T /dev/shm/sparse; echo x >>/dev/shm/sparse");
@@ -133,7 +135,7 @@ pause()"#,
 }
 
 #[test]
-fn folders_nested_thousands_deep_cost_only_their_own_files() {
+fn folders_nested_thousands_deep_hide_only_their_own_files() {
     sandbox::run(|| {
         shm::leave("beside");
         let _job = Job::python(

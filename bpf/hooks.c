@@ -16,7 +16,7 @@
 #define SECOND 1000000000ULL
 // A process that retries in a loop is reported this often.
 #define REPEAT_AFTER (5 * SECOND)
-// Of each kind, so that a storm of one cannot hide another.
+// For each kind of hit, so that a storm of one kind cannot hide another.
 #define HITS_PER_SECOND 256
 #define CGROUP_BYTES 512
 #define CGROUP_NAME_BYTES 256
@@ -36,7 +36,7 @@ struct hit {
     char command[16];
     u32 pid_namespace, own_pid;
     u16 mounted_as_shm, cgroup_length;
-    // The names in its cgroup's path, innermost first, each ended by a zero.
+    // The components of the cgroup's path, innermost first, each ended by a zero.
     char cgroup[CGROUP_BYTES + CGROUP_NAME_BYTES];
 };
 
@@ -92,7 +92,7 @@ static __always_inline struct kernfs_node *parent_of(struct kernfs_node *node)
     return BPF_CORE_READ((struct kernfs_node___before_6_15 *)node, parent);
 }
 
-// The process may be gone before the report is read, and its cgroup with it. Too long a path is left out.
+// The process and its cgroup may be gone before the report is read. A path that is too long is left out.
 static __always_inline void read_cgroup(struct hit *hit, struct task_struct *task)
 {
     struct cgroup *cgroup = cgroup_of(task);
@@ -113,7 +113,7 @@ static __always_inline void read_cgroup(struct hit *hit, struct task_struct *tas
     }
 }
 
-// A report for the caller to complete and send, unless it repeats a recent one or is over the quota.
+// Returns a report for the caller to complete and send, or 0 if it repeats a recent one or exceeds the quota.
 static __always_inline struct hit *begin(struct task_struct *task, u32 kind, u64 detail)
 {
     struct task_struct *leader = task->group_leader;
@@ -156,7 +156,7 @@ static __always_inline int send(struct hit *hit)
     return 0;
 }
 
-// Found this way because the number of arguments before it differs between kernels.
+// A helper finds the result, because the number of arguments before it differs between kernels.
 static __always_inline long result_of(void *context)
 {
     u64 result = 0;
@@ -168,8 +168,8 @@ static __always_inline int report_mapping(u64 wanted_bytes)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     u32 mappings = task->mm->map_count;
-    // The reader decides which limit it was, if any. A refusal far from the limit must not
-    // silence a later one at it.
+    // User space decides which limit was hit, if any. The key includes the count, so that a failure far
+    // from the limit does not suppress a later failure at the limit.
     struct hit *hit = begin(task, MAPPING, mappings / 1024);
     if (hit) {
         hit->amount = mappings;
@@ -189,7 +189,7 @@ static __always_inline int is_mounted_as_shm(struct super_block *tmpfs)
         mount = (void *)BPF_CORE_READ(old, s_mounts.next) - bpf_core_field_offset(struct mount, mnt_instance);
     else
         mount = BPF_CORE_READ(tmpfs, s_mounts);
-    // One that covers another is mounted on that one's root, which has no name.
+    // A mount that covers another is mounted on that mount's root, which has no name.
     struct dentry *folder = BPF_CORE_READ(mount, mnt_mountpoint);
     for (int covered = 0; covered < MAX_COVERED_MOUNTS && BPF_CORE_READ(folder, d_parent) == folder; covered++) {
         mount = BPF_CORE_READ(mount, mnt_parent);
@@ -205,7 +205,7 @@ static __always_inline int report_tmpfs(u32 kind, struct inode *inode, u64 wante
     struct super_block *mount = BPF_CORE_READ(inode, i_sb);
     struct shmem_sb_info *limits = BPF_CORE_READ(mount, s_fs_info);
     u64 limit = kind == TMPFS_INODES ? BPF_CORE_READ(limits, max_inodes) : BPF_CORE_READ(limits, max_blocks);
-    // A mount without a limit says ENOSPC when strict overcommit refuses.
+    // A mount without a limit returns ENOSPC when strict overcommit refuses.
     if (!limit)
         return 0;
     u32 device = BPF_CORE_READ(mount, s_dev);
@@ -243,15 +243,14 @@ int mapping(u64 *arguments)
     return result_of(arguments) == -ENOMEM ? report_mapping(arguments[2]) : 0;
 }
 
-// Starting a thread splits a mapping, and at the limit that is refused before any mmap is.
+// Starting a thread splits a mapping. At the limit, the split fails before any mmap does.
 SEC("fexit")
 int mapping_split(u64 *arguments)
 {
     return (int)result_of(arguments) == -ENOMEM ? report_mapping(0) : 0;
 }
 
-// A page of a tmpfs is asked for in three ways. The function that they share has more arguments
-// than Linux 6.1 can trace.
+// A tmpfs page is allocated in three ways. Their common function has more arguments than Linux 6.1 can trace.
 SEC("fexit")
 int tmpfs_write(u64 *arguments)
 {
@@ -267,7 +266,7 @@ int tmpfs_fault(u64 *arguments)
     struct vm_fault *fault = (void *)arguments[0];
     struct inode *inode = BPF_CORE_READ(fault, vma, vm_file, f_inode);
     u64 offset = BPF_CORE_READ(fault, pgoff) << BPF_CORE_READ(inode, i_sb, s_blocksize_bits);
-    // Past the file's end the signal is the program's own fault.
+    // Past the end of the file, SIGBUS is a bug in the program.
     return offset < BPF_CORE_READ(inode, i_size) ? report_tmpfs(TMPFS_FULL, inode, 0) : 0;
 }
 
@@ -289,7 +288,7 @@ int oom_kill(u64 *arguments)
 {
     struct oom_control *oom = (void *)arguments[0];
     struct task_struct *victim = oom->chosen;
-    // One that is ending anyway is only helped along.
+    // A process that is already exiting is not killed.
     if (victim->signal->flags & SIGNAL_GROUP_EXIT)
         return 0;
     return send(begin(victim, oom->memcg ? CGROUP_OOM : NODE_OOM, 0));

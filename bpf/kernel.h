@@ -1,5 +1,5 @@
-// The parts of the kernel's types that the programs read. Only the names matter: the loader takes
-// each offset from the running kernel's BTF. A `___suffix` marks the shape in other versions.
+// The parts of the kernel's types that the programs read. Only the names matter: the loader gets each
+// offset from the running kernel's BTF. A `___suffix` marks a type's layout in other versions.
 
 #pragma once
 
@@ -137,7 +137,7 @@ struct task_struct {
 
 struct oom_control { struct mem_cgroup *memcg; struct task_struct *chosen; };
 
-// What iterators are called with
+// The arguments of iterators
 
 struct bpf_iter_meta { struct seq_file *seq; };
 struct bpf_iter__task { struct bpf_iter_meta *meta; struct task_struct *task; };
@@ -152,7 +152,7 @@ enum maple_type { maple_leaf_64, maple_arange_64 };
 // The kernel offers its tracing helpers only to programs that declare a GPL-compatible licence.
 char LICENSE[] SEC("license") = "GPL";
 
-// The verifier allows no arithmetic that leaves a typed object, but lets one add to a plain number.
+// The verifier forbids pointer arithmetic that leaves a typed object, but allows it on a plain number.
 static __always_inline void *address_of(const void *object)
 {
     void *address;
@@ -165,8 +165,8 @@ static __always_inline int is_shared_memory(u64 file_system)
     return file_system == TMPFS_MAGIC || file_system == HUGETLBFS_MAGIC;
 }
 
-// For a file on the kernel's own tmpfs: its IPC namespace if it is a System V segment, or 0. The
-// other names there begin with "memfd:", "dev/zero" or a driver's name.
+// For a file on the kernel's internal tmpfs: the IPC namespace of a System V segment, or 0 for other files.
+// Their names begin with "memfd:", "dev/zero" or a driver's name.
 static __always_inline u32 ipc_namespace_of(struct file *file)
 {
     char name[4];

@@ -1,9 +1,9 @@
-// Every process against its limits.
+// Reports every process with its usage and limits.
 
 #include "records.h"
 
 #define PF_KTHREAD 0x00200000
-#define WORDS_AT_ONCE 4
+#define WORDS_PER_READ 4
 
 struct fd_count {
     unsigned long *bitmap;
@@ -12,14 +12,14 @@ struct fd_count {
 
 static long count_fd_words(u32 round, struct fd_count *count)
 {
-    u64 words[WORDS_AT_ONCE] = {};
-    u64 left = count->words - round * WORDS_AT_ONCE;
-    // Or the compiler would bound a copy, and the verifier of Linux 6.1 not see that it is the same.
+    u64 words[WORDS_PER_READ] = {};
+    u64 left = count->words - round * WORDS_PER_READ;
+    // Without this the compiler bounds a copy of `left`, and the verifier of Linux 6.1 rejects the read.
     barrier_var(left);
-    if (left > WORDS_AT_ONCE)
-        left = WORDS_AT_ONCE;
-    bpf_probe_read_kernel(words, left * sizeof(u64), count->bitmap + round * WORDS_AT_ONCE);
-    for (int i = 0; i < WORDS_AT_ONCE; i++)
+    if (left > WORDS_PER_READ)
+        left = WORDS_PER_READ;
+    bpf_probe_read_kernel(words, left * sizeof(u64), count->bitmap + round * WORDS_PER_READ);
+    for (int i = 0; i < WORDS_PER_READ; i++)
         count->open += __builtin_popcountll(words[i]);
     return 0;
 }
@@ -27,11 +27,11 @@ static long count_fd_words(u32 round, struct fd_count *count)
 static __always_inline u32 count_fds(struct fdtable *table)
 {
     struct fd_count count = { .bitmap = table->open_fds, .words = table->max_fds / 64 };
-    bpf_loop((count.words + WORDS_AT_ONCE - 1) / WORDS_AT_ONCE, count_fd_words, &count, 0);
+    bpf_loop((count.words + WORDS_PER_READ - 1) / WORDS_PER_READ, count_fd_words, &count, 0);
     return count.open;
 }
 
-// File, anonymous and shared pages. Each CPU holds back a few, so the sum can be below zero.
+// File, anonymous and shared pages. Each CPU caches part of the count, so the sum can be negative.
 static __always_inline u64 resident_pages(struct mm_struct *mm)
 {
     struct mm_struct___before_6_2 *old = (void *)mm;

@@ -7,7 +7,7 @@
 #define NAME_BYTES 256
 #define FMODE_WRITE 2
 
-enum tag { END, PROCESS, THREAD, SEGMENT, FOLDER, OTHER_FILE, OPEN, MAPPED, GLANCE_END, UNIX_SOCKET };
+enum tag { END, PROCESS, THREAD, SEGMENT, FOLDER, OTHER_FILE, OPEN, MAPPED, WALK_END, UNIX_SOCKET };
 
 struct head {
     u16 tag;
@@ -25,7 +25,7 @@ enum process_flags { KERNEL_THREAD = 1, COMPLETE = 2 };
 struct process {
     struct thread main;
     u64 start_ns, execs;
-    // Equal values mean the same cgroups, and the same view of the file system.
+    // Processes with equal values have the same cgroups, and the same view of the file system.
     u64 cgroups, root_mount, root_folder, mount_changes;
     u64 virtual_pages, resident_pages, address_space_limit, fd_limit, fd_hard_limit;
     u32 flags, parent, own_pid, uid;
@@ -34,25 +34,25 @@ struct process {
     char command[16];
 };
 
-// Its name follows, and then a FOLDER for each folder that it is in, innermost first.
+// Followed by the file's name, and then by a FOLDER record for each parent folder, innermost first.
 struct segment {
     struct head head;
     u32 device;
-    // The descriptor or the mapping's end, by which the reader knows a repeat.
+    // The descriptor's number or the mapping's end. User space drops repeated records by this value.
     u64 position;
     u64 inode, size, blocks;
     s64 born_ns, touched_ns;
     u32 uid, ipc_namespace, links, mode;
 };
 
-// A mapped file that may be a library: one that is no segment, or was opened read-only. Its name follows.
+// A mapped file that may be a library: it is not a segment, or was opened read-only. Followed by its name.
 struct other_file {
     struct head head;
     u32 unused;
     u64 position;
 };
 
-// OPEN or MAPPED: a segment at a glance.
+// OPEN or MAPPED: a segment that the lockless walk found.
 struct held {
     struct head head;
     u32 device;
@@ -60,24 +60,24 @@ struct held {
     u32 ipc_namespace, links;
 };
 
-// Its peer's inode is 0 if it has none.
+// `peer_inode` is 0 if the socket has no peer.
 struct unix_socket {
     struct head head;
     u32 descriptor;
     u64 inode, peer_inode;
 };
 
-// Where a glance starts or stopped.
-struct place {
+// Where a run of the lockless walk starts or stopped.
+struct walk_position {
     u64 fd, address;
 };
 
-enum glance_outcome { DONE, MORE, DISTURBED };
+enum walk_outcome { DONE, MORE, CHANGED };
 
-struct glance_end {
+struct walk_end {
     struct head head;
     u32 outcome;
-    struct place next;
+    struct walk_position next;
     u64 start_ns, execs;
     u32 version, mappings, mappings_seen, unused;
 };
@@ -96,7 +96,7 @@ static __always_inline u64 read_name(char to[NAME_BYTES], const void *name)
     return length > 0 ? (length - 1) & (NAME_BYTES - 1) : 0;
 }
 
-// Returns how many bytes it wrote.
+// Returns the number of bytes written.
 static __always_inline u64 write_other_file(struct seq_file *seq, const void *name, u64 position)
 {
     struct {

@@ -1,12 +1,13 @@
-// The segments that a process holds, each described in full, through the kernel's own iterators.
+// Lists a process's segments with their names and sizes, through the kernel's own iterators.
 //
-// These keep no state, because the kernel runs a program again on an object whose output did not
-// fit its buffer.
+// These programs keep no state, because the kernel runs a program again on an object whose output did not
+// fit the buffer.
 
 #include "records.h"
 
 // Since 6.13 the top bit of a change time's nanoseconds is a flag.
 #define NANOSECONDS_MASK 0x7fffffff
+// As deep as the listing of a mount goes.
 #define MAX_FOLDERS 32
 #define NANOSECONDS(time) ((time).tv_sec * 1000000000 + (time).tv_nsec)
 
@@ -114,7 +115,7 @@ int mappings(struct bpf_iter__task_vma *context)
     if (!vma)
         return write_end(context->meta->seq);
     struct file *file = vma->vm_file;
-    // A read has the process's lock until it has enough output, so every mapping gives some.
+    // A read holds the process's mmap lock until it has enough output, so every mapping writes a record.
     if (!file) {
         struct other_file nameless = { .head.tag = OTHER_FILE, .position = vma->vm_end - 1 };
         bpf_seq_write(context->meta->seq, &nameless, sizeof(nameless));

@@ -1,4 +1,4 @@
-// The other end of each of a process's Unix sockets, in whichever network namespace.
+// Reports the peer of each of a process's Unix sockets, in any network namespace.
 
 #include "records.h"
 
@@ -8,7 +8,7 @@ int unix_sockets(struct bpf_iter__task_file *context)
     struct file *file = context->file;
     if (!file)
         return write_end(context->meta->seq);
-    // Unix sockets may be a module, whose types are not among the kernel's.
+    // Unix sockets may be built as a module, whose types are not in the kernel's BTF.
     if (file->f_inode->i_sb->s_magic != SOCKFS_MAGIC || !bpf_core_field_exists(struct unix_sock, peer))
         return 0;
     struct sock *own = BPF_CORE_READ((struct socket *)file->private_data, sk);

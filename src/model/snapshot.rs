@@ -175,7 +175,10 @@ impl ProbeKind {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct ProbeInUse {
     pub kind: ProbeKind,
+    /// A sentence, which may quote the kernel's verifier.
     pub reason: Arc<str>,
+    /// The same as one of a few fixed codes, such as `no_btf`, for a metric's label.
+    pub reason_code: &'static str,
     /// Each hook that reports limit hits, and whether it is attached.
     pub hooks: Vec<(&'static str, bool)>,
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::bpf::Hooks;
 use super::mounts::Mounts;
-use super::processes::Processes;
+use super::processes::ProcessTracker;
 use super::sys;
 use super::workloads::Workloads;
 use crate::model::{Cause, LimitHit, Moment, Node, WallTime};
 
-/// Long enough for a scrape to see it.
+/// How long dropped hits are reported as a blind spot: long enough for a scrape to see them.
 const DROPS_SHOWN_FOR: Duration = Duration::from_secs(120);
 
 pub struct LimitHits {
@@ -25,44 +25,45 @@ impl LimitHits {
         Self { hooks: Hooks::attach(), dropped: 0, dropped_long_ago: 0, last_drop: Duration::ZERO }
     }
 
-    /// Those since the last call.
+    /// The hits since the last call.
     pub fn take(
         &mut self,
         node: &Node,
         mounts: &Mounts,
-        processes: &Processes,
+        processes: &ProcessTracker,
         workloads: &mut Workloads,
     ) -> Vec<LimitHit> {
         let reports = self.hooks.take();
         let now = sys::now();
         self.count_drops(now.uptime);
-        let hits = reports.into_iter().filter_map(|hit| {
+        let hits = reports.into_iter().filter_map(|(hit, cgroup)| {
             let (cause, usage) = hit.limit(node.max_map_count)?;
-            let known = processes.get(hit.process).map(|tracked| &tracked.process);
+            let known = processes.get(hit.process()).map(|tracked| &tracked.process);
             if cause == Cause::FdLimit && known.is_some_and(|process| process.fd_limit_lowered == Some(true)) {
                 return None;
             }
-            // A full /run or /tmp is no shared memory. A container's may be gone before any scan saw it.
+            // A full /run or /tmp is not shared memory. A container's /dev/shm may be gone before any scan
+            // finds it, so a mount on a folder named `shm` also counts.
             let is_watched = |device| mounts.iter().any(|mount| mount.device == device);
-            if hit.device.is_some_and(|device| !hit.mounted_as_shm && !is_watched(device)) {
+            if hit.device().is_some_and(|device| !hit.is_mounted_as_shm() && !is_watched(device)) {
                 return None;
             }
-            // The process may have moved since it was read. A path that is too long comes as the root's.
-            let workload = match known.filter(|_| hit.cgroup == "/") {
+            // Prefer the hook's cgroup, since the process may have moved. The hook reports too long a path as `/`.
+            let workload = match known.filter(|_| cgroup == "/") {
                 Some(process) => process.workload.clone(),
-                None => workloads.at(&hit.cgroup, hit.uid, Some(hit.pid_namespace)).0,
+                None => workloads.of_cgroup(&cgroup, hit.uid, Some(hit.pid_namespace)).0,
             };
-            let ago = now.uptime.saturating_sub(hit.uptime);
+            let ago = now.uptime.saturating_sub(hit.uptime());
             Some(LimitHit {
-                time: Moment { wall: WallTime(now.wall.0 - ago.as_nanos() as i64), uptime: hit.uptime },
+                time: Moment { wall: WallTime(now.wall.0 - ago.as_nanos() as i64), uptime: hit.uptime() },
                 cause,
-                process: hit.process,
+                process: hit.process(),
                 own_pid: hit.own_pid,
                 pid_namespace: hit.pid_namespace,
-                command: hit.command.into(),
+                command: hit.command(),
                 uid: hit.uid,
                 workload,
-                device: hit.device,
+                device: hit.device(),
                 usage,
             })
         });
@@ -71,8 +72,8 @@ impl LimitHits {
         hits
     }
 
-    /// How many came too fast to be reported in the latest storm, if that is recent.
-    pub fn dropped_lately(&self) -> u64 {
+    /// How many hits were dropped recently because they came too fast.
+    pub fn dropped_recently(&self) -> u64 {
         self.dropped - self.dropped_long_ago
     }
 

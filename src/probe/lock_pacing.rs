@@ -1,13 +1,13 @@
 //! Keeps a read of a process's mappings from slowing that process.
 //!
-//! The read takes a lock that the process's own `mmap` and `munmap` need. So it goes in short bursts,
-//! with gaps in which the process has the lock to itself.
+//! The read holds the mmap lock, which the process's own `mmap` and `munmap` need. So the read is done in
+//! short bursts, with gaps in which the process has the lock to itself.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
-use super::{sys, view};
+use super::{namespaces, sys};
 use crate::model::Pid;
 
 /// Shorter than the scheduler's time slice, so that a reader that has just woken is not preempted
@@ -18,24 +18,24 @@ const GAP_PER_BURST: u32 = 5;
 
 pub struct LockPacer {
     pid: Pid,
-    /// The process's CPU time at the start. `None` once it has run, or if that cannot be told.
+    /// The process's CPU time at the start. `None` once the process has run, or if its clock cannot be read.
     idle_at: Option<Duration>,
     burst_began: Instant,
 }
 
 impl LockPacer {
     pub fn new(pid: Pid) -> Self {
-        let idle_at = view::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
+        let idle_at = namespaces::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
         Self { pid, idle_at, burst_began: Instant::now() }
     }
 
-    /// Makes one read of a file that has the lock only during its reads.
+    /// Reads once from a file that holds the lock only during a read.
     pub fn read(&mut self, file: &mut File, buffer: &mut [u8]) -> io::Result<usize> {
         self.pause_if_due();
         file.read(buffer)
     }
 
-    /// A process that sleeps needs no gaps.
+    /// A sleeping process needs no gaps.
     fn pause_if_due(&mut self) {
         let burst = self.burst_began.elapsed();
         if burst < BURST {

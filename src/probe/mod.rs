@@ -1,6 +1,6 @@
-//! Reads the kernel into a [`Snapshot`](crate::model::Snapshot), and changes nothing.
+//! Reads the kernel into a [`Snapshot`](crate::model::Snapshot), and changes nothing. Start at [`Scanner`].
 //!
-//! Whatever is read may vanish meanwhile, which is an ordinary result. Whatever could not be read
+//! A process, file or mount may vanish during a read, and that is not an error. Data that could not be read
 //! is counted as a blind spot, never as zero.
 
 mod bpf;
@@ -10,20 +10,22 @@ pub mod host;
 mod inventory;
 mod limit_hits;
 mod lock_pacing;
+mod mapping_counter;
 mod mapping_counts;
 mod mount_table;
 mod mounts;
+mod namespaces;
 pub mod node;
 mod node_reader;
 mod pacing;
 pub mod proc;
-mod process_reading;
+mod process_reader;
 mod processes;
 pub mod route;
 mod scanner;
 pub mod sock_diag;
 pub mod sys;
-mod tasks;
+mod task_details;
 mod users;
 mod view;
 mod workloads;
@@ -34,15 +36,15 @@ use std::time::Duration;
 
 pub use inventory::listing::list as list_mount;
 pub use inventory::sysv::in_ipc_namespace;
+pub use namespaces::{own_pid_namespace, own_time_namespace};
 pub use pacing::COLLECTORS_PART;
 pub use scanner::Scanner;
 pub use sys::now;
-pub use view::{own_pid_namespace, own_time_namespace};
 pub use workloads::cgroups::{Cgroups, Hierarchy};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum ProbeChoice {
-    /// BPF where the kernel and privileges allow, otherwise /proc
+    /// BPF if the kernel and privileges allow it, otherwise /proc
     #[default]
     Auto,
     /// Only /proc
@@ -51,25 +53,26 @@ pub enum ProbeChoice {
     Bpf,
 }
 
-/// Says whether an entry at a mount's root has a name of some kind.
+/// Tests the name of an entry at a mount's root.
 pub type NameTest = Arc<dyn Fn(&[u8]) -> bool + Send + Sync>;
 
 pub struct Options {
-    /// Further tmpfs paths to watch.
+    /// More tmpfs paths to watch.
     pub extra_mounts: Vec<PathBuf>,
     pub docker_roots: Vec<PathBuf>,
-    /// Starts of library file names; each holder says which of them it maps. At most 32.
+    /// Prefixes of library file names, for [`Holder::libraries`](crate::model::Holder::libraries). At most 32.
     pub libraries: Vec<String>,
-    /// Programs that listen on a Unix socket; processes say which of them they are connected to.
+    /// Programs that listen on a Unix socket. The probe finds which processes are connected to them.
     pub servers: Vec<String>,
-    /// Programs that pass mounts on to processes that shmwarden cannot see. They say which they have.
+    /// Programs that serve mounts to processes that are not visible, as in a virtual machine. The probe
+    /// reads their mount tables.
     pub file_servers: Vec<String>,
-    /// Whether the collector may have to act on an entry. Those have a quota of their own in a listing.
+    /// Whether the collector may have to act on an entry. Such entries have their own quota in a listing.
     pub is_producer_name: NameTest,
     pub max_files_per_user: usize,
-    /// The least time between two inventories of [`Scanner::next_inventory`].
+    /// The minimum time between two inventories of [`Scanner::next_inventory`].
     pub inventory_interval: Duration,
-    /// The part of one core that they may use on average.
+    /// The share of one core that inventories may use on average.
     pub cpu_share: f64,
 }
 
@@ -82,16 +85,16 @@ pub enum ProbeError {
     Bpf(#[from] bpf::Unavailable),
 }
 
-/// How far a read trusts what it already knows.
+/// How much a read relies on cached data.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
-    /// What seldom changes is read again only now and then.
+    /// Data that seldom changes is read again only when it is due.
     Routine,
     /// Everything that can have changed is read again.
     Thorough,
 }
 
-/// A panic ends the agent, so no thread has to cope with a poisoned lock's data.
+/// Locks a mutex and ignores poisoning. A panic ends the agent, so no thread goes on with poisoned data.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! The host's mount table.
+//! Reads and parses a process's `mountinfo`.
 
 use procfs::process::MountInfo;
 
@@ -7,19 +7,19 @@ use super::sys;
 use crate::model::{Device, Pid};
 use crate::text;
 
-/// The process whose root is the host's: the first one, unless it cannot be entered. An agent in
-/// a pod that shares the host's PID namespace thus needs no volumes.
+/// The process whose root is the host's: pid 1, if its root can be opened. So an agent in a pod that shares
+/// the host's PID namespace needs no volumes.
 pub fn host_process() -> Option<Pid> {
     sys::open_folder(rustix::fs::CWD, format!("{}/.", root_path(Some(1)))).ok().map(|_| 1)
 }
 
-/// The mounts of these types that a process has, or that shmwarden has, in the kernel's order.
+/// A process's mounts of these types, in the kernel's order. `None` reads shmwarden's own.
 pub fn read(process: Option<Pid>, types: &[&str]) -> Vec<MountInfo> {
     let folder = process.map_or("self".into(), |pid| pid.to_string());
     parse(&std::fs::read(format!("/proc/{folder}/mountinfo")).unwrap_or_default(), types)
 }
 
-/// A line at a time, so that one mount with a strange name cannot spoil the table.
+/// Parses each line separately, so that one mount with a strange name cannot spoil the table.
 pub fn parse(table: &[u8], types: &[&str]) -> Vec<MountInfo> {
     let wanted = |line: &&str| {
         line.split_once(" - ").is_some_and(|(_, rest)| types.contains(&rest.split(' ').next().unwrap_or("")))

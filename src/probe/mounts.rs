@@ -6,34 +6,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::guard::TimeoutRunner;
-use super::processes::Processes;
+use super::processes::ProcessTracker;
 use super::route::OpenTmpfs;
 use super::workloads::{Owner, Workloads, is_container_id};
 use super::{Depth, mount_table, sys};
 use crate::model::{Device, Mount, MountOrigin, Route, ShmMount, Usage, WorkloadId, WorkloadKind};
 
 const DEV_SHM: &str = "/dev/shm";
-const TABLE_READ_EVERY: Duration = Duration::from_secs(5);
-/// A runtime may write a workload's name just after it starts it. Later a mount's id stays put.
-const RENAMED_FOR: Duration = Duration::from_secs(120);
-/// A process on a mount's route may be exiting, so a few are tried.
-const ROUTES_TRIED: usize = 4;
+/// The host's table is read less often than the limits, since a mount in use is found through its processes.
+const HOST_TABLE_INTERVAL: Duration = Duration::from_secs(5);
+/// A mount's id can change for this long, since a runtime may write a workload's name after starting it.
+const RENAME_PERIOD: Duration = Duration::from_secs(120);
+/// The process through whose root a mount is opened may be exiting, so a few are tried.
+const MAX_LOCATIONS: usize = 4;
 
 #[derive(Default)]
 pub struct Mounts {
     watched: BTreeMap<Device, Watched>,
-    on_host: OnHost,
+    host: HostMounts,
     table_due: Duration,
     pub unreadable: u64,
     /// The uptime at which a mount last appeared.
     pub last_added: Duration,
-    guard: TimeoutRunner<Option<Device>>,
+    runner: TimeoutRunner<Option<Device>>,
 }
 
 #[derive(Default)]
-struct OnHost {
-    /// Mounts that exist whether or not a process has them as /dev/shm.
-    standing: Vec<Standing>,
+struct HostMounts {
+    /// The mounts that are watched even if no process has them as /dev/shm.
+    mounts: Vec<HostMount>,
     /// Every tmpfs in the host's table. Empty if that could not be read.
     devices: Vec<Device>,
 }
@@ -44,20 +45,20 @@ struct Watched {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Standing {
+struct HostMount {
     device: Device,
     route: Route,
     origin: MountOrigin,
-    /// Whom a runtime made it for; none for the host's and for configured ones.
+    /// The pod or container that a runtime made the mount for. `None` for the host's and for configured mounts.
     owner: Option<Owner>,
-    /// What follows the workload's name in its id.
+    /// The part of the mount's id after the workload's name.
     label: String,
 }
 
 #[derive(Default)]
 struct Candidate<'a> {
-    standing: Option<&'a Standing>,
-    /// The start time, a thread and the workload of each process that has it as /dev/shm.
+    host_mount: Option<&'a HostMount>,
+    /// The start time, a thread and the workload of each process that has the mount as /dev/shm.
     users: Vec<(u64, u32, &'a Arc<WorkloadId>)>,
 }
 
@@ -66,19 +67,25 @@ impl Mounts {
         self.watched.values().map(|watched| &watched.mount)
     }
 
-    pub fn refresh(&mut self, processes: &Processes, workloads: &mut Workloads, configured: &[PathBuf], depth: Depth) {
+    pub fn refresh(
+        &mut self,
+        processes: &ProcessTracker,
+        workloads: &mut Workloads,
+        configured: &[PathBuf],
+        depth: Depth,
+    ) {
         let now = sys::now().uptime;
         if depth == Depth::Thorough || now >= self.table_due {
             let configured = configured.to_vec();
-            if let Some(on_host) = self.guard.run_one(None, move || OnHost::read(&configured)) {
-                self.on_host = on_host;
+            if let Some(host) = self.runner.run_one(None, move || HostMounts::read(&configured)) {
+                self.host = host;
             }
-            self.table_due = now + TABLE_READ_EVERY;
+            self.table_due = now + HOST_TABLE_INTERVAL;
         }
 
         let mut candidates: BTreeMap<Device, Candidate> = BTreeMap::new();
-        for standing in &self.on_host.standing {
-            candidates.entry(standing.device).or_default().standing.get_or_insert(standing);
+        for host_mount in &self.host.mounts {
+            candidates.entry(host_mount.device).or_default().host_mount.get_or_insert(host_mount);
         }
         for tracked in processes.tracked.values() {
             if let ShmMount::On(device) = tracked.process.shm {
@@ -86,8 +93,8 @@ impl Mounts {
                 candidates.entry(device).or_default().users.push(user);
             }
         }
-        let jobs = candidates.iter_mut().map(|(&device, candidate)| (Some(device), (device, candidate.routes())));
-        let results = self.guard.run(jobs, |(device, routes)| open_first(device, routes));
+        let reads = candidates.iter_mut().map(|(&device, candidate)| (Some(device), (device, candidate.locations())));
+        let results = self.runner.run(reads, |(device, locations)| open_first(device, locations));
 
         let mut earlier = std::mem::take(&mut self.watched);
         let mut unnamed = Vec::new();
@@ -103,14 +110,14 @@ impl Mounts {
                 }
             };
             let candidate = &candidates[&device];
-            mount.origin = candidate.standing.map(|standing| standing.origin.clone()).unwrap_or_default();
-            mount.borrowed = candidate.standing.is_none() && self.on_host.may_have(device);
-            // Device numbers are reused at once, so a birth time tells a new mount from the old one.
+            mount.origin = candidate.host_mount.map(|host_mount| host_mount.origin.clone()).unwrap_or_default();
+            mount.borrowed = candidate.host_mount.is_none() && self.host.may_have(device);
+            // Device numbers are reused at once, so the birth time distinguishes a new mount from the old one.
             let before = earlier.remove(&device).filter(|before| before.mount.born == mount.born);
             let since = before.as_ref().map_or(now, |before| before.since);
             self.last_added = self.last_added.max(since);
             mount.workload = match &before {
-                Some(before) if now > since + RENAMED_FOR => before.mount.workload.clone(),
+                Some(before) if now > since + RENAME_PERIOD => before.mount.workload.clone(),
                 _ => candidate.workload(workloads),
             };
             match before.filter(|before| before.mount.workload == mount.workload) {
@@ -130,24 +137,24 @@ impl Mounts {
 pub type BytesAndInodes = (Option<Usage>, Option<Usage>);
 
 impl Candidate<'_> {
-    fn routes(&mut self) -> Vec<Route> {
+    fn locations(&mut self) -> Vec<Route> {
         self.users.sort_unstable_by_key(|&(started, thread, _)| (started, thread));
         let through_users =
             self.users.iter().map(|&(_, thread, _)| Route { through: Some(thread), path: DEV_SHM.into() });
-        self.standing
-            .map(|standing| standing.route.clone())
+        self.host_mount
+            .map(|host_mount| host_mount.route.clone())
             .into_iter()
             .chain(through_users)
-            .take(ROUTES_TRIED)
+            .take(MAX_LOCATIONS)
             .collect()
     }
 
     fn workload(&self, workloads: &mut Workloads) -> Option<Arc<WorkloadId>> {
         let users = self.users.iter().map(|&(_, _, workload)| workload);
-        // `unshare` and its like stay outside the PID namespace that they start, but see its mounts.
+        // A launcher such as `unshare` stays outside the PID namespace that it starts, but shares its mounts.
         let mut past_launchers = users.clone().skip_while(|workload| workload.kind == WorkloadKind::User);
         let of_oldest_user = past_launchers.next().or(users.clone().next()).cloned();
-        let workload = match self.standing.map(|standing| &standing.owner) {
+        let workload = match self.host_mount.map(|host_mount| &host_mount.owner) {
             None => of_oldest_user?,
             Some(None) => return None,
             Some(Some(owner @ Owner::Pod { .. })) => workloads.name(owner),
@@ -161,15 +168,15 @@ impl Candidate<'_> {
     }
 
     fn id(&self, workload: Option<&WorkloadId>) -> String {
-        let label = self.standing.map_or(DEV_SHM, |standing| &standing.label);
+        let label = self.host_mount.map_or(DEV_SHM, |host_mount| &host_mount.label);
         workload.map_or_else(|| label.into(), |workload| format!("{}:{label}", workload.name))
     }
 }
 
-/// `None` when every route has gone or now leads elsewhere.
-fn open_first(device: Device, routes: Vec<Route>) -> std::io::Result<Option<Mount>> {
+/// Opens the mount at the first location that works. `None` if each is gone or now has another mount.
+fn open_first(device: Device, locations: Vec<Route>) -> std::io::Result<Option<Mount>> {
     let mut result = Ok(None);
-    for route in routes {
+    for route in locations {
         match OpenTmpfs::open(&route) {
             Ok(Some(OpenTmpfs { device: found, behind_link, born, changed, bytes, inodes, .. })) if found == device => {
                 return Ok(Some(Mount {
@@ -190,30 +197,29 @@ fn open_first(device: Device, routes: Vec<Route>) -> std::io::Result<Option<Moun
     result
 }
 
-impl OnHost {
+impl HostMounts {
     fn read(configured: &[PathBuf]) -> Self {
         let host = mount_table::host_process();
         let at = |through, path: &Path, origin| {
             let route = Route { through, path: path.into() };
             let device = OpenTmpfs::open(&route).ok()??.device;
-            Some(Standing { device, route, origin, owner: None, label: path.to_string_lossy().into() })
+            Some(HostMount { device, route, origin, owner: None, label: path.to_string_lossy().into() })
         };
-        let mut standing = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
+        let mut mounts = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
         let mut devices = Vec::new();
         for mount in mount_table::read(host, &["tmpfs"]) {
             let Some(device) = mount_table::device_of(&mount) else { continue };
             devices.push(device);
             if let Some((owner, origin, label)) = made_by_runtime(&mount.mount_point) {
                 let route = Route { through: host, path: mount.mount_point };
-                standing.push(Standing { device, route, origin, owner: Some(owner), label });
+                mounts.push(HostMount { device, route, origin, owner: Some(owner), label });
             }
         }
-        // The host's comes first: the service's own view of a path is read-only, or hides it.
+        // Try the host's root first: in the service's own mount namespace the path is read-only or hidden.
         for path in configured {
-            standing
-                .extend(at(host, path, MountOrigin::Configured).or_else(|| at(None, path, MountOrigin::Configured)));
+            mounts.extend(at(host, path, MountOrigin::Configured).or_else(|| at(None, path, MountOrigin::Configured)));
         }
-        Self { standing, devices }
+        Self { mounts, devices }
     }
 
     fn may_have(&self, device: Device) -> bool {
@@ -221,7 +227,7 @@ impl OnHost {
     }
 }
 
-/// Recognises the places where runtimes keep a tmpfs that outlives the containers that use it.
+/// Recognises the mount points where runtimes keep a tmpfs that outlives its containers.
 fn made_by_runtime(mount_point: &Path) -> Option<(Owner, MountOrigin, String)> {
     let steps: Vec<&str> = mount_point.to_str()?.split('/').collect();
     match steps[..] {

@@ -1,4 +1,4 @@
-//! The figures of the node as a whole.
+//! Reads the node's memory, open files and OOM kills.
 
 use rustix::fs::CWD;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::limit_hits::LimitHits;
 use super::mounts::Mounts;
-use super::processes::Processes;
+use super::processes::ProcessTracker;
 use super::workloads::Workloads;
 use super::{Depth, Options, ProbeChoice, ProbeError, bpf, node, sys, view};
 use crate::model::{BlindSpot, BlindSpots, LimitHit, Node, ProbeInUse, ProbeKind, Snapshot, View};
@@ -12,30 +12,33 @@ use crate::model::{BlindSpot, BlindSpots, LimitHit, Node, ProbeInUse, ProbeKind,
 pub struct NodeReader {
     pub options: Arc<Options>,
     pub node: Node,
-    pub processes: Processes,
+    pub processes: ProcessTracker,
     pub workloads: Workloads,
     pub mounts: Mounts,
-    /// Why this probe and not the other.
+    /// Why this probe is in use.
     reason: Arc<str>,
+    reason_code: &'static str,
     limit_hits: Option<LimitHits>,
     view: View,
 }
 
 impl NodeReader {
     pub fn new(options: Options, probe: ProbeChoice) -> Result<Self, ProbeError> {
-        let (iterators, reason) = match probe {
-            ProbeChoice::Procfs => (None, "chosen with --probe".into()),
-            ProbeChoice::Bpf => (Some(bpf::load()?), "chosen with --probe".into()),
+        let requested = ("requested", "chosen with --probe".into());
+        let (iterators, (reason_code, reason)) = match probe {
+            ProbeChoice::Procfs => (None, requested),
+            ProbeChoice::Bpf => (Some(bpf::load()?), requested),
             ProbeChoice::Auto => match bpf::load() {
-                Ok(iterators) => (Some(iterators), "the kernel and privileges allow it".into()),
-                Err(why) => (None, why.to_string().into()),
+                Ok(iterators) => (Some(iterators), ("available", "the kernel and privileges allow it".into())),
+                Err(why) => (None, ((&why).into(), why.to_string().into())),
             },
         };
         Ok(Self {
             reason,
+            reason_code,
             limit_hits: None,
             node: Node::default(),
-            processes: Processes::new(iterators),
+            processes: ProcessTracker::new(iterators),
             workloads: Workloads::new(options.docker_roots.clone()),
             mounts: Mounts::default(),
             view: View::default(),
@@ -43,7 +46,7 @@ impl NodeReader {
         })
     }
 
-    /// Asks the kernel to report limit hits as they happen, where the probe can.
+    /// Attaches the hooks that report limit hits, if the probe is BPF.
     pub fn watch_limit_hits(&mut self) {
         if self.processes.iterators.is_some() {
             self.limit_hits.get_or_insert_with(LimitHits::watch);
@@ -71,18 +74,18 @@ impl NodeReader {
         Ok(())
     }
 
-    /// What was last read, with an empty inventory.
+    /// The latest readings, with an empty inventory.
     pub fn snapshot(&self) -> Snapshot {
         let view = View { unread_processes: self.processes.unread.clone(), ..self.view.clone() };
         let mut blind_spots = BlindSpots::default();
         blind_spots.add(BlindSpot::PidNamespace, (!view.whole_node).into());
         blind_spots.add(BlindSpot::HiddenProcesses, view.processes_hidden.into());
-        // Under hidepid=1 the processes are listed, and refuse to be read.
+        // Under hidepid=1, /proc lists other users' processes but denies access to them.
         let unread = if view.processes_hidden { BlindSpot::DeniedProcesses } else { BlindSpot::StuckProcesses };
         blind_spots.add(unread, view.unread_processes.len() as u64);
         blind_spots.add(BlindSpot::UnreadableMounts, self.mounts.unreadable);
         blind_spots.add(BlindSpot::Cgroups, self.workloads.without_memory);
-        blind_spots.add(BlindSpot::DroppedHits, self.limit_hits.as_ref().map_or(0, LimitHits::dropped_lately));
+        blind_spots.add(BlindSpot::DroppedHits, self.limit_hits.as_ref().map_or(0, LimitHits::dropped_recently));
 
         let mut mounts: Vec<_> = self.mounts.iter().cloned().collect();
         mounts.sort_by(|a, b| a.id.cmp(&b.id));
@@ -105,6 +108,7 @@ impl NodeReader {
             probe: ProbeInUse {
                 kind: if self.processes.iterators.is_some() { ProbeKind::Bpf } else { ProbeKind::Procfs },
                 reason: self.reason.clone(),
+                reason_code: self.reason_code,
                 hooks: self.limit_hits.as_ref().map(|hits| hits.hooks.states()).unwrap_or_default(),
             },
         }

@@ -1,4 +1,4 @@
-//! The table of live processes, kept current at the cost of reading only those that have run.
+//! Tracks the live processes. A refresh reads only the processes that have run since the last one.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -9,86 +9,101 @@ use rustix::fs::CWD;
 
 use super::bpf::{Iterators, Task};
 use super::guard::TimeoutRunner;
-use super::mapping_counts::CountHistory;
+use super::mapping_counts::{CountHistory, MappingCount};
 use super::proc::{self, PidList};
-use super::process_reading::{Job, Read, Reading, read};
+use super::process_reader::{ProcessReading, ReadOutcome, ReadRequest, read};
 use super::sys::{self, FileStatus};
-use super::tasks::{Details, Marks};
-use super::{Depth, ProbeError, view};
+use super::task_details::{DetailsReader, Fingerprint};
+use super::{Depth, ProbeError, namespaces};
 use crate::model::{Exit, Pid, Process, ProcessId, Uid};
 use crate::text;
 
+/// A running process's details are read at least this often, so that a changed title or /dev/shm shows.
 const MAX_DETAILS_AGE: Duration = Duration::from_secs(60);
-/// Others can change a process's cgroup and limits while it sleeps. So /proc is asked even then, but
-/// after this many times the usual wait.
-const WAITS_WHILE_ASLEEP: u32 = 4;
+/// Another process can change a sleeping process's cgroup and limits. So its details are still read, at
+/// this multiple of the usual interval.
+const SLEEPING_INTERVAL_FACTOR: u32 = 4;
 /// An exited process may still have to be matched to a file that no listing has shown yet.
 const EXITS_KEPT_FOR: Duration = Duration::from_secs(180);
+/// Bounds the memory that a storm of short processes can use.
 const MAX_EXITS_KEPT: usize = 2048;
 
 #[derive(Clone)]
-pub struct Tracked {
+pub struct TrackedProcess {
     pub process: Arc<Process>,
-    /// A live thread, through which its root and namespaces can be reached.
+    /// A live thread, through which the process's root and namespaces can be opened.
     pub thread: Pid,
-    /// Its CPU time just before it was last read.
+    /// The process's CPU time just before it was last read.
     pub cpu: Option<Duration>,
-    /// The uptime at which that was last found to have changed.
+    /// The uptime at which `cpu` was last found changed.
     pub ran_at: Duration,
     pub counts: CountHistory,
-    /// Present if BPF supplies its figures, the count of mappings among them.
-    pub marks: Option<Marks>,
+    /// Present if BPF supplies the process's figures, including the count of mappings.
+    fingerprint: Option<Fingerprint>,
     details_read: Duration,
-    /// It has run since its details were read, so it may have another title or another /dev/shm.
+    /// The process has run since its details were read, so its title or its /dev/shm may have changed.
     stale_details: bool,
 }
 
-impl Tracked {
-    /// When its limits and cgroup were read, unless BPF would show a change at once.
+impl TrackedProcess {
+    pub fn is_from_bpf(&self) -> bool {
+        self.fingerprint.is_some()
+    }
+
+    pub fn mapping_count(&self, count: Option<u64>, cost: Duration, at: Duration) -> MappingCount {
+        MappingCount { id: self.process.id, count, cost, at, cpu: self.cpu, virtual_bytes: self.process.virtual_bytes }
+    }
+
+    /// When the mappings were counted, if the process has run since and so may have changed them.
+    pub fn mappings_stale_since(&self) -> Option<Duration> {
+        self.counts.stale_since(self.cpu).filter(|_| !self.is_from_bpf())
+    }
+
+    /// When the limits and cgroup were read. `None` with BPF, which shows a change at once.
     pub fn details_stale_since(&self) -> Option<Duration> {
-        self.marks.is_none().then_some(self.details_read)
+        (!self.is_from_bpf()).then_some(self.details_read)
     }
 
     fn are_details_due(&self, has_run: bool, depth: Depth, now: Duration) -> bool {
-        // A process sets itself up when it is young, so it is read again each time its age doubles.
-        // The pid spreads the later reads over the seconds.
+        // A process sets itself up soon after it starts, so it is read again each time its age doubles. The
+        // offset by pid spreads the later reads over 16 seconds.
         let id = self.process.id;
-        let longest = MAX_DETAILS_AGE - Duration::from_secs((id.pid % 16).into());
-        let wait = self.details_read.saturating_sub(id.started()).min(longest);
+        let max_wait = MAX_DETAILS_AGE - Duration::from_secs((id.pid % 16).into());
+        let wait = self.details_read.saturating_sub(id.started()).min(max_wait);
         match has_run || self.stale_details {
             true => depth == Depth::Thorough || now >= self.details_read + wait,
-            // BPF's marks show what others do to it.
-            false => self.marks.is_none() && now >= self.details_read + wait * WAITS_WHILE_ASLEEP,
+            // With BPF, the fingerprint shows such a change.
+            false => !self.is_from_bpf() && now >= self.details_read + wait * SLEEPING_INTERVAL_FACTOR,
         }
     }
 }
 
-/// A copy of the table, to work from while the table itself goes on being refreshed.
+/// A copy of the tracked processes, so that the inventory can work without the tracker's lock.
 pub struct ProcessTable {
-    tracked: BTreeMap<Pid, Tracked>,
+    tracked: BTreeMap<Pid, TrackedProcess>,
     /// The uptime just before the processes were read.
     pub read_at: Duration,
 }
 
 impl ProcessTable {
     /// In order of pid.
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Tracked> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &TrackedProcess> {
         self.tracked.values()
     }
 
-    pub fn get(&self, id: ProcessId) -> Option<&Tracked> {
+    pub fn get(&self, id: ProcessId) -> Option<&TrackedProcess> {
         self.tracked.get(&id.pid).filter(|tracked| tracked.process.id == id)
     }
 
-    /// A process that is newer than the copy has not.
+    /// False for a process that started after the copy was made.
     pub fn has_ended(&self, id: ProcessId) -> bool {
         self.get(id).is_none() && id.started() < self.read_at
     }
 }
 
-pub struct Processes {
-    pub tracked: BTreeMap<Pid, Tracked>,
-    /// With the CPU time last seen. A clock that has gone back means a new process.
+pub struct ProcessTracker {
+    pub tracked: BTreeMap<Pid, TrackedProcess>,
+    /// Each with its last CPU time. A lower CPU time means that the pid was reused.
     kernel_threads: BTreeMap<Pid, Duration>,
     pub unread: Vec<(Pid, Uid)>,
     pub exited: VecDeque<Exit>,
@@ -96,10 +111,10 @@ pub struct Processes {
     read_at: Duration,
     pub iterators: Option<Arc<Iterators>>,
     pid_list: PidList,
-    guard: TimeoutRunner<Pid>,
+    runner: TimeoutRunner<Pid>,
 }
 
-impl Processes {
+impl ProcessTracker {
     pub fn new(iterators: Option<Iterators>) -> Self {
         Self {
             tracked: BTreeMap::new(),
@@ -110,11 +125,11 @@ impl Processes {
             read_at: Duration::ZERO,
             iterators: iterators.map(Arc::new),
             pid_list: PidList::default(),
-            guard: TimeoutRunner::default(),
+            runner: TimeoutRunner::default(),
         }
     }
 
-    pub fn get(&self, id: ProcessId) -> Option<&Tracked> {
+    pub fn get(&self, id: ProcessId) -> Option<&TrackedProcess> {
         self.tracked.get(&id.pid).filter(|tracked| tracked.process.id == id)
     }
 
@@ -122,8 +137,17 @@ impl Processes {
         ProcessTable { tracked: self.tracked.clone(), read_at: self.read_at }
     }
 
-    pub fn get_mut(&mut self, id: ProcessId) -> Option<&mut Tracked> {
+    fn get_mut(&mut self, id: ProcessId) -> Option<&mut TrackedProcess> {
         self.tracked.get_mut(&id.pid).filter(|tracked| tracked.process.id == id)
+    }
+
+    /// Does nothing if BPF or a later count has a newer figure.
+    pub fn record_mapping_count(&mut self, count: MappingCount) {
+        if let Some(tracked) = self.get_mut(count.id).filter(|tracked| !tracked.is_from_bpf())
+            && tracked.counts.record(count, tracked.process.mappings)
+        {
+            Arc::make_mut(&mut tracked.process).mappings = count.count;
+        }
     }
 
     pub fn refresh(&mut self, depth: Depth) -> Result<(), ProbeError> {
@@ -131,28 +155,29 @@ impl Processes {
         let tasks = self.iterators.as_ref().and_then(|iterators| iterators.tasks().ok());
         let pids = match &tasks {
             Some(tasks) => tasks.iter().map(|task| task.pid).collect(),
-            None if depth == Depth::Routine && view::proc_is_own() => {
+            None if depth == Depth::Routine && namespaces::proc_is_own() => {
                 self.pid_list.read(now).map_err(ProbeError::Proc)?
             }
             None => proc::pids().map_err(ProbeError::Proc)?,
         };
         if pids.is_empty() {
-            return Err(ProbeError::Proc(io::Error::other("it shows no process")));
+            return Err(ProbeError::Proc(io::Error::other("no process is listed")));
         }
         let ended: Vec<Pid> = self.tracked.keys().copied().filter(|pid| pids.binary_search(pid).is_err()).collect();
         ended.into_iter().for_each(|pid| self.note_exit(pid, now));
         self.kernel_threads.retain(|pid, _| pids.binary_search(pid).is_ok());
 
-        let jobs: Vec<_> = match tasks {
-            Some(tasks) => tasks.into_iter().filter_map(|task| self.take_task(task, depth, now)).collect(),
-            None => pids.into_iter().filter_map(|pid| self.job(pid, depth, now)).collect(),
+        let reads: Vec<_> = match tasks {
+            Some(tasks) => tasks.into_iter().filter_map(|task| self.store_task(task, depth, now)).collect(),
+            None => pids.into_iter().filter_map(|pid| self.request_if_due(pid, depth, now)).collect(),
         };
-        let (jobs, details) = (jobs.into_iter().map(|job| (job.pid, job)), self.iterators.clone().map(Details::new));
+        let (reads, details) =
+            (reads.into_iter().map(|request| (request.pid, request)), self.iterators.clone().map(DetailsReader::new));
         self.unread.clear();
-        for (pid, result) in self.guard.run(jobs, move |job| (job.cpu, read(job, details.as_ref()))) {
+        for (pid, result) in self.runner.run(reads, move |request| (request.cpu, read(request, details.as_ref()))) {
             match result {
-                Some((cpu, Ok(Reading::Process(read)))) => self.store(read, cpu, now),
-                Some((cpu, Ok(Reading::KernelThread))) => {
+                Some((cpu, Ok(ReadOutcome::Process(read)))) => self.store(read, cpu, now),
+                Some((cpu, Ok(ReadOutcome::KernelThread))) => {
                     self.note_exit(pid, now);
                     self.kernel_threads.extend(cpu.map(|cpu| (pid, cpu)));
                 }
@@ -165,15 +190,21 @@ impl Processes {
         Ok(())
     }
 
-    fn job(&self, pid: Pid, depth: Depth, now: Duration) -> Option<Job> {
-        let cpu = view::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
+    fn request_if_due(&self, pid: Pid, depth: Depth, now: Duration) -> Option<ReadRequest> {
+        let cpu = namespaces::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
         let Some(tracked) = self.tracked.get(&pid) else {
             let same_kernel_thread = self.kernel_threads.get(&pid).is_some_and(|&earlier| cpu >= Some(earlier));
-            return (!same_kernel_thread).then_some(Job { pid, cpu, known: None, with_details: true, task: None });
+            return (!same_kernel_thread).then_some(ReadRequest {
+                pid,
+                cpu,
+                known: None,
+                with_details: true,
+                task: None,
+            });
         };
         let has_run = cpu.is_none() || cpu != tracked.cpu;
         let with_details = tracked.are_details_due(has_run, depth, now);
-        (has_run || with_details).then(|| Job {
+        (has_run || with_details).then(|| ReadRequest {
             pid,
             cpu,
             known: Some(tracked.process.clone()),
@@ -182,41 +213,44 @@ impl Processes {
         })
     }
 
-    /// Takes a process's figures from BPF, and gives a job if /proc has to add to them.
-    fn take_task(&mut self, task: Task, depth: Depth, now: Duration) -> Option<Job> {
+    /// Stores a process's figures from BPF. Returns a request if /proc must be read too.
+    fn store_task(&mut self, task: Task, depth: Depth, now: Duration) -> Option<ReadRequest> {
         if task.is_kernel_thread() {
             self.note_exit(task.pid, now);
             return None;
         }
         if !task.is_complete() {
-            return self.job(task.pid, depth, now);
+            return self.request_if_due(task.pid, depth, now);
         }
         let (cpu, mut known) = (Some(Duration::from_nanos(task.cpu_ns)), None);
         if let Some(tracked) = self.get_mut(task.id()) {
             let has_run = cpu != tracked.cpu;
             if has_run {
-                // Here and not in the job, which may hang on the process's lock.
+                // Update here, since the read of /proc may hang on the process's mmap lock.
                 task.update(Arc::make_mut(&mut tracked.process));
                 (tracked.cpu, tracked.ran_at) = (cpu, sys::now().uptime);
             }
             let renamed = has_run && *tracked.process.command != text::from_bytes(task.command());
             tracked.stale_details |= has_run;
-            if !tracked.are_details_due(has_run, depth, now) && !renamed && tracked.marks == Some(task.marks()) {
+            if !tracked.are_details_due(has_run, depth, now)
+                && !renamed
+                && tracked.fingerprint == Some(task.fingerprint())
+            {
                 return None;
             }
             known = Some(tracked.process.clone());
         }
-        Some(Job { pid: task.pid, cpu, known, with_details: true, task: Some(task.into()) })
+        Some(ReadRequest { pid: task.pid, cpu, known, with_details: true, task: Some(task.into()) })
     }
 
-    fn store(&mut self, read: Read, cpu: Option<Duration>, now: Duration) {
-        let Read { process, thread, with_details, marks } = read;
+    fn store(&mut self, read: ProcessReading, cpu: Option<Duration>, now: Duration) {
+        let ProcessReading { process, thread, with_details, fingerprint } = read;
         let ran_at = sys::now().uptime;
         if let Some(tracked) = self.get_mut(process.id) {
             if cpu.is_none() || cpu != tracked.cpu {
                 tracked.ran_at = ran_at;
             }
-            (tracked.process, tracked.thread, tracked.cpu, tracked.marks) = (process, thread, cpu, marks);
+            (tracked.process, tracked.thread, tracked.cpu, tracked.fingerprint) = (process, thread, cpu, fingerprint);
             tracked.stale_details = !with_details;
             if with_details {
                 tracked.details_read = now;
@@ -229,7 +263,16 @@ impl Processes {
         let counts = CountHistory::default();
         self.tracked.insert(
             pid,
-            Tracked { process, thread, cpu, ran_at, counts, marks, details_read: now, stale_details: false },
+            TrackedProcess {
+                process,
+                thread,
+                cpu,
+                ran_at,
+                counts,
+                fingerprint,
+                details_read: now,
+                stale_details: false,
+            },
         );
     }
 

@@ -1,4 +1,4 @@
-//! Reaches a mount through a process's root, as that process would.
+//! Opens a tmpfs through a process's root, resolving the path as that process would.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,11 +11,12 @@ use rustix::io::Errno;
 use super::sys::{self, FileStatus};
 use crate::model::{Device, Mount, Pid, Route, ShmMount, Usage, WallTime};
 
+/// The kernel's own limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
-/// A user chooses where their links lead, and forty can hold 80,000 steps.
-const MAX_STEPS: usize = 128;
+/// A user chooses the targets of their links, and 40 links can hold 80,000 path components.
+const MAX_COMPONENTS: usize = 128;
 
-/// The root of a tmpfs. It pins all of that mount's memory, so it is never kept between scans.
+/// The open root of a tmpfs. It pins all of that mount's memory, so it is never kept between scans.
 pub struct OpenTmpfs {
     folder: OwnedFd,
     pub device: Device,
@@ -27,12 +28,12 @@ pub struct OpenTmpfs {
 }
 
 impl OpenTmpfs {
-    /// `None` when the route leads to nothing, or not to a tmpfs.
+    /// `None` if the path does not exist or is not on a tmpfs.
     pub fn open(route: &Route) -> io::Result<Option<Self>> {
         Self::open_in(open_root(CWD, root_path(route.through))?, &route.path)
     }
 
-    /// The /dev/shm of the process whose folder this is.
+    /// The /dev/shm of a process, given its folder in /proc.
     pub fn shm_of(process: impl AsFd) -> io::Result<ShmMount> {
         let tmpfs = Self::open_in(open_root(process, "root")?, Path::new("/dev/shm"))?;
         Ok(tmpfs.map_or(ShmMount::Absent, |tmpfs| ShmMount::On(tmpfs.device)))
@@ -66,7 +67,7 @@ impl OpenTmpfs {
         }))
     }
 
-    /// Opens a mount again. It counts as gone if its route now leads to another.
+    /// Opens a mount again. The mount counts as gone if its location now has another mount.
     pub fn reopen(mount: &Mount) -> io::Result<Self> {
         let same =
             |open: &Self| (open.device, open.born, open.behind_link) == (mount.device, mount.born, mount.behind_link);
@@ -79,13 +80,13 @@ impl OpenTmpfs {
     }
 }
 
-/// Where a process's root is, or shmwarden's own.
+/// The path of a process's root. `None` is shmwarden's own root.
 pub fn root_path(process: Option<Pid>) -> String {
     process.map_or_else(|| "/".into(), |pid| format!("/proc/{pid}/root"))
 }
 
-/// A mere handle on what `path` is to a process with this root.
-pub fn reach(root: &Path, path: &Path) -> io::Result<OwnedFd> {
+/// An `O_PATH` descriptor of `path`, resolved inside `root`.
+pub fn open_beneath(root: &Path, path: &Path) -> io::Result<OwnedFd> {
     Ok(resolve(open_root(CWD, root)?, path)?.0)
 }
 
@@ -93,15 +94,15 @@ fn open_root(at: impl AsFd, path: impl rustix::path::Arg) -> io::Result<OwnedFd>
     Ok(rustix::fs::openat(at, path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// Walks `path` a step at a time, so that a link leads where it does for the root's own processes
-/// and never out of that root. Also says whether a link was followed, which `openat2` could not.
+/// Resolves `path` one component at a time, so that no link leads out of `root`. Also returns whether a
+/// link was followed, which `openat2` cannot report.
 fn resolve(root: OwnedFd, path: &Path) -> Result<(OwnedFd, bool), Errno> {
-    let steps_of = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec).collect::<Vec<_>>();
-    let mut steps = steps_of(path.as_os_str().as_bytes());
+    let components_of = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec).collect::<Vec<_>>();
+    let mut components = components_of(path.as_os_str().as_bytes());
     let (mut walked, mut links) = (Vec::new(), 0);
-    for _ in 0..MAX_STEPS {
-        let Some(step) = steps.pop() else { return Ok((walked.pop().unwrap_or(root), links > 0)) };
-        match &step[..] {
+    for _ in 0..MAX_COMPONENTS {
+        let Some(component) = components.pop() else { return Ok((walked.pop().unwrap_or(root), links > 0)) };
+        match &component[..] {
             b"" | b"." => {}
             b".." => drop(walked.pop()),
             name => {
@@ -114,10 +115,10 @@ fn resolve(root: OwnedFd, path: &Path) -> Result<(OwnedFd, bool), Errno> {
                             if target.as_bytes().starts_with(b"/") {
                                 walked.clear();
                             }
-                            steps.extend(steps_of(target.as_bytes()));
+                            components.extend(components_of(target.as_bytes()));
                             links += 1;
                         }
-                        Err(_) if steps.is_empty() => {
+                        Err(_) if components.is_empty() => {
                             walked.push(rustix::fs::openat(here, name, flags, Mode::empty())?)
                         }
                         Err(_) => return Err(Errno::NOTDIR),
@@ -145,17 +146,17 @@ mod tests {
         {
             symlink(target, root.path().join(link)).unwrap();
         }
-        let reach = |path| {
+        let open_beneath = |path| {
             let (folder, behind_link) = resolve(open_root(CWD, root.path()).unwrap(), Path::new(path))?;
             Ok((FileStatus::of_open(folder).unwrap().id(), behind_link))
         };
         let shm = FileStatus::of_entry(CWD, root.path().join("run/shm")).unwrap().id();
-        assert_eq!(reach("/run/shm"), Ok((shm, false)));
-        assert_eq!(reach("/absolute"), Ok((shm, true)));
-        assert_eq!(reach("/climbing"), Ok((shm, true)));
-        assert_eq!(reach("/outside"), Err(Errno::NOENT));
-        assert_eq!(reach("/loop"), Err(Errno::NOTDIR));
+        assert_eq!(open_beneath("/run/shm"), Ok((shm, false)));
+        assert_eq!(open_beneath("/absolute"), Ok((shm, true)));
+        assert_eq!(open_beneath("/climbing"), Ok((shm, true)));
+        assert_eq!(open_beneath("/outside"), Err(Errno::NOENT));
+        assert_eq!(open_beneath("/loop"), Err(Errno::NOTDIR));
         symlink("run/../".repeat(100) + "run/shm", root.path().join("winding")).unwrap();
-        assert_eq!(reach("/winding"), Err(Errno::NAMETOOLONG));
+        assert_eq!(open_beneath("/winding"), Err(Errno::NAMETOOLONG));
     }
 }

@@ -1,22 +1,21 @@
-//! Reads a node again and again, remembering enough to skip what cannot have changed.
+//! The probe's entry point. A scanner reads a node repeatedly, and skips what cannot have changed.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::inventory::{Extent, Holders, Inventories, ReadPlan};
-use super::mapping_counts::MappingCounter;
+use super::inventory::{Coverage, Holders, InventoryReader, ReadPlan};
+use super::mapping_counter::MappingCounter;
 use super::node_reader::NodeReader;
-use super::pacing::{Allowance, Pacing};
+use super::pacing::{CpuBudget, Pacing};
 use super::processes::ProcessTable;
 use super::{Depth, Options, ProbeChoice, ProbeError, guard, lock, sys};
-use crate::model::ScanCost;
-use crate::model::{Device, HashSet, Inventory, Segment, Snapshot};
+use crate::model::{Device, HashSet, Inventory, ScanCost, Segment, Snapshot};
 
-/// The scanners that [`share`](Self::share) makes know the same about processes. Each can work on
-/// a thread of its own, and holds the others up only while it reads the limits.
+/// Scanners made by [`share`](Self::share) have one table of processes. Each can run on its own thread, and
+/// blocks the others only while it reads the limits.
 pub struct Scanner {
     shared: Arc<Shared>,
-    inventories: Inventories,
+    inventory_reader: InventoryReader,
     mapping_counter: MappingCounter,
 }
 
@@ -38,7 +37,7 @@ impl Scanner {
     }
 
     fn of(shared: Arc<Shared>) -> Self {
-        Self { shared, inventories: Inventories::new(), mapping_counter: MappingCounter::new() }
+        Self { shared, inventory_reader: InventoryReader::new(), mapping_counter: MappingCounter::new() }
     }
 
     pub fn set_options(&mut self, options: Options) {
@@ -69,22 +68,22 @@ impl Scanner {
         Ok(snapshot.with_inventory(inventory))
     }
 
-    /// Reads everything now, whatever it costs. Every process in the result was read after the
-    /// mounts were listed, which a removal depends on.
+    /// Reads everything now, with no CPU budget. Every process in the result was read after the mounts were
+    /// listed. The safety of a removal depends on that order.
     pub fn scan(&mut self) -> Result<Snapshot, ProbeError> {
         let before = guard::cpu_spent();
-        let (snapshot, _) = self.take_inventory(Extent::Node, Depth::Thorough, Allowance::unlimited())?;
+        let (snapshot, _) = self.take_inventory(Coverage::Node, Depth::Thorough, CpuBudget::unlimited())?;
         lock(&self.shared.cost).inventory += guard::cpu_spent() - before;
         Ok(snapshot)
     }
 
-    /// The same for these mounts only, and in them only for the names that producers make. Unless
-    /// it is thorough, it trusts what the processes were last seen to hold.
+    /// Like [`scan`](Self::scan), but only for producers' names in these mounts. With `Depth::Routine`, it
+    /// reads the segments of new processes only.
     pub fn scan_for_orphans(&mut self, devices: &[Device], depth: Depth) -> Result<Snapshot, ProbeError> {
-        Ok(self.take_inventory(Extent::Producers(devices), depth, Allowance::unlimited())?.0)
+        Ok(self.take_inventory(Coverage::Producers(devices), depth, CpuBudget::unlimited())?.0)
     }
 
-    /// Brings the inventory up to date if its budget allows. `analyse` comes out of that budget too.
+    /// Updates the inventory if the CPU budget allows. `analyse` is charged to that budget too.
     pub fn next_inventory<T>(&mut self, analyse: impl FnOnce(Snapshot) -> T) -> Result<Option<T>, ProbeError> {
         let (began, before) = (sys::now(), guard::cpu_spent());
         let (options, demand) = {
@@ -92,33 +91,33 @@ impl Scanner {
             let demand = lock(&self.shared.holders).demand(&node.processes.tracked, node.node.max_map_count);
             (
                 node.options.clone(),
-                self.inventories.listings.add_demand(demand, &node.mounts, node.options.cpu_share, began),
+                self.inventory_reader.listings.add_demand(demand, &node.mounts, node.options.cpu_share, began),
             )
         };
-        let Some(allowance) = lock(&self.shared.pacing).allowance(&options, demand, began.uptime) else {
+        let Some(budget) = lock(&self.shared.pacing).budget_if_due(&options, demand, began.uptime) else {
             return Ok(None);
         };
-        let (snapshot, on_processes) = self.take_inventory(Extent::Node, Depth::Routine, allowance)?;
+        let (snapshot, on_processes) = self.take_inventory(Coverage::Node, Depth::Routine, budget)?;
         let (analysis, total) = (analyse(snapshot), guard::cpu_spent() - before);
         lock(&self.shared.pacing).charge(total, on_processes, began.uptime);
         lock(&self.shared.cost).inventory += total;
         Ok(Some(analysis))
     }
 
-    /// Counts the collector's CPU time, and takes a part of it out of the inventory's budget.
+    /// Records the collector's CPU time, and deducts `of_budget` from the inventory's budget.
     pub fn charge_collection(&self, cost: Duration, of_budget: Duration) {
-        lock(&self.shared.pacing).lend(of_budget);
+        lock(&self.shared.pacing).charge_collector(of_budget);
         lock(&self.shared.cost).collection += cost;
     }
 
-    /// Also returns the CPU time that went on reading what processes hold.
+    /// Also returns the CPU time spent on reading the processes' segments.
     fn take_inventory(
         &mut self,
-        extent: Extent,
+        coverage: Coverage,
         depth: Depth,
-        allowance: Allowance,
+        budget: CpuBudget,
     ) -> Result<(Snapshot, Duration), ProbeError> {
-        let mut draft = {
+        let mut round = {
             let mut node = self.node();
             if depth == Depth::Thorough {
                 node.read_all(depth)?;
@@ -126,29 +125,29 @@ impl Scanner {
             let (options, iterators) = (node.options.clone(), node.processes.iterators.clone());
             let (snapshot, table, last_mount_added) = (node.snapshot(), node.processes.table(), node.mounts.last_added);
             drop(node);
-            lock(&self.shared.holders).distrust_for_mounts_added(last_mount_added);
-            self.inventories.list(extent, depth, &snapshot, &table, options, iterators)
+            lock(&self.shared.holders).invalidate_for_new_mount(last_mount_added);
+            self.inventory_reader.list(coverage, depth, &snapshot, &table, options, iterators)
         };
-        let is_first_look = depth == Depth::Routine && matches!(extent, Extent::Producers(_));
+        let only_new = depth == Depth::Routine && matches!(coverage, Coverage::Producers(_));
         let (mut snapshot, mut table) = self.read_processes(depth)?;
         let before = guard::cpu_spent();
-        let plan = ReadPlan { allowance, only_new: is_first_look, max_map_count: snapshot.node.max_map_count };
-        let mut counts = self.inventories.read_holders(&mut draft, &self.shared.holders, &table, plan);
+        let plan = ReadPlan { budget, only_new, max_map_count: snapshot.node.max_map_count };
+        let mut counts = self.inventory_reader.read_holders(&mut round, &self.shared.holders, &table, plan);
         let on_processes = guard::cpu_spent() - before;
         if depth == Depth::Thorough {
-            // A holder may have started a custodian, or a child, and let go while the others were read.
+            // Meanwhile a holder may have started a custodian or a child, and then released its segment.
             (snapshot, table) = self.read_processes(depth)?;
-            let plan = ReadPlan { allowance: Allowance::unlimited(), only_new: true, max_map_count: None };
-            counts.extend(self.inventories.read_holders(&mut draft, &self.shared.holders, &table, plan));
+            let plan = ReadPlan { budget: CpuBudget::unlimited(), only_new: true, max_map_count: None };
+            counts.extend(self.inventory_reader.read_holders(&mut round, &self.shared.holders, &table, plan));
         }
-        self.inventories.read_connections(&draft, &self.shared.holders, &table, depth);
-        let inventory = self.inventories.finish(draft, &self.shared.holders, &table, &mut snapshot);
+        self.inventory_reader.read_connections(&round, &self.shared.holders, &table, depth);
+        let inventory = self.inventory_reader.finish(round, &self.shared.holders, &table, &mut snapshot);
 
         let owners: HashSet<_> = inventory.segments.iter().filter_map(Segment::uid).collect();
         let mut node = self.node();
-        counts.into_iter().for_each(|count| count.record(&mut node.processes));
+        counts.into_iter().for_each(|count| node.processes.record_mapping_count(count));
         node.workloads.users.learn(owners);
-        // The verdicts need the very processes that were read, but may have their newer counts.
+        // The verdicts need exactly the processes that were read, so only the counts of mappings are updated.
         for process in &mut snapshot.processes {
             let mappings = node.processes.get(process.id).and_then(|tracked| tracked.process.mappings);
             if mappings.is_some() && mappings != process.mappings {

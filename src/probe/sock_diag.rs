@@ -7,9 +7,9 @@ use nix::libc;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-/// Of `struct nlmsghdr`.
+/// The size of `struct nlmsghdr`.
 const HEADER_BYTES: usize = 16;
-/// Of `struct unix_diag_msg`, which attributes follow.
+/// The size of `struct unix_diag_msg`. Attributes follow it.
 const UNIX_MESSAGE_BYTES: usize = 16;
 const UDIAG_SHOW_PEER: u32 = 4;
 const UNIX_DIAG_PEER: u16 = 2;
@@ -32,7 +32,7 @@ impl SockDiag {
             ((HEADER_BYTES + body.len()) as u32, libc::NLM_F_REQUEST as u16, [0; 8]);
         let kind = SOCK_DIAG_BY_FAMILY.to_ne_bytes();
         let message = [&length.to_ne_bytes()[..], &kind, &flags.to_ne_bytes(), &sequence_and_port, &body].concat();
-        // The kernel has answered by the time that this returns.
+        // The kernel queues its answer before `send` returns.
         socket::send(self.0.as_raw_fd(), &message, MsgFlags::empty())?;
         let mut reply = [0; 512];
         let length = socket::recv(self.0.as_raw_fd(), &mut reply, MsgFlags::empty())?;

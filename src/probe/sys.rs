@@ -1,4 +1,4 @@
-//! The few system calls that everything else is built on.
+//! Wrappers for clocks, `open`, `statx` and folders, and parsers for the text of kernel files.
 
 use std::ffi::CStr;
 use std::io;
@@ -20,9 +20,9 @@ pub fn now() -> Moment {
     }
 }
 
-/// The CPU time of another process. While it stands still, the process has changed nothing.
+/// The CPU time of another process. While this value stays the same, the process has changed nothing.
 pub fn process_cpu(pid: Pid) -> Option<Duration> {
-    // The kernel's encoding, since clock_getcpuclockid spends a second system call on a check.
+    // The kernel's encoding of a CPU clock. clock_getcpuclockid would cost a second system call.
     clock(ClockId::from_raw(!(pid as i32) << 3 | 2))
 }
 
@@ -39,11 +39,11 @@ fn clock(id: ClockId) -> Option<Duration> {
     clock_gettime(id).ok().map(Duration::from)
 }
 
-/// Whether two threads have the same open file under this number. No, if the kernel will not say.
+/// Whether two threads have the same open file under this number. False if `kcmp` fails.
 pub fn is_same_open_file(threads: [Pid; 2], descriptor: u32) -> bool {
     const KCMP_FILE: nix::libc::c_long = 0;
     let [first, second, descriptor] = [threads[0], threads[1], descriptor].map(|number| number as nix::libc::c_long);
-    // SAFETY: it takes only numbers, and changes nothing.
+    // SAFETY: `kcmp` has only integer arguments, and changes nothing.
     unsafe { nix::libc::syscall(nix::libc::SYS_kcmp, first, second, KCMP_FILE, descriptor, descriptor) == 0 }
 }
 
@@ -60,7 +60,7 @@ pub fn open_file(at: impl AsFd, path: impl Arg) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat(at, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// Reads as much as fits of a kernel file that is made in one piece, which takes one read.
+/// Reads a kernel file with a single `read`, which is enough for a file that is generated in one piece.
 pub fn read_once(at: impl AsFd, path: impl Arg, buffer: &mut [u8]) -> io::Result<&[u8]> {
     let length = rustix::io::read(open_file(at, path)?, &mut *buffer)?;
     Ok(&buffer[..length])
@@ -112,7 +112,7 @@ pub fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 pub struct FileStatus(Statx);
 
 impl FileStatus {
-    /// Of a folder's entry itself, not of what it links to.
+    /// The status of a folder's entry. A symbolic link is not followed.
     pub fn of_entry(folder: impl AsFd, name: impl Arg) -> io::Result<Self> {
         Self::read(folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS)
     }
@@ -121,8 +121,8 @@ impl FileStatus {
         Self::read(file, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)
     }
 
-    /// Of what a link in /proc leads to, which may be on any file system. Asking for so little
-    /// gives a network file system no reason to call its server, and tmpfs fills in the rest anyway.
+    /// The status of the target of a link in /proc, which may be on any file system. The request is for the
+    /// type only, so a network file system does not call its server. tmpfs returns all fields anyway.
     pub fn behind_link(folder: impl AsFd, name: impl Arg) -> io::Result<Self> {
         Self::read(folder, name, AtFlags::empty(), StatxFlags::TYPE)
     }
@@ -144,7 +144,7 @@ impl FileStatus {
         FileType::from_raw_mode(self.0.stx_mode.into())
     }
 
-    /// Something is mounted here. The kernel says so from Linux 5.8.
+    /// Whether something is mounted here. Always false before Linux 5.8.
     pub fn is_mount_point(&self) -> bool {
         self.0.stx_attributes.contains(rustix::fs::StatxAttributes::MOUNT_ROOT)
     }
@@ -157,7 +157,7 @@ impl FileStatus {
         let changed = wall_time(self.0.stx_ctime);
         let born = self.birth().unwrap_or(changed);
         let written = born.max(changed).max(wall_time(self.0.stx_mtime));
-        // Listing a folder counts as an access, and shmwarden lists them all.
+        // Ignore a folder's access time, which shmwarden's own listing updates.
         let is_folder = self.file_type() == FileType::Directory;
         FileFacts {
             size_bytes: self.0.stx_size,
@@ -175,7 +175,7 @@ fn wall_time(time: StatxTimestamp) -> WallTime {
     WallTime::new(time.tv_sec, time.tv_nsec)
 }
 
-/// A path that leads to the very file that `handle` is, whatever has become of its name.
+/// A path that opens the same file as `handle`, even after a rename or an unlink.
 pub fn path_of(handle: impl AsFd) -> String {
     format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd())
 }

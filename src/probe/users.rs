@@ -1,4 +1,4 @@
-//! User names. A lookup can wait on a directory server, so none is waited for long.
+//! Looks up user names on a separate thread, because a lookup can hang on a directory server.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -8,8 +8,9 @@ use nix::unistd::User;
 
 use crate::model::{HashMap, HashSet, Uid};
 
-const PATIENCE: Duration = Duration::from_millis(500);
-/// The server may have been down, or the user added since.
+/// Half of a tick, so that a slow lookup does not make the limits late.
+const LOOKUP_TIMEOUT: Duration = Duration::from_millis(500);
+/// A failed lookup is then retried: the server may have been down, or the user added since.
 const FAILURES_KEPT_FOR: Duration = Duration::from_secs(600);
 /// A user with a range of subordinate ids can own files under all of them.
 const MAX_USERS: usize = 4096;
@@ -19,40 +20,40 @@ pub struct Users {
     asked: HashSet<Uid>,
     forget_failures_at: Instant,
     unanswered: usize,
-    questions: Sender<Uid>,
+    requests: Sender<Uid>,
     answers: Receiver<(Uid, Option<String>)>,
 }
 
 impl Default for Users {
     fn default() -> Self {
         Self::with_lookup(|uid| {
-            User::from_uid(uid.into()).ok().flatten().map(|user| user.name).or_else(|| in_hosts_passwd(uid))
+            User::from_uid(uid.into()).ok().flatten().map(|user| user.name).or_else(|| from_host_passwd(uid))
         })
     }
 }
 
 impl Users {
     fn with_lookup(lookup: fn(Uid) -> Option<String>) -> Self {
-        let (questions, asked) = mpsc::channel();
+        let (requests, asked) = mpsc::channel();
         let (answer, answers) = mpsc::channel();
-        // Without the thread, users go by their numbers.
+        // If the thread cannot start, users are shown by uid.
         let _ = std::thread::Builder::new()
             .name("users".into())
             .spawn(move || asked.into_iter().try_for_each(|uid| answer.send((uid, lookup(uid)))));
         let forget_failures_at = Instant::now() + FAILURES_KEPT_FOR;
-        Self { names: Arc::default(), asked: HashSet::default(), forget_failures_at, unanswered: 0, questions, answers }
+        Self { names: Arc::default(), asked: HashSet::default(), forget_failures_at, unanswered: 0, requests, answers }
     }
 
-    /// Adds these users to `names`, now if the answers come quickly and otherwise on a later call.
+    /// Adds these users to `names`. An answer that misses the timeout is added by a later call.
     pub fn learn(&mut self, uids: impl IntoIterator<Item = Uid>) {
         let now = Instant::now();
-        let deadline = if self.unanswered == 0 { now + PATIENCE } else { now };
+        let deadline = if self.unanswered == 0 { now + LOOKUP_TIMEOUT } else { now };
         if self.unanswered == 0 && now > self.forget_failures_at {
             self.asked.retain(|uid| self.names.contains_key(uid));
             self.forget_failures_at = now + FAILURES_KEPT_FOR;
         }
         for uid in uids {
-            if self.asked.len() < MAX_USERS && self.asked.insert(uid) && self.questions.send(uid).is_ok() {
+            if self.asked.len() < MAX_USERS && self.asked.insert(uid) && self.requests.send(uid).is_ok() {
                 self.unanswered += 1;
             }
         }
@@ -72,7 +73,7 @@ impl Users {
 }
 
 /// An agent in a container has no user database, but may be able to read the host's.
-fn in_hosts_passwd(uid: Uid) -> Option<String> {
+fn from_host_passwd(uid: Uid) -> Option<String> {
     let passwd = std::fs::read_to_string("/proc/1/root/etc/passwd").ok()?;
     let uid = uid.to_string();
     passwd.lines().find(|line| line.split(':').nth(2) == Some(&uid))?.split(':').next().map(Into::into)
@@ -83,7 +84,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lookup_that_never_returns_costs_only_names() {
+    fn a_hung_lookup_loses_only_names() {
         let mut users = Users::with_lookup(|uid| {
             if uid == 2 {
                 loop {

@@ -1,50 +1,20 @@
-//! How much of the node is in sight from where shmwarden runs.
+//! Finds which of the node's processes are visible to shmwarden.
 
 use std::path::Path;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use procfs::process::{MountInfo, MountOptFields};
 use rustix::fs::CWD;
 use rustix::thread::CapabilitySet;
 
-use super::proc::{self, Stat};
+use super::namespaces::{is_in_user_namespace, is_whole_node, proc_is_own};
+use super::proc::Stat;
 use super::route::OpenTmpfs;
 use super::{mount_table, sys};
 use crate::model::{Device, ProcessId, Route, View};
 
-/// The kernel gives its initial namespaces fixed numbers.
-const INITIAL_PID_NAMESPACE: u32 = 0xefff_fffc;
-const INITIAL_USER_NAMESPACE: u32 = 0xefff_fffd;
 /// Start times are rounded down to this, and birth times lag the clock by up to as much.
 const TICK: Duration = Duration::from_millis(10);
-
-/// Whether /proc shows this process's own PID namespace.
-pub fn proc_is_own() -> bool {
-    static IS_OWN: LazyLock<bool> = LazyLock::new(|| {
-        let status = std::fs::read("/proc/self/status").unwrap_or_default();
-        sys::line_after(&status, "NStgid:").is_some_and(|pids| sys::words(pids).count() == 1)
-    });
-    *IS_OWN
-}
-
-pub fn own_pid_namespace() -> Option<u32> {
-    proc::namespace(CWD, c"/proc/self/ns/pid")
-}
-
-/// `None` before Linux 5.6, which has only one.
-pub fn own_time_namespace() -> Option<u32> {
-    proc::namespace(CWD, c"/proc/self/ns/time")
-}
-
-/// Inside one, capabilities and ids give no rights over the node.
-pub fn is_in_user_namespace() -> bool {
-    proc::namespace(CWD, c"/proc/self/ns/user").is_some_and(|namespace| namespace != INITIAL_USER_NAMESPACE)
-}
-
-pub fn is_whole_node() -> bool {
-    proc_is_own() && own_pid_namespace() == Some(INITIAL_PID_NAMESPACE)
-}
 
 pub fn read() -> View {
     let table = mount_table::read(None, &["proc", "tmpfs"]);
@@ -54,7 +24,7 @@ pub fn read() -> View {
     View {
         whole_node: is_whole_node(),
         private_shm: shm.filter(|_| own_proc).and_then(|at| private_shm(&table[at], shm > proc)),
-        // Without the table, nothing shows that /proc hides nothing.
+        // Without the mount table, assume that /proc hides processes.
         processes_hidden: proc.is_none_or(|at| hides_processes(&table[at])),
         unread_processes: Vec::new(),
         uid: rustix::process::geteuid().as_raw(),
@@ -71,8 +41,9 @@ fn private_shm(entry: &MountInfo, mounted_after_proc: bool) -> Option<Device> {
         .then_some(shm.device)
 }
 
-/// Within a tick the times cannot tell, and the table's order does: this namespace's /proc was
-/// mounted after its first process started, and inherited mounts come before it.
+/// Whether the mount is younger than the namespace's init. Within one tick the times are ambiguous, so the
+/// order of the mount table decides: this namespace's /proc was mounted after init started, and inherited
+/// mounts come before /proc.
 fn is_younger(born: Duration, init_started: Duration, mounted_after_proc: bool) -> bool {
     born >= init_started + TICK || (mounted_after_proc && born + TICK >= init_started)
 }

@@ -36,7 +36,7 @@ def metrics():
 
 
 def attached_hooks():
-    """By the kernel's own account of this guest's descriptors."""
+    """Counts the tracing links in the fdinfo of this guest's processes."""
     return int(sh("grep -ls 'link_type:.tracing' /proc/[0-9]*/fdinfo/* | wc -l"))
 
 

@@ -1,4 +1,4 @@
-//! The BPF probe against the /proc one, and what happens where it cannot be used.
+//! Compares the BPF probe with the /proc probe, and checks the fallback where BPF cannot be used.
 
 #[path = "../support/guest.rs"]
 mod guest;
@@ -18,7 +18,7 @@ fn in_repository(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// The binary as the last arguments of `wrapper`.
+/// Runs the binary as the last arguments of `wrapper`.
 fn under(wrapper: &str, args: &[&str]) -> Command {
     let mut command = Command::new("sh");
     command.args(["-ec", &format!("{wrapper} \"$@\""), "wrapper", BINARY]).args(args).current_dir(scratch(""));
@@ -46,7 +46,7 @@ fn the_checked_in_objects_match_their_source() {
 }
 
 #[test]
-fn both_probes_report_the_same_of_a_varied_node() {
+fn both_probes_agree_on_a_varied_node() {
     sandbox::run_as_root(|| {
         let said = stdout_of(Command::new(PYTHON).args([&in_repository("tests/bpf/varied_node.py"), BINARY]));
         assert!(said.starts_with("both probes agree"), "{said}");
@@ -69,7 +69,7 @@ fn bpf_sees_holders_that_proc_refuses_to_show() {
 }
 
 #[test]
-fn a_process_that_maps_and_unmaps_without_a_pause_loses_no_segment() {
+fn a_process_that_keeps_mapping_and_unmapping_loses_no_segment() {
     sandbox::run_as_root(|| {
         let mut job = Job::python(
             "import random
@@ -91,7 +91,7 @@ while True:
 }
 
 #[test]
-fn the_bound_on_what_a_process_holds_counts_segments_and_says_what_it_left_out() {
+fn the_bound_for_one_process_counts_segments_and_reports_the_excess() {
     sandbox::run_as_root(|| {
         std::fs::write(scratch("few.toml"), "[scan]\nmax_files_per_user = 10\n").unwrap();
         let ls = |probe| json(&["ls", "--probe", probe, "--config", "few.toml"]);
@@ -114,7 +114,7 @@ pause()",
 }
 
 #[test]
-fn a_creator_is_known_by_its_library_also_when_that_lies_on_a_tmpfs() {
+fn a_creator_is_recognised_by_a_library_on_a_tmpfs() {
     sandbox::run_as_root(|| {
         for folder in ["/run", "/dev/shm"] {
             let job = Job::python(&format!(
@@ -132,22 +132,27 @@ os.close(create(f'torch_{{os.getpid()}}_1_0')); pause()"
 }
 
 #[test]
-fn where_bpf_cannot_work_auto_says_why_and_asking_for_it_fails() {
+fn where_bpf_is_unavailable_auto_gives_the_reason_and_probe_bpf_fails() {
     sandbox::run_as_root(|| {
         let _job = Job::python("create('held'); pause()");
         let probe_of = |wrapper| json_of(&mut under(wrapper, &["status"]))["probe"].clone();
         assert_eq!(probe_of("")["kind"], "bpf");
         std::fs::write(scratch("junk"), "not BTF").unwrap();
-        for (wrapper, why) in [
-            ("setpriv --bounding-set=-bpf,-sys_admin", "CAP_BPF"),
-            ("unshare --user --map-root-user", "user namespace"),
-            ("unshare --pid --fork", "another PID namespace"),
-            ("unshare --time --boottime 1000 --fork", "time namespace"),
-            ("unshare -m sh -ec 'mount -t tmpfs none /sys/kernel/btf; exec \"$@\"' -", "/sys/kernel/btf/vmlinux"),
-            ("unshare -m sh -ec 'mount --bind junk /sys/kernel/btf/vmlinux; exec \"$@\"' -", "unknown form"),
+        for (wrapper, code, why) in [
+            ("setpriv --bounding-set=-bpf,-sys_admin", "no_privilege", "CAP_BPF"),
+            ("unshare --user --map-root-user", "no_privilege", "user namespace"),
+            ("unshare --pid --fork", "foreign_proc", "another PID namespace"),
+            ("unshare --time --boottime 1000 --fork", "proc_mismatch", "time namespace"),
+            ("unshare -m sh -ec 'mount -t tmpfs none /sys/kernel/btf; exec \"$@\"' -", "no_btf", "btf/vmlinux"),
+            (
+                "unshare -m sh -ec 'mount --bind junk /sys/kernel/btf/vmlinux; exec \"$@\"' -",
+                "no_btf",
+                "unknown format",
+            ),
         ] {
             let probe = probe_of(wrapper);
-            assert!(probe["kind"] == "procfs" && probe["reason"].as_str().unwrap().contains(why), "{wrapper}: {probe}");
+            assert_eq!([&probe["kind"], &probe["reason_code"]], ["procfs", code], "{wrapper}");
+            assert!(probe["reason"].as_str().unwrap().contains(why), "{wrapper}: {probe}");
             entry(&json_of(&mut under(wrapper, &["ls"])), "segments", "name", "held");
             let refusal = under(wrapper, &["ls", "--probe", "bpf"]).output().unwrap();
             assert_eq!(refusal.status.code(), Some(1), "{wrapper}");

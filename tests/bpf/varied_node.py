@@ -1,4 +1,4 @@
-"""Builds a node with every way to hold a segment, and fails unless both probes report the same of it.
+"""Builds a node with every way to hold a segment, and fails unless both probes agree on it.
 
 The argument is the shmwarden binary. It runs in a sandbox and in the guests, whose kernels differ.
 """
@@ -83,7 +83,7 @@ def nameless():
 
 
 def thousands():
-    """More than one read of an iterator returns, in a tree that has grown and shrunk."""
+    """More records than one read of an iterator returns, in a tree of mappings that has grown and shrunk."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (2000, 3000))
     resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
     fds = [unlinked(f"batch_{number}", pages=0, size=PAGE) for number in range(40)]
@@ -119,7 +119,7 @@ def container():
 
 
 def library():
-    """An unheld file waits for as long as the process that it is named for maps PyTorch's library."""
+    """A file without a holder is kept while the process in its name maps PyTorch's library."""
     path = os.path.join(tempfile.mkdtemp(dir=os.environ.get("SHMWARDEN_TEST_SCRATCH")), "libc10.so")
     shutil.copy("/bin/true", path)
     map_only(os.open(path, os.O_RDONLY), mmap.MAP_PRIVATE)
@@ -127,8 +127,8 @@ def library():
 
 
 def no_main_thread():
-    map_only(unlinked("beheaded, mapped"))
-    unlinked("beheaded, open")
+    map_only(unlinked("no main thread, mapped"))
+    unlinked("no main thread, open")
 
     def report_once_alone():
         while ") Z" not in Path("/proc/self/stat").read_text():
@@ -163,7 +163,7 @@ def build():
 
 
 def view(probe):
-    """What the commands say of the processes built here, less what the clock changes."""
+    """The commands' output for the processes built here, without the fields that change with time."""
 
     def listed(command, key):
         result = json.loads(subprocess.check_output([sys.argv[1], command, "--json", "--probe", probe]))
@@ -196,7 +196,7 @@ assert not differences and len(from_proc) == len(from_bpf), "\n".join(map(str, d
 named = {entry.get("name"): entry for entry in from_bpf}
 assert {entry.get("kind") for entry in from_bpf} >= {"named", "unlinked", "memfd", "sysv", "anonymous"}
 assert (named["sparse"]["size_bytes"], named["sparse"]["allocated_bytes"]) == (1 << 40, PAGE)
-for name in ("outer/inner/deep", "a\nb", "second name", "by path", "inside", "beheaded, mapped", "beheaded, open"):
+for name in ("outer/inner/deep", "a\nb", "second name", "by path", "inside", "no main thread, mapped", "no main thread, open"):
     assert len(named[name]["holders"]) == 1, named[name]
 assert [len(named[name]["holders"]) for name in ("batch_7", "own_1000")] == [2, 1]
 assert sum(entry.get("shm_mappings", 0) >= 2500 and entry["open_fds"] > 1540 for entry in from_bpf) == 2

@@ -1,8 +1,11 @@
-//! A hook's report, `struct hit` in `bpf/hooks.c`, and which limit it shows.
+//! Parses a hook's report, and finds which limit was hit.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::records::{Fields, process_id, until_zero};
+use zerocopy::FromBytes;
+
+use super::records::{process_id, take, until_zero};
 use crate::model::{Cause, Device, Pid, ProcessId, Uid, Usage};
 use crate::text;
 
@@ -14,55 +17,59 @@ const TMPFS_INODES: u32 = 4;
 const CGROUP_OOM: u32 = 5;
 const NODE_OOM: u32 = 6;
 
-#[derive(Clone, Debug, Default)]
+/// `struct hit` in `bpf/hooks.c`, up to the cgroup's path.
+#[derive(Default, FromBytes)]
+#[repr(C, packed(4))]
 pub struct Hit {
-    pub uptime: Duration,
-    pub process: ProcessId,
-    pub command: String,
-    pub uid: Uid,
-    pub pid_namespace: u32,
-    pub own_pid: Pid,
-    /// From the hierarchy's true root, whatever cgroup namespace shmwarden is in.
-    pub cgroup: String,
-    pub device: Option<Device>,
-    /// The full tmpfs is mounted on a folder called `shm`.
-    pub mounted_as_shm: bool,
-    kind: u32,
+    time_ns: u64,
+    start_ns: u64,
     amount: u64,
     wanted_bytes: u64,
     virtual_pages: u64,
     address_space_limit: u64,
+    kind: u32,
+    pid: Pid,
+    pub uid: Uid,
+    device: u32,
+    command: [u8; 16],
+    pub pid_namespace: u32,
+    pub own_pid: Pid,
+    mounted_as_shm: u16,
+    cgroup_length: u16,
 }
 
 impl Hit {
-    pub(super) fn read(report: &[u8]) -> Option<Self> {
-        let mut fields = Fields(report);
-        let (time_ns, start_ns, amount, wanted_bytes) = (fields.u64()?, fields.u64()?, fields.u64()?, fields.u64()?);
-        let (virtual_pages, address_space_limit) = (fields.u64()?, fields.u64()?);
-        let (kind, pid, uid, device) = (fields.u32()?, fields.u32()?, fields.u32()?, fields.u32()?);
-        let (command, pid_namespace, own_pid) = (fields.bytes(16)?, fields.u32()?, fields.u32()?);
-        let (mounted_as_shm, cgroup_length) = (fields.u16()? != 0, fields.u16()?);
-        let names = fields.bytes(cgroup_length as usize)?.rsplit(|&byte| byte == 0).skip(1);
-        Some(Self {
-            uptime: Duration::from_nanos(time_ns),
-            process: process_id(pid, start_ns),
-            command: text::from_bytes(until_zero(command)).into_owned(),
-            uid,
-            pid_namespace,
-            own_pid,
-            cgroup: format!("/{}", names.map(text::from_bytes).collect::<Vec<_>>().join("/")),
-            device: (device != 0).then_some(Device(device)),
-            mounted_as_shm,
-            kind,
-            amount,
-            wanted_bytes,
-            virtual_pages,
-            address_space_limit,
-        })
+    /// Also returns the cgroup's path from the hierarchy's real root, even if shmwarden is in a cgroup namespace.
+    pub(super) fn read(mut report: &[u8]) -> Option<(Self, String)> {
+        let hit: Self = take(&mut report)?;
+        let names = report.get(..hit.cgroup_length.into())?.rsplit(|&byte| byte == 0).skip(1);
+        Some((hit, format!("/{}", names.map(text::from_bytes).collect::<Vec<_>>().join("/"))))
     }
 
-    /// `None` for a mapping that was refused for a reason that is no limit of ours, as when a
-    /// program tries how much address space there is. Also for a limit that only a sandbox sets.
+    pub fn uptime(&self) -> Duration {
+        Duration::from_nanos(self.time_ns)
+    }
+
+    pub fn process(&self) -> ProcessId {
+        process_id(self.pid, self.start_ns)
+    }
+
+    pub fn command(&self) -> Arc<str> {
+        text::from_bytes(until_zero(&self.command)).into()
+    }
+
+    /// The tmpfs that was full.
+    pub fn device(&self) -> Option<Device> {
+        (self.device != 0).then_some(Device(self.device))
+    }
+
+    /// Whether the full tmpfs is mounted on a folder named `shm`.
+    pub fn is_mounted_as_shm(&self) -> bool {
+        self.mounted_as_shm != 0
+    }
+
+    /// The limit that was hit. `None` for a mapping that failed at no limit, as when a program probes the
+    /// size of the address space. Also `None` for a limit so low that only a sandbox would set it.
     pub fn limit(&self, max_map_count: Option<u64>) -> Option<(Cause, Option<Usage>)> {
         let page = rustix::param::page_size() as u64;
         let full = |limit| Some(Usage { used: limit, limit });
@@ -79,7 +86,7 @@ impl Hit {
                     _ => return None,
                 }
             }
-            // A request larger than the whole mount says nothing of how full that is.
+            // A request larger than the whole mount does not show how full the mount is.
             TMPFS_FULL => (Cause::ShmFull, full(self.amount * page).filter(|mount| self.wanted_bytes <= mount.limit)),
             TMPFS_INODES => (Cause::ShmInodes, Some(full(self.amount).filter(|inodes| !inodes.allows_no_files())?)),
             CGROUP_OOM => (Cause::MemoryLimit, None),

@@ -1,7 +1,7 @@
 //! Attaches the programs of `bpf/hooks.c` to the kernel's functions, and collects their reports.
 //!
-//! Unlike an iterator, a hook runs for every process of the machine. So only the agent attaches
-//! them, and only in the initial PID namespace, where it can account for every one.
+//! Unlike an iterator, a hook runs for every process of the machine. So only the agent attaches hooks, and
+//! only in the initial PID namespace, where every process is visible.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -14,7 +14,7 @@ use super::sys::{self, Attachment};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/hooks.o");
 
-/// Each program, and the functions that it fits, best first. A compiler may have inlined one away.
+/// Each program with the kernel functions that it can attach to, best first. A function may have been inlined.
 const HOOKS: [(&str, Attachment, &[&str]); 9] = [
     ("descriptor", Attachment::Exit, &["alloc_fd", "get_unused_fd_flags"]),
     ("open_file", Attachment::Exit, &["alloc_empty_file"]),
@@ -27,7 +27,7 @@ const HOOKS: [(&str, Attachment, &[&str]); 9] = [
     ("oom_kill", Attachment::Entry, &["oom_kill_process"]),
 ];
 
-/// Dropping it detaches them.
+/// Dropping this detaches the hooks.
 #[derive(Default)]
 pub struct Hooks {
     links: [Option<OwnedFd>; HOOKS.len()],
@@ -41,12 +41,12 @@ struct Reports {
 }
 
 impl Hooks {
-    /// A hook that the kernel refuses costs only its own kind of hit.
+    /// If the kernel refuses a hook, the others still attach.
     pub fn attach() -> Self {
-        let attached = if crate::probe::view::is_whole_node() {
+        let attached = if crate::probe::namespaces::is_whole_node() {
             Self::load().map_err(|why| why.to_string())
         } else {
-            Err("they take the host's PID namespace".into())
+            Err("hooks need the host's PID namespace".into())
         };
         attached
             .inspect_err(|why| tracing::info!("no hooks, so limit hits are only sampled: {why}"))
@@ -75,12 +75,12 @@ impl Hooks {
         HOOKS.iter().zip(&self.links).map(|(&(name, ..), link)| (name, link.is_some())).collect()
     }
 
-    /// The reports since the last call, oldest first.
-    pub fn take(&mut self) -> Vec<Hit> {
+    /// The hits since the last call, oldest first, each with its cgroup.
+    pub fn take(&mut self) -> Vec<(Hit, String)> {
         std::iter::from_fn(|| self.reports.as_mut()?.ring.next().map(|report| Hit::read(&report))).flatten().collect()
     }
 
-    /// How many hits have come faster than the bound lets them be reported.
+    /// How many hits were dropped because they exceeded the rate limit or the buffer.
     pub fn dropped(&self) -> u64 {
         self.reports.iter().flat_map(|reports| reports.quotas.iter().flatten()).map(|[_, _, dropped]| dropped).sum()
     }

@@ -1,4 +1,4 @@
-//! Runs the iterators and makes plain data of their output.
+//! Runs the BPF iterators and parses their output.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -9,7 +9,7 @@ use aya::maps::{Array, Map, MapData};
 
 use super::Unavailable;
 use super::object::Object;
-use super::records::{Fields, GlanceEnd, Hold, Record, Task, process_id};
+use super::records::{Hold, Record, Task, WalkEnd, process_id};
 use super::sys::{self, Attachment};
 use crate::model::{FileFacts, HashMap, Pid, ProcessId, SegmentId};
 use crate::probe::lock_pacing::LockPacer;
@@ -17,8 +17,8 @@ use crate::probe::lock_pacing::LockPacer;
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/iterators.o");
 
 /// The kernel fills at most eight pages for each read.
-const PAGES_A_READ: usize = 8;
-/// A read of mappings has the process's lock until it has this much: some 40 segments.
+const PAGES_PER_READ: usize = 8;
+/// A read of mappings holds the process's mmap lock until it has this much output: about 40 segments.
 const BYTES_UNDER_LOCK: usize = 4096;
 
 pub struct Iterators {
@@ -26,16 +26,16 @@ pub struct Iterators {
     descriptors: OwnedFd,
     mappings: OwnedFd,
     unix_sockets: OwnedFd,
-    glance: OwnedFd,
-    /// The lock also guards the program's own state. A glance never blocks, so neither does this.
-    glance_from: Mutex<Array<MapData, [u64; 2]>>,
+    lockless_walk: OwnedFd,
+    /// Where the lockless walk starts. The mutex also guards the program's static state. A walk never blocks.
+    walk_start: Mutex<Array<MapData, [u64; 2]>>,
 }
 
 /// A segment as one descriptor or mapping shows it.
 pub struct Described<'a> {
     pub id: SegmentId,
     pub facts: FileFacts,
-    /// Its path from the root of its file system, without the first slash.
+    /// The path from the root of the file system, without the first slash.
     pub path: &'a [u8],
 }
 
@@ -50,8 +50,8 @@ impl Iterators {
             descriptors: load("descriptors", "bpf_iter_task_file")?,
             mappings: load("mappings", "bpf_iter_task_vma")?,
             unix_sockets: load("unix_sockets", "bpf_iter_task_file")?,
-            glance: load("glance", "bpf_iter_task")?,
-            glance_from: Mutex::new(
+            lockless_walk: load("lockless_walk", "bpf_iter_task")?,
+            walk_start: Mutex::new(
                 Map::Array(object.take_map("resume")).try_into().map_err(|error| Unavailable::refused(&error))?,
             ),
         })
@@ -63,7 +63,7 @@ impl Iterators {
         let whole = each_record(sys::iterate(self.processes.as_fd(), None)?, |record| {
             match record {
                 Record::Process(task) => tasks.push(task),
-                Record::Thread { pid, cpu_ns } => *threads_cpu.entry(pid).or_default() += cpu_ns,
+                Record::Thread(thread) => *threads_cpu.entry(thread.pid).or_default() += thread.cpu_ns,
                 _ => return false,
             }
             true
@@ -72,9 +72,9 @@ impl Iterators {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         tasks.iter_mut().for_each(|task| task.cpu_ns += threads_cpu.remove(&task.pid).unwrap_or(0));
-        // When a thread starts a program it swaps ids with the main one, which can then be missed.
-        tasks.extend(threads_cpu.into_keys().map(Task::unseen));
-        // One that ended as it was read has lost its pid.
+        // A thread that calls `exec` swaps ids with the main thread, so the iterator can miss the process.
+        tasks.extend(threads_cpu.into_keys().map(Task::with_pid_only));
+        // A process that exited during the read has pid 0.
         tasks.retain(|task| task.pid != 0);
         tasks.sort_by_key(|task| task.pid);
         tasks.dedup_by_key(|task| task.pid);
@@ -91,54 +91,56 @@ impl Iterators {
         Ok(found)
     }
 
-    /// The inode of each of a thread's Unix sockets, with that of its other end or 0.
+    /// Maps the inode of each of a thread's Unix sockets to its peer's inode, or to 0.
     pub fn unix_peers(&self, thread: Pid) -> io::Result<HashMap<u64, u64>> {
         let mut peers = HashMap::default();
         each_record(sys::iterate(self.unix_sockets.as_fd(), Some(thread))?, |record| match record {
-            Record::UnixSocket { inode, peer } => peers.insert(inode, peer).is_none(),
+            Record::UnixSocket(socket) => peers.insert(socket.inode, socket.peer_inode).is_none(),
             _ => false,
         })?;
         Ok(peers)
     }
 
-    /// Visits a segment for each descriptor and each mapping, with whether it has no name left, and
-    /// counts the mappings. Takes no lock of the process's. `None` voids the visits: its mappings
-    /// changed meanwhile, it has gone or lost its main thread, or Linux is older than 6.4.
-    pub fn glance(
+    /// Visits the segment of each descriptor and mapping, with whether it is unlinked, without taking the
+    /// process's mmap lock. Returns the number of mappings.
+    ///
+    /// On `None` the caller must discard the visits: the mappings changed meanwhile, the process or its
+    /// main thread has exited, or Linux is older than 6.4.
+    pub fn lockless_walk(
         &self,
         id: ProcessId,
         mut held: impl FnMut(Hold, SegmentId, bool),
         mut other_file: impl FnMut(&[u8]),
     ) -> io::Result<Option<u64>> {
-        let mut from = self.glance_from.lock().map_err(|_| ErrorKind::Other)?;
+        let mut from = self.walk_start.lock().map_err(|_| ErrorKind::Other)?;
         let (mut mappings, mut first_state, mut next) = (0, None, [0; 2]);
         loop {
             from.set(0, next, 0).map_err(io::Error::other)?;
             let mut end = None;
-            each_record(sys::iterate(self.glance.as_fd(), Some(id.pid))?, |record| {
+            each_record(sys::iterate(self.lockless_walk.as_fd(), Some(id.pid))?, |record| {
                 match record {
                     Record::Held { how, id, unlinked } => held(how, id, unlinked),
                     Record::OtherFile { name, .. } => other_file(name),
-                    Record::GlanceEnd(ended) => end = Some(ended),
+                    Record::WalkEnd(ended) => end = Some(ended),
                     _ => {}
                 }
                 true
             })?;
-            let undisturbed = |end: &GlanceEnd| {
+            let is_unchanged = |end: &WalkEnd| {
                 process_id(id.pid, end.state.start_ns) == id && *first_state.get_or_insert(end.state) == end.state
             };
-            let Some(end) = end.filter(undisturbed) else { return Ok(None) };
+            let Some(end) = end.filter(is_unchanged) else { return Ok(None) };
             mappings += u64::from(end.mappings_seen);
             match end.outcome {
-                GlanceEnd::MORE if end.next > next => next = end.next,
-                GlanceEnd::DONE if mappings == u64::from(end.state.mappings) => return Ok(Some(mappings)),
+                WalkEnd::MORE if { end.next } > next => next = end.next,
+                WalkEnd::DONE if mappings == u64::from(end.state.mappings) => return Ok(Some(mappings)),
                 _ => return Ok(None),
             }
         }
     }
 
-    /// Visits a segment for each of the main thread's descriptors, or for each of its mappings.
-    /// The latter takes the process's lock, a little at a time.
+    /// Visits the segment of each of the main thread's descriptors, or of each mapping, with its name and
+    /// size. Reading mappings takes the process's mmap lock, in short bursts.
     pub fn describe(
         &self,
         pid: Pid,
@@ -147,7 +149,7 @@ impl Iterators {
         mut other_file: impl FnMut(&[u8]),
     ) -> io::Result<()> {
         let program = if how == Hold::Descriptor { &self.descriptors } else { &self.mappings };
-        // A segment is whole only once the record after its folders has come.
+        // A segment's path is complete only when the record after its folders arrives.
         let (mut pending, mut path) = (None, Vec::new());
         let mut last_position = None;
         let pacer = (how == Hold::Mapping).then(|| LockPacer::new(pid));
@@ -182,16 +184,17 @@ fn each_record(output: File, visit: impl FnMut(Record) -> bool) -> io::Result<bo
     each_record_paced(output, None, visit)
 }
 
-/// `visit` says whether the record was new to it. An iterator over one task starts again partway if
-/// it is read past its end, or if its end mark did not fit, so a run with nothing new ends it too.
-/// Returns whether the end mark was seen.
+/// Visits each record, and returns whether the end record was read.
+///
+/// `visit` returns whether the record was new. An iterator over one task restarts partway if it is read
+/// past its end, or if its end record did not fit. So a run without a new record also ends the loop.
 fn each_record_paced(
     mut output: File,
     mut pacer: Option<LockPacer>,
     mut visit: impl FnMut(Record) -> bool,
 ) -> io::Result<bool> {
     thread_local! {
-        static BUFFER: std::cell::RefCell<Vec<u8>> = vec![0; PAGES_A_READ * rustix::param::page_size()].into();
+        static BUFFER: std::cell::RefCell<Vec<u8>> = vec![0; PAGES_PER_READ * rustix::param::page_size()].into();
     }
     BUFFER.with_borrow_mut(|buffer| {
         let (mut filled, mut anything_new) = (0, false);
@@ -204,16 +207,16 @@ fn each_record_paced(
                     Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
                     length => length?,
                 };
-            let mut fields = Fields(&buffer[..filled + length]);
-            let mut rest = fields.0.len();
-            while let Some(record) = Record::read(&mut fields) {
-                rest = fields.0.len();
+            let mut unparsed = &buffer[..filled + length];
+            let mut rest = unparsed.len();
+            while let Some(record) = Record::read(&mut unparsed) {
+                rest = unparsed.len();
                 match record {
                     Record::End => return Ok(true),
                     record => anything_new |= visit(record),
                 }
             }
-            // A full read may end within a record, and the next then gives the rest of that run.
+            // A full read may end inside a record. The next read returns the rest.
             buffer.copy_within(filled + length - rest..filled + length, 0);
             filled = rest;
             if (length < wanted || length == 0) && !std::mem::take(&mut anything_new) {

@@ -1,13 +1,14 @@
-//! The running kernel's BTF, cut down to the types that a program names.
+//! Cuts the running kernel's BTF down to the types that the programs use.
 //!
-//! aya would parse all of the types twice and search them for each of ours at the start of every
-//! command. Only a few hundred matter.
+//! Only a few hundred types matter, and every command that uses BPF loads them at its start. With a BTF
+//! of 6 MB (Linux 7.3, release build), relocating `iterators.o` costs 15 ms of CPU this way, and 150 ms
+//! with `aya::Btf::from_sys_fs`. The difference is about a quarter of a cold `ls` on the benchmark's node.
 
 use std::io;
 
 use aya::{Btf, Endianness};
 
-use super::records::{Fields, until_zero};
+use super::records::{take, until_zero};
 use crate::model::{HashMap, HashSet};
 
 const MAGIC: u16 = 0xeb9f;
@@ -32,20 +33,22 @@ const TYPE_TAG: u32 = 18;
 const ENUM64: u32 = 19;
 
 pub struct KernelTypes {
+    /// The whole BTF, unparsed.
     bytes: Vec<u8>,
+    /// The offset of the string section.
     strings: usize,
-    /// Where each type starts, and then where the last ends. The first has the id 1.
+    /// The offset of each type, followed by the end of the last. The first type has the id 1.
     starts: Vec<u32>,
     /// The ids of structs and enums.
     records: Vec<u32>,
-    /// The place of each function's name among the strings, and its id.
+    /// Each function's name, as an offset into the strings, and its id.
     functions: Vec<(u32, u32)>,
 }
 
 impl KernelTypes {
     pub fn read() -> io::Result<Self> {
         Self::index(std::fs::read("/sys/kernel/btf/vmlinux")?)
-            .ok_or_else(|| io::Error::other("its BTF is in an unknown form"))
+            .ok_or_else(|| io::Error::other("the BTF has an unknown format"))
     }
 
     fn index(bytes: Vec<u8>) -> Option<Self> {
@@ -84,7 +87,7 @@ impl KernelTypes {
         places.find_map(|place| starts_string(place).then(|| named_at(place)).flatten())
     }
 
-    /// The structs and enums that `object` has a name for, with all that they contain.
+    /// The structs and enums that `object` names, with all the types that they contain.
     pub fn named_in(&self, object: &Btf) -> Option<Btf> {
         let object = object.to_bytes();
         let names = object[sections(&object)?.1].split(|&byte| byte == 0).filter(|name| !name.is_empty());
@@ -105,7 +108,7 @@ impl KernelTypes {
         Btf::parse(&whole.concat(), Endianness::default()).ok()
     }
 
-    /// A type's words, renumbered for the subset, to which the types that it contains are added.
+    /// A type's words, renumbered for the subset. Adds the types that it contains to the subset.
     fn copy(&self, id: u32, subset: &mut Subset) -> Option<Vec<u32>> {
         let &[start, end] = self.starts.get(id as usize - 1..)?.first_chunk()?;
         let words = self.bytes[start as usize..end as usize].as_chunks().0;
@@ -113,7 +116,7 @@ impl KernelTypes {
         let kind = kind(words[1]);
         words[0] = subset.string(self.string(words[0]));
         match kind {
-            // What a pointer leads to plays no part in an offset.
+            // A pointer's target affects no offset.
             POINTER => words[2] = 0,
             TYPEDEF..=RESTRICT | TYPE_TAG => words[2] = subset.include(words[2]),
             ARRAY => (words[3], words[4]) = (subset.include(words[3]), subset.include(words[4])),
@@ -149,7 +152,7 @@ struct Subset {
 
 impl Subset {
     fn include(&mut self, id: u32) -> u32 {
-        // Zero is `void` in both.
+        // Id 0 is `void` in both numberings.
         if id == 0 {
             return 0;
         }
@@ -177,15 +180,16 @@ fn kind(info: u32) -> u32 {
     info >> 24 & 0x7f
 }
 
-type Span = std::ops::Range<usize>;
+type ByteRange = std::ops::Range<usize>;
 
-/// Where the types are, and where the strings.
-fn sections(bytes: &[u8]) -> Option<(Span, Span)> {
-    let mut header = Fields(bytes);
-    let (magic, _version, header_bytes) = (header.u16()?, header.u16()?, header.u32()? as usize);
+/// The byte ranges of the type section and the string section.
+fn sections(bytes: &[u8]) -> Option<(ByteRange, ByteRange)> {
+    let header = &mut &*bytes;
+    let ([magic, _version], header_bytes): ([u16; 2], u32) = (take(header)?, take(header)?);
     let mut section = || {
-        let start = header_bytes + header.u32()? as usize;
-        Some(start..start + header.u32()? as usize).filter(|span| span.end <= bytes.len())
+        let [offset, length]: [u32; 2] = take(header)?;
+        let start = header_bytes as usize + offset as usize;
+        Some(start..start + length as usize).filter(|range| range.end <= bytes.len())
     };
     Some((section()?, section()?)).filter(|_| magic == MAGIC)
 }

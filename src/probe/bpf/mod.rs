@@ -1,8 +1,8 @@
 //! Reads the kernel through the BPF programs in `bpf/`.
 //!
-//! Iterators stand in for the two costly reads of /proc: every process's limits, and what one
-//! process holds. Hooks report limit hits as they happen. Whatever an iterator cannot vouch for,
-//! the caller reads through /proc.
+//! Iterators replace the two expensive reads of /proc: every process's limits, and one process's segments.
+//! Hooks report limit hits as they happen. If an iterator's result may be incomplete, the caller reads
+//! /proc.
 
 mod hits;
 mod hooks;
@@ -18,25 +18,26 @@ pub use iterators::{Described, Iterators};
 pub use records::{Hold, Task};
 use rustix::thread::CapabilitySet;
 
+use super::namespaces;
 use super::proc::ProcessFolder;
-use super::view;
 use crate::model::Pid;
 
-/// Why BPF cannot be used. Each reads as a sentence's end, and is a metric's label.
-#[derive(Debug, thiserror::Error)]
+/// Why BPF cannot be used. A variant's name is its code in `shmwarden_probe_info`, listed in `docs/probes.md`.
+#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Unavailable {
-    #[error("BPF takes root, or CAP_BPF and CAP_PERFMON, outside any user namespace")]
+    #[error("BPF needs root, or CAP_BPF and CAP_PERFMON, outside any user namespace")]
     NoPrivilege,
     #[error("the kernel's types cannot be read from /sys/kernel/btf/vmlinux: {0}")]
     NoBtf(std::io::Error),
-    #[error("the BPF probe takes Linux 6.1 or later")]
+    #[error("the BPF probe needs Linux 6.1 or later")]
     OldKernel,
-    #[error("/proc belongs to another PID namespace than BPF would show")]
+    #[error("/proc belongs to another PID namespace than shmwarden's")]
     ForeignProc,
     #[error("the kernel refused the BPF programs: {0}")]
     Refused(String),
     #[error("BPF and /proc disagree about shmwarden's own process, as in a time namespace")]
-    Disagrees,
+    ProcMismatch,
 }
 
 impl Unavailable {
@@ -46,32 +47,33 @@ impl Unavailable {
     }
 }
 
-/// Loads the iterators, which cost nobody anything until they are read.
+/// Loads the iterators. They cost nothing until they are read.
 pub fn load() -> Result<Iterators, Unavailable> {
     if !is_privileged() {
         return Err(Unavailable::NoPrivilege);
     }
-    if !view::proc_is_own() {
+    if !namespaces::proc_is_own() {
         return Err(Unavailable::ForeignProc);
     }
-    // Distributions add features to old versions, so the version only explains a failure.
+    // Distributions backport features, so the version is used only to explain a failure.
     let is_old = || KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(6, 1, 0));
-    Iterators::load().and_then(checked).map_err(|why| if is_old() { Unavailable::OldKernel } else { why })
+    Iterators::load().and_then(self_test).map_err(|why| if is_old() { Unavailable::OldKernel } else { why })
 }
 
-/// Tries them on a process that cannot exist, and on this one.
-fn checked(iterators: Iterators) -> Result<Iterators, Unavailable> {
+/// Tests the iterators on a pid that cannot exist, and on this process.
+fn self_test(iterators: Iterators) -> Result<Iterators, Unavailable> {
     let refused = |error| Unavailable::refused(&error);
     if iterators.task(i32::MAX as Pid).map_err(refused)?.is_some() {
         return Err(Unavailable::OldKernel);
     }
     let own = ProcessFolder::open(std::process::id()).map_err(refused)?;
     let task = iterators.task(own.id.pid).map_err(refused)?;
-    if task.is_some_and(|task| task.id() == own.id) { Ok(iterators) } else { Err(Unavailable::Disagrees) }
+    if task.is_some_and(|task| task.id() == own.id) { Ok(iterators) } else { Err(Unavailable::ProcMismatch) }
 }
 
-/// Asked first, to spare everyone else the cost of reading the kernel's types.
+/// Checked first, so that an unprivileged command does not pay for reading the kernel's BTF.
 fn is_privileged() -> bool {
     let has = |wanted| rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(wanted));
-    (has(CapabilitySet::BPF | CapabilitySet::PERFMON) || has(CapabilitySet::SYS_ADMIN)) && !view::is_in_user_namespace()
+    (has(CapabilitySet::BPF | CapabilitySet::PERFMON) || has(CapabilitySet::SYS_ADMIN))
+        && !namespaces::is_in_user_namespace()
 }

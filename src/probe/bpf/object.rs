@@ -1,4 +1,4 @@
-//! Fits a compiled object to the running kernel, and loads its programs one by one.
+//! Relocates a compiled object for the running kernel, and loads its programs.
 
 use std::error::Error;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -26,11 +26,11 @@ impl Object {
 
     fn relocate(elf: &[u8], kernel: KernelTypes) -> Result<Self, Box<dyn Error>> {
         let mut parsed = aya_obj::Object::parse(elf)?;
-        // Every kernel that can run the programs knows all that their BTF uses.
+        // Every kernel that can run the programs supports all BTF features that they use.
         let features = BtfFeatures::new(true, true, true, true, true, true, true, true);
         let types = parsed.fixup_and_sanitize_btf(&features)?.ok_or("the object has no BTF")?;
         let own_types = sys::load_types(&types.to_bytes())?;
-        let kernel_types = kernel.named_in(types).ok_or("its BTF is in an unknown form")?;
+        let kernel_types = kernel.named_in(types).ok_or("the BTF has an unknown format")?;
         parsed.relocate_btf(&kernel_types)?;
 
         let definitions = std::mem::take(&mut parsed.maps);
@@ -45,7 +45,7 @@ impl Object {
         Ok(Self { parsed, own_types, maps, kernel })
     }
 
-    /// Has the kernel verify a program for use on one of its functions. Nothing runs it yet.
+    /// Loads and verifies a program for one kernel function, but does not attach it.
     pub fn load(&self, program: &str, attachment: Attachment, function: &str) -> std::io::Result<OwnedFd> {
         let missing = || std::io::Error::other(format!("the kernel has no function {function}"));
         let target = self.kernel.function(function).ok_or_else(missing)?;
@@ -53,8 +53,8 @@ impl Object {
         sys::load_program(code, &self.parsed.license, self.own_types.as_fd(), attachment, target)
     }
 
-    /// The programs that use it must have been loaded.
+    /// Call this only after loading the programs that use the map.
     pub fn take_map(&mut self, name: &str) -> MapData {
-        self.maps.remove(name).expect("the object defines it")
+        self.maps.remove(name).expect("the object defines this map")
     }
 }

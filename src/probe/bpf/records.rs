@@ -1,4 +1,6 @@
-//! What the iterators write. Fields are read in the order of the structs in `bpf/records.h`.
+//! Parses the records that the iterators write. The `repr(C)` structs mirror those in `bpf/records.h`.
+
+use zerocopy::FromBytes;
 
 use crate::model::{Device, FileFacts, Pid, ProcessId, SegmentId, Uid, WallTime};
 
@@ -10,44 +12,16 @@ const FOLDER: u16 = 4;
 const OTHER_FILE: u16 = 5;
 const OPEN: u16 = 6;
 const MAPPED: u16 = 7;
-const GLANCE_END: u16 = 8;
+const WALK_END: u16 = 8;
 const UNIX_SOCKET: u16 = 9;
 
 const KERNEL_THREAD: u32 = 1;
 const COMPLETE: u32 = 2;
 
-/// A cursor over a C struct without padding. Each read gives `None` past the end.
-pub(super) struct Fields<'a>(pub &'a [u8]);
-
-impl<'a> Fields<'a> {
-    pub fn bytes(&mut self, length: usize) -> Option<&'a [u8]> {
-        self.0.split_off(..length)
-    }
-
-    pub fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        self.bytes(N)?.try_into().ok()
-    }
-
-    pub fn u16(&mut self) -> Option<u16> {
-        self.array().map(u16::from_ne_bytes)
-    }
-
-    pub fn u32(&mut self) -> Option<u32> {
-        self.array().map(u32::from_ne_bytes)
-    }
-
-    pub fn u64(&mut self) -> Option<u64> {
-        self.array().map(u64::from_ne_bytes)
-    }
-}
-
 pub(super) enum Record<'a> {
     End,
     Process(Task),
-    Thread {
-        pid: Pid,
-        cpu_ns: u64,
-    },
+    Thread(Thread),
     Segment {
         position: u64,
         id: SegmentId,
@@ -65,11 +39,8 @@ pub(super) enum Record<'a> {
         id: SegmentId,
         unlinked: bool,
     },
-    GlanceEnd(GlanceEnd),
-    UnixSocket {
-        inode: u64,
-        peer: u64,
-    },
+    WalkEnd(WalkEnd),
+    UnixSocket(UnixSocket),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,22 +49,82 @@ pub enum Hold {
     Mapping,
 }
 
-/// How one run of a glance ended.
-pub(super) struct GlanceEnd {
+#[derive(FromBytes)]
+#[repr(C)]
+struct Head {
+    tag: u16,
+    name_length: u16,
+}
+
+// The following structs start after the head. They are packed because the head is only four bytes long.
+
+#[derive(FromBytes)]
+#[repr(C, packed(4))]
+pub(super) struct Thread {
+    pub pid: Pid,
+    pub cpu_ns: u64,
+}
+
+#[derive(FromBytes)]
+#[repr(C, packed(4))]
+struct Segment {
+    device: u32,
+    position: u64,
+    inode: u64,
+    size: u64,
+    blocks: u64,
+    born_ns: i64,
+    touched_ns: i64,
+    uid: Uid,
+    ipc_namespace: u32,
+    links: u32,
+    mode: u32,
+}
+
+#[derive(FromBytes)]
+#[repr(C, packed(4))]
+struct OtherFile {
+    _unused: u32,
+    position: u64,
+}
+
+#[derive(FromBytes)]
+#[repr(C, packed(4))]
+struct Held {
+    device: u32,
+    inode: u64,
+    ipc_namespace: u32,
+    links: u32,
+}
+
+#[derive(FromBytes)]
+#[repr(C, packed(4))]
+pub(super) struct UnixSocket {
+    _descriptor: u32,
+    pub inode: u64,
+    pub peer_inode: u64,
+}
+
+/// How one run of the lockless walk ended.
+#[derive(FromBytes)]
+#[repr(C, packed(4))]
+pub(super) struct WalkEnd {
     pub outcome: u32,
-    /// The descriptor and the address at which to go on.
+    /// The descriptor and the address at which to continue.
     pub next: [u64; 2],
     pub state: MemoryState,
     pub mappings_seen: u32,
+    _unused: u32,
 }
 
-impl GlanceEnd {
+impl WalkEnd {
     pub const DONE: u32 = 0;
     pub const MORE: u32 = 1;
 }
 
 /// While this stays the same, so do a process's mappings.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes)]
+#[repr(C, packed(4))]
 pub(super) struct MemoryState {
     pub start_ns: u64,
     execs: u64,
@@ -101,17 +132,18 @@ pub(super) struct MemoryState {
     pub mappings: u32,
 }
 
-/// A process as the kernel has it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// `struct process`.
+#[derive(Clone, Default, FromBytes)]
+#[repr(C, packed(4))]
 pub struct Task {
     pub pid: Pid,
-    /// Its CPU clock: that of all its threads, living and ended.
+    /// The CPU time of all threads, living and exited.
     pub cpu_ns: u64,
     pub start_ns: u64,
     pub execs: u64,
-    /// Meaningless by itself, but equal for processes in the same cgroups.
+    /// An opaque value that is equal for processes in the same cgroups.
     pub cgroups: u64,
-    /// Likewise for processes with the same root, until something is mounted there.
+    /// An opaque value that is equal for processes with the same root, until their mounts change.
     pub root: [u64; 3],
     pub virtual_pages: u64,
     pub resident_pages: u64,
@@ -131,7 +163,7 @@ pub struct Task {
 
 impl Task {
     /// A process of which only the pid is known.
-    pub(super) fn unseen(pid: Pid) -> Self {
+    pub(super) fn with_pid_only(pid: Pid) -> Self {
         Self { pid, ..Self::default() }
     }
 
@@ -143,7 +175,7 @@ impl Task {
         self.flags & KERNEL_THREAD != 0
     }
 
-    /// Whether its main thread lives. If not, its memory, descriptors and namespaces were not seen.
+    /// Whether the main thread is alive. If not, the fields for memory, descriptors and namespaces are 0.
     pub fn is_complete(&self) -> bool {
         self.flags & COMPLETE != 0
     }
@@ -161,77 +193,47 @@ pub(super) fn until_zero(bytes: &[u8]) -> &[u8] {
     &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
 }
 
+/// Reads a struct from the start of `bytes`, and advances `bytes` past it. `None` if `bytes` is too short.
+pub(super) fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
+    T::read_from_bytes(bytes.split_off(..size_of::<T>())?).ok()
+}
+
 impl<'a> Record<'a> {
-    pub fn read(fields: &mut Fields<'a>) -> Option<Self> {
-        let (tag, name_length) = (fields.u16()?, usize::from(fields.u16()?));
+    /// Reads the next record, and advances `bytes`. `None` if the record is incomplete.
+    pub fn read(bytes: &mut &'a [u8]) -> Option<Self> {
+        let Head { tag, name_length } = take(bytes)?;
+        let name = ..usize::from(name_length);
         Some(match tag {
             END => Self::End,
-            PROCESS => Self::Process(read_task(fields)?),
-            THREAD => Self::Thread { pid: fields.u32()?, cpu_ns: fields.u64()? },
-            SEGMENT => read_segment(fields, name_length)?,
-            FOLDER => Self::Folder(fields.bytes(name_length)?),
+            PROCESS => Self::Process(take(bytes)?),
+            THREAD => Self::Thread(take(bytes)?),
+            SEGMENT => {
+                let segment: Segment = take(bytes)?;
+                let Segment { device, position, inode, ipc_namespace, .. } = segment;
+                let facts = FileFacts {
+                    size_bytes: segment.size,
+                    allocated_bytes: segment.blocks * 512,
+                    uid: segment.uid,
+                    mode: segment.mode as u16,
+                    links: segment.links.try_into().unwrap_or(u16::MAX),
+                    born: WallTime(segment.born_ns),
+                    touched: WallTime(segment.touched_ns),
+                };
+                let id = SegmentId { device: Device(device), ipc_namespace, inode };
+                Self::Segment { position, id, facts, name: bytes.split_off(name)? }
+            }
+            FOLDER => Self::Folder(bytes.split_off(name)?),
             OTHER_FILE => {
-                let _unused = fields.u32()?;
-                Self::OtherFile { position: fields.u64()?, name: fields.bytes(name_length)? }
+                Self::OtherFile { position: take::<OtherFile>(bytes)?.position, name: bytes.split_off(name)? }
             }
             OPEN | MAPPED => {
-                let (device, inode, ipc_namespace) = (Device(fields.u32()?), fields.u64()?, fields.u32()?);
+                let Held { device, inode, ipc_namespace, links } = take(bytes)?;
                 let how = if tag == OPEN { Hold::Descriptor } else { Hold::Mapping };
-                Self::Held { how, id: SegmentId { device, ipc_namespace, inode }, unlinked: fields.u32()? == 0 }
+                Self::Held { how, id: SegmentId { device: Device(device), ipc_namespace, inode }, unlinked: links == 0 }
             }
-            GLANCE_END => Self::GlanceEnd(read_glance_end(fields)?),
-            UNIX_SOCKET => {
-                let _descriptor = fields.u32()?;
-                Self::UnixSocket { inode: fields.u64()?, peer: fields.u64()? }
-            }
+            WALK_END => Self::WalkEnd(take(bytes)?),
+            UNIX_SOCKET => Self::UnixSocket(take(bytes)?),
             _ => return None,
         })
     }
-}
-
-fn read_task(fields: &mut Fields) -> Option<Task> {
-    Some(Task {
-        pid: fields.u32()?,
-        cpu_ns: fields.u64()?,
-        start_ns: fields.u64()?,
-        execs: fields.u64()?,
-        cgroups: fields.u64()?,
-        root: [fields.u64()?, fields.u64()?, fields.u64()?],
-        virtual_pages: fields.u64()?,
-        resident_pages: fields.u64()?,
-        address_space_limit: fields.u64()?,
-        fd_limit: fields.u64()?,
-        fd_hard_limit: fields.u64()?,
-        flags: fields.u32()?,
-        parent: fields.u32()?,
-        own_pid: fields.u32()?,
-        uid: fields.u32()?,
-        pid_namespace: fields.u32()?,
-        ipc_namespace: fields.u32()?,
-        open_fds: fields.u32()?,
-        mappings: fields.u32()?,
-        command: fields.array()?,
-    })
-}
-
-fn read_segment<'a>(fields: &mut Fields<'a>, name_length: usize) -> Option<Record<'a>> {
-    let (device, position, inode) = (Device(fields.u32()?), fields.u64()?, fields.u64()?);
-    let (size_bytes, allocated_bytes) = (fields.u64()?, fields.u64()? * 512);
-    let (born, touched) = (WallTime(fields.u64()? as i64), WallTime(fields.u64()? as i64));
-    let (uid, ipc_namespace) = (fields.u32()?, fields.u32()?);
-    let (links, mode) = (u16::try_from(fields.u32()?).unwrap_or(u16::MAX), fields.u32()? as u16);
-    Some(Record::Segment {
-        position,
-        id: SegmentId { device, ipc_namespace, inode },
-        facts: FileFacts { size_bytes, allocated_bytes, uid, mode, links, born, touched },
-        name: fields.bytes(name_length)?,
-    })
-}
-
-fn read_glance_end(fields: &mut Fields) -> Option<GlanceEnd> {
-    let (outcome, next) = (fields.u32()?, [fields.u64()?, fields.u64()?]);
-    let state =
-        MemoryState { start_ns: fields.u64()?, execs: fields.u64()?, version: fields.u32()?, mappings: fields.u32()? };
-    let (mappings_seen, _unused) = (fields.u32()?, fields.u32()?);
-    Some(GlanceEnd { outcome, next, state, mappings_seen })
 }

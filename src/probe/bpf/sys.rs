@@ -1,4 +1,4 @@
-//! The `bpf` system call. aya's own loader cannot be given fewer kernel types to search, and its
+//! Wraps the `bpf` system call. aya's own loader always searches all of the kernel's types, and its
 //! iterators cannot be limited to one task.
 
 use std::ffi::CStr;
@@ -27,7 +27,7 @@ pub fn load_types(btf: &[u8]) -> io::Result<OwnedFd> {
     unsafe { bpf(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }
 }
 
-/// `target` is the id of a kernel function. If the verifier refuses, the error has its last words.
+/// `target` is the BTF id of a kernel function. If the verifier refuses, the error has its last line.
 pub fn load_program(
     code: &Function,
     license: &CStr,
@@ -63,7 +63,7 @@ pub fn load_program(
     })
 }
 
-/// From now until the result is closed, the program runs whenever its function does.
+/// Attaches the program to its function until the returned descriptor is closed.
 pub fn attach(program: BorrowedFd) -> io::Result<OwnedFd> {
     let mut attributes = zeroed();
     attributes.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
@@ -71,8 +71,7 @@ pub fn attach(program: BorrowedFd) -> io::Result<OwnedFd> {
     unsafe { bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 
-/// Opens a file whose content is the program's output for one thread, or for all. Before Linux 6.1
-/// the choice is ignored.
+/// Opens a file that contains the program's output for one thread, or for all. Linux before 6.1 ignores `thread`.
 pub fn iterate(program: BorrowedFd, thread: Option<Pid>) -> io::Result<File> {
     // The task member of `bpf_iter_link_info`: a thread, a process and a pidfd, of which one may be set.
     let scope: [u32; 3] = [thread.unwrap_or(0), 0, 0];
@@ -91,7 +90,7 @@ pub fn iterate(program: BorrowedFd, thread: Option<Pid>) -> io::Result<File> {
 }
 
 fn zeroed() -> bpf_attr {
-    // SAFETY: it is a union of structs of integers.
+    // SAFETY: `bpf_attr` is a union of structs of integers.
     unsafe { std::mem::zeroed() }
 }
 
@@ -103,7 +102,7 @@ fn address<T>(slice: &[T]) -> u64 {
 ///
 /// The addresses in `attributes` must be valid for the command, which must return a new descriptor.
 unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
-    // SAFETY: by the caller's promise.
+    // SAFETY: the caller guarantees that the addresses are valid.
     match unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_long, &raw mut *attributes, size_of::<bpf_attr>()) }
     {
         -1 => Err(io::Error::last_os_error()),

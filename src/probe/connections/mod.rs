@@ -1,7 +1,7 @@
 //! Reads how the processes of jobs are connected to their custodians.
 //!
-//! This comes after the holdings are read. A process connects before it maps and stays connected,
-//! so what is found here covers every mapping that was seen.
+//! Connections are read after the segments. A process connects before it maps a segment, and stays
+//! connected. So the connections found here cover every mapping that was found.
 
 mod peers;
 mod status;
@@ -25,46 +25,47 @@ use crate::model::{Connections, Descriptors, Device, HashMap, ProcessId, Segment
 /// A process to read.
 pub struct Request {
     pub id: ProcessId,
-    /// It listens on a Unix socket, and others are asked whether they are connected to it.
+    /// The process listens on a Unix socket, and its clients are to be found.
     pub is_server: bool,
     pub with_mounts: bool,
     /// Whether to look for threads with a mount namespace of their own.
     pub with_threads: bool,
-    /// Its descriptors as read earlier, if it has not run since.
+    /// The descriptors from the last read, if the process has not run since.
     pub unchanged: Option<Arc<Descriptors>>,
 }
 
-/// By mount namespace and root.
+/// The tmpfs devices of each mount namespace and root.
 type MountTables = Mutex<HashMap<(u32, SegmentId), Arc<[Device]>>>;
 
 /// What a process has open.
 #[derive(Default)]
-struct Open {
-    /// The number and inode of each.
+struct OpenFiles {
+    /// The descriptor number and inode of each socket.
     sockets: Vec<(u32, u64)>,
     descriptors: Descriptors,
 }
 
-/// Processes that have ended or did not answer are left out of the result.
+/// Processes that have ended or timed out are left out of the result.
 pub fn read(
     requests: Vec<Request>,
     iterators: Option<Arc<Iterators>>,
     is_producer_name: &NameTest,
-    guard: &mut TimeoutRunner<ProcessId>,
+    runner: &mut TimeoutRunner<ProcessId>,
 ) -> Vec<(ProcessId, Connections)> {
     let read_at = sys::now().uptime;
-    // Servers first: a client that is alive after its own read was connected during theirs.
+    // Read servers first: a client that is alive after its own read was connected while they were read.
     let servers = requests.iter().filter(|request| request.is_server).map(|request| (request.id, request.id));
     let sockets_of = |id| list_open(&ProcessFolder::open_exactly(id)?, &|_| false).map(|open| open.sockets);
-    let servers = guard.run(servers, sockets_of).into_iter().filter_map(|(id, sockets)| match sockets {
+    let servers = runner.run(servers, sockets_of).into_iter().filter_map(|(id, sockets)| match sockets {
         Some(Ok(sockets)) => Some((id, Some(sockets.into_iter().map(|(_, inode)| inode).collect()))),
         Some(Err(error)) if sys::is_gone(&error) => None,
         _ => Some((id, None)),
     });
     let (peers, is_producer_name) = (Peers::new(servers.collect(), iterators), is_producer_name.clone());
     let mount_tables = Mutex::default();
-    let jobs = requests.into_iter().map(|request| (request.id, request));
-    let results = guard.run(jobs, move |request| read_one(request, read_at, &peers, &mount_tables, &*is_producer_name));
+    let reads = requests.into_iter().map(|request| (request.id, request));
+    let results =
+        runner.run(reads, move |request| read_one(request, read_at, &peers, &mount_tables, &*is_producer_name));
     results.into_iter().filter_map(|(id, result)| Some((id, result?.ok()?))).collect()
 }
 
@@ -90,14 +91,14 @@ fn read_one(
     let has_one_namespace = !request.with_threads || !process.has_thread_with_other_mounts();
     let shm = has_one_namespace.then(|| OpenTmpfs::shm_of(&process).ok()).flatten().unwrap_or(ShmMount::Unknown);
     let mounts = (request.with_mounts && has_one_namespace).then(|| tmpfs_devices(&process, mount_tables)).flatten();
-    // Last, since it fails for a process that has begun to exit and so may have closed some.
+    // Read the status last: it fails for an exiting process, which may already have closed descriptors.
     let Status { uids, is_asleep, termination, code_bytes } = Status::read(&process)?;
     let idle_since = is_asleep.then_some(read_at);
     Ok(Connections { read_at, true_at: read_at, idle_since, uids, shm, mounts, termination, code_bytes, descriptors })
 }
 
 fn tmpfs_devices(process: &ProcessFolder, known: &MountTables) -> Option<Arc<[Device]>> {
-    // The table has only what is beneath the process's root.
+    // The root is part of the key, because a mount table shows only what is beneath the process's root.
     let key = process.namespace(c"ns/mnt").zip(FileStatus::behind_link(process, c"root").ok().map(|root| root.id()));
     key.and_then(|key| lock(known).get(&key).cloned()).or_else(|| {
         let table = mount_table::parse(&sys::read_all(process, c"mountinfo").ok()?, &["tmpfs"]);
@@ -107,9 +108,9 @@ fn tmpfs_devices(process: &ProcessFolder, known: &MountTables) -> Option<Arc<[De
     })
 }
 
-fn list_open(process: &ProcessFolder, is_producer_name: &dyn Fn(&[u8]) -> bool) -> io::Result<Open> {
+fn list_open(process: &ProcessFolder, is_producer_name: &dyn Fn(&[u8]) -> bool) -> io::Result<OpenFiles> {
     let folder = sys::open_folder(process, c"fd")?;
-    let (mut open, mut failure) = (Open::default(), None);
+    let (mut open, mut failure) = (OpenFiles::default(), None);
     let mut buffer = [0; 1024];
     proc::each_descriptor(&folder, |number, name| {
         let noted = rustix::fs::readlinkat_raw(&folder, name, &mut buffer[..]).map_err(io::Error::from);

@@ -1,8 +1,8 @@
-//! Finds the servers that a process's Unix sockets lead to.
+//! Finds the servers that a process's Unix sockets are connected to.
 //!
-//! `sock_diag` gives a socket's peer, but only in shmwarden's own network namespace. BPF gives it in
-//! any. With neither, /proc still narrows it down: both ends of a connection are in the client's
-//! network namespace, and the server's end has the server's address.
+//! `sock_diag` gives a socket's peer, but only in shmwarden's own network namespace. BPF gives the peer in
+//! any namespace. Without either, /proc still narrows the candidates: both ends of a connection are in the
+//! client's network namespace, and the server's end has the server's address.
 
 use std::sync::{Arc, Mutex};
 
@@ -40,7 +40,7 @@ impl Peers {
         }
     }
 
-    /// The servers that these sockets may lead to, in order. `None` if one could lead to any.
+    /// The servers that these sockets may be connected to, sorted. `None` if any server is possible.
     pub fn servers_of(&self, process: &ProcessFolder, sockets: &[(u32, u64)]) -> Option<Vec<ProcessId>> {
         let mut servers = Vec::new();
         if self.server_by_socket.is_empty() && self.unreadable_servers.is_empty() {
@@ -56,7 +56,7 @@ impl Peers {
                 continue;
             }
             let Some(namespace) = self.namespace_of(process, socket) else {
-                // It is in a namespace that the process has left, unless it has just been closed.
+                // The socket is in a network namespace that the process has left, or has just been closed.
                 if is_unix_socket(process, number) { return None } else { continue }
             };
             for end in namespace.with_address.iter().filter(|&&end| peer.is_none_or(|peer| peer == end)) {
@@ -82,7 +82,7 @@ impl Peers {
     }
 }
 
-/// Errs toward yes.
+/// True when in doubt.
 fn is_unix_socket(process: &ProcessFolder, descriptor: u32) -> bool {
     let (path, mut protocol) = (format!("{}/fd/{descriptor}", sys::path_of(process)), [0; 32]);
     match rustix::fs::getxattr(path, c"system.sockprotoname", &mut protocol) {
@@ -92,7 +92,7 @@ fn is_unix_socket(process: &ProcessFolder, descriptor: u32) -> bool {
 }
 
 impl NamespaceSockets {
-    /// An address may hold a newline, so a line that does not parse is the rest of one.
+    /// An address may contain a newline, so a line that does not parse is the rest of an address.
     fn parse(table: &[u8]) -> Self {
         let mut sockets = Self::default();
         for mut fields in table.split(|&byte| byte == b'\n').map(sys::words) {

@@ -1,4 +1,4 @@
-//! A process's credentials and state, which /proc shows to every user.
+//! Reads a process's credentials and state from `status`, which every user may read.
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -43,8 +43,8 @@ impl Status {
         let own_uids = words(line_after(text, "Uid:")?).filter_map(leading_number);
         let mut uids: Vec<_> = own_uids.map(|uid| uid as Uid..=uid as Uid).collect();
         uids.dedup();
-        // Several capabilities lead to other users' files, and each only within the user namespace.
-        // Its root regains them all by starting a program.
+        // Several capabilities give access to other users' files, but only within the user namespace. The
+        // namespace's root regains all capabilities on `exec`.
         if bits("CapPrm:")? != 0 || uids.contains(&(0..=0)) {
             uids.extend(foreign_uid_map().map_or(vec![EVERY_UID], |map| mapped_uids(&map)));
         }
@@ -83,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn both_signals_must_be_kept_off() {
+    fn both_signals_must_be_ignored_or_blocked() {
         let termination = |ignored| status("1 1 1 1", "0", ignored, None).termination;
         assert_eq!(
             ["4002", "4000", "0002"].map(termination),

@@ -1,4 +1,4 @@
-//! What every process was last seen to hold, and which of them to read next.
+//! Caches the segments that each process holds, and chooses which processes to read next.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -11,86 +11,89 @@ use crate::model::{
 };
 use crate::probe::connections::Request;
 use crate::probe::mapping_counts::MappingCount;
-use crate::probe::pacing::{Allowance, Demand, LAST_CHANCE_AGE};
-use crate::probe::processes::{ProcessTable, Tracked};
+use crate::probe::pacing::{CpuBudget, Demand, RESERVE_AGE};
+use crate::probe::processes::{ProcessTable, TrackedProcess};
 use crate::probe::{Options, sys};
 
 /// A process that is growing or near a limit is read this many times as often as the rest.
 const URGENCY: u32 = 8;
-/// A process may open a file on a new mount, and be read, before that mount is discovered.
+/// A process may open a file on a new mount, and be read, up to this long before the mount is found.
 const DISCOVERY_LAG: Duration = Duration::from_secs(10);
-/// A segment's size can change while its holders sleep, and not every change shows in a total.
+/// Sizes are read at least this often. A size can change while the holders sleep, and not show in any total.
 const MAX_SIZE_AGE: Duration = Duration::from_secs(55);
 
 #[derive(Default)]
 pub struct Holders {
-    pub by_process: BTreeMap<ProcessId, Known>,
-    /// The segments that only their holders show.
+    pub by_process: BTreeMap<ProcessId, LastRead>,
+    /// The segments without a name in a mount, which are found only through their holders.
     pub unnamed: HashMap<SegmentId, Unnamed>,
-    /// With each process's CPU time before they were read.
+    /// Each with the process's CPU time before the connections were read.
     connections: HashMap<ProcessId, (Connections, Option<Duration>)>,
     last_mount_added: Duration,
 }
 
 pub struct Unnamed {
     pub segment: Segment,
-    /// `None` if its size cannot be read.
+    /// `None` if the size cannot be read.
     pub sized_at: Option<Duration>,
 }
 
 #[derive(Default)]
-pub struct Known {
-    /// `None` where the process may not be read.
+pub struct LastRead {
+    /// `None` if permission was denied.
     pub holder: Option<Holder>,
     pub segments: Vec<SegmentId>,
-    /// The process's CPU time before it was read. `None` makes it due again.
+    /// The process's CPU time before it was read. `None` makes the process due again.
     pub cpu: Option<Duration>,
     read_at: Duration,
-    /// When it has to be read for its segments' sizes, even if it has not run.
+    /// When the process must be read for its segments' sizes, even if it has not run.
     sizes_due_at: Option<Duration>,
     cost: Duration,
-    /// Its descriptors and mappings then.
-    handles: u64,
-    pub left_out: u64,
+    /// The process's descriptors plus mappings at that read.
+    fds_and_mappings: u64,
+    /// How many segments exceeded a quota.
+    pub over_quota: u64,
 }
 
 /// Which processes are read.
 pub struct ReadPlan {
-    pub allowance: Allowance,
+    pub budget: CpuBudget,
     pub only_new: bool,
     pub max_map_count: Option<u64>,
 }
 
-pub struct ReadJob {
+pub struct HoldingsRequest {
     pub id: ProcessId,
     pub ipc_namespace: Option<u32>,
-    /// How many segments are on record for the process.
+    /// How many segments the last read of the process found.
     pub held_before: usize,
-    pub is_last_chance: bool,
+    /// The process is about to go stale, so the read may use the budget's reserve.
+    pub may_use_reserve: bool,
 }
 
-/// `None` for a read that hung, and within it for one that the allowance did not cover.
+/// `None` for a read that hung, and `Some(None)` for a read that the budget did not cover.
 type ReadResult = Option<Option<((io::Result<Holdings>, Moment), Duration)>>;
 
-impl Known {
-    fn has_run(&self, tracked: &Tracked) -> bool {
-        // Another scanner may have read it with a newer table of processes.
+impl LastRead {
+    fn has_run(&self, tracked: &TrackedProcess) -> bool {
+        // Compare with `>`: another scanner may have read the process with a newer table of processes.
         self.cpu.zip(tracked.cpu).is_none_or(|(then, now)| now > then)
     }
 
-    fn is_due(&self, tracked: &Tracked, now: Duration) -> bool {
+    fn is_due(&self, tracked: &TrackedProcess, now: Duration) -> bool {
         self.has_run(tracked) || self.sizes_due_at.is_some_and(|due_at| now >= due_at)
     }
 
-    fn urgency(&self, tracked: &Tracked, max_map_count: Option<u64>) -> u32 {
-        let grown = handles(tracked) > self.handles + self.handles / 20 + 16;
+    fn urgency(&self, tracked: &TrackedProcess, max_map_count: Option<u64>) -> u32 {
+        // Growth counts above 5% plus 16, so that the noise of a small process does not.
+        let grown = fds_and_mappings(tracked) > self.fds_and_mappings + self.fds_and_mappings / 20 + 16;
         if grown || tracked.process.nearest_limit_ratio(max_map_count) >= 0.5 { URGENCY } else { 1 }
     }
 }
 
 impl Holders {
-    /// Makes the processes due again that may have been read before the latest mount was known.
-    pub fn distrust_for_mounts_added(&mut self, last_added: Duration) {
+    /// Makes a process due again if it may have been read before the newest mount was found.
+    pub fn invalidate_for_new_mount(&mut self, last_added: Duration) {
         if std::mem::replace(&mut self.last_mount_added, last_added) < last_added {
             let recent = self.by_process.values_mut().filter(|known| known.read_at + DISCOVERY_LAG >= last_added);
             recent.for_each(|known| known.cpu = None);
@@ -101,34 +104,39 @@ impl Holders {
         self.by_process.values().map(|known| known.segments.len()).sum()
     }
 
-    /// The work that is waiting, going by what each process cost the last time.
-    pub fn demand(&self, processes: &BTreeMap<Pid, Tracked>, max_map_count: Option<u64>) -> Demand {
+    /// The CPU time of the reads that are due, estimated from each process's last read.
+    pub fn demand(&self, processes: &BTreeMap<Pid, TrackedProcess>, max_map_count: Option<u64>) -> Demand {
         let (mut demand, now) = (Demand::default(), sys::now().uptime);
         for tracked in processes.values() {
             let (cost, urgency) = match self.by_process.get(&tracked.process.id) {
                 Some(known) if !known.is_due(tracked, now) => continue,
                 Some(known) => (known.cost, known.urgency(tracked, max_map_count)),
-                None => (Duration::from_micros(100 + handles(tracked)), URGENCY),
+                // A guess for a process that was never read.
+                None => (Duration::from_micros(100 + fds_and_mappings(tracked)), URGENCY),
             };
             demand.backlog += cost;
-            demand.by_urgency += cost * urgency;
+            demand.weighted_backlog += cost * urgency;
         }
         demand
     }
 
-    /// The processes to read, most overdue first. A new one is due whether or not it `is_covered`.
+    /// The processes to read, most overdue first. A new process is due even if `is_covered` rejects it.
     pub fn due(
         &mut self,
         processes: &ProcessTable,
         plan: &ReadPlan,
         is_covered: impl Fn(&Process) -> bool,
-    ) -> Vec<(ProcessId, ReadJob)> {
+    ) -> Vec<(ProcessId, HoldingsRequest)> {
         let now = processes.read_at;
         self.by_process.retain(|&id, _| !processes.has_ended(id));
         let mut due = Vec::new();
-        for tracked @ Tracked { process, .. } in processes.iter() {
-            let mut job =
-                ReadJob { id: process.id, ipc_namespace: process.ipc_namespace, held_before: 0, is_last_chance: false };
+        for tracked @ TrackedProcess { process, .. } in processes.iter() {
+            let mut request = HoldingsRequest {
+                id: process.id,
+                ipc_namespace: process.ipc_namespace,
+                held_before: 0,
+                may_use_reserve: false,
+            };
             let mut overdue = Duration::MAX;
             if let Some(known) = self.by_process.get_mut(&process.id) {
                 if !known.has_run(tracked) {
@@ -138,17 +146,17 @@ impl Holders {
                     continue;
                 }
                 let age = now.saturating_sub(known.read_at);
-                (job.held_before, job.is_last_chance) = (known.segments.len(), age >= LAST_CHANCE_AGE);
+                (request.held_before, request.may_use_reserve) = (known.segments.len(), age >= RESERVE_AGE);
                 overdue = age * known.urgency(tracked, plan.max_map_count);
             }
-            due.push((overdue, process.parent, job));
+            due.push((overdue, process.parent, request));
         }
-        // Siblings in a row, since they have the most descriptors in common.
+        // Keep siblings together, since they share the most descriptors.
         due.sort_by_key(|&(overdue, parent, _)| (std::cmp::Reverse(overdue), parent));
-        due.into_iter().map(|(_, _, job)| (job.id, job)).collect()
+        due.into_iter().map(|(_, _, request)| (request.id, request)).collect()
     }
 
-    /// Returns the counts of mappings, and how many processes did not answer.
+    /// Returns the counts of mappings, and how many reads timed out or failed.
     pub fn store(
         &mut self,
         results: Vec<(ProcessId, ReadResult)>,
@@ -157,11 +165,16 @@ impl Holders {
         let (now, mut counts, mut stuck) = (processes.read_at, Vec::new(), 0);
         for (id, result) in results {
             let Some(tracked) = processes.get(id) else { continue };
-            let mut known = Known { cpu: tracked.cpu, read_at: now, handles: handles(tracked), ..Known::default() };
+            let mut known = LastRead {
+                cpu: tracked.cpu,
+                read_at: now,
+                fds_and_mappings: fds_and_mappings(tracked),
+                ..LastRead::default()
+            };
             match result {
                 Some(None) => continue,
                 Some(Some(((Ok(holdings), ended), cost))) => {
-                    counts.push(MappingCount::new(tracked, Some(holdings.mappings), cost, now));
+                    counts.push(tracked.mapping_count(Some(holdings.mappings), cost, now));
                     known.holder = Some(Holder {
                         id,
                         workload: tracked.process.workload.clone(),
@@ -171,8 +184,8 @@ impl Holders {
                         read_at: ended.uptime,
                         true_at: now,
                     });
-                    known.handles = tracked.process.open_fds.unwrap_or(0) + holdings.mappings;
-                    (known.segments, known.left_out, known.cost) = (holdings.segments, holdings.left_out, cost);
+                    known.fds_and_mappings = tracked.process.open_fds.unwrap_or(0) + holdings.mappings;
+                    (known.segments, known.over_quota, known.cost) = (holdings.segments, holdings.over_quota, cost);
                     let unnamed =
                         |segment: Segment| (segment.id, Unnamed { sized_at: segment.facts.map(|_| now), segment });
                     self.unnamed.extend(holdings.described.into_iter().map(unnamed));
@@ -182,7 +195,7 @@ impl Holders {
                     continue;
                 }
                 Some(Some(((Err(error), _), cost))) if error.kind() == ErrorKind::PermissionDenied => {
-                    counts.push(MappingCount::new(tracked, None, cost, now));
+                    counts.push(tracked.mapping_count(None, cost, now));
                 }
                 _ => {
                     stuck += 1;
@@ -196,41 +209,42 @@ impl Holders {
         (counts, stuck)
     }
 
-    /// Has the first holder of each unnamed segment read in time to keep its size fresh, and at
-    /// once if the segment is on a `changed` device and was not read just now.
+    /// Schedules a read of the first holder of each unnamed segment, to keep the segment's size fresh. The
+    /// read is due at once if the segment is on a `changed` device and was not read in this round.
     pub fn schedule_sizing(&mut self, inventory: &Inventory, changed: &[Device]) {
         let mut due_at = vec![None::<Duration>; inventory.holders.len()];
         for segment in &inventory.segments {
             let sized_at = self.unnamed.get(&segment.id).and_then(|unnamed| unnamed.sized_at);
             if let (Some(sized_at), Some(&holder)) = (sized_at, segment.holders.first()) {
-                let is_suspect = sized_at < inventory.listed.uptime && changed.contains(&segment.id.device);
-                let at = if is_suspect { sized_at } else { sized_at + MAX_SIZE_AGE };
+                let may_have_changed = sized_at < inventory.listed.uptime && changed.contains(&segment.id.device);
+                let at = if may_have_changed { sized_at } else { sized_at + MAX_SIZE_AGE };
                 due_at[holder as usize] = Some(due_at[holder as usize].map_or(at, |other| other.min(at)));
             }
         }
         for (holder, due_at) in inventory.holders.iter().zip(due_at) {
             let Some(known) = self.by_process.get_mut(&holder.id) else { continue };
-            // One that is overdue stays so until it is read.
+            // An overdue process stays overdue until it is read.
             let overdue = known.sizes_due_at.filter(|&earlier| earlier <= inventory.listed.uptime);
             known.sizes_due_at = due_at.and(overdue).or(due_at);
         }
     }
 
-    /// The processes that may be a custodian or a client of one, and whose connections are due.
+    /// The processes that may be a custodian or its client, and whose connections must be read.
     pub fn connections_due(
         &self,
         processes: &ProcessTable,
         options: &Options,
         has_folders: bool,
-        is_wanted_afresh: impl Fn(&Process) -> bool,
+        must_reread: impl Fn(&Process) -> bool,
     ) -> Vec<Request> {
         let runs = |process: &Process, programs: &[String]| programs.iter().any(|program| process.runs(program));
-        let servers = processes.iter().map(|tracked| &tracked.process).filter(|one| runs(one, &options.servers));
-        // The process that started a server stays connected, whatever program it runs next.
+        let servers =
+            processes.iter().map(|tracked| &tracked.process).filter(|process| runs(process, &options.servers));
+        // The process that started a server stays connected to it, even after `exec`.
         let (servers, first_clients): (Vec<_>, Vec<_>) = servers.map(|server| (server.id, server.parent)).unzip();
-        let request = |Tracked { process, cpu, .. }: &Tracked| {
+        let request = |TrackedProcess { process, cpu, .. }: &TrackedProcess| {
             let (is_server, is_file_server) = (servers.contains(&process.id), runs(process, &options.file_servers));
-            let (with_mounts, with_threads) = (has_folders || is_file_server, is_wanted_afresh(process));
+            let (with_mounts, with_threads) = (has_folders || is_file_server, must_reread(process));
             let request = Request { id: process.id, is_server, with_mounts, with_threads, unchanged: None };
             let holder = self.by_process.get(&process.id).map(|known| known.holder.as_ref());
             let may_map_library = holder.is_some_and(|holder| holder.is_none_or(|holder| holder.libraries != 0));
@@ -240,10 +254,10 @@ impl Holders {
             };
             let has_new_holdings = holder.flatten().is_some_and(|holder| holder.read_at > known.read_at);
             let lacks_mounts = request.with_mounts && known.mounts.is_none();
-            // Whether a custodian has been woken is evidence, so it is never taken from memory.
+            // Whether a custodian has woken is evidence for a verdict, so a custodian is always read.
             let may_be_custodian = is_server || is_file_server || known.termination != Termination::Accepted;
             let unchanged = known.descriptors.clone().filter(|_| cpu.is_some() && cpu == cpu_then);
-            (has_new_holdings || lacks_mounts || may_be_custodian || is_wanted_afresh(process))
+            (has_new_holdings || lacks_mounts || may_be_custodian || must_reread(process))
                 .then_some(Request { unchanged, ..request })
         };
         processes.iter().filter_map(request).collect()
@@ -257,7 +271,7 @@ impl Holders {
         }
     }
 
-    /// Of the live processes, and of those that `node` remembers to have ended.
+    /// The connections of the live processes, and of the exited processes that `node` still lists.
     pub fn connections(&mut self, processes: &ProcessTable, node: &Snapshot) -> HashMap<ProcessId, Connections> {
         let exited: Vec<_> = node.exited.iter().map(|exit| exit.process.id).collect();
         self.connections.retain(|id, _| !processes.has_ended(*id) || exited.contains(id));
@@ -271,6 +285,6 @@ impl Holders {
     }
 }
 
-fn handles(tracked: &Tracked) -> u64 {
+fn fds_and_mappings(tracked: &TrackedProcess) -> u64 {
     tracked.process.open_fds.unwrap_or(0) + tracked.process.mappings.unwrap_or(0)
 }

@@ -1,11 +1,11 @@
-//! The kernel's own mounts, which have memfd, System V and shared anonymous memory.
+//! Finds the kernel's internal mounts, which hold memfd, System V and shared anonymous memory.
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::model::Device;
 use crate::probe::sys::FileStatus;
 
-/// The sizes that any architecture has, as powers of two.
+/// The huge page sizes of all architectures, as powers of two.
 const HUGE_PAGE_SHIFTS: std::ops::RangeInclusive<u32> = 16..=34;
 const MFD_HUGE_SHIFT: u32 = 26;
 

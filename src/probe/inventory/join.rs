@@ -1,49 +1,49 @@
-//! Makes an inventory of the listed files and of what the processes hold.
+//! Joins the listed files and the processes' segments into an inventory.
 
 use super::holders::Holders;
-use super::{Draft, room};
+use super::{Round, quota};
 use crate::model::{BlindSpot, Device, HashMap, Holder, Inventory, Kind, SegmentId, Snapshot};
 use crate::probe::processes::ProcessTable;
 
-/// The node's shared memory also counts every tmpfs that is not watched, such as /run.
+/// Smaller changes in the node's shared memory are ignored. It includes every unwatched tmpfs, such as /run.
 const NODE_NOISE_BYTES: u64 = 1 << 20;
 
-pub fn join(draft: Draft, known: &mut Holders, processes: &ProcessTable, node: &Snapshot) -> Inventory {
-    let Draft { began, files, is_whole_node, options, round, stuck_processes, .. } = draft;
+pub fn join(round: Round, cache: &mut Holders, processes: &ProcessTable, node: &Snapshot) -> Inventory {
+    let Round { began, files, is_whole_node, options, reader, stuck_processes, .. } = round;
     let (mut segments, mut blind_spots) = (files.segments, files.blind_spots);
-    let max_segments = segments.len() + room::most_segments(options.max_files_per_user);
+    let max_segments = segments.len() + quota::max_segments(options.max_files_per_user);
     let mut index: HashMap<SegmentId, u32> = segments.iter().zip(0..).map(|(segment, at)| (segment.id, at)).collect();
     let (mut holders, mut denied, mut holdings) = (Vec::new(), Vec::new(), Vec::new());
     let mut sized_at = began.uptime;
-    for (&id, process) in &mut known.by_process {
+    for (&id, process) in &mut cache.by_process {
         let Some(tracked) = processes.get(id) else { continue };
         let Some(holder) = &process.holder else {
             denied.push(id);
             continue;
         };
-        for id in process.segments.iter().filter(|id| round.is_watched(id.device)) {
+        for id in process.segments.iter().filter(|id| reader.is_watched(id.device)) {
             if let Some(&at) = index.get(id) {
                 holdings.push((at, holders.len() as u32));
             } else if !is_whole_node {
             } else if segments.len() >= max_segments {
                 blind_spots.add(BlindSpot::UnlistedFiles, 1);
-            } else if let Some(unnamed) = known.unnamed.get(id) {
+            } else if let Some(unnamed) = cache.unnamed.get(id) {
                 holdings.push((segments.len() as u32, holders.len() as u32));
                 index.insert(*id, segments.len() as u32);
                 segments.push(unnamed.segment.clone());
                 sized_at = sized_at.min(unnamed.sized_at.unwrap_or(sized_at));
-            } else if process.left_out == 0
+            } else if process.over_quota == 0
                 && files.listings.get(&id.device).is_none_or(|listing| listing.read_at > holder.read_at)
             {
-                // Its name has gone since, and only the holder can say whether it is still held.
+                // The name was removed after the process was read. Read it again to see if it still holds the file.
                 process.cpu = None;
             }
         }
-        blind_spots.add(BlindSpot::UnlistedFiles, process.left_out);
+        blind_spots.add(BlindSpot::UnlistedFiles, process.over_quota);
         holders.push(Holder { workload: tracked.process.workload.clone(), ..holder.clone() });
     }
     if is_whole_node {
-        known.unnamed.retain(|id, _| index.get(id).is_some_and(|&at| segments[at as usize].kind != Kind::Named));
+        cache.unnamed.retain(|id, _| index.get(id).is_some_and(|&at| segments[at as usize].kind != Kind::Named));
     }
     holdings.sort_unstable();
     for same_segment in holdings.chunk_by(|a, b| a.0 == b.0) {
@@ -54,13 +54,15 @@ pub fn join(draft: Draft, known: &mut Holders, processes: &ProcessTable, node: &
     let unread = node.view.unread_processes.len() as u64;
     blind_spots.add(BlindSpot::DeniedProcesses, denied.len() as u64);
     blind_spots.add(BlindSpot::StuckProcesses, stuck_processes.saturating_sub(unread));
-    blind_spots.add(BlindSpot::UnsizedSegments, segments.iter().filter(|one| one.facts.is_none()).count() as u64);
-    let pending = processes.iter().filter(|tracked| !known.by_process.contains_key(&tracked.process.id));
-    let true_at = holders.iter().map(|holder| holder.true_at).chain(pending.map(|one| one.process.id.started()));
+    blind_spots
+        .add(BlindSpot::UnsizedSegments, segments.iter().filter(|segment| segment.facts.is_none()).count() as u64);
+    let pending = processes.iter().filter(|tracked| !cache.by_process.contains_key(&tracked.process.id));
+    let true_at =
+        holders.iter().map(|holder| holder.true_at).chain(pending.map(|tracked| tracked.process.id.started()));
     Inventory {
         listed: began,
         holders_read_at: true_at.fold(sized_at, Ord::min),
-        connections: known.connections(processes, node),
+        connections: cache.connections(processes, node),
         segments,
         holders,
         denied,
@@ -74,12 +76,15 @@ pub fn join(draft: Draft, known: &mut Holders, processes: &ProcessTable, node: &
 pub struct UnexplainedBytes(HashMap<Device, u64>);
 
 impl UnexplainedBytes {
-    /// Returns the devices on which a segment may have changed its size. A process that has come
-    /// and gone since can have filled one whose holders all sleep.
+    /// Returns the devices on which a segment's size may have changed. A short-lived process can fill a
+    /// segment whose holders all sleep.
     pub fn update(&mut self, inventory: &Inventory, node: &Snapshot, internal: Option<Device>) -> Vec<Device> {
         let mut explained: HashMap<_, u64> =
             inventory.listings.iter().map(|(&device, listing)| (device, listing.unlisted_bytes)).collect();
-        inventory.segments.iter().for_each(|one| *explained.entry(one.id.device).or_default() += one.known_bytes());
+        inventory
+            .segments
+            .iter()
+            .for_each(|segment| *explained.entry(segment.id.device).or_default() += segment.known_bytes());
         let explained = |device| explained.get(&device).copied().unwrap_or(0);
         let used = node.mounts.iter().map(|mount| (mount.device, mount.bytes.map(|bytes| bytes.used)));
         let in_mounts = used.clone().map(|(device, used)| used.unwrap_or(explained(device))).sum();

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::fs::FileType;
 
-use super::room::{self, Room};
+use super::quota::{self, Quota};
 use crate::model::{
     BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, SET_ASIDE_PREFIX, Segment, Uid,
 };
@@ -15,8 +15,8 @@ use crate::probe::route::OpenTmpfs;
 use crate::probe::sys::{self, FileStatus};
 use crate::probe::{NameTest, Options, lock};
 
-/// Each level holds a descriptor and some stack.
-const DEEPEST_FOLDER: usize = 32;
+/// Each level keeps a descriptor open and uses some stack.
+const MAX_FOLDER_DEPTH: usize = 32;
 
 #[derive(Default)]
 pub struct Listed {
@@ -27,16 +27,16 @@ pub struct Listed {
     pub totals: BytesAndInodes,
 }
 
-/// How many files the listings of one round keep.
+/// Limits how many files the listings of one round keep.
 ///
-/// Each user has a quota across all mounts, so that their flood hides nobody else's files. Those
-/// with a producer's name have one apart from the rest, so that a data set hides no orphans.
+/// Each user has a quota across all mounts, so that one user's flood of files hides no other user's files.
+/// Files with a producer's name have a separate quota, so that a data set hides no orphans.
 pub(super) struct ListingQuota {
     is_producer_name: NameTest,
     only_producers: bool,
     max_files_per_mount: usize,
-    /// For other names, and for producers'.
-    rooms: [Room; 2],
+    /// For other names, and for producers' names.
+    quotas: [Quota; 2],
     kept: Mutex<HashMap<(Uid, bool), usize>>,
 }
 
@@ -55,23 +55,23 @@ impl ListingQuota {
     fn with(is_producer_name: NameTest, only_producers: bool, max: usize, kept: HashMap<(Uid, bool), usize>) -> Self {
         let taken =
             |class| kept.iter().filter(|((_, of_producer), _)| *of_producer == class).map(|(_, count)| count).sum();
-        let rooms = [false, true].map(|class| Room::new(room::most_segments(max), taken(class)));
-        Self { is_producer_name, only_producers, max_files_per_mount: max, rooms, kept: kept.into() }
+        let quotas = [false, true].map(|class| Quota::new(quota::max_segments(max), taken(class)));
+        Self { is_producer_name, only_producers, max_files_per_mount: max, quotas, kept: kept.into() }
     }
 
     fn take(&self, uid: Uid, of_producer: bool) -> bool {
         let mut kept = lock(&self.kept);
         let kept = kept.entry((uid, of_producer)).or_default();
-        let has_room = self.rooms[usize::from(of_producer)].take(*kept);
-        *kept += usize::from(has_room);
-        has_room
+        let is_granted = self.quotas[usize::from(of_producer)].take(*kept);
+        *kept += usize::from(is_granted);
+        is_granted
     }
 }
 
 struct Walk<'a> {
     quota: &'a ListingQuota,
     device: Device,
-    /// The entry of the root that the walk is in has a producer's name.
+    /// The current entry of the mount's root has a producer's name.
     of_producer: bool,
     kept_by_user: HashMap<(Uid, bool), usize>,
     /// Hard links, and renames during the walk, show a file twice.
@@ -132,8 +132,8 @@ impl Walk<'_> {
         let name = (depth == 0).then(|| Name::new(&path));
         path.push(b'/');
         let walked = opened.and_then(|folder| {
-            // Something else may have been put or mounted there since it was looked at.
-            if depth == DEEPEST_FOLDER || FileStatus::of_open(&folder)?.id() != status.id() {
+            // The folder may have been replaced, or mounted over, since `status` was read.
+            if depth == MAX_FOLDER_DEPTH || FileStatus::of_open(&folder)?.id() != status.id() {
                 return Err(io::Error::other("not walked"));
             }
             self.folder(&folder, path, depth + 1)

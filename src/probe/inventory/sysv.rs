@@ -1,4 +1,4 @@
-//! System V segments, which each IPC namespace lists by itself.
+//! Lists System V segments. Each IPC namespace has its own table of them.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -7,14 +7,15 @@ use rustix::fs::CWD;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::model::{Device, FileFacts, Kind, Name, Pid, Segment, SegmentId, SysvFacts, WallTime};
-use crate::probe::{proc, sys};
+use crate::probe::{namespaces, sys};
 
-/// Runs `work` in an IPC namespace, reached through a process that is in it.
+/// Runs `work` in an IPC namespace, entered through the process `member`.
 ///
-/// The calling thread stays there, and would keep a dead container's segments alive, so this is
-/// only for a thread that is about to end, such as a [`TimeoutRunner`](crate::probe::guard::Guard)'s.
+/// The calling thread stays in the namespace, and would keep a dead container's segments alive. So call
+/// this only on a thread that is about to end, such as a worker of a
+/// [`TimeoutRunner`](crate::probe::guard::TimeoutRunner).
 pub fn in_ipc_namespace<T>(namespace: u32, member: Pid, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    if proc::namespace(CWD, c"/proc/thread-self/ns/ipc") != Some(namespace) {
+    if namespaces::id(CWD, c"/proc/thread-self/ns/ipc") != Some(namespace) {
         let link = sys::open_file(CWD, format!("/proc/{member}/ns/ipc"))?;
         if sys::FileStatus::of_open(&link)?.id().inode != u64::from(namespace) {
             return Err(rustix::io::Errno::SRCH.into());
@@ -30,7 +31,7 @@ pub fn list(namespace: u32, member: Pid, device: Device) -> io::Result<Vec<Segme
     Ok(table.lines().filter_map(|line| parse(line, namespace, device)).collect())
 }
 
-/// By hand, because the procfs crate rejects a user id above 65,535.
+/// Parsed by hand, because the procfs crate rejects a user id above 65,535.
 fn parse(line: &str, ipc_namespace: u32, device: Device) -> Option<Segment> {
     let numbers: Vec<i64> = line.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
     let [
@@ -65,7 +66,7 @@ fn parse(line: &str, ipc_namespace: u32, device: Device) -> Option<Segment> {
             uid: uid as u32,
             mode: u16::from_str_radix(&mode.to_string(), 8).ok()? & 0o777,
             links: 1,
-            // The times are whole seconds, so the last instant of each errs toward keeping.
+            // The times are whole seconds. Rounding up makes the segment look younger, which errs toward keeping it.
             born: WallTime::new(changed, 999_999_999),
             touched: WallTime::new(changed.max(attached).max(detached), 999_999_999),
         }),

@@ -2,20 +2,20 @@
 
 use std::io;
 
-use super::holdings::{Holdings, Round};
+use super::holdings::{DELETED, Holdings, HoldingsReader};
 use crate::model::{Kind, Name, ProcessId, Segment, SegmentId};
 use crate::probe::bpf::{Described, Hold, Iterators};
 
-impl Round {
-    /// `None` where BPF cannot vouch for the result, as for a process that has lost its main thread.
+impl HoldingsReader {
+    /// `None` if BPF's result may be incomplete, as for a process whose main thread has exited.
     pub(super) fn read_through_bpf(&self, iterators: &Iterators, id: ProcessId) -> Option<Holdings> {
         let mut holdings = Holdings::default();
-        let mut read = self.at_a_glance(iterators, id, &mut holdings);
+        let mut read = self.read_lockless(iterators, id, &mut holdings);
         if read.as_ref().is_ok_and(|&whole| !whole) {
             holdings = Holdings::default();
-            read = self.one_by_one(iterators, id, &mut holdings);
+            read = self.read_with_iterators(iterators, id, &mut holdings);
         }
-        // Only /proc tells shared huge pages from private ones.
+        // Only /proc distinguishes shared huge pages from private ones.
         let has_huge_pages = holdings.segments.iter().any(|id| self.internal.huge.contains(&id.device));
         if read.unwrap_or(false) && !has_huge_pages {
             return Some(holdings);
@@ -24,27 +24,30 @@ impl Round {
         None
     }
 
-    /// Describes nothing unless it succeeds in seeing all.
-    fn at_a_glance(&self, iterators: &Iterators, id: ProcessId, holdings: &mut Holdings) -> io::Result<bool> {
-        let (mut libraries, mut nameless, mut open) = (0, Vec::new(), 0);
+    /// Returns false, and describes no segment, if the lockless walk did not see every mapping.
+    fn read_lockless(&self, iterators: &Iterators, id: ProcessId, holdings: &mut Holdings) -> io::Result<bool> {
+        let (mut libraries, mut unlinked_ids, mut open) = (0, Vec::new(), 0);
         let held = |how, segment, unlinked| {
-            if self.note(how, segment, holdings) && unlinked && nameless.len() < self.most_held.saturating_mul(2) {
-                nameless.push(segment);
+            if self.count_and_hold(how, segment, holdings)
+                && unlinked
+                && unlinked_ids.len() < self.max_per_process.saturating_mul(2)
+            {
+                unlinked_ids.push(segment);
                 open += usize::from(how == Hold::Descriptor);
             }
         };
-        let Some(mappings) = iterators.glance(id, held, |name| libraries |= self.libraries_in(name))? else {
+        let Some(mappings) = iterators.lockless_walk(id, held, |name| libraries |= self.libraries_in(name))? else {
             return Ok(false);
         };
         (holdings.mappings, holdings.libraries) = (mappings, libraries);
-        let mut undescribed = self.unclaimed(&nameless);
-        let is_open = nameless[..open].iter().any(|segment| undescribed.contains(segment));
-        // Descriptors are the cheaper way, and need no lock of the process's.
+        let mut undescribed = self.unclaimed(&unlinked_ids);
+        let is_open = unlinked_ids[..open].iter().any(|segment| undescribed.contains(segment));
+        // Try descriptors first: that is cheaper, and does not take the process's mmap lock.
         for how in is_open.then_some(Hold::Descriptor).into_iter().chain([Hold::Mapping]) {
             if !undescribed.is_empty() {
                 let wanted = |found: Described| {
                     if undescribed.remove(&found.id) {
-                        self.keep(&found, holdings);
+                        self.describe_if_unlinked(&found, holdings);
                     }
                 };
                 iterators.describe(id.pid, how, wanted, |_| {})?;
@@ -53,27 +56,28 @@ impl Round {
         Ok(true)
     }
 
-    fn one_by_one(&self, iterators: &Iterators, id: ProcessId, holdings: &mut Holdings) -> io::Result<bool> {
+    /// Uses the kernel's own iterators. Returns false if the process exited or called `exec` meanwhile.
+    fn read_with_iterators(&self, iterators: &Iterators, id: ProcessId, holdings: &mut Holdings) -> io::Result<bool> {
         let state = || Ok::<_, io::Error>(iterators.task(id.pid)?.filter(|task| task.id() == id && task.is_complete()));
         let Some(before) = state()? else { return Ok(false) };
         let mut libraries = 0;
-        // Descriptors first: a file that is mapped and then closed meanwhile is still seen.
+        // Read descriptors first, so that a file that is mapped and then closed meanwhile is still found.
         for how in [Hold::Descriptor, Hold::Mapping] {
             let each = |found: Described| {
-                if self.note(how, found.id, holdings) {
-                    self.keep(&found, holdings);
+                if self.count_and_hold(how, found.id, holdings) {
+                    self.describe_if_unlinked(&found, holdings);
                 }
             };
             iterators.describe(id.pid, how, each, |name| libraries |= self.libraries_in(name))?;
         }
-        // The iterators end without a word when the main thread does.
+        // The iterators stop without an error if the main thread exits.
         let Some(after) = state()?.filter(|after| after.execs == before.execs) else { return Ok(false) };
         (holdings.mappings, holdings.libraries) = (after.mappings.into(), libraries);
         Ok(true)
     }
 
-    /// Returns whether it is a segment, and there was room for it.
-    fn note(&self, how: Hold, id: SegmentId, holdings: &mut Holdings) -> bool {
+    /// Counts a descriptor or mapping. Returns whether the file is a segment and was recorded.
+    fn count_and_hold(&self, how: Hold, id: SegmentId, holdings: &mut Holdings) -> bool {
         if !self.is_watched(id.device) {
             return false;
         }
@@ -84,10 +88,10 @@ impl Round {
         self.hold(id, holdings)
     }
 
-    fn keep(&self, &Described { id, facts, path }: &Described, holdings: &mut Holdings) {
+    fn describe_if_unlinked(&self, &Described { id, facts, path }: &Described, holdings: &mut Holdings) {
         if facts.links == 0 && self.claim(id, holdings) {
             holdings.described.push(if self.internal.contains(id.device) {
-                self.describe(id, &[b"/", path, b" (deleted)"].concat(), Some(facts))
+                self.describe(id, &[b"/", path, DELETED].concat(), Some(facts))
             } else {
                 Segment { id, kind: Kind::Unlinked, name: Name::new(path), facts: Some(facts), ..Segment::default() }
             });

@@ -1,4 +1,4 @@
-//! The fields that are needed from `stat`, `status`, `limits` and `cgroup`.
+//! Parses the needed fields of `stat`, `status`, `limits` and `cgroup`.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -49,9 +49,9 @@ impl Stat {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Status {
-    /// The user that its files are created as.
+    /// The file system uid, which owns the files that the process creates.
     pub uid: Uid,
-    /// Its pid in the innermost of its PID namespaces.
+    /// The pid in the process's innermost PID namespace.
     pub own_pid: Pid,
 }
 

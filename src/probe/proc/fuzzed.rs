@@ -1,3 +1,5 @@
+//! Fuzzes the parsers of a process's files in /proc.
+
 use std::fs::File;
 
 use super::{Limits, Stat, Status, fields, maps};
@@ -24,7 +26,7 @@ fn fuzz_maps() {
         let lines = memchr::memchr_iter(b'\n', input).count() as u64;
         assert!(parse_maps(input, |mapping| drop(mapping.link())).unwrap() <= lines);
 
-        // Whatever a user calls a file, it is one mapping of that inode.
+        // A file with any name must parse as one mapping of that inode.
         let name = Vec::from_iter(input.iter().copied().filter(|&byte| byte != b'\n'));
         let (line, mut inodes) = ([b"7f00-7f10 rw-s 00000000 00:1a 17   /", &name[..], b"\n"].concat(), Vec::new());
         assert_eq!(parse_maps(&line, |mapping| inodes.push(mapping.inode)).unwrap(), 1);

@@ -1,4 +1,4 @@
-//! `/proc/PID/maps`, streamed with no allocation for each line.
+//! Streams `/proc/PID/maps` without an allocation for each line.
 
 use std::io;
 
@@ -43,7 +43,7 @@ impl<'a> Mapping<'a> {
         hex_pair(self.range, b'-').map_or(0, |(start, end)| end.saturating_sub(start))
     }
 
-    /// Its link beneath the process's folder.
+    /// The mapping's link, relative to the process's folder.
     pub fn link(&self) -> String {
         let (start, end) = hex_pair(self.range, b'-').unwrap_or_default();
         format!("map_files/{start:x}-{end:x}")
@@ -82,7 +82,7 @@ pub(super) fn read_from(
         for end in memchr::memchr_iter(b'\n', &buffer[..filled]) {
             let line = &buffer[start..end];
             let mapping = Mapping::parse(line);
-            // The kernel lists this page for every process, and charges it to none.
+            // The kernel lists the vsyscall page for every process, but does not count it toward the limit.
             count += u64::from(mapping.is_some() || !line.ends_with(b" [vsyscall]"));
             mapping.inspect(&mut visit);
             start = end + 1;
@@ -96,7 +96,7 @@ pub(super) fn read_from(
 mod tests {
     use super::*;
 
-    /// Hands its text out in pieces of random length.
+    /// A reader that returns `text` in pieces of random length.
     fn pieces(mut text: &[u8], seed: u64) -> impl FnMut(&mut [u8]) -> io::Result<usize> {
         let mut random = fastrand::Rng::with_seed(seed);
         move |buffer| {
@@ -106,7 +106,7 @@ mod tests {
     }
 
     #[test]
-    fn mappings_are_found_however_the_reads_fall() {
+    fn mappings_are_found_wherever_a_read_ends() {
         let long = "x".repeat(40_000);
         let text = format!(
             "00400000-00401000 rw-s 00000000 00:1a 17     /dev/shm/a b [vsyscall]\n\

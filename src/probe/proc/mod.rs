@@ -1,6 +1,6 @@
-//! One process's files in /proc.
+//! Reads one process's files in /proc.
 //!
-//! These are parsed by hand because they are read for every process, many of them each second.
+//! The files are parsed by hand because they are read for every process, many of them each second.
 //! `smaps`, `smaps_rollup` and `environ` are never read: the first two stall a large job for
 //! seconds, and the third holds secrets.
 
@@ -19,19 +19,20 @@ pub use pid_list::{PidList, latest_pid, pids};
 use rustix::fs::{CWD, SeekFrom};
 use rustix::path::DecInt;
 
+use super::namespaces;
 use super::sys::{self, FileStatus};
 use crate::model::{Pid, ProcessId};
 
 /// Enough for an interpreter's long path and the module that it runs.
 const COMMAND_LINE_BYTES: usize = 1024;
-/// After this many closed descriptors in a row, any further ones are listed instead of tried.
+/// After this many closed descriptors in a row, the rest are listed instead of tried by number.
 const MAX_GAP: u32 = 4;
 
-/// Visits the numbers in a freshly opened `fd` folder, and a few that are not there. `visit` says
-/// whether it found the descriptor open.
+/// Visits every descriptor in a freshly opened `fd` folder, and a few closed numbers. `visit` returns
+/// whether the descriptor was open.
 pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(u32, &CStr) -> bool) -> io::Result<()> {
-    // The lowest free number is always the next to be used, so counting up finds nearly all of
-    // them, and saves the listing's own lookup of each.
+    // The kernel assigns the lowest free number, so counting up finds nearly all descriptors. That saves
+    // the lookup that listing the folder does for each.
     let (mut number, mut misses, mut last_found) = (0, 0, 0);
     while misses <= number / 16 && number <= last_found + MAX_GAP {
         match visit(number, DecInt::new(number).as_c_str()) {
@@ -40,7 +41,7 @@ pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(u32, &CStr) -> b
         }
         number += 1;
     }
-    // A descriptor's place in the folder is its number, after `.` and `..`.
+    // A descriptor's offset in the folder is its number, after `.` and `..`.
     rustix::fs::seek(&folder, SeekFrom::Start(u64::from(number) + 2))?;
     sys::each_entry(folder, |name| _ = sys::leading_number(name.to_bytes()).map(|number| visit(number as u32, name)))
 }
@@ -88,7 +89,7 @@ impl ProcessFolder {
     }
 
     pub fn status(&self) -> io::Result<Status> {
-        // A long list of groups comes before the line that is needed.
+        // Read the whole file: a long list of groups comes before `NStgid`.
         Status::parse(&sys::read_all(self, c"status")?).ok_or_else(|| malformed("status"))
     }
 
@@ -108,13 +109,14 @@ impl ProcessFolder {
 
     /// The number of a namespace, given as `ns/pid` or the like.
     pub fn namespace(&self, link: &CStr) -> Option<u32> {
-        namespace(self, link)
+        namespaces::id(self, link)
     }
 
-    /// `unshare` moves only the thread that calls it.
+    /// Whether a thread has its own mount namespace. `unshare` moves only the thread that calls it.
     pub fn has_thread_with_other_mounts(&self) -> bool {
         let own = self.namespace(c"ns/mnt");
-        let differs = |thread| namespace(self, format!("task/{thread}/ns/mnt")).is_some_and(|other| Some(other) != own);
+        let differs =
+            |thread| namespaces::id(self, format!("task/{thread}/ns/mnt")).is_some_and(|other| Some(other) != own);
         sys::open_folder(self, c"task").and_then(numbered_entries).is_ok_and(|threads| threads.into_iter().any(differs))
     }
 
@@ -127,7 +129,7 @@ impl ProcessFolder {
         Ok(count)
     }
 
-    /// Visits each descriptor of a file in its /dev/shm, with the start of the path that /proc shows.
+    /// Visits each descriptor of a file in the process's /dev/shm, with the start of the path that /proc shows.
     pub fn each_shm_descriptor(&self, mut visit: impl FnMut(&[u8], &FileStatus)) -> io::Result<()> {
         let (folder, mut buffer) = (sys::open_folder(self, c"fd")?, [0; 64]);
         sys::each_entry(&folder, |fd| {
@@ -155,12 +157,6 @@ impl AsFd for ProcessFolder {
     }
 }
 
-pub fn namespace(at: impl AsFd, link: impl rustix::path::Arg) -> Option<u32> {
-    let target = rustix::fs::readlinkat(at, link, Vec::new()).ok()?;
-    let number = target.as_bytes().split(|&byte| byte == b'[').nth(1)?;
-    sys::leading_number(number)?.try_into().ok()
-}
-
 fn open_thread(thread: Pid) -> io::Result<(OwnedFd, Stat)> {
     let folder = sys::open_folder(CWD, format!("/proc/{thread}"))?;
     let stat = Stat::read(&folder, c"stat")?;
@@ -168,5 +164,5 @@ fn open_thread(thread: Pid) -> io::Result<(OwnedFd, Stat)> {
 }
 
 fn malformed(file: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("its {file} file is not in the form expected"))
+    io::Error::new(io::ErrorKind::InvalidData, format!("the process's {file} file has an unexpected format"))
 }

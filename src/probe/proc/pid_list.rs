@@ -1,4 +1,4 @@
-//! Which processes there are.
+//! Lists the pids of the live processes.
 
 use std::io;
 use std::time::Duration;
@@ -9,8 +9,9 @@ use super::numbered_entries;
 use crate::model::Pid;
 use crate::probe::sys;
 
-/// A restored process chooses its own pid, and so starts without a trace in the latest one.
-const MAX_AGE: Duration = Duration::from_secs(10);
+/// /proc is listed at least this often. A restored process chooses its pid, and does not change the latest pid.
+const MAX_LIST_AGE: Duration = Duration::from_secs(10);
+/// If more pids than this were assigned since, /proc is listed instead.
 const MAX_PIDS_TRIED: Pid = 1024;
 
 /// Every process that /proc lists, in order of pid.
@@ -18,20 +19,21 @@ pub fn pids() -> io::Result<Vec<Pid>> {
     numbered_entries(sys::open_folder(CWD, c"/proc")?)
 }
 
-/// The pid last given out in this namespace, which tells in one read whether anything has started.
+/// The pid last assigned in this namespace. One read of it shows whether any process has started.
 pub fn latest_pid() -> Option<Pid> {
     let buffer = &mut [0; 128];
     let last_word = sys::words(sys::read_once(CWD, c"/proc/loadavg", buffer).ok()?).last()?;
     Some(sys::leading_number(last_word)? as Pid)
 }
 
-/// Spares most listings of /proc by trying only the pids that were given out since. It may name
-/// processes that have ended. /proc must be of this process's own PID namespace.
+/// Avoids most listings of /proc by trying only the pids assigned since the last read. The list may include
+/// processes that have ended. /proc must belong to shmwarden's own PID namespace.
 #[derive(Default)]
 pub struct PidList {
     pids: Vec<Pid>,
     listed_at: Duration,
-    /// The latest pid at each of the last two reads. A process has its pid before it can be found.
+    /// The latest pid at each of the last two reads. A pid is assigned before its process is visible, so
+    /// each pid is tried twice.
     latest: [Option<Pid>; 2],
 }
 
@@ -39,9 +41,9 @@ impl PidList {
     pub fn read(&mut self, now: Duration) -> io::Result<Vec<Pid>> {
         let latest = latest_pid();
         let new = self.latest[0].zip(latest).filter(|&(old, new)| (old..old + MAX_PIDS_TRIED).contains(&new));
-        match new.filter(|_| now < self.listed_at + MAX_AGE) {
+        match new.filter(|_| now < self.listed_at + MAX_LIST_AGE) {
             Some((old, new)) => {
-                // The id of a further thread has no process's clock.
+                // Skip threads: only a main thread's id has a process CPU clock.
                 self.pids.extend((old + 1..=new).filter(|&pid| sys::process_cpu(pid).is_some()));
                 self.pids.sort();
                 self.pids.dedup();

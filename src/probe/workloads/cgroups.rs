@@ -1,4 +1,4 @@
-//! The memory of cgroups, on v1, v2 and hybrid hosts.
+//! Reads the memory of cgroups, on v1, v2 and hybrid hosts.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use crate::probe::mount_table;
 use crate::probe::route::root_path;
 use crate::probe::sys::{self, FileStatus, leading_number, number_after};
 
-/// Only a limited cgroup can be about to run out, so the others are read less often.
-const UNLIMITED_READ_EVERY: Duration = Duration::from_secs(5);
+/// Only a cgroup with a limit can be about to run out, so the others are read less often.
+const UNLIMITED_READ_INTERVAL: Duration = Duration::from_secs(5);
 /// Cgroup v1 writes "no limit" as the largest multiple of a page.
 const V1_UNLIMITED: u64 = 1 << 62;
 
@@ -23,9 +23,9 @@ pub struct Hierarchy {
     folder: PathBuf,
     v1: bool,
     local_events: bool,
-    /// The cgroup that `folder` shows, as /proc names it here.
-    shown: String,
-    /// Where this cgroup namespace's root is beneath `folder`, if `folder` shows more than that.
+    /// The cgroup that is mounted at `folder`, as this process's /proc names it.
+    mount_root: String,
+    /// The path of this cgroup namespace's root beneath `folder`. Empty if `folder` is that root.
     namespace_root: String,
 }
 
@@ -35,14 +35,14 @@ impl Hierarchy {
             |process| Self::in_table(&mount_table::read(process, &["cgroup", "cgroup2"]), root_path(process).as_ref());
         let own = read(None);
         let Some(mut hierarchy) = read(host) else { return own };
-        let depth = hierarchy.shown.matches("/..").count();
+        let depth = hierarchy.mount_root.matches("/..").count();
         if depth > 0 {
-            // The host's mount is above this namespace, whose place in it only the inode gives away.
+            // The host's mount is above this cgroup namespace. Only the inode shows where the namespace's root is.
             let own_root = FileStatus::of_entry(CWD, &own.as_ref()?.folder).ok()?.id();
             let is_own_root =
                 |folder: &Path| FileStatus::of_entry(CWD, folder).is_ok_and(|status| status.id() == own_root);
             let Some(place) = search(&hierarchy.folder, depth, &is_own_root) else { return own };
-            (hierarchy.namespace_root, hierarchy.shown) = (place, "/".into());
+            (hierarchy.namespace_root, hierarchy.mount_root) = (place, "/".into());
         }
         Some(hierarchy)
     }
@@ -55,10 +55,16 @@ impl Hierarchy {
             .or_else(|| unified().next())?;
         let folder = root.join(mount.mount_point.strip_prefix("/").ok()?);
         let local_events = v1.is_some() || mount.super_options.contains_key("memory_localevents");
-        Some(Self { folder, v1: v1.is_some(), local_events, shown: mount.root.clone(), namespace_root: String::new() })
+        Some(Self {
+            folder,
+            v1: v1.is_some(),
+            local_events,
+            mount_root: mount.root.clone(),
+            namespace_root: String::new(),
+        })
     }
 
-    /// A path from /proc as the host would write it, as far as that can be known.
+    /// Converts a cgroup path from /proc to the host's path, as far as that is known.
     pub fn absolute(&self, path: &str) -> String {
         let (mut base, mut rest) = (self.namespace_root.as_str(), path);
         while let (Some((parent, _)), Some(below)) = (base.rsplit_once('/'), rest.strip_prefix("/..")) {
@@ -71,7 +77,8 @@ impl Hierarchy {
     }
 
     fn read(&self, path: &Arc<str>) -> Option<CgroupMemory> {
-        let beneath = Path::new(&**path).strip_prefix(&self.shown).ok().filter(|beneath| !beneath.starts_with(".."))?;
+        let beneath =
+            Path::new(&**path).strip_prefix(&self.mount_root).ok().filter(|beneath| !beneath.starts_with(".."))?;
         let folder = sys::open_folder(CWD, self.folder.join(beneath).join(".")).ok()?;
         let limit = |file: &str| {
             sys::read_once(&folder, file, &mut [0; 32]).ok().and_then(leading_number).filter(|&n| n < V1_UNLIMITED)
@@ -80,12 +87,12 @@ impl Hierarchy {
         let mut buffer = [0; 8192];
         let stat = sys::read_once(&folder, "memory.stat", &mut buffer).ok()?;
         let sum = |keys: &[&str]| keys.iter().filter_map(|key| number_after(stat, key)).sum::<u64>();
-        // tmpfs pages count as `file`, but sit on the anonymous lists, as nothing but swap frees them.
+        // tmpfs pages count as `file`, but are on the anonymous LRU lists, since only swap can free them.
         let mut memory = if self.v1 {
             let limit_bytes = limit("memory.limit_in_bytes");
             let swap_limit_bytes =
                 limit("memory.memsw.limit_in_bytes").zip(limit_bytes).map(|(both, memory)| both.saturating_sub(memory));
-            // One limit covers both here, so swap beyond the allowance comes out of the memory.
+            // On v1 one limit covers memory and swap, so swap beyond its part counts as memory.
             let swap = sum(&["total_swap "]);
             let excess = swap_limit_bytes.map_or(0, |allowed| swap.saturating_sub(allowed));
             CgroupMemory {
@@ -135,16 +142,16 @@ fn search(folder: &Path, depth: usize, wanted: &impl Fn(&Path) -> bool) -> Optio
     })
 }
 
-/// Reads each cgroup at most once a pass.
+/// A cache that reads each cgroup at most once in a pass.
 #[derive(Default)]
 pub struct Cgroups {
     pub hierarchy: Option<Hierarchy>,
-    known: HashMap<Arc<str>, Known>,
+    cached: HashMap<Arc<str>, Cached>,
     pass: Duration,
     read_all: bool,
 }
 
-struct Known {
+struct Cached {
     memory: Option<Arc<CgroupMemory>>,
     read_in: Duration,
     used_in: Duration,
@@ -152,26 +159,26 @@ struct Known {
 
 impl Cgroups {
     pub fn begin_pass(&mut self, now: Duration, read_all: bool) {
-        self.known.retain(|_, known| known.used_in == self.pass);
+        self.cached.retain(|_, cached| cached.used_in == self.pass);
         (self.pass, self.read_all) = (now, read_all);
     }
 
     pub fn memory(&mut self, path: &str) -> Option<Arc<CgroupMemory>> {
-        if let Some(known) = self.known.get_mut(path) {
-            known.used_in = self.pass;
-            let urgent = self.read_all || known.memory.as_ref().is_some_and(|memory| memory.limit_bytes.is_some());
-            if known.read_in == self.pass || (!urgent && self.pass < known.read_in + UNLIMITED_READ_EVERY) {
-                return known.memory.clone();
+        if let Some(cached) = self.cached.get_mut(path) {
+            cached.used_in = self.pass;
+            let urgent = self.read_all || cached.memory.as_ref().is_some_and(|memory| memory.limit_bytes.is_some());
+            if cached.read_in == self.pass || (!urgent && self.pass < cached.read_in + UNLIMITED_READ_INTERVAL) {
+                return cached.memory.clone();
             }
         }
         let path: Arc<str> = path.into();
         let memory = self.hierarchy.as_ref()?.read(&path).map(Arc::new);
-        self.known.insert(path, Known { memory: memory.clone(), read_in: self.pass, used_in: self.pass });
+        self.cached.insert(path, Cached { memory: memory.clone(), read_in: self.pass, used_in: self.pass });
         memory
     }
 
-    /// The cgroups from `path` up to the root that have a limit. Each carries the tightest swap
-    /// limit above it too, since that also binds it.
+    /// The cgroups from `path` up to the root that have a limit. An ancestor's swap limit also applies, so
+    /// each result has the tightest swap limit above it.
     pub fn limited_above(&mut self, path: &str) -> Vec<Arc<CgroupMemory>> {
         let chain: Vec<_> =
             Path::new(path).ancestors().filter_map(|ancestor| self.memory(ancestor.to_str()?)).collect();
@@ -283,7 +290,7 @@ mod tests {
             folder: "/".into(),
             v1: false,
             local_events: false,
-            shown: "/".into(),
+            mount_root: "/".into(),
             namespace_root: root.into(),
         };
         let paths = ["/", "/x", "/../y", "/../..", "/..z"];

@@ -1,3 +1,5 @@
+//! Fuzzes the parsers of cgroup paths and mount tables.
+
 use super::owner::{self, Owner};
 use crate::fuzz::check;
 use crate::probe::mount_table;

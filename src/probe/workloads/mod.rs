@@ -16,34 +16,34 @@ use names::NameFiles;
 pub use owner::{Owner, is_container_id};
 
 use super::guard::{self, TimeoutRunner};
-use super::processes::Processes;
+use super::processes::ProcessTracker;
 use super::route::root_path;
 use super::users::Users;
-use super::{Depth, mount_table, sys, view};
+use super::{Depth, mount_table, namespaces, sys};
 use crate::model::{HashMap, Node, Process, Uid, Workload, WorkloadId, WorkloadKind};
 
-/// A name that is missing is looked for again each time the wait doubles, up to this.
-const MAX_RETRY: Duration = Duration::from_secs(60);
-/// The CPU time that one refresh gives to the names of a user's rootless containers. The user
-/// chooses how many there are, and how large their files.
-const LOOKUPS_OF_ONE_USER: Duration = Duration::from_millis(50);
+/// The lookup of a missing name is retried at doubling intervals, up to this.
+const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(60);
+/// The CPU time that one refresh may spend on the names of one user's rootless containers. The user chooses
+/// how many there are, and how large their files are.
+const LOOKUP_CPU_PER_USER: Duration = Duration::from_millis(50);
 
 pub struct Workloads {
     /// In order of id.
     pub list: Vec<Workload>,
     pub without_memory: u64,
     pub users: Users,
-    names: HashMap<Owner, Named>,
+    names: HashMap<Owner, CachedName>,
     files: NameFiles,
     spent_on_lookups: HashMap<Uid, Duration>,
     cgroups: Cgroups,
     oom_kills: Option<u64>,
     own_pid_namespace: Option<u32>,
     now: Duration,
-    guard: TimeoutRunner<u64>,
+    runner: TimeoutRunner<u64>,
 }
 
-struct Named {
+struct CachedName {
     id: Arc<WorkloadId>,
     first_tried: Duration,
     /// `None` once the name is complete.
@@ -51,14 +51,14 @@ struct Named {
     used_at: Duration,
 }
 
-/// Processes that agree in these are in the same workload.
+/// Processes with the same cgroup, uid and PID namespace are in the same workload.
 #[derive(PartialEq, Eq, Hash)]
 struct WorkloadKey(Arc<str>, Uid, Option<u32>);
 
 #[derive(Default)]
 pub struct Members {
     processes: u32,
-    /// Root's sort last.
+    /// Whether the process is root's, its start time and its uid. Root's processes sort last.
     oldest: Option<(bool, u64, Uid)>,
     own_cgroups: Vec<String>,
     cgroups: Vec<String>,
@@ -78,9 +78,9 @@ impl Workloads {
             spent_on_lookups: HashMap::default(),
             cgroups,
             oom_kills: None,
-            own_pid_namespace: view::own_pid_namespace(),
+            own_pid_namespace: namespaces::own_pid_namespace(),
             now: Duration::ZERO,
-            guard: TimeoutRunner::default(),
+            runner: TimeoutRunner::default(),
         }
     }
 
@@ -89,32 +89,32 @@ impl Workloads {
     }
 
     /// Gives every process its workload, and reads each workload's memory.
-    pub fn refresh(&mut self, processes: &mut Processes, node: &Node, depth: Depth) {
+    pub fn refresh(&mut self, processes: &mut ProcessTracker, node: &Node, depth: Depth) {
         self.now = sys::now().uptime;
-        self.names.retain(|_, named| self.now < named.used_at + MAX_RETRY);
+        self.names.retain(|_, named| self.now < named.used_at + MAX_RETRY_INTERVAL);
         self.spent_on_lookups.clear();
         self.learn_slurm_jobs(processes);
 
-        let mut seats: HashMap<WorkloadKey, (Arc<WorkloadId>, Members)> = HashMap::default();
+        let mut groups: HashMap<WorkloadKey, (Arc<WorkloadId>, Members)> = HashMap::default();
         for tracked in processes.tracked.values_mut() {
             let process = &tracked.process;
-            let seat = WorkloadKey(process.cgroup.clone(), process.uid, process.pid_namespace);
-            let (id, members) = seats.entry(seat).or_insert_with(|| self.identify(process));
+            let key = WorkloadKey(process.cgroup.clone(), process.uid, process.pid_namespace);
+            let (id, members) = groups.entry(key).or_insert_with(|| self.identify(process));
             members.add(1, Some((process.uid == 0, process.id.start_ticks, process.uid)));
             if process.workload != *id {
                 Arc::make_mut(&mut tracked.process).workload = id.clone();
             }
         }
-        self.users.learn(seats.keys().map(|seat| seat.1));
+        self.users.learn(groups.keys().map(|key| key.1));
 
         let mut workloads: BTreeMap<Arc<WorkloadId>, Members> = BTreeMap::new();
-        for (id, seat) in seats.into_values() {
+        for (id, group) in groups.into_values() {
             let members = workloads.entry(id).or_default();
-            members.add(seat.processes, seat.oldest);
-            members.own_cgroups.extend(seat.own_cgroups);
-            members.cgroups.extend(seat.cgroups);
+            members.add(group.processes, group.oldest);
+            members.own_cgroups.extend(group.own_cgroups);
+            members.cgroups.extend(group.cgroups);
         }
-        // A kill that a cgroup counted seconds after the node did would look like a second kill.
+        // After an OOM kill, read every cgroup now. A counter that rose seconds later would look like a second kill.
         let killed = std::mem::replace(&mut self.oom_kills, node.oom_kills) != node.oom_kills;
         self.cgroups.begin_pass(self.now, killed || depth == Depth::Thorough);
         self.list = workloads.into_iter().map(|(id, members)| self.with_memory(id, members, node)).collect();
@@ -127,11 +127,11 @@ impl Workloads {
         let hierarchy = self.cgroups.hierarchy.as_ref();
         let path =
             hierarchy.map_or_else(|| process.cgroup.to_string(), |hierarchy| hierarchy.absolute(&process.cgroup));
-        self.at(&path, process.uid, process.pid_namespace)
+        self.of_cgroup(&path, process.uid, process.pid_namespace)
     }
 
-    /// The workload of a process in the cgroup `path`, as the host would write that.
-    pub fn at(&mut self, path: &str, uid: Uid, pid_namespace: Option<u32>) -> (Arc<WorkloadId>, Members) {
+    /// The workload of a process in the cgroup that has this path on the host.
+    pub fn of_cgroup(&mut self, path: &str, uid: Uid, pid_namespace: Option<u32>) -> (Arc<WorkloadId>, Members) {
         let placement = owner::place(path);
         let nested = pid_namespace.filter(|&namespace| Some(namespace) != self.own_pid_namespace);
         let (owner, own_cgroup) = match (placement.owner, nested) {
@@ -163,19 +163,19 @@ impl Workloads {
         }
     }
 
-    /// slurmstepd's title, `slurmstepd: [81234.0]`, is the one place that has a job's number.
-    fn learn_slurm_jobs(&mut self, processes: &Processes) {
+    /// Finds the numbers of Slurm jobs whose cgroup has only an id, in slurmstepd's title: `slurmstepd: [81234.0]`.
+    fn learn_slurm_jobs(&mut self, processes: &ProcessTracker) {
         let step_daemons = processes.tracked.values().map(|tracked| &tracked.process);
         for process in step_daemons.filter(|process| process.uid == 0 && &*process.command == "slurmstepd") {
             let job = process.command_line.split_once('[').and_then(|(_, rest)| sys::leading_number(rest.as_bytes()));
             if let (Some(job), Some(owner @ Owner::SlurmId(_))) = (job, owner::place(&process.cgroup).owner) {
-                let id = Arc::new(named(WorkloadKind::Slurm, &job.to_string()));
-                self.names.insert(owner, Named { id, first_tried: self.now, retry_at: None, used_at: self.now });
+                let id = Arc::new(workload_id(WorkloadKind::Slurm, &job.to_string()));
+                self.names.insert(owner, CachedName { id, first_tried: self.now, retry_at: None, used_at: self.now });
             }
         }
     }
 
-    /// The owner's name or, until that can be found, one made from its id.
+    /// The owner's name. Until the name is found, it is made from the owner's id.
     pub fn name(&mut self, owner: &Owner) -> Arc<WorkloadId> {
         let now = self.now;
         let mut first_tried = now;
@@ -186,17 +186,17 @@ impl Workloads {
             }
         }
         let (mut id, complete) = self.look_up(owner);
-        self.keep_apart(owner, &mut id);
-        let retry_at = (!complete).then(|| now + (now - first_tried).min(MAX_RETRY));
+        self.disambiguate(owner, &mut id);
+        let retry_at = (!complete).then(|| now + (now - first_tried).min(MAX_RETRY_INTERVAL));
         let id = Arc::new(id);
-        self.names.insert(owner.clone(), Named { id: id.clone(), first_tried, retry_at, used_at: now });
+        self.names.insert(owner.clone(), CachedName { id: id.clone(), first_tried, retry_at, used_at: now });
         id
     }
 
-    /// Each user names their own rootless containers, so one that has another user's name gets `@UID`.
-    fn keep_apart(&mut self, owner: &Owner, id: &mut WorkloadId) {
+    /// Appends `@UID` to a rootless container's name if another user has a container of that name.
+    fn disambiguate(&mut self, owner: &Owner, id: &mut WorkloadId) {
         let Owner::Container { user, .. } = owner else { return };
-        let clashes = |other: &Owner, named: &Named| {
+        let clashes = |other: &Owner, named: &CachedName| {
             matches!(other, Owner::Container { user: theirs, .. } if theirs != user) && named.id.name == id.name
         };
         match user {
@@ -206,40 +206,40 @@ impl Workloads {
         }
     }
 
-    /// The best name to be had now, and whether it is complete.
+    /// The best name available now, and whether it is complete.
     fn look_up(&mut self, owner: &Owner) -> (WorkloadId, bool) {
         let files = self.files.clone();
         match owner.clone() {
-            Owner::Named(kind, name) => (named(kind, &name), true),
-            Owner::SlurmId(id) => (named(WorkloadKind::Slurm, &id), true),
+            Owner::Named(kind, name) => (workload_id(kind, &name), true),
+            Owner::SlurmId(id) => (workload_id(WorkloadKind::Slurm, &id), true),
             Owner::User(uid) => {
                 let name = self.users.name(uid);
-                (named(WorkloadKind::User, name.as_deref().unwrap_or(&uid.to_string())), name.is_some())
+                (workload_id(WorkloadKind::User, name.as_deref().unwrap_or(&uid.to_string())), name.is_some())
             }
             Owner::Container { id, user } => {
                 let short_id = id[..12].to_owned();
                 let name = match user {
                     Some(uid) => self.for_user(uid, move || files.container(&id, user)),
-                    None => self.guard.run_one(u64::MAX, move || files.container(&id, user)).flatten(),
+                    None => self.runner.run_one(u64::MAX, move || files.container(&id, user)).flatten(),
                 };
-                (named(WorkloadKind::Container, name.as_ref().unwrap_or(&short_id)), name.is_some())
+                (workload_id(WorkloadKind::Container, name.as_ref().unwrap_or(&short_id)), name.is_some())
             }
             Owner::Pod { uid, container } => {
-                let (unnamed, wants_container) = (named(WorkloadKind::Pod, &uid), container.is_some());
-                let pod = self.guard.run_one(u64::MAX, move || files.pod(&uid, container.as_deref())).flatten();
+                let (unnamed, wants_container) = (workload_id(WorkloadKind::Pod, &uid), container.is_some());
+                let pod = self.runner.run_one(u64::MAX, move || files.pod(&uid, container.as_deref())).flatten();
                 let complete = pod.as_ref().is_some_and(|pod| !wants_container || !pod.container.is_empty());
                 (pod.unwrap_or(unnamed), complete)
             }
         }
     }
 
-    /// One user's hung home or huge files must not keep the names of the others' containers from view.
+    /// Runs a lookup within its user's budget, so that one user's hung home or huge files delay no other user.
     fn for_user(&mut self, uid: Uid, look_up: impl FnOnce() -> Option<String> + Send + 'static) -> Option<String> {
         let (spent, before) = (self.spent_on_lookups.entry(uid).or_default(), guard::cpu_spent());
-        if *spent >= LOOKUPS_OF_ONE_USER {
+        if *spent >= LOOKUP_CPU_PER_USER {
             return None;
         }
-        let name = self.guard.run_one(uid.into(), look_up).flatten();
+        let name = self.runner.run_one(uid.into(), look_up).flatten();
         *spent += guard::cpu_spent() - before;
         name
     }
@@ -252,7 +252,7 @@ impl Members {
     }
 }
 
-fn named(kind: WorkloadKind, name: &str) -> WorkloadId {
+fn workload_id(kind: WorkloadKind, name: &str) -> WorkloadId {
     match kind {
         WorkloadKind::Slurm | WorkloadKind::Pbs | WorkloadKind::Lsf => {
             WorkloadId { hpc_job: name.into(), ..WorkloadId::new(kind, format!("{}-{name}", kind.as_str())) }

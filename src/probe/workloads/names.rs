@@ -1,4 +1,4 @@
-//! Names of pods and containers, from files on the node. No runtime or API server is asked.
+//! Looks up the names of pods and containers in files on the node. No runtime or API server is asked.
 
 use std::fs;
 use std::io::{BufReader, Read};
@@ -11,8 +11,9 @@ use crate::model::{Uid, WorkloadId, WorkloadKind};
 use crate::probe::{route, sys};
 
 /// A rootless store belongs to its user, who can put anything there.
-const MAX_FILE: u64 = 8 << 20;
-const MAX_NAME: usize = 253;
+const MAX_FILE_BYTES: u64 = 8 << 20;
+/// The longest name that Kubernetes and DNS allow.
+const MAX_NAME_BYTES: usize = 253;
 
 #[derive(Clone)]
 pub struct NameFiles {
@@ -55,7 +56,7 @@ impl NameFiles {
         docker_roots
             .find_map(|root| self.docker_name(&root, id))
             .or_else(|| podman_stores.find_map(|store| self.podman_name(&store, id)))
-            .filter(|name| (1..=MAX_NAME).contains(&name.len()))
+            .filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()))
     }
 
     fn docker_data_root(&self) -> Option<PathBuf> {
@@ -93,18 +94,19 @@ impl NameFiles {
     }
 
     fn entries(&self, folder: &str) -> impl Iterator<Item = String> + use<> {
-        let entries = route::reach(&self.root, folder.as_ref()).and_then(|handle| fs::read_dir(sys::path_of(&handle)));
+        let entries =
+            route::open_beneath(&self.root, folder.as_ref()).and_then(|handle| fs::read_dir(sys::path_of(&handle)));
         let entries = entries.into_iter().flatten();
         entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
     }
 
     fn json<T: DeserializeOwned>(&self, path: &Path) -> Option<T> {
-        // Opening a FIFO or a device can block or act, so the type is checked on a mere handle.
-        let handle = fs::File::from(route::reach(&self.root, path).ok()?);
-        // So can reading a file of /proc, and those have no size.
-        handle.metadata().ok().filter(|file| file.is_file() && (1..=MAX_FILE).contains(&file.len()))?;
+        // Opening a FIFO or a device can block or have side effects, so check the type on an `O_PATH` descriptor.
+        let handle = fs::File::from(route::open_beneath(&self.root, path).ok()?);
+        // Reading a file of /proc can too. Such files have size 0.
+        handle.metadata().ok().filter(|file| file.is_file() && (1..=MAX_FILE_BYTES).contains(&file.len()))?;
         let file = fs::File::open(sys::path_of(&handle)).ok()?;
-        serde_json::from_reader(BufReader::new(file.take(MAX_FILE))).ok()
+        serde_json::from_reader(BufReader::new(file.take(MAX_FILE_BYTES))).ok()
     }
 }
 

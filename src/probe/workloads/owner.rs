@@ -1,15 +1,15 @@
-//! Reads from a cgroup's path which manager made it, and for whom.
+//! Parses a cgroup's path to find the pod, container, job, unit or user that it belongs to.
 
 use crate::model::{Uid, WorkloadKind};
 
-/// Whose a cgroup is, by the ids in its path.
+/// The owner of a cgroup, from the ids in its path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Owner {
     Pod {
         uid: String,
         container: Option<String>,
     },
-    /// With the user whose store it is in, if it is rootless.
+    /// `user` is set for a rootless container.
     Container {
         id: String,
         user: Option<Uid>,
@@ -26,29 +26,29 @@ pub struct Placement<'a> {
     pub owner: Option<Owner>,
     /// The part of the path that is the owner's own cgroup.
     pub root: &'a str,
-    /// The batch job that it is, or is inside.
+    /// The batch job that the cgroup belongs to.
     pub job: Option<String>,
 }
 
-/// Where owners nest, the innermost pod, container or job counts. Units inside those, and inside
-/// a user's session, are their business.
+/// If owners are nested, the innermost pod, container or job counts. A systemd unit inside one of those, or
+/// inside a user's session, is not an owner.
 pub fn place(path: &str) -> Placement<'_> {
     let mut placement = Placement::default();
     let mut above: Vec<&str> = Vec::new();
     let mut end = 0;
-    for step in path.split('/').skip(1) {
-        end += 1 + step.len();
-        let owner = pod(step)
-            .or_else(|| container(step, placement.owner.as_ref()))
-            .or_else(|| job(step, &above))
-            .or_else(|| unit_or_user(step).filter(|_| placement.owner.is_none()));
+    for component in path.split('/').skip(1) {
+        end += 1 + component.len();
+        let owner = pod(component)
+            .or_else(|| container(component, placement.owner.as_ref()))
+            .or_else(|| job(component, &above))
+            .or_else(|| unit_or_user(component).filter(|_| placement.owner.is_none()));
         if let Some(owner) = owner {
             if let Owner::Named(WorkloadKind::Slurm | WorkloadKind::Pbs | WorkloadKind::Lsf, job) = &owner {
                 placement.job = Some(job.clone());
             }
             (placement.owner, placement.root) = (Some(owner), &path[..end]);
         }
-        above.push(step);
+        above.push(component);
     }
     placement
 }
@@ -57,9 +57,9 @@ pub fn is_container_id(text: &str) -> bool {
     text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn pod(step: &str) -> Option<Owner> {
-    // With mismatched cgroup drivers the pod and the container share one step.
-    let mut parts = step.split(':');
+fn pod(component: &str) -> Option<Owner> {
+    // With mismatched cgroup drivers, the pod and the container share one path component.
+    let mut parts = component.split(':');
     let name = parts.next()?;
     let uid = match name.strip_suffix(".slice") {
         Some(slice) => slice.rsplit_once("-pod")?.1.replace('_', "-"),
@@ -70,11 +70,11 @@ fn pod(step: &str) -> Option<Owner> {
         .then(|| Owner::Pod { uid, container: parts.next_back().filter(|id| is_container_id(id)).map(Into::into) })
 }
 
-fn container(step: &str, outer: Option<&Owner>) -> Option<Owner> {
-    if let Some(name) = step.strip_prefix("lxc.payload.") {
+fn container(component: &str, outer: Option<&Owner>) -> Option<Owner> {
+    if let Some(name) = component.strip_prefix("lxc.payload.") {
         return Some(Owner::Named(WorkloadKind::Container, name.into()));
     }
-    let name = step.strip_suffix(".scope").unwrap_or(step);
+    let name = component.strip_suffix(".scope").unwrap_or(component);
     let (runtime, id) = name.rsplit_once(['-', ':']).unwrap_or(("", name));
     // conmon watches a container from outside it.
     if !is_container_id(id) || runtime.ends_with("conmon") {
@@ -91,28 +91,28 @@ fn container(step: &str, outer: Option<&Owner>) -> Option<Owner> {
     })
 }
 
-fn job(step: &str, above: &[&str]) -> Option<Owner> {
+fn job(component: &str, above: &[&str]) -> Option<Owner> {
     let named = |kind, name: &str| Some(Owner::Named(kind, name.into()));
     let number = |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let slurm_job = || named(WorkloadKind::Slurm, step.strip_prefix("job_").filter(number)?);
+    let slurm_job = || named(WorkloadKind::Slurm, component.strip_prefix("job_").filter(number)?);
     match above {
         [.., slurm, user] if slurm.starts_with("slurm") && user.starts_with("uid_") => slurm_job(),
-        [.., scope] if scope.ends_with("slurmstepd.scope") && step != "system" => {
-            slurm_job().or_else(|| Some(Owner::SlurmId(step.into())))
+        [.., scope] if scope.ends_with("slurmstepd.scope") && component != "system" => {
+            slurm_job().or_else(|| Some(Owner::SlurmId(component.into())))
         }
-        [.., "pbs_jobs.service" | "pbspro.service", "jobid"] | [.., "torque"] => named(WorkloadKind::Pbs, step),
-        [.., "lsf", _] => named(WorkloadKind::Lsf, step.strip_prefix("job.")?.split('.').next()?),
-        [.., "lxc"] => named(WorkloadKind::Container, step),
+        [.., "pbs_jobs.service" | "pbspro.service", "jobid"] | [.., "torque"] => named(WorkloadKind::Pbs, component),
+        [.., "lsf", _] => named(WorkloadKind::Lsf, component.strip_prefix("job.")?.split('.').next()?),
+        [.., "lxc"] => named(WorkloadKind::Container, component),
         _ => None,
     }
 }
 
-fn unit_or_user(step: &str) -> Option<Owner> {
-    if let Some(uid) = step.strip_prefix("user-").and_then(|rest| rest.strip_suffix(".slice")?.parse().ok()) {
+fn unit_or_user(component: &str) -> Option<Owner> {
+    if let Some(uid) = component.strip_prefix("user-").and_then(|rest| rest.strip_suffix(".slice")?.parse().ok()) {
         return Some(Owner::User(uid));
     }
-    let is_unit = [".service", ".scope", ".socket", ".mount", ".swap"].iter().any(|suffix| step.ends_with(suffix));
-    is_unit.then(|| Owner::Named(WorkloadKind::Unit, step.replace("\\x2d", "-")))
+    let is_unit = [".service", ".scope", ".socket", ".mount", ".swap"].iter().any(|suffix| component.ends_with(suffix));
+    is_unit.then(|| Owner::Named(WorkloadKind::Unit, component.replace("\\x2d", "-")))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The latest listing of each mount, and when to make another.
+//! Keeps the latest listing of each mount, and decides when to list the mount again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,29 +10,30 @@ use crate::probe::mounts::{BytesAndInodes, Mounts};
 use crate::probe::pacing::Demand;
 use crate::probe::{Options, sys};
 
-/// A write in place, or a rename in a folder, leaves no trace on the mount. So a mount that seems
-/// unchanged is listed again once that costs a 2,000th of a core, and at least this often.
+/// A write in place, or a rename in a subfolder, changes neither the totals nor the root. So a mount that
+/// seems unchanged is still listed at least this often.
 const MAX_LISTING_AGE: Duration = Duration::from_secs(30);
+/// An unchanged mount that is cheap to list is listed sooner, for at most a 2,000th of a core.
 const UNCHANGED_WAIT_PER_COST: u32 = 2000;
-/// One mount takes at most this part of the budget, so that a flood in it delays no other.
+/// One mount may use at most this fraction of the budget, so that a flood in it delays no other mount.
 const BUDGET_PER_MOUNT: f64 = 0.25;
-/// A change in a quiet mount is listed at once, and one in any mount this long after its last listing.
+/// A mount counts as quiet this long after its last listing. A change in a quiet mount is listed at once.
 const QUIET_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct Listings {
+pub struct ListingCache {
     by_device: HashMap<Device, LastListing>,
-    guard: TimeoutRunner<Device>,
+    runner: TimeoutRunner<Device>,
 }
 
 struct LastListing {
     born: Option<WallTime>,
-    /// Files that are replaced one for one leave the totals as they were, but not this.
+    /// The root's change time. It moves even if files are replaced one for one and the totals stay the same.
     changed: WallTime,
-    /// That had changed since the listing before.
+    /// `changed` differed from the listing before.
     had_changed: bool,
     totals: BytesAndInodes,
-    /// The totals changed while it was being listed or just before, so they may hide more change.
+    /// The totals changed during or just before the listing, so equal totals may hide a change.
     busy: bool,
     listing: Arc<Listing>,
     blind_spots: BlindSpots,
@@ -43,29 +44,29 @@ struct LastListing {
 pub struct Files {
     pub segments: Vec<Segment>,
     pub listings: HashMap<Device, Arc<Listing>>,
-    /// Of the mounts that were listed just now.
+    /// The totals of the mounts that were listed in this round.
     pub totals: HashMap<Device, BytesAndInodes>,
     pub blind_spots: BlindSpots,
 }
 
-impl Listings {
-    /// Adds what the mounts call for.
+impl ListingCache {
+    /// Adds to `demand` whether a mount is filling up, and whether a quiet mount has changed.
     pub fn add_demand(&self, mut demand: Demand, mounts: &Mounts, cpu_share: f64, now: Moment) -> Demand {
         for mount in mounts.iter() {
             let last = self.by_device.get(&mount.device);
             let (bytes, inodes) = last.map(|last| last.totals).unwrap_or_default();
-            demand.pressing |= [(mount.bytes, bytes), (mount.inodes, inodes)].into_iter().any(|(now, listed)| {
+            demand.is_filling |= [(mount.bytes, bytes), (mount.inodes, inodes)].into_iter().any(|(now, listed)| {
                 now.is_some_and(|now| now.ratio() >= 0.5 && now.ratio() > listed.map_or(0.0, Usage::ratio) + 0.01)
             });
             let is_quiet = |last: &LastListing| !last.had_changed || now.uptime >= last.listing.read_at + QUIET_AFTER;
-            demand.woken |= last.is_some_and(|last| {
+            demand.quiet_mount_changed |= last.is_some_and(|last| {
                 last.changed != mount.changed && is_quiet(last) && now.uptime >= last.due_at(mount, cpu_share)
             });
         }
         demand
     }
 
-    /// Lists the mounts that are due, and takes the other mounts' files from `earlier`.
+    /// Lists the mounts that are due, and copies the other mounts' files from `earlier`.
     pub fn refresh(&mut self, mounts: &[Mount], earlier: &[Segment], options: &Options) -> Files {
         let now = sys::now().uptime;
         self.by_device
@@ -90,8 +91,8 @@ impl Listings {
     /// Lists these mounts, and adds their files to `files`.
     pub fn list(&mut self, mounts: Vec<Mount>, only_producers: bool, options: &Options, mut files: Files) -> Files {
         let quota = ListingQuota::new(options, only_producers, &files.segments);
-        let jobs = mounts.into_iter().map(|mount| (mount.device, mount));
-        for (device, result) in self.guard.run(jobs, move |mount| (listing::list_within(&mount, &quota), mount)) {
+        let reads = mounts.into_iter().map(|mount| (mount.device, mount));
+        for (device, result) in self.runner.run(reads, move |mount| (listing::list_within(&mount, &quota), mount)) {
             let before = self.by_device.remove(&device);
             match result {
                 Some((Ok(mut listed), Mount { born, changed, .. })) => {
@@ -122,11 +123,11 @@ impl Listings {
 
 impl LastListing {
     fn due_at(&self, mount: &Mount, cpu_share: f64) -> Duration {
-        // A mount without limits has no totals to go by.
+        // A mount without limits has no totals to compare.
         let same_totals = mount.bytes.is_some() && mount.inodes.is_some() && self.totals == (mount.bytes, mount.inodes);
         let (at, cost) = (self.listing.read_at, self.listing.cost);
-        let least = cost.div_f64(cpu_share * BUDGET_PER_MOUNT);
+        let min_wait = cost.div_f64(cpu_share * BUDGET_PER_MOUNT);
         let is_unchanged = same_totals && self.changed == mount.changed && !self.busy;
-        at + if is_unchanged { (cost * UNCHANGED_WAIT_PER_COST).min(MAX_LISTING_AGE).max(least) } else { least }
+        at + if is_unchanged { (cost * UNCHANGED_WAIT_PER_COST).min(MAX_LISTING_AGE).max(min_wait) } else { min_wait }
     }
 }

@@ -1,4 +1,4 @@
-//! Reads one process, as far as the table of processes asks for.
+//! Reads one process's usage, limits and details from /proc.
 
 use std::io;
 use std::sync::Arc;
@@ -10,50 +10,56 @@ use super::bpf::Task;
 use super::proc::{ProcessFolder, Stat, is_fd_open};
 use super::route::OpenTmpfs;
 use super::sys::FileStatus;
-use super::tasks::{Details, Marks};
+use super::task_details::{DetailsReader, Fingerprint};
 use crate::model::{Pid, Process, ShmMount};
 
-pub struct Job {
+pub struct ReadRequest {
     pub pid: Pid,
     pub cpu: Option<Duration>,
     pub known: Option<Arc<Process>>,
+    /// Also read what seldom changes: the user, cgroup, command line, namespaces and /dev/shm.
     pub with_details: bool,
     pub task: Option<Box<Task>>,
 }
 
-pub enum Reading {
-    Process(Read),
+pub enum ReadOutcome {
+    Process(ProcessReading),
     KernelThread,
 }
 
-pub struct Read {
+pub struct ProcessReading {
     pub process: Arc<Process>,
     pub thread: Pid,
     pub with_details: bool,
-    pub marks: Option<Marks>,
+    pub fingerprint: Option<Fingerprint>,
 }
 
-pub fn read(job: Job, details: Option<&Details>) -> io::Result<Reading> {
-    if let Some(read) = read_counts_only(&job) {
-        return Ok(Reading::Process(read));
+pub fn read(request: ReadRequest, details: Option<&DetailsReader>) -> io::Result<ReadOutcome> {
+    if let Some(read) = read_counts_only(&request) {
+        return Ok(ReadOutcome::Process(read));
     }
-    let folder = ProcessFolder::open(job.pid)?;
+    let folder = ProcessFolder::open(request.pid)?;
     if folder.stat.kernel_thread {
-        return Ok(Reading::KernelThread);
+        return Ok(ReadOutcome::KernelThread);
     }
-    let mut process = match job.known {
+    let mut process = match request.known {
         Some(known) if known.id == folder.id => Arc::unwrap_or_clone(known),
         _ => Process { id: folder.id, ..Process::default() },
     };
     if let Some((task, details)) =
-        job.task.zip(details).filter(|(task, _)| task.id() == folder.id && folder.thread == task.pid)
+        request.task.zip(details).filter(|(task, _)| task.id() == folder.id && folder.thread == task.pid)
     {
         details.read(&task, &folder, &mut process)?;
-        let marks = Some(task.marks());
-        return Ok(Reading::Process(Read { process: process.into(), thread: task.pid, with_details: true, marks }));
+        let fingerprint = Some(task.fingerprint());
+        return Ok(ReadOutcome::Process(ProcessReading {
+            process: process.into(),
+            thread: task.pid,
+            with_details: true,
+            fingerprint,
+        }));
     }
     let renamed = *process.command != folder.stat.command;
-    let with_details = job.with_details || renamed || process.cgroup.is_empty();
+    let with_details = request.with_details || renamed || process.cgroup.is_empty();
     if renamed {
         process.command = folder.stat.command.as_str().into();
     }
@@ -71,25 +77,30 @@ pub fn read(job: Job, details: Option<&Details>) -> io::Result<Reading> {
     if with_details {
         read_details(&folder, &mut process)?;
     }
-    Ok(Reading::Process(Read { process: process.into(), thread: folder.thread, with_details, marks: None }))
+    Ok(ReadOutcome::Process(ProcessReading {
+        process: process.into(),
+        thread: folder.thread,
+        with_details,
+        fingerprint: None,
+    }))
 }
 
-/// The usual second of a busy process, in half of the system calls. `None` if more has changed.
-fn read_counts_only(job: &Job) -> Option<Read> {
-    let known = job.known.as_ref().filter(|known| !job.with_details && !known.cgroup.is_empty())?;
-    let open_fds = FileStatus::of_entry(CWD, format!("/proc/{}/fd", job.pid)).ok()?.facts().size_bytes;
+/// The fast path for a busy process, with half of the system calls. `None` if more than its memory has changed.
+fn read_counts_only(request: &ReadRequest) -> Option<ProcessReading> {
+    let known = request.known.as_ref().filter(|known| !request.with_details && !known.cgroup.is_empty())?;
+    let open_fds = FileStatus::of_entry(CWD, format!("/proc/{}/fd", request.pid)).ok()?.facts().size_bytes;
     if open_fds == 0 || known.open_fds != Some(open_fds) {
         return None;
     }
-    // Read last, since its start time shows that both reads were of this process.
-    let stat = Stat::read(CWD, format!("/proc/{}/stat", job.pid)).ok()?;
+    // Read `stat` last, since its start time proves that both reads were of this process.
+    let stat = Stat::read(CWD, format!("/proc/{}/stat", request.pid)).ok()?;
     let same = stat.start_ticks == known.id.start_ticks && !stat.is_dead() && *known.command == stat.command;
     let Stat { parent, virtual_bytes, resident_bytes, .. } = stat;
     let process = match (known.parent, known.virtual_bytes, known.resident_bytes) {
         before if before == (parent, virtual_bytes, resident_bytes) => known.clone(),
         _ => Process { parent, virtual_bytes, resident_bytes, ..Process::clone(known) }.into(),
     };
-    same.then_some(Read { process, thread: job.pid, with_details: false, marks: None })
+    same.then_some(ProcessReading { process, thread: request.pid, with_details: false, fingerprint: None })
 }
 
 fn read_details(folder: &ProcessFolder, process: &mut Process) -> io::Result<()> {

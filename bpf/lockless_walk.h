@@ -1,10 +1,10 @@
-// Which segments a process holds, read straight from its descriptor table and its tree of mappings.
+// Lists the segments that a process holds, from its descriptor table and its tree of mappings, with no lock.
 //
-// The kernel's iterator over mappings holds the process's lock and waits for memory twice for each
-// mapping, one after the other. This takes no lock, and asks for a whole leaf's mappings at once.
-// Every read is checked by the kernel, so a stale pointer yields wrong data and nothing worse. The
-// reader discards the result unless no writer came meanwhile and as many mappings were seen as the
-// kernel counts. That needs the version that Linux 6.4 added to the lock.
+// The kernel's iterator over mappings holds the process's mmap lock, and has two cache misses in a row for
+// each mapping. This program takes no lock, and reads all mappings of a leaf together. The kernel checks
+// every read, so a stale pointer yields wrong data and nothing worse. User space discards the result if a
+// writer took the lock meanwhile, or if the number of mappings differs from the kernel's count. This needs
+// the lock's sequence number, which Linux 6.4 added.
 
 #include "records.h"
 
@@ -15,23 +15,23 @@
 #define LEAF_SLOTS 16
 #define BRANCH_SLOTS 10
 // The kernel's buffer has at least 32 KiB, and one step writes at most 16 segments and 16 names.
-#define BYTES_AT_ONCE (27 * 1024)
+#define MAX_BYTES_PER_RUN (27 * 1024)
 // Keeps a run, which cannot be preempted, to a fraction of a millisecond.
-#define STEPS_AT_ONCE 512
+#define MAX_STEPS_PER_RUN 512
 
-// The reader sets this to go on where the last run stopped.
+// User space sets this to continue where the last run stopped.
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(max_entries, 1);
     __type(key, u32);
-    __type(value, struct place);
+    __type(value, struct walk_position);
 } resume SEC(".maps");
 
-// The reader runs one glance at a time. Off the stack, these do not multiply the verifier's states.
+// User space runs one walk at a time. On the stack, these fields would multiply the verifier's states.
 static struct {
-    struct place next;
+    struct walk_position next;
     u64 bytes, mappings_seen;
-    u32 finished, lost;
+    u32 finished, failed;
     struct file **table;
     u64 table_size;
     u64 root, node, node_last;
@@ -84,9 +84,9 @@ static long write_file(u32 index, struct output *output)
 // A table's size is a multiple of 64.
 static long next_descriptors(u32 step, struct output *output)
 {
-    if (walk.next.fd >= walk.table_size || walk.bytes > BYTES_AT_ONCE)
+    if (walk.next.fd >= walk.table_size || walk.bytes > MAX_BYTES_PER_RUN)
         return 1;
-    walk.lost |= bpf_probe_read_kernel(walk.files, sizeof(walk.files), walk.table + walk.next.fd);
+    walk.failed |= bpf_probe_read_kernel(walk.files, sizeof(walk.files), walk.table + walk.next.fd);
     walk.next.fd += LEAF_SLOTS;
     bpf_loop(LEAF_SLOTS, write_file, output, 0);
     return 0;
@@ -130,13 +130,13 @@ static long read_slot(u32 slot, void *unused)
 
 static long next_mappings(u32 step, struct output *output)
 {
-    if (walk.bytes > BYTES_AT_ONCE)
+    if (walk.bytes > MAX_BYTES_PER_RUN)
         return 1;
     walk.node = walk.root;
     walk.node_last = -1;
     bpf_loop(MAPLE_LEVELS, descend, 0, 0);
     if (MAPLE_TYPE(walk.node) != bpf_core_enum_value(enum maple_type, maple_leaf_64)) {
-        walk.lost = 1;
+        walk.failed = 1;
         return 1;
     }
     struct maple_range_64 *leaf = (void *)(walk.node & ~MAPLE_NODE_MASK);
@@ -150,14 +150,14 @@ static long next_mappings(u32 step, struct output *output)
     return walk.finished;
 }
 
-static __always_inline int can_glance(struct mm_struct *mm)
+static __always_inline int can_walk(struct mm_struct *mm)
 {
     return (bpf_core_field_exists(mm->mm_lock_seq.sequence) ||
             bpf_core_field_exists(((struct mm_struct___before_6_14 *)mm)->mm_lock_seq)) &&
            bpf_core_field_exists(mm->mmap_lock.count.counter);
 }
 
-// It changes before a writer lets go of the lock.
+// The sequence number changes before a writer releases the lock.
 static __always_inline u32 version_of(struct mm_struct *mm)
 {
     if (bpf_core_field_exists(mm->mm_lock_seq.sequence))
@@ -165,7 +165,7 @@ static __always_inline u32 version_of(struct mm_struct *mm)
     return ((struct mm_struct___before_6_14 *)mm)->mm_lock_seq;
 }
 
-// An exchange is the one instruction that keeps the reads before it from passing those after it.
+// An exchange is BPF's only instruction that acts as a read barrier.
 static __always_inline void order_reads(void)
 {
     static u64 fence;
@@ -173,20 +173,20 @@ static __always_inline void order_reads(void)
 }
 
 SEC("iter/task")
-int glance(struct bpf_iter__task *context)
+int lockless_walk(struct bpf_iter__task *context)
 {
     struct output output = { context->meta->seq, OPEN };
     struct task_struct *task = context->task;
-    struct place *start = bpf_map_lookup_elem(&resume, &(u32){ 0 });
+    struct walk_position *start = bpf_map_lookup_elem(&resume, &(u32){ 0 });
     if (!task || !start)
         return write_end(output.seq);
     struct mm_struct *mm = task->mm;
     struct files_struct *files = task->files;
-    if (!mm || !files || !can_glance(mm))
+    if (!mm || !files || !can_walk(mm))
         return 0;
 
-    struct glance_end end = {
-        .head.tag = GLANCE_END,
+    struct walk_end end = {
+        .head.tag = WALK_END,
         .start_ns = task->start_boottime,
         .execs = task->self_exec_id,
         .version = version_of(mm),
@@ -199,18 +199,18 @@ int glance(struct bpf_iter__task *context)
     walk.table_size = table->max_fds;
     walk.root = (u64)mm->mm_mt.ma_root;
     // Descriptors first: a file that is mapped and then closed meanwhile is still seen.
-    bpf_loop(STEPS_AT_ONCE, next_descriptors, &output, 0);
+    bpf_loop(MAX_STEPS_PER_RUN, next_descriptors, &output, 0);
     if (walk.next.fd >= walk.table_size) {
         output.tag = MAPPED;
-        bpf_loop(STEPS_AT_ONCE, next_mappings, &output, 0);
+        bpf_loop(MAX_STEPS_PER_RUN, next_mappings, &output, 0);
     }
     end.mappings = mm->map_count;
 
     order_reads();
     int writing = mm->mmap_lock.count.counter & RWSEM_WRITER_LOCKED;
     order_reads();
-    int disturbed = walk.lost || writing || version_of(mm) != end.version || address_of(task->mm) != address_of(mm);
-    end.outcome = disturbed ? DISTURBED : walk.finished ? DONE : MORE;
+    int changed = walk.failed || writing || version_of(mm) != end.version || address_of(task->mm) != address_of(mm);
+    end.outcome = changed ? CHANGED : walk.finished ? DONE : MORE;
     end.next = walk.next;
     end.mappings_seen = walk.mappings_seen;
     bpf_seq_write(output.seq, &end, sizeof(end));

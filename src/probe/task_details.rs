@@ -1,4 +1,4 @@
-//! Makes a process of what the BPF iterator reports, with /proc for the few things that it lacks.
+//! Builds a process from the BPF iterator's record, and reads the few missing fields from /proc.
 
 use std::hash::Hash;
 use std::io;
@@ -10,20 +10,20 @@ use super::route::OpenTmpfs;
 use crate::model::{HashMap, Process, ShmMount};
 use crate::text;
 
-/// While these stay the same, a process has neither started another program nor been moved.
+/// While this stays the same, a process has not called `exec`, changed its root or moved to another cgroup.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Marks {
+pub struct Fingerprint {
     execs: u64,
     cgroups: u64,
     root: [u64; 2],
 }
 
 impl Task {
-    pub fn marks(&self) -> Marks {
-        Marks { execs: self.execs, cgroups: self.cgroups, root: [self.root[0], self.root[1]] }
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint { execs: self.execs, cgroups: self.cgroups, root: [self.root[0], self.root[1]] }
     }
 
-    /// Sets all that the iterator knows, but for the command.
+    /// Copies every field of the record but the command.
     pub fn update(&self, process: &mut Process) {
         let page = rustix::param::page_size() as u64;
         let limit = |value| (value != u64::MAX).then_some(value);
@@ -36,14 +36,14 @@ impl Task {
     }
 }
 
-/// One pass of reads. What processes have in common is read for the first of them only.
-pub struct Details {
+/// Reads details during one refresh. A cgroup or /dev/shm that processes share is read only for the first.
+pub struct DetailsReader {
     iterators: Arc<Iterators>,
     cgroups: Mutex<HashMap<u64, Arc<str>>>,
     shm: Mutex<HashMap<[u64; 3], ShmMount>>,
 }
 
-impl Details {
+impl DetailsReader {
     pub fn new(iterators: Arc<Iterators>) -> Self {
         Self { iterators, cgroups: Mutex::default(), shm: Mutex::default() }
     }
@@ -52,13 +52,13 @@ impl Details {
         task.update(process);
         process.command = text::from_bytes(task.command()).into();
         process.command_line = folder.command_line()?.into();
-        process.cgroup = self.shared(&self.cgroups, task, |task| task.cgroups, || Ok(folder.cgroup()?.into()))?;
-        let shm = self.shared(&self.shm, task, |task| task.root, || OpenTmpfs::shm_of(folder));
+        process.cgroup = self.cached(&self.cgroups, task, |task| task.cgroups, || Ok(folder.cgroup()?.into()))?;
+        let shm = self.cached(&self.shm, task, |task| task.root, || OpenTmpfs::shm_of(folder));
         process.shm = shm.unwrap_or(ShmMount::Unknown);
         Ok(())
     }
 
-    fn shared<K: Eq + Hash, V: Clone>(
+    fn cached<K: Eq + Hash, V: Clone>(
         &self,
         known: &Mutex<HashMap<K, V>>,
         task: &Task,
@@ -69,7 +69,8 @@ impl Details {
             return Ok(value);
         }
         let value = read()?;
-        // A container that is starting may have moved meanwhile, and must not speak for the host.
+        // A starting container may have changed its root or cgroup meanwhile. Its value must not be cached
+        // under the host's key.
         let unmoved = |now: Task| now.id() == task.id() && now.is_complete() && key(&now) == key(task);
         if self.iterators.task(task.pid).ok().flatten().is_some_and(unmoved)
             && let Ok(mut known) = known.lock()

@@ -1,4 +1,4 @@
-//! Says what a scan could not see, in every command's output alike.
+//! Reports what a scan could not see, in the same form for every command.
 
 use std::io::{self, Write};
 

@@ -1,4 +1,4 @@
-//! Flags that choose rows. They mean what the conditions of a policy's rules mean.
+//! Flags that filter rows. They have the same meaning as the conditions of a `gc` rule.
 
 use super::failure::Failure;
 use crate::analysis::Analysis;
@@ -8,10 +8,10 @@ use crate::producers::{Catalogue, ProducerId};
 
 #[derive(clap::Args)]
 pub struct OwnerFilter {
-    /// Only this user's, by name or number
+    /// Only this user, by name or uid
     #[arg(long, short, value_parser = known_user)]
     user: Vec<User>,
-    /// Only this workload's: its name, pod, container or job number, or a pattern such as 'vision/*'
+    /// Only this workload: its name, pod, container or job id, or a pattern such as 'vision/*'
     #[arg(long, short, value_name = "NAME")]
     workload: Vec<Glob>,
 }
@@ -20,20 +20,20 @@ pub struct OwnerFilter {
 pub struct SegmentFilter {
     #[command(flatten)]
     owner: OwnerFilter,
-    /// Only in this mount: its id, as `status` shows it, or a pattern
+    /// Only this mount: its id as `status` shows it, or a pattern
     #[arg(long, short, value_name = "ID")]
     mount: Vec<Glob>,
-    /// Only this producer's, such as torch
+    /// Only this producer, such as torch
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     producer: Vec<String>,
 }
 
 fn known_user(name: &str) -> Result<User, String> {
     let user: User = name.parse()?;
-    user.uid.map(|_| user).ok_or_else(|| "this machine knows no such user; a number works too".into())
+    user.uid.map(|_| user).ok_or_else(|| "no such user on this machine; a numeric uid also works".into())
 }
 
-/// A flag that is not given allows everything, and one that is given several times any of them.
+/// An absent flag matches everything. A repeated flag matches any of its values.
 pub fn allows<T>(given: &[T], matches: impl FnMut(&T) -> bool) -> bool {
     given.is_empty() || given.iter().any(matches)
 }
@@ -65,7 +65,7 @@ impl SegmentFilter {
             })
     }
 
-    /// Why a filter may have matched nothing.
+    /// Notes that explain why a filter may have matched nothing.
     pub fn hints(&self, snapshot: &Snapshot) -> Vec<String> {
         let unknown = self.mount.iter().filter(|id| !snapshot.mounts.iter().any(|mount| id.matches(&mount.id)));
         unknown.map(|id| format!("No mount matches \"{id}\"; `shmwarden status` lists their ids.")).collect()

@@ -1,33 +1,33 @@
-//! The policy that a command goes by, where a running agent has one of its own.
+//! The config that a command uses: its own file, combined with a running agent's policy.
 
+use super::config_flag::ConfigFlag;
 use super::failure::Failure;
-use super::options::ConfigFlag;
 use crate::agent::client::{self, NoAnswer};
 use crate::analysis::policy::Policy;
 use crate::config::{Config, Gc};
 
 pub struct InEffect {
     pub config: Config,
-    /// The policies that it does not go by, but whose protect rules hold too.
+    /// The other policies, each with the name of its source. Only their protect rules apply.
     others: Vec<(String, Policy)>,
-    /// An agent runs, but did not say what it protects.
+    /// Set if an agent is running but did not answer, so its protect rules are unknown.
     pub silent_agent: Option<NoAnswer>,
 }
 
 impl InEffect {
-    /// Without `--config`, an agent's policy and producers take the place of the file's.
+    /// Without `--config`, a running agent's policy and producers replace those of the file.
     pub fn load(flag: &ConfigFlag) -> Result<Self, Failure> {
         let mut config = flag.load()?;
         let (mut others, mut silent_agent, mut is_chosen) = (Vec::new(), None, flag.config.is_some());
         for answer in client::policies() {
             match answer {
-                Ok(agents) if !std::mem::replace(&mut is_chosen, true) => {
+                Ok(agent) if !std::mem::replace(&mut is_chosen, true) => {
                     others.push((flag.source().path.display().to_string(), Policy::new(&config.gc)));
-                    // That is about the agent's own view.
-                    config.gc = Gc { assume_full_view: config.gc.assume_full_view, ..agents.gc };
-                    config.producers = agents.producers;
+                    // The agent's `assume_full_view` describes the agent's view, not this command's.
+                    config.gc = Gc { assume_full_view: config.gc.assume_full_view, ..agent.gc };
+                    config.producers = agent.producers;
                 }
-                Ok(agents) => others.push(("the running agent".into(), Policy::new(&agents.gc))),
+                Ok(agent) => others.push(("the running agent".into(), Policy::new(&agent.gc))),
                 Err(no_answer) => silent_agent = Some(no_answer),
             }
         }

@@ -1,3 +1,5 @@
+//! `shmwarden ls`: lists segments.
+
 use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -18,7 +20,7 @@ use crate::config::Glob;
 use crate::model::{Kind, Pid, Segment};
 use crate::text;
 
-/// List segments with their holders and verdicts, including those that /bin/ls cannot show
+/// List segments with their holders and verdicts, including segments that /bin/ls cannot show
 #[derive(clap::Args)]
 pub struct Args {
     /// Only names that match, such as 'torch_*'
@@ -26,16 +28,16 @@ pub struct Args {
     names: Vec<Glob>,
     #[command(flatten)]
     filter: SegmentFilter,
-    /// Only those that this process holds
+    /// Only segments that this process holds
     #[arg(long, short, value_delimiter = ',')]
     pid: Vec<Pid>,
-    /// Only of this kind
+    /// Only segments of this kind
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     kind: Vec<Kind>,
-    /// Only with this verdict
+    /// Only segments with this verdict
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     verdict: Vec<Verdict>,
-    /// What comes first
+    /// The order of the rows
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     sort: Order,
     #[command(flatten)]
@@ -48,12 +50,12 @@ pub struct Args {
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum Order {
-    /// The most allocated bytes
+    /// Most allocated bytes first
     #[default]
     Size,
-    /// The oldest
+    /// Oldest first
     Age,
-    /// The most holders
+    /// Most holders first
     Holders,
     /// By name
     Name,
@@ -91,7 +93,7 @@ pub fn run(args: Args) -> Outcome {
 impl Args {
     fn wants(&self, (segment, judgement): Row, analysis: &Analysis) -> bool {
         let holders = analysis.snapshot.inventory.holders_of(segment);
-        // A segment that two workloads share is each one's.
+        // A shared segment matches each of its workloads.
         let workloads = holders.clone().map(|holder| Some(&*holder.workload));
         let mut workloads = workloads.chain([judgement.workload.as_deref()]);
         workloads.any(|workload| {
@@ -136,7 +138,7 @@ fn print(rows: &[Row], args: &Args, analysis: &Analysis) -> io::Result<()> {
     let mut out = output::styled_stdout();
     match (rows.len() as u64, analysis.snapshot.inventory.segments.len() as u64) {
         (0, 0) => writeln!(out, "No segments.")?,
-        (0, all) => writeln!(out, "No segment matches, of {}.", text::number(all))?,
+        (0, all) => writeln!(out, "No segment matches ({} in total).", text::number(all))?,
         (count, _) => {
             table.write_top(&mut out, rows.len(), "--all")?;
             let bytes = rows.iter().map(|(segment, _)| segment.known_bytes()).sum();

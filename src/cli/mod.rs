@@ -1,7 +1,8 @@
-//! The command line. Each command has a file, which parses, calls the other modules and prints.
+//! The command line. Each command has a file that parses its arguments, calls the other modules and prints.
 
 mod blind_spots;
 mod check_config;
+mod config_flag;
 mod doctor;
 mod explain;
 mod failure;
@@ -27,13 +28,13 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Who holds this node's shared memory, which limit comes next, and what may safely go
+/// Show who holds this node's shared memory, warn before jobs hit limits, and safely remove leaks
 #[derive(Parser)]
 #[command(name = "shmwarden", version, args_conflicts_with_subcommands = true, max_term_width = 100)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
-    #[command(flatten, next_help_heading = "Options without a command, as for status")]
+    #[command(flatten, next_help_heading = "Options for the default command, status")]
     status: status::Args,
 }
 

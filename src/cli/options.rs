@@ -1,22 +1,14 @@
 //! Flags that several commands share.
 
-use std::path::PathBuf;
-
+pub use super::config_flag::ConfigFlag;
 use super::failure::Failure;
 use super::in_effect::InEffect;
 use crate::agent::client;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::{KernelAnswer, ObjectHistory, Reason, Verdict};
-use crate::config::{Config, ConfigSource};
+use crate::config::Config;
 use crate::monitor::Monitor;
 use crate::probe::ProbeChoice;
-
-#[derive(clap::Args)]
-pub struct ConfigFlag {
-    /// The config file [default: /etc/shmwarden/config.toml, if it exists]
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-}
 
 #[derive(clap::Args)]
 pub struct JsonFlag {
@@ -41,25 +33,10 @@ impl RowFlags {
     }
 }
 
-impl ConfigFlag {
-    pub fn source(&self) -> ConfigSource {
-        ConfigSource::new(self.config.as_deref())
-    }
-
-    pub fn load(&self) -> Result<Config, Failure> {
-        self.source().load().map_err(Failure::usage)
-    }
-
-    /// For commands that hardly need it, which a fault in the system's config should not stop.
-    pub fn load_if_given(&self) -> Result<Config, Failure> {
-        self.load().or_else(|failure| if self.config.is_some() { Err(failure) } else { Ok(Config::default()) })
-    }
-}
-
-/// For the commands that read the node.
+/// Flags of the commands that scan the node.
 #[derive(clap::Args)]
 pub struct ScanFlags {
-    /// How to read the kernel
+    /// How to read processes from the kernel
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub probe: ProbeChoice,
     #[command(flatten)]
@@ -77,19 +54,21 @@ impl ScanFlags {
         Monitor::new(config, self.probe, ObjectHistory::default()).map_err(Failure::failed)
     }
 
-    /// Everything, read now. Where that leaves a verdict open, a running agent may have seen more.
+    /// Reads and analyses the whole node.
     pub fn scan(&self) -> Result<Analysis, Failure> {
         let mut monitor = self.monitor(&InEffect::load(&self.config)?)?;
         let analysis = monitor.scan().map_err(Failure::failed)?;
         Ok(Self::with_the_agents_help(&mut monitor, analysis))
     }
 
+    /// Judges the objects again with a running agent's history, if that could change a verdict.
     pub fn with_the_agents_help(monitor: &mut Monitor, analysis: Analysis) -> Analysis {
         let has = |verdict| analysis.inventory.breakdown.with_verdict(verdict).count > 0;
-        let is_ambiguous =
-            || analysis.segments().any(|(_, one)| one.reason == Reason::Kernel(KernelAnswer::AmbiguousName));
-        let is_open = [Verdict::Waiting, Verdict::Orphan, Verdict::Unknown].into_iter().any(has) || is_ambiguous();
-        let Some(history) = is_open.then(client::object_history).and_then(Result::ok).flatten() else {
+        let is_ambiguous = || {
+            analysis.segments().any(|(_, judgement)| judgement.reason == Reason::Kernel(KernelAnswer::AmbiguousName))
+        };
+        let may_change = [Verdict::Waiting, Verdict::Orphan, Verdict::Unknown].into_iter().any(has) || is_ambiguous();
+        let Some(history) = may_change.then(client::object_history).and_then(Result::ok).flatten() else {
             return analysis;
         };
         monitor.analyser.history = history.into();

@@ -1,3 +1,5 @@
+//! `shmwarden ps`: lists processes with their limits.
+
 use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -16,9 +18,9 @@ use crate::config::Glob;
 use crate::model::{Pid, Process, Uid, Usage, WorkloadKind};
 use crate::text;
 
-/// List processes against their limits, with the shared memory that each holds
+/// List processes with their shared memory and their use of each limit
 ///
-/// ALONE is what no other process holds. Of that, ending the process frees all but named files.
+/// ALONE is the memory that no other process holds. Ending the process frees it, except for named files.
 #[derive(clap::Args)]
 pub struct Args {
     /// Only commands that match, such as 'python*'
@@ -29,7 +31,7 @@ pub struct Args {
     /// Only this process
     #[arg(long, short, value_delimiter = ',')]
     pid: Vec<Pid>,
-    /// What comes first
+    /// The order of the rows
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     sort: Order,
     #[command(flatten)]
@@ -42,16 +44,16 @@ pub struct Args {
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum Order {
-    /// Those past half of a limit, then those with the most shared memory
+    /// Processes past half of a limit first, then by shared memory
     #[default]
     Risk,
-    /// The most shared memory
+    /// Most shared memory first
     Shm,
-    /// The most descriptors
+    /// Most file descriptors first
     Fds,
-    /// The most mappings
+    /// Most mappings first
     Mappings,
-    /// The lowest pid
+    /// By pid
     Pid,
 }
 
@@ -78,7 +80,7 @@ struct Entry<'a> {
     shm_segments: Option<u64>,
     shm_bytes: Option<u64>,
     shm_exclusive_bytes: Option<u64>,
-    /// Segments whose size could not be read, and is missing from the bytes.
+    /// Segments of unknown size, which the byte counts do not include.
     unsized_segments: Option<u64>,
     #[serde(skip)]
     fd_usage: Option<Usage>,
@@ -147,7 +149,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-fn print(entries: &[Entry], most: usize, analysis: &Analysis) -> io::Result<()> {
+fn print(entries: &[Entry], max_rows: usize, analysis: &Analysis) -> io::Result<()> {
     use Column::{Left, Right};
     let mut table = Table::new([
         Right("PID"),
@@ -162,7 +164,7 @@ fn print(entries: &[Entry], most: usize, analysis: &Analysis) -> io::Result<()> 
         Right("OF LIMIT"),
         Left("WORKLOAD"),
     ]);
-    for entry in entries.iter().take(most) {
+    for entry in entries.iter().take(max_rows) {
         let at_least = if entry.unsized_segments > Some(0) { ">" } else { "" };
         let bytes = |bytes| format!("{at_least}{}", text::bytes(bytes));
         table.push([
@@ -181,7 +183,9 @@ fn print(entries: &[Entry], most: usize, analysis: &Analysis) -> io::Result<()> 
     }
     let mut out = output::styled_stdout();
     match entries {
-        [] => writeln!(out, "No process matches, of {}.", text::number(analysis.snapshot.processes.len() as u64))?,
+        [] => {
+            writeln!(out, "No process matches ({} in total).", text::number(analysis.snapshot.processes.len() as u64))?
+        }
         _ => table.write_top(&mut out, entries.len(), "--all")?,
     }
     blind_spots::write(&mut out, &analysis.snapshot)?;

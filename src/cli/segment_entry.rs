@@ -1,4 +1,4 @@
-//! A segment as `ls` and `gc` give it in JSON.
+//! A segment in the JSON output of `ls` and `gc`.
 
 use std::borrow::Cow;
 use std::sync::Arc;

@@ -1,3 +1,5 @@
+//! `shmwarden gc`: plans or applies one collection pass.
+
 mod rows;
 mod screen;
 
@@ -23,18 +25,18 @@ use crate::{paths, text};
 
 /// Show which orphans would be removed and why; remove them with --apply
 ///
-/// Only proved orphans go: objects of a known producer that nobody holds and nobody can still come
-/// for. Without root it collects your own. What a running agent protects is kept. Each removal is
-/// first written to the audit log, and is final.
+/// An orphan is an object of a known producer that no process holds or still needs. Without root, gc removes only your
+/// own orphans. It keeps everything that a running agent's rules protect. Each removal is written to the audit log
+/// first, and cannot be undone.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Remove the orphans, whatever gc.mode is
+    /// Remove the orphans, regardless of gc.mode
     #[arg(long)]
     apply: bool,
-    /// Do as the agent does: remove the orphans if gc.mode is "enforce", and otherwise only show them
+    /// Remove the orphans if gc.mode is "enforce"; otherwise only show them
     #[arg(long, conflicts_with = "apply")]
     follow_mode: bool,
-    /// How long an orphan must have been unneeded and untouched [default: the config's, or 10m]
+    /// How long an orphan must have been unneeded and untouched [default: gc.min_age, or 10m]
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     min_age: Option<Duration>,
     /// In a container: declare that no process outside it uses its mounts
@@ -51,7 +53,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a, S> {
+struct GcReport<'a, S> {
     applied: bool,
     freed_bytes: u64,
     would_free_bytes: u64,
@@ -70,7 +72,7 @@ pub fn run(args: Args) -> Outcome {
     if let Some(no_answer) = in_effect.silent_agent.as_ref().or(history.as_ref().err()).filter(|_| apply) {
         let advice = "Try again, or restart or stop the agent";
         return Err(Failure::Failed(format!(
-            "nothing was removed: {no_answer}, so what it protects is not known. {advice}"
+            "nothing was removed: {no_answer}, so its protect rules are unknown. {advice}"
         )));
     }
     gc::allow_many_leases();
@@ -93,7 +95,7 @@ pub fn run(args: Args) -> Outcome {
     let notes =
         [args.filter.hints(&pass.analysis.snapshot), screen::advice(&rows), pass.unrestored.clone(), warnings].concat();
     let printed = match args.json.json {
-        true => output::print_json(&Report {
+        true => output::print_json(&GcReport {
             applied: apply,
             freed_bytes: pass.total(&gc::Outcome::Removed).bytes,
             would_free_bytes: pass.total(&gc::Outcome::WouldRemove).bytes,
@@ -103,7 +105,7 @@ pub fn run(args: Args) -> Outcome {
         }),
         false => screen::print(&pass, &rows, args.rows.most(), apply.then_some(&log), notes),
     };
-    // A failure to remove outranks a reader that has gone.
+    // A failed removal matters more than a closed pipe, so report it first.
     pass.failure().map_or(Ok(()), |(_, message)| Err(Failure::Failed(message)))?;
     printed?;
     Ok(ExitCode::SUCCESS)

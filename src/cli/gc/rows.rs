@@ -1,4 +1,4 @@
-//! The segments that a pass is about: its orphans, and what only just escaped being one.
+//! The rows that `gc` shows: the orphans, and the unheld segments that the policy covers but a test keeps.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -15,7 +15,7 @@ use crate::model::Segment;
 pub struct Row<'a> {
     pub segment: Cow<'a, Segment>,
     pub judgement: Cow<'a, Judgement>,
-    /// `None` for what is no orphan.
+    /// `None` if the segment is not an orphan.
     pub outcome: Option<&'a Outcome>,
 }
 
@@ -26,7 +26,7 @@ pub struct Entry<'a> {
     pub outcome: &'static str,
 }
 
-/// Orphans first, and then the largest.
+/// Orphans come first. Within each part, the largest comes first.
 pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
     let analysis = &pass.analysis;
     let mut rows = Vec::new();
@@ -58,7 +58,7 @@ pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
     rows
 }
 
-/// It has no segment, but its removal is still told.
+/// An empty folder has no segment, but its removal is still shown.
 fn empty_folder<'a>(orphan: &Candidate, outcome: &'a Outcome) -> Row<'a> {
     let (object, workload) = (&orphan.object, orphan.workload.clone());
     let segment = Segment { id: object.id, name: object.name.clone(), facts: Some(object.facts), ..Segment::default() };

@@ -1,4 +1,4 @@
-//! A pass, for people.
+//! Prints a pass as a table and a summary.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -11,8 +11,8 @@ use crate::cli::table::{Cell, Column, Table};
 use crate::gc::{AuditLog, Outcome, Pass};
 use crate::text;
 
-/// `log` is that of a pass that was applied.
-pub fn print(pass: &Pass, rows: &[Row], most: usize, log: Option<&AuditLog>, notes: Vec<String>) -> io::Result<()> {
+/// `log` is `None` for a dry run.
+pub fn print(pass: &Pass, rows: &[Row], max_rows: usize, log: Option<&AuditLog>, notes: Vec<String>) -> io::Result<()> {
     use Column::{Left, Right};
     let mut table = Table::new([
         Left("OUTCOME"),
@@ -23,7 +23,7 @@ pub fn print(pass: &Pass, rows: &[Row], most: usize, log: Option<&AuditLog>, not
         Right("AGE"),
         Left("REASON"),
     ]);
-    for entry in rows.iter().take(most).map(|row| row.entry(&pass.analysis)) {
+    for entry in rows.iter().take(max_rows).map(|row| row.entry(&pass.analysis)) {
         let segment = entry.segment;
         table.push([
             entry.outcome.replace('_', " ").into(),
@@ -45,48 +45,51 @@ pub fn print(pass: &Pass, rows: &[Row], most: usize, log: Option<&AuditLog>, not
 }
 
 fn summary(pass: &Pass, rows: &[Row], log: Option<&AuditLog>) -> Vec<String> {
-    let some = |amount: Amount, noun| format!("{} ({})", text::counted(amount.count, noun), text::bytes(amount.bytes));
+    let describe =
+        |amount: Amount, noun| format!("{} ({})", text::counted(amount.count, noun), text::bytes(amount.bytes));
     let done = pass.total(if log.is_some() { &Outcome::Removed } else { &Outcome::WouldRemove });
     let mut lines = vec![match (done.count, log) {
         (0, Some(_)) => "Removed nothing.".into(),
         (0, None) => "Nothing to remove.".into(),
-        (_, Some(log)) => format!("Removed {}. The record is in {}.", some(done, "orphan"), log.path().display()),
-        (_, None) => format!("Would remove {}. This was a dry run; --apply does it.", some(done, "orphan")),
+        (_, Some(log)) => format!("Removed {}. The record is in {}.", describe(done, "orphan"), log.path().display()),
+        (_, None) => format!("Would remove {}. This was a dry run; add --apply to remove.", describe(done, "orphan")),
     }];
     let deferred = pass.total(&Outcome::Deferred);
     if deferred.count > 0 {
-        lines.push(format!("Left {} for a later pass.", some(deferred, "orphan")));
+        lines.push(format!("Left {} for a later pass.", describe(deferred, "orphan")));
     }
     let mut kept = Amount::default();
     rows.iter().filter(|row| row.outcome.is_none()).for_each(|row| kept.add(row.segment.known_bytes()));
     if kept.count > 0 {
-        lines.push(format!("Kept {} with no holder in sight, but not proved to be garbage.", some(kept, "segment")));
+        lines.push(format!("Kept {} with no visible holder, but not proved to be garbage.", describe(kept, "segment")));
     }
     let unmanaged = pass.analysis.inventory.breakdown.with_verdict(Verdict::Unmanaged);
     if done.count == 0 && unmanaged.bytes > 0 {
-        let unmanaged = some(unmanaged, "segment");
+        let unmanaged = describe(unmanaged, "segment");
         lines.push(format!("The policy does not cover {unmanaged}; `shmwarden ls --verdict unmanaged` says why."));
     }
     lines
 }
 
-/// What to do about the reasons for which objects were kept.
+/// Advice for each reason for which objects were kept.
 pub fn advice(rows: &[Row]) -> Vec<String> {
     let for_reason = |row: &Row| match row.judgement.reason {
         Reason::PartialView => Some(
             "The view is partial: this is a container, and processes outside it may use the mount. Run this on the \
-             host. Or, if nothing else has the mount, as in a pod's only container, add --assume-full-view.",
+             host. If no other container uses the mount, you can add --assume-full-view instead.",
         ),
         Reason::HiddenProcesses => Some(
-            "The view is partial: /proc is mounted with hidepid. Run this as root. Or, if only your own processes use \
-             your objects, add --assume-full-view.",
+            "The view is partial: /proc is mounted with hidepid. Run this as root. If only your own processes use \
+             your objects, you can add --assume-full-view instead.",
         ),
-        Reason::Kernel(KernelAnswer::Denied) => Some("Other users' objects can be collected only by them, or by root."),
+        Reason::Kernel(KernelAnswer::Denied) => Some("Only an object's owner or root can remove it."),
         Reason::Custodian { is_watched: false, .. } => Some(
-            "A custodian keeps every object that its job could open, unless a running agent saw that the object \
-             belongs to another job. They become orphans when it ends.",
+            "A running torch_shm_manager, resource tracker or other custodian keeps every object that its job could \
+             open, unless an agent saw that another job made the object. The objects become orphans after it exits.",
         ),
-        Reason::Young { .. } => Some("Young objects become orphans with time; --min-age sets how much."),
+        Reason::Young { .. } => {
+            Some("Young objects become orphans once they reach the minimum age, which --min-age sets.")
+        }
         _ => None,
     };
     let advice: std::collections::BTreeSet<_> = rows.iter().filter_map(for_reason).collect();

@@ -1,3 +1,5 @@
+//! `shmwarden status`: one screen about the whole node.
+
 mod overview;
 mod screen;
 
@@ -11,10 +13,10 @@ use overview::Overview;
 
 /// Show mounts, nearest limits, largest workloads and garbage on one screen (the default)
 ///
-/// It reads the node afresh. With an agent running, it adds the agent's forecasts and incidents.
+/// This command scans the node itself. If an agent is running, it also shows the agent's forecasts and incidents.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show every row, not only the top ones
+    /// Show every row of each table
     #[arg(long, short)]
     all: bool,
     #[command(flatten)]

@@ -1,4 +1,4 @@
-//! What `status` shows, in the shape of its JSON. Each list has what matters most first.
+//! The data that `status` shows, in the shape of its JSON. Each list has the most important entry first.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -12,11 +12,11 @@ use crate::analysis::{Analysis, Leak};
 use crate::cli::blind_spots::{self, BlindSpotEntry};
 use crate::forecast::{Forecast, LimitStatus};
 use crate::incidents::Incident;
-use crate::model::AgentStatus;
-use crate::model::ResourceUser;
-use crate::model::{Limit, Mount, Pid, ProbeInUse, Resource, Scope, Snapshot, Usage, Workload, WorkloadKind};
+use crate::model::{
+    AgentStatus, Limit, Mount, Pid, ProbeInUse, Resource, ResourceUser, Scope, Snapshot, Usage, Workload, WorkloadKind,
+};
 
-const RECENT: Duration = Duration::from_secs(24 * 3600);
+const MAX_INCIDENT_AGE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Serialize)]
 pub struct Overview<'a> {
@@ -26,7 +26,7 @@ pub struct Overview<'a> {
     pub workloads: Vec<WorkloadEntry<'a>>,
     pub verdicts: Vec<VerdictEntry>,
     pub orphans: Vec<OrphansEntry<'a>>,
-    /// Those of the last day, newest first.
+    /// The incidents of the last day, newest first.
     pub incidents: Vec<Incident>,
     pub agent: Option<AgentStatus>,
     pub probe: &'a ProbeInUse,
@@ -47,9 +47,9 @@ pub struct MountEntry<'a> {
     inodes_used: Option<u64>,
 }
 
-/// Which limit. With neither a mount nor a workload it is the node's.
+/// Identifies a limit. Without a mount or a workload, the limit is the node's.
 #[derive(Serialize)]
-pub struct Subject<'a> {
+pub struct LimitId<'a> {
     pub resource: Resource,
     pub mount: Option<&'a str>,
     pub workload: Option<&'a str>,
@@ -58,10 +58,10 @@ pub struct Subject<'a> {
 #[derive(Serialize)]
 pub struct LimitEntry<'a> {
     #[serde(flatten)]
-    pub subject: Subject<'a>,
+    pub id: LimitId<'a>,
     #[serde(flatten)]
     pub usage: Usage,
-    /// For descriptors and mappings: the workload's worst process.
+    /// For descriptors and mappings: the workload's process that is nearest the limit.
     pub pid: Option<Pid>,
     pub command: Option<&'a str>,
 }
@@ -69,7 +69,7 @@ pub struct LimitEntry<'a> {
 #[derive(Serialize)]
 pub struct ForecastEntry<'a> {
     #[serde(flatten)]
-    pub subject: Subject<'a>,
+    pub id: LimitId<'a>,
     #[serde(flatten)]
     pub forecast: Forecast,
     pub culprit: Option<&'a ResourceUser>,
@@ -94,7 +94,7 @@ pub struct VerdictEntry {
     pub verdict: Verdict,
     pub segments: u64,
     pub bytes: u64,
-    /// That of the largest one.
+    /// The reason for the largest segment's verdict.
     pub reason: Option<String>,
 }
 
@@ -123,9 +123,10 @@ impl<'a> Overview<'a> {
         limits.sort_by(|a, b| b.usage.ratio().total_cmp(&a.usage.ratio()));
         let mut forecasts: Vec<_> = limit_statuses.iter().filter_map(ForecastEntry::new).collect();
         forecasts.sort_by_key(|entry| entry.forecast.time_left());
-        let mut workloads: Vec<_> = snapshot.workloads.iter().map(|one| WorkloadEntry::new(one, analysis)).collect();
+        let mut workloads: Vec<_> =
+            snapshot.workloads.iter().map(|workload| WorkloadEntry::new(workload, analysis)).collect();
         workloads.sort_by_key(|workload| Reverse((workload.shm_bytes, workload.memory_unreclaimable_bytes)));
-        incidents.retain(|incident| snapshot.time.wall.since(incident.time) < RECENT);
+        incidents.retain(|incident| snapshot.time.wall.since(incident.time) < MAX_INCIDENT_AGE);
         incidents.reverse();
         Self {
             mounts,
@@ -160,7 +161,7 @@ impl<'a> MountEntry<'a> {
     }
 }
 
-impl<'a> Subject<'a> {
+impl<'a> LimitId<'a> {
     fn new(resource: Resource, scope: &'a Scope) -> Self {
         match scope {
             Scope::Node => Self { resource, mount: None, workload: None },
@@ -169,7 +170,7 @@ impl<'a> Subject<'a> {
         }
     }
 
-    pub fn whose(&self) -> &'a str {
+    pub fn scope_name(&self) -> &'a str {
         self.mount.or(self.workload).unwrap_or("node")
     }
 }
@@ -178,14 +179,14 @@ impl<'a> LimitEntry<'a> {
     fn new(limit: &'a Limit, snapshot: &'a Snapshot) -> Self {
         let command = limit.process.and_then(|id| snapshot.process(id)).map(|process| &*process.command);
         let pid = limit.process.map(|id| id.pid);
-        Self { subject: Subject::new(limit.resource, &limit.scope), usage: limit.usage, pid, command }
+        Self { id: LimitId::new(limit.resource, &limit.scope), usage: limit.usage, pid, command }
     }
 }
 
 impl<'a> ForecastEntry<'a> {
     fn new(limit_status: &'a LimitStatus) -> Option<Self> {
-        let subject = Subject::new(limit_status.resource, &limit_status.scope);
-        Some(Self { subject, forecast: limit_status.forecast?, culprit: limit_status.culprit.as_ref() })
+        let id = LimitId::new(limit_status.resource, &limit_status.scope);
+        Some(Self { id, forecast: limit_status.forecast?, culprit: limit_status.culprit.as_ref() })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The overview, for people.
+//! Prints the overview as tables.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -13,12 +13,13 @@ use crate::forecast::amount_text;
 use crate::model::{Snapshot, Usage, WorkloadKind};
 use crate::text;
 
-const ROWS: usize = 4;
+/// Rows in each table without `--all`, so that the tables fit on one screen.
+const DEFAULT_ROWS: usize = 4;
 
 pub fn print(overview: &Overview, snapshot: &Snapshot, all: bool) -> io::Result<()> {
-    let mut screen = Screen { out: output::styled_stdout(), most: if all { usize::MAX } else { ROWS } };
+    let mut screen = Screen { out: output::styled_stdout(), max_rows: if all { usize::MAX } else { DEFAULT_ROWS } };
     if overview.mounts.is_empty() {
-        writeln!(screen.out, "No /dev/shm is in sight.\n")?;
+        writeln!(screen.out, "No /dev/shm is visible.\n")?;
     }
     let columns = [
         Left("MOUNT"),
@@ -43,7 +44,7 @@ pub fn print(overview: &Overview, snapshot: &Snapshot, all: bool) -> io::Result<
         Right("MEMORY"),
         Right("LIMIT"),
     ];
-    screen.section(columns, overview.workloads.iter().filter(|one| all || one.shm_segments > Some(0)), workload)?;
+    screen.section(columns, overview.workloads.iter().filter(|entry| all || entry.shm_segments > Some(0)), workload)?;
     let columns = [
         Left("ORPHANS IN"),
         Left("PRODUCER"),
@@ -54,8 +55,8 @@ pub fn print(overview: &Overview, snapshot: &Snapshot, all: bool) -> io::Result<
         Left("WORKLOAD"),
     ];
     screen.section(columns, overview.orphans.iter(), orphans)?;
-    screen.most = usize::MAX;
-    let columns = [Left("VERDICT"), Right("SEGMENTS"), Right("BYTES"), Left("THE LARGEST")];
+    screen.max_rows = usize::MAX;
+    let columns = [Left("VERDICT"), Right("SEGMENTS"), Right("BYTES"), Left("REASON FOR THE LARGEST")];
     screen.section(columns, overview.verdicts.iter().filter(|entry| entry.segments > 0), verdict)?;
     write_notes(&mut screen.out, overview, snapshot)?;
     screen.out.flush()
@@ -63,7 +64,7 @@ pub fn print(overview: &Overview, snapshot: &Snapshot, all: bool) -> io::Result<
 
 struct Screen<W> {
     out: W,
-    most: usize,
+    max_rows: usize,
 }
 
 impl<W: Write> Screen<W> {
@@ -75,7 +76,7 @@ impl<W: Write> Screen<W> {
         row: fn(T) -> [Cell; N],
     ) -> io::Result<()> {
         let (mut table, total) = (Table::new(columns), entries.clone().count());
-        entries.take(self.most).for_each(|entry| table.push(row(entry)));
+        entries.take(self.max_rows).for_each(|entry| table.push(row(entry)));
         if total > 0 {
             table.write_top(&mut self.out, total, "--all")?;
             writeln!(self.out)?;
@@ -99,21 +100,21 @@ fn mount(mount: &MountEntry) -> [Cell; 7] {
 fn forecast(entry: &ForecastEntry) -> [Cell; 5] {
     let left = entry.forecast.time_left();
     [
-        entry.subject.resource.as_str().into(),
-        entry.subject.whose().into(),
+        entry.id.resource.as_str().into(),
+        entry.id.scope_name().into(),
         Cell::from(text::duration(left)).styled(if left < Duration::from_secs(600) { DANGER } else { WARNING }),
-        entry.forecast.growth_text(entry.subject.resource).into(),
+        entry.forecast.growth_text(entry.id.resource).into(),
         Cell::optional(entry.culprit.map(ToString::to_string)),
     ]
 }
 
 fn limit(entry: &LimitEntry) -> [Cell; 6] {
-    let resource = entry.subject.resource;
-    // fs.file-max is commonly the largest number there is.
+    let resource = entry.id.resource;
+    // fs.file-max is often set to the largest possible number, which means no limit.
     let has_limit = entry.usage.limit < 1 << 62;
     [
         resource.as_str().into(),
-        entry.subject.whose().into(),
+        entry.id.scope_name().into(),
         amount_text(resource, entry.usage.used).into(),
         Cell::optional(has_limit.then(|| amount_text(resource, entry.usage.limit))),
         Cell::ratio(Some(entry.usage)),
@@ -173,10 +174,14 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
     notes.extend(commands.map(|command| format!("Under systemd, run: {command}")));
     output::write_lines(out, notes)?;
     let absent = if client::is_silent() { "The agent does not answer" } else { "No agent is running" };
-    let agent = overview.agent.as_ref().map_or(format!("{absent}, so there are no forecasts."), |agent| {
-        format!("The agent reads through {} ({}); gc.mode is {}.", agent.probe, agent.probe_reason, agent.gc_mode)
-    });
     let (probe, reason) = (overview.probe.kind.as_str(), &overview.probe.reason);
-    writeln!(out, "{QUIET}Read through {probe} ({reason}).\n{}{QUIET:#}", text::printable(&agent))?;
+    let agent = match &overview.agent {
+        None => format!("{absent}, so there are no forecasts."),
+        Some(agent) if agent.probe == probe => format!("The agent is running; gc.mode is {}.", agent.gc_mode),
+        Some(agent) => {
+            format!("The agent uses the {} probe ({}); gc.mode is {}.", agent.probe, agent.probe_reason, agent.gc_mode)
+        }
+    };
+    writeln!(out, "{QUIET}Probe: {probe} ({reason}).\n{}{QUIET:#}", text::printable(&agent))?;
     blind_spots::write(out, snapshot)
 }

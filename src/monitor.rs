@@ -1,4 +1,4 @@
-//! The way from the kernel to an [`Analysis`], which the agent and every command share.
+//! Joins the scanner, the analyser and the lease checker to produce an [`Analysis`]. The agent and all commands use it.
 
 use std::sync::Arc;
 
@@ -11,10 +11,10 @@ use crate::model::{Device, SET_ASIDE_PREFIX, Snapshot};
 use crate::probe::{self, Depth, Options, ProbeChoice, ProbeError, Scanner};
 use crate::producers::TORCH_MANAGER;
 
-/// The most objects that one of the agent's inventories puts to the kernel: about a tenth of a second's worth.
-const LEASES_EACH_INVENTORY: usize = 5000;
-/// The same for one of its passes, which then removes them in about a second.
-const LEASES_EACH_PASS: usize = 20_000;
+/// The most leases in one of the agent's inventories. They take about a tenth of a second.
+const MAX_LEASES_PER_INVENTORY: usize = 5000;
+/// The most leases in one of the agent's passes. Removing that many objects takes about a second.
+const MAX_LEASES_PER_PASS: usize = 20_000;
 
 pub struct Monitor {
     pub scanner: Scanner,
@@ -48,7 +48,7 @@ impl Monitor {
         })
     }
 
-    /// For another thread. The two have the same processes and history.
+    /// Returns a monitor for another thread, with the same process table and history.
     pub fn share(&self) -> Self {
         Self { scanner: self.scanner.share(), analyser: self.analyser.clone(), lease_checker: LeaseChecker::default() }
     }
@@ -58,10 +58,10 @@ impl Monitor {
         self.analyser.reconfigure(config, probe::now().uptime);
     }
 
-    /// Everything, read now. See [`Scanner::scan`].
+    /// Reads and analyses the whole node. See [`Scanner::scan`].
     pub fn scan(&mut self) -> Result<Analysis, ProbeError> {
         let snapshot = self.scanner.scan()?;
-        self.lease_checker.forget();
+        self.lease_checker.clear_cache();
         Ok(self.analyse(snapshot, usize::MAX))
     }
 
@@ -69,34 +69,34 @@ impl Monitor {
     pub fn scan_for_orphans(&mut self, devices: &[Device], depth: Depth) -> Result<Analysis, ProbeError> {
         let snapshot = self.scanner.scan_for_orphans(devices, depth)?;
         if depth == Depth::Thorough {
-            self.lease_checker.forget();
+            self.lease_checker.clear_cache();
         }
-        Ok(self.analyse(snapshot, LEASES_EACH_PASS))
+        Ok(self.analyse(snapshot, MAX_LEASES_PER_PASS))
     }
 
-    /// A newer inventory, if its budget allows one.
+    /// Reads a new inventory, if the CPU budget allows that now.
     pub fn next_inventory(&mut self) -> Result<Option<Analysis>, ProbeError> {
         let Self { scanner, analyser, lease_checker } = self;
         scanner.next_inventory(|snapshot| {
             analyser.analyse(snapshot, |snapshot, candidates| {
-                lease_checker.examine(snapshot, candidates, LEASES_EACH_INVENTORY)
+                lease_checker.check(snapshot, candidates, MAX_LEASES_PER_INVENTORY)
             })
         })
     }
 
-    /// The limits as they are now, with the inventory of `latest`.
+    /// Reads the limits, and reuses the inventory of `latest`.
     pub fn read_limits(&mut self, latest: &Analysis) -> Result<Analysis, ProbeError> {
         Ok(Analysis::new(self.scanner.read_limits(latest.snapshot.inventory.clone())?, latest.inventory.clone()))
     }
 
     /// Judges a scan again, after the policy or the history has been replaced.
     pub fn reconsider(&mut self, analysis: Analysis) -> Analysis {
-        self.lease_checker.forget();
+        self.lease_checker.clear_cache();
         self.analyse(analysis.snapshot, usize::MAX)
     }
 
     fn analyse(&mut self, snapshot: Snapshot, max_leases: usize) -> Analysis {
         self.analyser
-            .analyse(snapshot, |snapshot, candidates| self.lease_checker.examine(snapshot, candidates, max_leases))
+            .analyse(snapshot, |snapshot, candidates| self.lease_checker.check(snapshot, candidates, max_leases))
     }
 }

@@ -1,12 +1,13 @@
-//! An inventory summed by what its segments are, and its orphans by whose they were.
+//! Sums an inventory's segments by class, and its orphans by owner.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::verdicts::{Verdict, Verdicts};
+use super::verdicts::{Candidate, Verdict, Verdicts};
 use crate::model::{Device, HashMap, Inventory, Kind, Uid, WallTime, WorkloadId};
 use crate::producers::ProducerId;
 
+/// A number of segments or objects, and their allocated bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Amount {
     pub count: u64,
@@ -20,6 +21,7 @@ impl Amount {
     }
 }
 
+/// The labels by which segments are summed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Class {
     pub device: Device,
@@ -37,18 +39,31 @@ pub struct Origin {
     pub workload: Option<Arc<WorkloadId>>,
 }
 
+impl Origin {
+    pub fn of(orphan: &Candidate) -> Self {
+        let object = &orphan.object;
+        Self {
+            device: object.id.device,
+            producer: object.producer,
+            uid: object.facts.uid,
+            workload: orphan.workload.clone(),
+        }
+    }
+}
+
+/// The orphans of one origin.
 pub struct Leak {
     pub origin: Origin,
-    /// A folder counts as one.
+    /// A folder counts as one object.
     pub amount: Amount,
     pub oldest: WallTime,
 }
 
-/// Each list has the largest first.
+/// Each list is sorted by bytes, largest first.
 pub struct Breakdown {
     pub classes: Vec<(Class, Amount)>,
     pub leaks: Vec<Leak>,
-    /// The segments without a holder in sight, by verdict and its reason.
+    /// The segments with no visible holder, by verdict and reason code.
     pub unheld: HashMap<(Verdict, &'static str), Amount>,
 }
 
@@ -70,7 +85,7 @@ impl Breakdown {
         let mut leaks: HashMap<Origin, (Amount, WallTime)> = HashMap::default();
         for orphan in &verdicts.orphans {
             let facts = orphan.object.facts;
-            let (amount, oldest) = leaks.entry(orphan.origin()).or_insert((Amount::default(), facts.born));
+            let (amount, oldest) = leaks.entry(Origin::of(orphan)).or_insert((Amount::default(), facts.born));
             amount.add(facts.allocated_bytes);
             *oldest = facts.born.min(*oldest);
         }
@@ -82,7 +97,9 @@ impl Breakdown {
 
     pub fn with_verdict(&self, verdict: Verdict) -> Amount {
         let amounts = self.classes.iter().filter(|(class, _)| class.verdict == verdict).map(|&(_, amount)| amount);
-        amounts
-            .fold(Amount::default(), |sum, one| Amount { count: sum.count + one.count, bytes: sum.bytes + one.bytes })
+        amounts.fold(Amount::default(), |sum, next| Amount {
+            count: sum.count + next.count,
+            bytes: sum.bytes + next.bytes,
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Every resource of the node, its mounts and its workloads against its limit.
+//! Lists the usage and limit of every resource of the node, its mounts and its workloads.
 
 use crate::model::{HashMap, Limit, ProcessId, Resource, Scope, Snapshot, Usage, WorkloadId};
 
@@ -31,11 +31,12 @@ pub fn of(snapshot: &Snapshot) -> Vec<Limit> {
     limits
 }
 
-type Worst = Option<(Usage, ProcessId)>;
+type WorstProcess = Option<(Usage, ProcessId)>;
 
-/// For descriptors and for mappings. A sum would hide the one process that is about to fail.
-fn worst_processes(snapshot: &Snapshot) -> HashMap<&WorkloadId, [Worst; 2]> {
-    let mut worst: HashMap<_, [Worst; 2]> = HashMap::default();
+/// Each workload's process that is nearest its descriptor limit, and the one nearest its mapping limit. These limits
+/// apply to each process, so a sum would hide the process that is about to fail.
+fn worst_processes(snapshot: &Snapshot) -> HashMap<&WorkloadId, [WorstProcess; 2]> {
+    let mut worst: HashMap<_, [WorstProcess; 2]> = HashMap::default();
     for process in &snapshot.processes {
         let usages = [process.fd_usage(), process.mapping_usage(snapshot.node.max_map_count)];
         for (worst, usage) in worst.entry(&*process.workload).or_default().iter_mut().zip(usages) {

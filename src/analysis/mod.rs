@@ -1,5 +1,4 @@
-//! What a snapshot means. Everything here is a function of snapshots and the config; the time is
-//! the snapshot's own.
+//! Computes limits, totals and verdicts from snapshots and the config. Nothing here does I/O or reads a clock.
 
 mod breakdown;
 pub mod limits;
@@ -20,7 +19,7 @@ use crate::config::{Config, Gc};
 use crate::model::{Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
 use crate::producers::{Catalogue, Producer};
 
-/// A snapshot with all that follows from it.
+/// A snapshot, and everything that is computed from it.
 #[derive(Clone)]
 pub struct Analysis {
     pub snapshot: Snapshot,
@@ -28,7 +27,7 @@ pub struct Analysis {
     pub inventory: Arc<InventoryAnalysis>,
 }
 
-/// What follows from an inventory. It is worked out once for each.
+/// The results that depend on the inventory. Snapshots with the same inventory share them.
 pub struct InventoryAnalysis {
     pub totals: Totals,
     pub breakdown: Breakdown,
@@ -39,7 +38,7 @@ pub struct InventoryAnalysis {
 }
 
 impl Analysis {
-    /// The ledger must be of the snapshot's inventory.
+    /// `inventory` must have been computed from the snapshot's inventory.
     pub fn new(snapshot: Snapshot, inventory: Arc<InventoryAnalysis>) -> Self {
         Self { limits: limits::of(&snapshot), snapshot, inventory }
     }
@@ -52,12 +51,12 @@ impl Analysis {
         self.inventory.catalogue.get(judgement.producer)
     }
 
-    /// The verdict's reason in plain words.
+    /// The reason for the verdict, as a sentence.
     pub fn reason(&self, segment: &Segment, judgement: &Judgement) -> String {
-        judgement.reason.in_words(Some(segment), self.producer(judgement), &self.snapshot, &self.inventory.policy)
+        judgement.reason.describe(Some(segment), self.producer(judgement), &self.snapshot, &self.inventory.policy)
     }
 
-    /// The workload of the segment's first holder or, with none, the last one known.
+    /// The workload of the segment's first holder. Without a holder, the last known workload.
     pub fn workload_of<'a>(&'a self, segment: &'a Segment, judgement: &'a Judgement) -> Option<&'a Arc<WorkloadId>> {
         let holder = self.snapshot.inventory.holders_of(segment).next();
         holder.map(|holder| &holder.workload).or(judgement.workload.as_ref())
@@ -68,7 +67,7 @@ impl Analysis {
         MountSplit::new(mount.bytes.map(|bytes| bytes.used), named, unlinked)
     }
 
-    /// What a process holds, if it could be read.
+    /// The shared memory that a process holds. `None` if the process could not be read.
     pub fn share_of_process(&self, id: ProcessId) -> Option<Share> {
         self.snapshot.inventory.holder_index(id).map(|index| self.inventory.totals.by_holder[index])
     }
@@ -78,7 +77,7 @@ impl Analysis {
     }
 }
 
-/// Analyses one snapshot after another, and remembers what only watching can tell.
+/// Analyses successive snapshots, and keeps each object's history between them.
 #[derive(Clone)]
 pub struct Analyser {
     pub catalogue: Arc<Catalogue>,
@@ -87,16 +86,17 @@ pub struct Analyser {
 }
 
 impl Analyser {
-    /// A config that was cut off looks just like one whose rule was taken out, so every wait starts again.
+    /// Restarts every object's minimum age if the rules or the ages have changed. A truncated config file cannot be
+    /// distinguished from one whose protect rule was deleted on purpose.
     pub fn reconfigure(&mut self, config: &Config, now: Duration) {
-        let waits = |gc: &Gc| (gc.rules.clone(), gc.min_age, gc.pressure, gc.pressure_min_age);
-        if waits(&self.policy.settings) != waits(&config.gc) {
-            self.history.restart_waits(now);
+        let age_settings = |gc: &Gc| (gc.rules.clone(), gc.min_age, gc.pressure, gc.pressure_min_age);
+        if age_settings(&self.policy.settings) != age_settings(&config.gc) {
+            self.history.restart_ages(now);
         }
         (self.catalogue, self.policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
     }
 
-    /// `ask_kernel` answers for each candidate that has passed every other test.
+    /// `ask_kernel` runs test 7, the lease, on the candidates that have passed the other tests.
     pub fn analyse(
         &self,
         snapshot: Snapshot,

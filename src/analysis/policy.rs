@@ -1,4 +1,4 @@
-//! The operator's choice among orphans. A policy can only keep more than the proof requires.
+//! Applies the operator's rules: whether an object may be collected, and at what age. A rule never skips a safety test.
 
 use std::time::Duration;
 
@@ -9,23 +9,23 @@ use crate::producers::{Collected, Producer};
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub settings: Gc,
-    /// Given on the command line: it replaces the built-in ages, and no rule goes below it.
+    /// From `--min-age`. It replaces the built-in ages, and is a lower bound for the ages of rules.
     pub min_age: Option<Duration>,
-    /// Other policies in force on the node, each with whose it is. What they protect is kept too.
+    /// Other policies on the node, each with the name of its source. Their protect rules also apply.
     pub others: Vec<(String, Policy)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RuleId {
-    /// By its position in the config.
+    /// A rule's index in the config.
     Configured(u16),
-    /// The same, in one of the other policies.
+    /// An index into [`Policy::others`], and a rule's index in that policy.
     Other(u8, u16),
     UnderPressure,
     Default,
 }
 
-/// What rules can ask about an object.
+/// The facts about an object that rules can match.
 #[derive(Clone, Copy)]
 pub struct RuleInput<'a> {
     pub producer: &'a Producer,
@@ -34,7 +34,7 @@ pub struct RuleInput<'a> {
     pub user: Option<&'a str>,
     pub mount: Option<&'a Mount>,
     pub workload: Option<&'a WorkloadId>,
-    /// How full its mount is, from 0 to 1.
+    /// How full the object's mount is, from 0 to 1.
     pub pressure: f64,
 }
 
@@ -45,7 +45,7 @@ pub enum Decision {
         min_age: Duration,
     },
     Protect(RuleId),
-    /// The rule protects a workload or user that this object may or may not belong to.
+    /// The rule protects a workload or user, and it is unknown whether the object belongs to it.
     Undecided(RuleId),
     NotCovered,
 }
@@ -55,54 +55,57 @@ impl Policy {
         Self { settings: settings.clone(), min_age: None, others: Vec::new() }
     }
 
-    pub fn decide(&self, subject: &RuleInput) -> Decision {
-        let of_others = self.others.iter().zip(0..).find_map(|((_, other), index)| match other.decide(subject) {
-            Decision::Protect(RuleId::Configured(rule)) => Some(Decision::Protect(RuleId::Other(index, rule))),
-            Decision::Undecided(RuleId::Configured(rule)) => Some(Decision::Undecided(RuleId::Other(index, rule))),
-            _ => None,
-        });
-        match self.decide_alone(subject) {
-            own @ Decision::Collect { .. } => of_others.unwrap_or(own),
+    pub fn decide(&self, input: &RuleInput) -> Decision {
+        let protected_by_others =
+            self.others.iter().zip(0..).find_map(|((_, other), index)| match other.decide(input) {
+                Decision::Protect(RuleId::Configured(rule)) => Some(Decision::Protect(RuleId::Other(index, rule))),
+                Decision::Undecided(RuleId::Configured(rule)) => Some(Decision::Undecided(RuleId::Other(index, rule))),
+                _ => None,
+            });
+        match self.decide_by_own_rules(input) {
+            own @ Decision::Collect { .. } => protected_by_others.unwrap_or(own),
             own => own,
         }
     }
 
     /// The first rule that matches decides, and the built-in rules come last.
-    fn decide_alone(&self, subject: &RuleInput) -> Decision {
-        let collected = subject.producer.collected;
+    fn decide_by_own_rules(&self, input: &RuleInput) -> Decision {
+        let collected = input.producer.collected;
         if collected == Collected::Never {
             return Decision::NotCovered;
         }
-        let usual_age = self.min_age.unwrap_or(self.settings.min_age.0);
-        let mut floor = self.min_age.unwrap_or_default();
+        let default_age = self.min_age.unwrap_or(self.settings.min_age.0);
+        let mut lower_bound = self.min_age.unwrap_or_default();
         for (rule, id) in self.settings.rules.iter().zip((0..).map(RuleId::Configured)) {
-            let min_age = rule.min_age.map_or(usual_age, |age| age.0);
+            let min_age = rule.min_age.map_or(default_age, |age| age.0);
             let names_producer = !rule.producer.is_empty();
-            match (rule.action, applies(rule, subject)) {
+            match (rule.action, applies(rule, input)) {
                 (_, Some(false)) => {}
                 (Action::Protect, Some(true)) => return Decision::Protect(id),
                 (Action::Protect, None) => return Decision::Undecided(id),
                 (Action::Collect, _) if collected == Collected::OnRequest && !names_producer => {}
-                (Action::Collect, Some(true)) => return Decision::Collect { rule: id, min_age: min_age.max(floor) },
-                // The rule may be meant for this object, so no later one takes it sooner.
-                (Action::Collect, None) => floor = floor.max(min_age),
+                (Action::Collect, Some(true)) => {
+                    return Decision::Collect { rule: id, min_age: min_age.max(lower_bound) };
+                }
+                // The rule may apply to this object, so no later rule may collect it sooner.
+                (Action::Collect, None) => lower_bound = lower_bound.max(min_age),
             }
         }
-        let pressed_age = self.settings.pressure_min_age.0;
+        let pressure_age = self.settings.pressure_min_age.0;
         match collected {
             Collected::ByDefault
                 if self.min_age.is_none()
-                    && subject.pressure >= self.settings.pressure.0
-                    && pressed_age < usual_age =>
+                    && input.pressure >= self.settings.pressure.0
+                    && pressure_age < default_age =>
             {
-                Decision::Collect { rule: RuleId::UnderPressure, min_age: pressed_age.max(floor) }
+                Decision::Collect { rule: RuleId::UnderPressure, min_age: pressure_age.max(lower_bound) }
             }
-            Collected::ByDefault => Decision::Collect { rule: RuleId::Default, min_age: usual_age.max(floor) },
+            Collected::ByDefault => Decision::Collect { rule: RuleId::Default, min_age: default_age.max(lower_bound) },
             _ => Decision::NotCovered,
         }
     }
 
-    /// As it reads in a sentence.
+    /// The rule's name, for use in a sentence.
     pub fn rule_name(&self, id: RuleId) -> String {
         match id {
             RuleId::Configured(index) => format!("rule {}", index + 1),
@@ -112,14 +115,14 @@ impl Policy {
         }
     }
 
-    /// The least pressure at which some rule begins to apply.
+    /// The lowest pressure at which any rule begins to apply.
     pub fn lowest_pressure(&self) -> f64 {
         let of_rules = self.settings.rules.iter().filter_map(|rule| rule.pressure);
         of_rules.map(|pressure| pressure.0).fold(self.settings.pressure.0, f64::min)
     }
 }
 
-/// How full a mount is: of its bytes, its inodes, or the memory that its workload may use.
+/// How full a mount is: the highest ratio of its bytes, its inodes, and its bytes to its workload's memory limit.
 pub fn pressure(mount: &Mount, snapshot: &Snapshot) -> f64 {
     let own = snapshot
         .workloads
@@ -130,23 +133,23 @@ pub fn pressure(mount: &Mount, snapshot: &Snapshot) -> f64 {
     [mount.bytes, mount.inodes, of_memory].into_iter().flatten().map(Usage::ratio).fold(0.0, f64::max)
 }
 
-/// `None` when that depends on something unknown.
-fn applies(rule: &Rule, subject: &RuleInput) -> Option<bool> {
+/// Whether the rule matches. `None` if that depends on an unknown fact.
+fn applies(rule: &Rule, input: &RuleInput) -> Option<bool> {
     let conditions = [
-        Some(rule.producer.allows(|producer| producer.eq_ignore_ascii_case(&subject.producer.name))),
-        Some(rule.name.allows(|name| name.matches(subject.name))),
-        rule.mount.may_allow(|pattern| subject.mount.map_or(Some(false), |mount| matches_mount(pattern, mount))),
-        Some(rule.pressure.is_none_or(|pressure| subject.pressure >= pressure.0)),
-        rule.user.may_allow(|user| user.is(subject.uid, subject.user)),
-        rule.workload.may_allow(|pattern| matches_workload(pattern, subject.workload?)),
+        Some(rule.producer.allows(|producer| producer.eq_ignore_ascii_case(&input.producer.name))),
+        Some(rule.name.allows(|name| name.matches(input.name))),
+        rule.mount.may_allow(|pattern| input.mount.map_or(Some(false), |mount| matches_mount(pattern, mount))),
+        Some(rule.pressure.is_none_or(|pressure| input.pressure >= pressure.0)),
+        rule.user.may_allow(|user| user.is(input.uid, input.user)),
+        rule.workload.may_allow(|pattern| matches_workload(pattern, input.workload?)),
     ];
     if conditions.contains(&Some(false)) { Some(false) } else { conditions.iter().all(Option::is_some).then_some(true) }
 }
 
-/// A mount's id begins with its workload's name.
+/// A mount's id begins with its workload's name, so the result is unknown until that name has been found.
 fn matches_mount(pattern: &Glob, mount: &Mount) -> Option<bool> {
     let may_be_renamed = !pattern.as_str().starts_with('/') && mount.workload.as_ref().is_some_and(|id| !id.is_named());
-    // A mount gets "@" and its device only while another has the same id.
+    // An id has the suffix `@DEVICE` only while another mount would have the same id.
     let shared_id = mount.id.strip_suffix(&format!("@{}", mount.device)).unwrap_or(&mount.id);
     if pattern.matches(&mount.id) || pattern.matches(shared_id) {
         Some(true)
@@ -156,7 +159,7 @@ fn matches_mount(pattern: &Glob, mount: &Mount) -> Option<bool> {
 }
 
 fn matches_workload(pattern: &Glob, id: &WorkloadId) -> Option<bool> {
-    // A container's name has no slash.
+    // A pattern without a slash may name a container, whose name may not have been found yet.
     let may_be_container = id.kind == WorkloadKind::Pod && id.container.is_empty() && !pattern.as_str().contains('/');
     if pattern.matches_workload(id) { Some(true) } else { (id.is_named() && !may_be_container).then_some(false) }
 }
@@ -175,7 +178,7 @@ mod tests {
         let workload = WorkloadId { pod: "train-7".into(), ..WorkloadId::new(WorkloadKind::Pod, "vision/train-7") };
         let mount = Mount { id: "/dev/shm".into(), ..Mount::default() };
         let producer = catalogue.get(catalogue.recognise(name.as_bytes()));
-        let mut subject = RuleInput {
+        let mut input = RuleInput {
             producer,
             name,
             uid: 1000,
@@ -184,8 +187,8 @@ mod tests {
             workload: Some(&workload),
             pressure: 0.0,
         };
-        change(&mut subject, &mut policy);
-        policy.decide(&subject)
+        change(&mut input, &mut policy);
+        policy.decide(&input)
     }
 
     fn collect(rule: RuleId, seconds: u64) -> Decision {
@@ -193,8 +196,8 @@ mod tests {
     }
 
     #[test]
-    fn by_default_pressure_shortens_the_wait_but_widens_nothing() {
-        let full = |subject: &mut RuleInput, _: &mut Policy| subject.pressure = 1.0;
+    fn pressure_shortens_the_default_age_but_adds_no_producer() {
+        let full = |input: &mut RuleInput, _: &mut Policy| input.pressure = 1.0;
         assert_eq!(decide("", "torch_1_2", |_, _| {}), collect(RuleId::Default, 600));
         assert_eq!(decide("", "torch_1_2", full), collect(RuleId::UnderPressure, 30));
         assert_eq!(decide("", "psm_01234567", full), Decision::NotCovered);
@@ -231,8 +234,8 @@ mod tests {
     }
 
     #[test]
-    fn what_is_unknown_errs_toward_keeping() {
-        let unknown = |subject: &mut RuleInput, _: &mut Policy| subject.workload = None;
+    fn an_unknown_workload_keeps_the_object() {
+        let unknown = |input: &mut RuleInput, _: &mut Policy| input.workload = None;
         let rule = |rest| format!("[[gc.rules]]\nworkload = 'audio/*'\n{rest}");
         assert_eq!(
             decide(&rule("action = 'protect'"), "torch_1_2", unknown),
@@ -258,9 +261,8 @@ mod tests {
             ("mount = '/dev/shm'", collect(RuleId::Default, 600)),
         ] {
             let rule = format!("[[gc.rules]]\naction = 'protect'\n{condition}");
-            let decision = decide(&rule, "torch_1_2", |subject, _| {
-                (subject.workload, subject.mount) = (Some(&**unnamed), Some(mount))
-            });
+            let decision =
+                decide(&rule, "torch_1_2", |input, _| (input.workload, input.mount) = (Some(&**unnamed), Some(mount)));
             assert_eq!(decision, expected, "{condition}");
         }
     }
@@ -270,20 +272,20 @@ mod tests {
         let twin: &_ = Box::leak(Box::new(Mount { id: "web:/dev/shm@0:0".into(), ..Mount::default() }));
         let rule = "[[gc.rules]]\naction = 'protect'\nmount = '*:/dev/shm'";
         assert_eq!(
-            decide(rule, "torch_1_2", |subject, _| subject.mount = Some(twin)),
+            decide(rule, "torch_1_2", |input, _| input.mount = Some(twin)),
             Decision::Protect(RuleId::Configured(0))
         );
     }
 
     #[test]
     fn another_policy_can_protect_but_not_collect() {
-        let beside = |rule: &str| {
+        let with_other = |rule: &str| {
             let other = Policy::new(&Config::parse(&format!("[[gc.rules]]\n{rule}")).unwrap().gc);
             move |_: &mut RuleInput, policy: &mut Policy| policy.others.push(("the agent".into(), other))
         };
-        assert_eq!(decide("", "torch_1_2", beside("action = 'protect'")), Decision::Protect(RuleId::Other(0, 0)));
+        assert_eq!(decide("", "torch_1_2", with_other("action = 'protect'")), Decision::Protect(RuleId::Other(0, 0)));
         assert_eq!(
-            decide("", "psm_01234567", beside("action = 'collect'\nproducer = 'python-shm'")),
+            decide("", "psm_01234567", with_other("action = 'collect'\nproducer = 'python-shm'")),
             Decision::NotCovered
         );
     }
@@ -300,9 +302,9 @@ mod tests {
     }
 
     #[test]
-    fn an_age_on_the_command_line_is_never_undercut() {
-        let an_hour = |subject: &mut RuleInput, policy: &mut Policy| {
-            (subject.pressure, policy.min_age) = (1.0, Some(Duration::from_secs(3600)))
+    fn no_rule_goes_below_the_age_on_the_command_line() {
+        let an_hour = |input: &mut RuleInput, policy: &mut Policy| {
+            (input.pressure, policy.min_age) = (1.0, Some(Duration::from_secs(3600)))
         };
         assert_eq!(decide("", "torch_1_2", an_hour), collect(RuleId::Default, 3600));
         assert_eq!(

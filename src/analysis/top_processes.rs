@@ -1,8 +1,11 @@
-//! Chooses the processes that get series of their own.
+//! Chooses the processes that get their own metric series.
 //!
-//! Each new pid is a new series in Prometheus, and a DataLoader replaces its workers every epoch.
-//! So a chosen process keeps its place, a process whose forerunners were short-lived has to outlive
-//! them first, and admissions are rationed. A process near a limit needs only the ration.
+//! Each new pid is a new series in Prometheus, and a DataLoader replaces its workers every epoch. Three rules limit
+//! that churn:
+//!
+//! - A chosen process stays until it exits or a clearly higher score displaces it.
+//! - A process must outlive the short-lived earlier members of its family, unless it is near a limit.
+//! - New processes are admitted at a limited rate.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,18 +13,23 @@ use std::time::Duration;
 use super::Analysis;
 use crate::model::{HashMap, Process, ProcessId, WorkloadId};
 
-const NEAR_A_LIMIT: f64 = 0.5;
-/// A newcomer must be this many times as large as the process that it displaces.
-const CLEARLY_LARGER: f64 = 2.0;
-const ONE_ADMISSION_EVERY: Duration = Duration::from_secs(60);
-/// A process that lived longer is no source of churn, and a family is forgotten after as long.
+/// A process that uses this fraction of a limit is ranked by that fraction, not by its bytes.
+const NEAR_LIMIT_RATIO: f64 = 0.5;
+/// To displace a chosen process, a new one needs this many times its bytes, or this much more of a limit. The margins
+/// keep two similar processes from swapping places repeatedly.
+const DISPLACING_BYTES_FACTOR: f64 = 2.0;
+const DISPLACING_RATIO_MARGIN: f64 = 0.1;
+/// Once the initial admissions are used up, this bounds the new series at 60 processes an hour.
+const ADMISSION_INTERVAL: Duration = Duration::from_secs(60);
+/// A process that lives longer than this causes no churn. An inactive family is also forgotten after this long.
 const SHORT_LIFE: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct TopProcesses {
     chosen: HashMap<ProcessId, Arc<Process>>,
-    /// For each family with a chosen member that died young: its longest such life, and when.
+    /// For each family with a short-lived chosen member: the longest such life, and when the family was last seen.
     short_lived: HashMap<Family, (Duration, Duration)>,
+    /// How many processes may be admitted now.
     admissions: f64,
     updated_at: Option<Duration>,
 }
@@ -38,42 +46,43 @@ impl Family {
 
 /// Being near a limit outranks any size.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Claim {
+enum Score {
     Bytes(f64),
     Ratio(f64),
 }
 
-impl Claim {
+impl Score {
     fn displaces(self, other: Self) -> bool {
         match (self, other) {
-            (Self::Bytes(new), Self::Bytes(old)) => new > old * CLEARLY_LARGER,
-            (Self::Ratio(new), Self::Ratio(old)) => new > old + 0.1,
+            (Self::Bytes(new), Self::Bytes(old)) => new > old * DISPLACING_BYTES_FACTOR,
+            (Self::Ratio(new), Self::Ratio(old)) => new > old + DISPLACING_RATIO_MARGIN,
             _ => self > other,
         }
     }
 }
 
 impl TopProcesses {
-    /// At most `places` processes, in order of pid.
-    pub fn update(&mut self, analysis: &Analysis, places: usize) -> Vec<ProcessId> {
+    /// Returns at most `max_processes` processes, in order of pid.
+    pub fn update(&mut self, analysis: &Analysis, max_processes: usize) -> Vec<ProcessId> {
         let (snapshot, now) = (&analysis.snapshot, analysis.snapshot.time.uptime);
         let elapsed = self.updated_at.replace(now).map_or(Duration::MAX, |earlier| now.saturating_sub(earlier));
-        self.admissions = (self.admissions + elapsed.div_duration_f64(ONE_ADMISSION_EVERY)).min(2.0 * places as f64);
-        self.note_deaths(analysis);
+        self.admissions =
+            (self.admissions + elapsed.div_duration_f64(ADMISSION_INTERVAL)).min(2.0 * max_processes as f64);
+        self.record_exits(analysis);
 
         let (mut chosen, mut newcomers) = (Vec::new(), Vec::new());
         for process in &snapshot.processes {
             let ratio = process.nearest_limit_ratio(snapshot.node.max_map_count);
             let share = analysis.share_of_process(process.id).unwrap_or_default();
-            let claim = if ratio >= NEAR_A_LIMIT { Claim::Ratio(ratio) } else { Claim::Bytes(share.bytes as f64) };
+            let score = if ratio >= NEAR_LIMIT_RATIO { Score::Ratio(ratio) } else { Score::Bytes(share.bytes as f64) };
             if self.chosen.contains_key(&process.id) {
-                chosen.push((claim, process));
-            } else if ratio >= NEAR_A_LIMIT || (share.segments > 0 && self.outlived_forerunners(process, now)) {
-                newcomers.push((claim, process));
+                chosen.push((score, process));
+            } else if ratio >= NEAR_LIMIT_RATIO || (share.segments > 0 && self.has_outlived_family(process, now)) {
+                newcomers.push((score, process));
             }
         }
-        // Among equals the older process comes first, which is the job rather than its workers.
-        let best_first = |list: &mut Vec<(Claim, &Arc<Process>)>| {
+        // On a tie the older process comes first, so a job ranks above its workers.
+        let best_first = |list: &mut Vec<(Score, &Arc<Process>)>| {
             list.sort_by(|a, b| {
                 b.0.partial_cmp(&a.0)
                     .unwrap_or(std::cmp::Ordering::Equal)
@@ -82,19 +91,19 @@ impl TopProcesses {
         };
         best_first(&mut newcomers);
         best_first(&mut chosen);
-        chosen.truncate(places);
-        for (claim, process) in newcomers {
-            // Half of the ration is saved for processes near a limit.
-            let saved = if matches!(claim, Claim::Ratio(_)) { 0.0 } else { places as f64 / 2.0 };
-            let has_place =
-                chosen.len() < places || chosen.last().is_some_and(|&(weakest, _)| claim.displaces(weakest));
-            if !has_place || self.admissions < saved + 1.0 {
+        chosen.truncate(max_processes);
+        for (score, process) in newcomers {
+            // Some admissions are reserved for processes near a limit.
+            let reserved = if matches!(score, Score::Ratio(_)) { 0.0 } else { max_processes as f64 / 2.0 };
+            let has_slot =
+                chosen.len() < max_processes || chosen.last().is_some_and(|&(weakest, _)| score.displaces(weakest));
+            if !has_slot || self.admissions < reserved + 1.0 {
                 break;
             }
             self.admissions -= 1.0;
-            chosen.push((claim, process));
+            chosen.push((score, process));
             best_first(&mut chosen);
-            chosen.truncate(places);
+            chosen.truncate(max_processes);
         }
         self.chosen = chosen.into_iter().map(|(_, process)| (process.id, process.clone())).collect();
         let mut ids: Vec<_> = self.chosen.keys().copied().collect();
@@ -102,9 +111,9 @@ impl TopProcesses {
         ids
     }
 
-    fn note_deaths(&mut self, analysis: &Analysis) {
+    fn record_exits(&mut self, analysis: &Analysis) {
         let now = analysis.snapshot.time.uptime;
-        self.short_lived.retain(|_, &mut (_, noted)| now < noted + SHORT_LIFE);
+        self.short_lived.retain(|_, &mut (_, last_seen)| now < last_seen + SHORT_LIFE);
         for process in self.chosen.values().filter(|process| analysis.snapshot.process(process.id).is_none()) {
             let life = now.saturating_sub(process.id.started());
             if life < SHORT_LIFE {
@@ -114,9 +123,9 @@ impl TopProcesses {
         }
     }
 
-    fn outlived_forerunners(&mut self, process: &Process, now: Duration) -> bool {
-        let Some((life, noted)) = self.short_lived.get_mut(&Family::of(process)) else { return true };
-        *noted = now;
+    fn has_outlived_family(&mut self, process: &Process, now: Duration) -> bool {
+        let Some((life, last_seen)) = self.short_lived.get_mut(&Family::of(process)) else { return true };
+        *last_seen = now;
         now.saturating_sub(process.id.started()) > *life * 2 + Duration::from_secs(5)
     }
 }
@@ -127,23 +136,23 @@ mod tests {
     use crate::analysis::verdicts::simulated_node::SimulatedNode;
     use crate::model::HashSet;
 
-    /// A job whose `workers` hold more than it does and are replaced every 30 seconds. With
-    /// `disguised`, no two workers look related.
-    fn pids_shown_in_an_hour(workers: usize, disguised: bool) -> usize {
+    /// Simulates a job whose workers hold more than its main process and are replaced every 30 seconds. With
+    /// `unique_commands`, no two workers are of the same family.
+    fn pids_shown_in_an_hour(workers: usize, unique_commands: bool) -> usize {
         let (mut node, mut top_processes, mut shown) =
             (SimulatedNode::new(), TopProcesses::default(), HashSet::default());
         let job = node.start("python");
         node.create(job, "model");
         for epoch in 0..120 {
             let start = |worker| {
-                let pid = node.start(&if disguised { format!("w{epoch}-{worker}") } else { "worker".into() });
+                let pid = node.start(&if unique_commands { format!("w{epoch}-{worker}") } else { "worker".into() });
                 node.create(pid, &format!("batch-{worker}-a"));
                 node.create(pid, &format!("batch-{worker}-b"));
                 pid
             };
             let pids: Vec<_> = (0..workers).map(start).collect();
             for _ in 0..3 {
-                node.pass(10);
+                node.advance(10);
                 shown.extend(top_processes.update(&node.analyse(), 20));
             }
             pids.into_iter().for_each(|pid| node.exit(pid));
@@ -159,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn any_churn_is_rationed() {
+    fn admissions_are_rate_limited() {
         assert!(pids_shown_in_an_hour(8, true) <= 30 + 60);
     }
 

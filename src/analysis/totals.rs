@@ -1,17 +1,17 @@
-//! Sums in which a segment counts once, however many hold it.
+//! Sums the shared memory of each process, workload and mount. A segment with many holders counts once in a sum.
 
 use std::sync::Arc;
 
 use crate::model::{Device, HashMap, Inventory, Kind, WorkloadId};
 
-/// What a process or a workload holds.
+/// The shared memory that a process or a workload holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Share {
     pub segments: u64,
     pub bytes: u64,
-    /// The bytes that nobody else holds.
+    /// The bytes that no other process, or no other workload, holds.
     pub exclusive_bytes: u64,
-    /// Segments whose size is unknown, and so is missing from the bytes.
+    /// Segments of unknown size, which `bytes` does not include.
     pub unsized_segments: u64,
 }
 
@@ -26,16 +26,16 @@ pub struct Totals {
 
 impl Totals {
     pub fn of(inventory: &Inventory) -> Self {
-        let mut numbers: HashMap<&Arc<WorkloadId>, usize> = HashMap::default();
-        let number_of = |workload| {
-            let next = numbers.len();
-            *numbers.entry(workload).or_insert(next)
+        let mut workload_indexes: HashMap<&Arc<WorkloadId>, usize> = HashMap::default();
+        let index_of = |workload| {
+            let next = workload_indexes.len();
+            *workload_indexes.entry(workload).or_insert(next)
         };
         let workload_of_holder: Vec<usize> =
-            inventory.holders.iter().map(|holder| &holder.workload).map(number_of).collect();
+            inventory.holders.iter().map(|holder| &holder.workload).map(index_of).collect();
 
         let mut by_holder = vec![Share::default(); inventory.holders.len()];
-        let mut by_workload = vec![Share::default(); numbers.len()];
+        let mut by_workload = vec![Share::default(); workload_indexes.len()];
         let mut by_mount: HashMap<_, _> =
             inventory.listings.iter().map(|(&device, listing)| (device, (listing.unlisted_bytes, 0))).collect();
         let mut workloads = Vec::new();
@@ -46,10 +46,10 @@ impl Totals {
                 Kind::Unlinked => by_mount.entry(segment.id.device).or_default().1 += bytes,
                 _ => {}
             }
-            let add = |share: &mut Share, alone: bool| {
+            let add = |share: &mut Share, is_exclusive: bool| {
                 share.segments += 1;
                 share.bytes += bytes;
-                share.exclusive_bytes += if alone { bytes } else { 0 };
+                share.exclusive_bytes += if is_exclusive { bytes } else { 0 };
                 share.unsized_segments += u64::from(segment.facts.is_none());
             };
             workloads.clear();
@@ -61,7 +61,7 @@ impl Totals {
             }
             workloads.iter().for_each(|&workload| add(&mut by_workload[workload], workloads.len() == 1));
         }
-        let by_workload = numbers.into_iter().map(|(id, number)| (id.clone(), by_workload[number])).collect();
+        let by_workload = workload_indexes.into_iter().map(|(id, index)| (id.clone(), by_workload[index])).collect();
         Self { by_holder, by_workload, by_mount }
     }
 }

@@ -1,3 +1,5 @@
+//! The errors that end a collection pass.
+
 use std::io;
 use std::path::PathBuf;
 

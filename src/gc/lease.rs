@@ -1,5 +1,5 @@
-//! Write leases. The kernel grants one only while no other open file description exists, which
-//! covers mappings, descriptors in flight on a socket, and processes that /proc does not show.
+//! Write leases. The kernel grants a write lease only while no other open file description exists. That covers
+//! mappings, descriptors in flight on a socket, and processes that /proc does not show.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,22 +11,23 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 /// Missing from the libc crate for glibc.
 const F_SETSIG: libc::c_int = 10;
 
-static ONE_WAS_GRANTED: AtomicBool = AtomicBool::new(false);
+static ANY_LEASE_GRANTED: AtomicBool = AtomicBool::new(false);
 
-/// Whoever opens the file waits until this is dropped, so it is held for microseconds.
+/// A process that opens the file blocks until this is dropped, so hold it only for microseconds.
 pub struct Lease(OwnedFd);
 
 impl Lease {
-    /// Fails with `AGAIN` if somebody else has the file open.
+    /// Fails with `AGAIN` if the file is open elsewhere.
     pub fn take(file: OwnedFd) -> Result<Self, Errno> {
-        // An opener makes the kernel signal the lease's holder. SIGIO would kill it; SIGURG is ignored.
+        // The kernel signals the lease's holder when a process opens the file. The default, SIGIO, would kill
+        // shmwarden. SIGURG is ignored.
         fcntl(&file, F_SETSIG, libc::SIGURG)?;
         fcntl(&file, libc::F_SETLEASE, libc::F_WRLCK)?;
-        ONE_WAS_GRANTED.store(true, Ordering::Relaxed);
+        ANY_LEASE_GRANTED.store(true, Ordering::Relaxed);
         Ok(Self(file))
     }
 
-    /// Whether nobody has tried to open the file since the lease was taken.
+    /// Whether no process has tried to open the file since the lease was taken.
     pub fn is_unbroken(&self) -> bool {
         fcntl(&self.0, libc::F_GETLEASE, 0) == Ok(libc::F_WRLCK)
     }
@@ -38,16 +39,16 @@ impl AsFd for Lease {
     }
 }
 
-/// Before Linux 5.3 tmpfs refuses every write lease, so there a refusal says nothing. A trial on a
-/// scratch file would need a name in a job's mount, so the version decides, unless a lease has
-/// been granted and shows that the fix was backported.
+/// Whether a refused lease shows that the file is open. Before Linux 5.3, tmpfs refuses every write lease. Testing that
+/// would mean creating a file in a job's mount, so the kernel version decides. A lease that was granted on an older
+/// kernel shows that the fix was backported.
 pub fn refusal_means_held() -> bool {
     let is_recent =
         || procfs::KernelVersion::current().is_ok_and(|version| version >= procfs::KernelVersion::new(5, 3, 0));
-    ONE_WAS_GRANTED.load(Ordering::Relaxed) || is_recent()
+    ANY_LEASE_GRANTED.load(Ordering::Relaxed) || is_recent()
 }
 
-/// Every file of a folder is leased at once, and each lease takes a descriptor.
+/// Raises the descriptor limit. All files of a folder are leased at once, and each lease needs a descriptor.
 pub fn allow_many_leases() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

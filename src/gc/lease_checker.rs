@@ -1,10 +1,10 @@
-//! Puts candidates to the kernel without removing them, so that `orphan` means the same in a
-//! listing or a dry run as it does before a removal.
+//! Runs test 7, the lease, on candidates without removing them. `orphan` then means the same in a listing or a dry run
+//! as before a removal.
 
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use super::plan::in_turns;
+use super::plan::round_robin;
 use super::proof::{self, answer_for};
 use super::sysv;
 use super::target::{Contents, Target};
@@ -13,70 +13,71 @@ use crate::model::{Device, HashMap, Mount, SegmentId, Snapshot, WallTime};
 use crate::probe::guard::TimeoutRunner;
 use crate::probe::route::OpenTmpfs;
 
-/// An orphan in a dry run lies there for weeks, and need not be opened at every inventory.
-const SETTLED_ANSWERS_KEPT_FOR: Duration = Duration::from_secs(300);
-const OTHER_ANSWERS_KEPT_FOR: Duration = Duration::from_secs(10);
+/// How long a result is cached. In a dry run an orphan stays for weeks, and need not be opened at every inventory.
+const STABLE_RESULT_TTL: Duration = Duration::from_secs(300);
+/// The same for a result that may change soon, such as a hidden holder or an error.
+const UNSTABLE_RESULT_TTL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct LeaseChecker {
-    /// By object and newest timestamp, with the uptime at which each expires.
+    /// Cached results by object and newest timestamp, each with the uptime at which it expires.
     answers: HashMap<(SegmentId, WallTime), (LeaseResult, Duration)>,
-    guard: TimeoutRunner<Device>,
+    runner: TimeoutRunner<Device>,
 }
 
 impl LeaseChecker {
-    /// Has the kernel asked again about everything that may now be an orphan.
-    pub fn forget(&mut self) {
-        self.answers.retain(|_, (examined, _)| examined.answer == KernelAnswer::ForeignContent);
+    /// Drops the cached result of every object that may now be an orphan.
+    pub fn clear_cache(&mut self) {
+        self.answers.retain(|_, (lease_result, _)| lease_result.answer == KernelAnswer::ForeignContent);
     }
 
-    /// Asks about at most `max_leases` of the candidates; the rest keep their last answer, if any.
-    pub fn examine(&mut self, snapshot: &Snapshot, candidates: &[Candidate], max_leases: usize) -> Vec<LeaseResult> {
+    /// Leases at most `max_leases` of the candidates. The others keep their cached result, if they have one.
+    pub fn check(&mut self, snapshot: &Snapshot, candidates: &[Candidate], max_leases: usize) -> Vec<LeaseResult> {
         let now = snapshot.time.uptime;
         let key = |candidate: &Candidate| (candidate.object.id, candidate.object.facts.touched);
         let mut earlier = std::mem::take(&mut self.answers);
         self.answers = candidates.iter().filter_map(|candidate| earlier.remove_entry(&key(candidate))).collect();
-        let is_out_of_scan =
+        let was_not_scanned =
             |device| snapshot.mount(device).is_some() && !snapshot.inventory.listings.contains_key(&device);
-        self.answers.extend(earlier.into_iter().filter(|((id, _), _)| is_out_of_scan(id.device)));
+        self.answers.extend(earlier.into_iter().filter(|((id, _), _)| was_not_scanned(id.device)));
 
         let expiry = |candidate: &Candidate| self.answers.get(&key(candidate)).map(|&(_, expires)| expires);
         let mut expired: Vec<_> = candidates.iter().filter(|candidate| expiry(candidate) <= Some(now)).collect();
-        // Those never asked come first, or the tail of a large leak never would be.
+        // Unchecked candidates come first. Otherwise the end of a large leak would never be checked.
         expired.sort_by_cached_key(|candidate| (expiry(candidate), candidate.object.facts.touched));
         let mut due: HashMap<Device, Vec<Target>> = HashMap::default();
-        for candidate in in_turns(expired, |candidate| candidate).into_iter().take(max_leases) {
+        for candidate in round_robin(expired, |candidate| candidate).into_iter().take(max_leases) {
             due.entry(candidate.object.id.device).or_default().push(Target::of(candidate, snapshot));
         }
         let jobs = due.into_iter().map(|(device, targets)| (device, (snapshot.mount(device).cloned(), targets)));
-        let results = self.guard.run(jobs, |(mount, targets)| {
+        let results = self.runner.run(jobs, |(mount, targets)| {
             let root = open_root(mount.as_ref());
             targets
                 .iter()
-                .map(|target| ((target.entry.id, target.entry.facts.touched), ask(&root, target)))
+                .map(|target| ((target.entry.id, target.entry.facts.touched), check_one(&root, target)))
                 .collect::<Vec<_>>()
         });
-        for (key, examined) in results.into_iter().filter_map(|(_, answers)| answers).flatten() {
-            let is_settled = matches!(
-                examined.answer,
+        for (key, lease_result) in results.into_iter().filter_map(|(_, answers)| answers).flatten() {
+            let is_stable = matches!(
+                lease_result.answer,
                 KernelAnswer::Unheld | KernelAnswer::ForeignContent | KernelAnswer::AmbiguousName
             );
-            let kept_for = if is_settled { SETTLED_ANSWERS_KEPT_FOR } else { OTHER_ANSWERS_KEPT_FOR };
-            self.answers.insert(key, (examined, now + kept_for));
+            let ttl = if is_stable { STABLE_RESULT_TTL } else { UNSTABLE_RESULT_TTL };
+            self.answers.insert(key, (lease_result, now + ttl));
         }
-        let answer = |candidate| self.answers.get(&key(candidate)).map(|&(examined, _)| examined);
+        let answer = |candidate| self.answers.get(&key(candidate)).map(|&(lease_result, _)| lease_result);
         candidates.iter().map(|candidate| answer(candidate).unwrap_or(KernelAnswer::NotAsked.into())).collect()
     }
 }
 
-/// System V segments have no mount, and need none.
+/// Opens a mount's root. A System V segment has no mount, and its callers ignore the error.
 pub fn open_root(mount: Option<&Mount>) -> Result<OwnedFd, KernelAnswer> {
     OpenTmpfs::reopen(mount.ok_or(KernelAnswer::Changed)?)
         .and_then(|tmpfs| tmpfs.root())
         .map_err(|error| answer_for(&error))
 }
 
-fn ask(root: &Result<OwnedFd, KernelAnswer>, target: &Target) -> LeaseResult {
+fn check_one(root: &Result<OwnedFd, KernelAnswer>, target: &Target) -> LeaseResult {
     let mut accessed = None;
     let proved = match (&target.contents, root) {
         (&Contents::Sysv(member), _) => sysv::prove(&target.entry, member),

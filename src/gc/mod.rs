@@ -1,13 +1,14 @@
 //! Proves and removes orphans. This is the only code that changes another program's files.
 //!
-//! The types carry the order of things. Only the verdicts make a [`Candidate`](crate::analysis::verdicts::Candidate),
-//! only the audit log turns one into an `Intent`, only the kernel's lease makes a `Proven`, and
-//! removal takes both.
+//! Types enforce the order of the steps. Only the verdicts can construct a
+//! [`Candidate`](crate::analysis::verdicts::Candidate), only the audit log can turn that into an `Intent`, and only a
+//! lease gives a `Proven`. Removal needs both the `Intent` and the `Proven`.
 
 mod audit;
 mod error;
 mod lease;
 mod lease_checker;
+mod outcome;
 mod pass;
 mod plan;
 mod privileges;
@@ -22,5 +23,6 @@ pub use audit::AuditLog;
 pub use error::GcError;
 pub use lease::{allow_many_leases, refusal_means_held};
 pub use lease_checker::LeaseChecker;
-pub use pass::{Collector, Outcome, Pass};
+pub use outcome::Outcome;
+pub use pass::{Collector, Pass};
 pub use privileges::{Capabilities, Privilege};

@@ -1,4 +1,4 @@
-//! One pass: repair what a killed collector left, look afresh, and remove what is proved.
+//! One collection pass: undo the renames of a killed collector, scan again, and remove the proved orphans.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,66 +8,39 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::audit::{AuditLog, Intent};
 use super::error::GcError;
 use super::lease_checker::open_root;
+use super::outcome::Outcome;
 use super::removal::{self, NotRemoved};
 use super::target::Contents;
 use super::{plan, privileges, proof, sysv};
 use crate::analysis::verdicts::{Candidate, KernelAnswer};
 use crate::analysis::{Amount, Analysis};
-use crate::model::GcStage;
-use crate::model::{Device, Mount};
+use crate::model::{Device, GcStage, Mount};
 use crate::probe::ProbeError;
 use crate::probe::guard::TimeoutRunner;
 use crate::text;
 
-/// Intents reach the disk this many at a time; one sync each would take minutes for a large leak.
-const BATCH: usize = 256;
-/// A killed collector leaves one reserved name, but anyone can make more, and each costs a record.
+/// Intents are synced to disk this many at a time. One sync for each would take minutes for a large leak.
+const BATCH_SIZE: usize = 256;
+/// A batch is in one mount. Sorting this many orphans by mount fills the batches, and keeps the order roughly fair.
+const SORT_WINDOW: usize = BATCH_SIZE * 16;
+/// The most names restored in one mount in one pass. A killed collector leaves one reserved name, but any user can
+/// create more, and each costs an audit record.
 const MAX_REPAIRS: usize = 16;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    WouldRemove,
-    Removed,
-    /// Left for the next pass by a limit on this one, or by an error that ended it.
-    Deferred,
-    /// The kernel's answer changed at the last moment.
-    Kept(KernelAnswer),
-    Failed(String),
-}
-
-impl Outcome {
-    pub fn as_str(&self) -> &'static str {
-        match self {
-            Self::WouldRemove => "would_remove",
-            Self::Removed => "removed",
-            Self::Deferred => "deferred",
-            Self::Kept(_) => "kept",
-            Self::Failed(_) => "failed",
-        }
-    }
-
-    pub fn reason(&self) -> Option<&str> {
-        match self {
-            Self::Kept(answer) => Some(answer.in_words()),
-            Self::Failed(reason) => Some(reason),
-            _ => None,
-        }
-    }
-}
-
+/// The result of a pass, planned or applied.
 pub struct Pass {
     pub analysis: Analysis,
-    /// For each of the analysis's orphans, unless the filter left it out.
+    /// One for each of the analysis's orphans. `None` if the filter excluded the orphan.
     outcomes: Vec<Option<Outcome>>,
-    /// What ended the pass early.
+    /// The error that ended the pass early.
     error: Option<GcError>,
-    /// A note on each of the first objects that could not get their names back. Anyone can cause that,
-    /// so it is no failure.
+    /// Messages about the first objects whose names could not be restored. Any user can cause that, so it is not a
+    /// failure of the pass.
     pub unrestored: Vec<String>,
 }
 
 impl Pass {
-    /// What a pass would do with this analysis.
+    /// Plans a pass, and removes nothing.
     pub fn planned(analysis: Analysis, wanted: impl Fn(&Candidate, &Analysis) -> bool) -> Self {
         let inventory = &analysis.inventory;
         let outcomes =
@@ -80,7 +53,7 @@ impl Pass {
         orphans.zip(&self.outcomes).filter_map(|(orphan, outcome)| Some((orphan, outcome.as_ref()?)))
     }
 
-    /// The objects with this outcome.
+    /// The number and size of the objects with this outcome.
     pub fn total(&self, wanted: &Outcome) -> Amount {
         let mut total = Amount::default();
         let orphans = self.outcomes().filter(|(_, outcome)| *outcome == wanted);
@@ -88,7 +61,7 @@ impl Pass {
         total
     }
 
-    /// The worst that went wrong.
+    /// The error that ended the pass or, without one, the first failed removal.
     pub fn failure(&self) -> Option<(GcStage, String)> {
         let not_removed = || {
             self.outcomes().find_map(|(orphan, outcome)| match outcome {
@@ -104,17 +77,18 @@ impl Pass {
 
 #[derive(Default)]
 pub struct Collector {
-    guard: TimeoutRunner<Device>,
+    runner: TimeoutRunner<Device>,
     stop: Arc<AtomicBool>,
 }
 
 impl Collector {
-    /// Once `stop` is set, a pass ends after the batch in hand.
-    pub fn until(stop: Arc<AtomicBool>) -> Self {
+    /// Once `stop` is set, a pass ends after its current batch.
+    pub fn with_stop_flag(stop: Arc<AtomicBool>) -> Self {
         Self { stop, ..Self::default() }
     }
 
-    /// Removes the orphans that `wanted` accepts, and stops if it changes its answer. `scan` must read the node afresh each time.
+    /// Removes the orphans that `wanted` accepts. `wanted` is asked again before each batch, and a refusal ends the
+    /// pass. `scan` must read the node again at each call.
     pub fn collect(
         &mut self,
         mut scan: impl FnMut() -> Result<Analysis, ProbeError>,
@@ -133,10 +107,12 @@ impl Collector {
             (0..orphans.len()).filter(|&index| pass.outcomes[index] == Some(Outcome::WouldRemove)).collect();
         due.iter().for_each(|&index| pass.outcomes[index] = Some(Outcome::Deferred));
         let device = |&index: &usize| orphans[index].object.id.device;
-        let mut due = plan::in_turns(due, |index| &orphans[index]);
-        due.chunks_mut(BATCH * 16).for_each(|turns| turns.sort_by_key(device));
+        let mut due = plan::round_robin(due, |index| &orphans[index]);
+        due.chunks_mut(SORT_WINDOW).for_each(|window| window.sort_by_key(device));
 
-        for batch in due.chunk_by(|a, b| device(a) == device(b)).flat_map(|on_one_mount| on_one_mount.chunks(BATCH)) {
+        for batch in
+            due.chunk_by(|a, b| device(a) == device(b)).flat_map(|on_one_mount| on_one_mount.chunks(BATCH_SIZE))
+        {
             if self.stop.load(Ordering::Relaxed) || !wanted(&orphans[batch[0]], &pass.analysis) {
                 break;
             }
@@ -168,7 +144,7 @@ impl Collector {
         let outcomes = self.open(device, analysis).and_then(|root| {
             let remove_all = || intents.iter().map(|intent| remove(&root, intent)).collect();
             match intents[0].target.contents {
-                // A thread that enters an IPC namespace stays there.
+                // Use a new thread, since a thread that enters an IPC namespace stays there.
                 Contents::Sysv(_) => std::thread::scope(|scope| {
                     std::thread::Builder::new().spawn_scoped(scope, remove_all).ok()?.join().ok()
                 }),
@@ -176,18 +152,18 @@ impl Collector {
             }
         });
         let outcomes: Vec<_> =
-            outcomes.unwrap_or_else(|| vec![Outcome::Failed("its mount did not answer".into()); orphans.len()]);
+            outcomes.unwrap_or_else(|| vec![Outcome::Failed("opening its mount timed out".into()); orphans.len()]);
         let recorded = log.conclude(subjects.iter().zip(&outcomes));
         (outcomes, recorded)
     }
 
-    /// `None` if the way to the mount hangs.
+    /// Opens the mount's root. `None` if that hangs.
     fn open(&mut self, device: Device, analysis: &Analysis) -> Option<Result<OwnedFd, KernelAnswer>> {
         let mount = analysis.snapshot.mount(device).cloned();
-        self.guard.run_one(device, move || open_root(mount.as_ref()))
+        self.runner.run_one(device, move || open_root(mount.as_ref()))
     }
 
-    /// Gives set-aside objects their names back. Returns whether there were any.
+    /// Restores the names of objects that a killed collector had renamed. Returns whether it restored any.
     fn repair(&mut self, analysis: &Analysis, log: &AuditLog, unrestored: &mut Vec<String>) -> io::Result<bool> {
         let mut restored = 0;
         let listings = &analysis.snapshot.inventory.listings;
@@ -198,15 +174,15 @@ impl Collector {
             if set_aside.is_empty() {
                 continue;
             }
-            // Under the lock, what another collector of this log has in hand is finished first.
+            // Taking the log's lock first lets another collector finish its current batch.
             let log = log.open()?;
-            let most = restored + MAX_REPAIRS;
+            let limit = restored + MAX_REPAIRS;
             for name in &set_aside {
                 match removal::restore(&root, name) {
                     Ok(original) => {
                         restored += 1;
                         log.restored(&mount.id, &text::from_bytes(original))?;
-                        if restored == most {
+                        if restored == limit {
                             break;
                         }
                     }
@@ -214,7 +190,7 @@ impl Collector {
                     }
                     Err(_) if unrestored.len() == MAX_REPAIRS => {}
                     Err(error) => unrestored.push(format!(
-                        "{} in {} cannot get its name back: {error}",
+                        "cannot restore the name of {} in {}: {error}",
                         text::from_bytes(name),
                         mount.id
                     )),

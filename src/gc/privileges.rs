@@ -1,4 +1,4 @@
-//! What this process may do to other users' objects. It goes by capability, not by user id.
+//! Checks whether this process may remove other users' objects. Capabilities decide that, not the user id.
 
 use rustix::thread::CapabilitySet;
 
@@ -6,7 +6,7 @@ use crate::analysis::verdicts::{Object, Shape};
 use crate::config::{Action, Gc};
 use crate::model::Uid;
 
-/// What removing another user's object needs.
+/// The capability needed to remove another user's object, and the systemd drop-in that grants it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Privilege {
     capability: CapabilitySet,
@@ -33,18 +33,19 @@ impl Privilege {
         if is_sysv { Self::SYSV } else { Self::FILES }
     }
 
-    /// For a removal that was denied.
+    /// The message for a removal that was denied.
     pub fn advice(self) -> String {
         let Self { objects, drop_in, .. } = self;
         format!("permission denied; under systemd, the {drop_in} drop-in allows removing other users' {objects}")
     }
 
+    /// The message for an agent that lacks this privilege.
     pub fn problem(self) -> String {
         let Self { capability_name, objects, .. } = self;
         format!("gc.mode is \"enforce\", but without {capability_name} the agent cannot remove other users' {objects}")
     }
 
-    /// Grants it to the agent under systemd.
+    /// The shell command that grants this privilege to the agent under systemd.
     pub fn command(self) -> String {
         let from_tarball = std::env::current_exe().is_ok_and(|binary| binary.starts_with("/usr/local"));
         let prefix = if from_tarball { "/usr/local" } else { "/usr" };
@@ -74,8 +75,8 @@ impl Capabilities {
         object.facts.uid == self.uid || self.capabilities.contains(needed.capability)
     }
 
-    /// What is missing, if it can prove other users' orphans and not remove all that the policy
-    /// collects. An ordinary user can do neither, and lacks nothing to collect their own.
+    /// The privilege that this process lacks to remove all that the policy collects. `None` without CAP_LEASE: an
+    /// ordinary user cannot prove other users' orphans, and needs no privilege to collect their own.
     pub fn missing(self, settings: &Gc) -> Option<Privilege> {
         let mut collected =
             settings.rules.iter().filter(|rule| rule.action == Action::Collect).flat_map(|rule| &rule.producer.0);

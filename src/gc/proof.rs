@@ -1,5 +1,5 @@
-//! Test 7: the kernel confirms that the very file that was judged is open nowhere. Under that
-//! lease, the few bytes are read that show whether its producer wrote it.
+//! Test 7: a write lease proves that the judged file is not open anywhere. Under the lease, a few bytes are read to
+//! check that the producer wrote the file.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,7 +14,7 @@ use crate::model::{FileFacts, WallTime};
 use crate::probe::sys::{self, FileStatus};
 use crate::producers::{Content, ContentTest, Sample};
 
-/// An object that nobody has open. Dropping it releases the leases.
+/// An object that no process has open. Dropping it releases the leases.
 pub struct Proven<'a> {
     pub root: &'a OwnedFd,
     pub target: &'a Target,
@@ -23,7 +23,7 @@ pub struct Proven<'a> {
     leases: Vec<Lease>,
 }
 
-/// `accessed` is set if reading the content has moved the file's access time.
+/// Leases the object, or every file in it. Sets `accessed` if reading the content changed the file's access time.
 pub fn prove<'a>(
     root: &'a OwnedFd,
     target: &'a Target,
@@ -58,17 +58,19 @@ pub fn prove<'a>(
 }
 
 impl Proven<'_> {
-    /// Confirms that `name` is the object, with nothing added, and that nobody has come for it.
+    /// Confirms that `name` is still the object, that no file was added to it, and that no process has tried to open
+    /// it.
     pub fn check(&self, name: &[u8]) -> Result<(), KernelAnswer> {
-        let is = |folder: &OwnedFd, name: &[u8], entry: &Entry| {
+        let is_entry = |folder: &OwnedFd, name: &[u8], entry: &Entry| {
             FileStatus::of_entry(folder, name).is_ok_and(|status| status.id() == entry.id)
         };
-        let mut same = is(self.root, name, &self.target.entry);
+        let mut same = is_entry(self.root, name, &self.target.entry);
         if let (Some(folder), Contents::Folder(files)) = (&self.folder, &self.target.contents) {
             let mut count = 0;
             let listed = sys::open_folder(folder, c".").and_then(|listing| sys::each_entry(listing, |_| count += 1));
-            same &=
-                listed.is_ok() && count == files.len() && files.iter().all(|file| is(folder, file.name.bytes(), file));
+            same &= listed.is_ok()
+                && count == files.len()
+                && files.iter().all(|file| is_entry(folder, file.name.bytes(), file));
         }
         match (same, self.leases.iter().all(Lease::is_unbroken)) {
             (false, _) => Err(KernelAnswer::Changed),
@@ -79,7 +81,7 @@ impl Proven<'_> {
 }
 
 fn lease_file(folder: impl AsFd, entry: &Entry) -> Result<Lease, KernelAnswer> {
-    // The name may be a FIFO or a device by now, so it is checked through a handle that opens nothing.
+    // The name may now be a FIFO or a device, so check it through an `O_PATH` handle before opening it.
     let open = || {
         let handle = rustix::fs::openat(
             folder,
@@ -99,7 +101,7 @@ fn lease_file(folder: impl AsFd, entry: &Entry) -> Result<Lease, KernelAnswer> {
         Errno::INVAL => KernelAnswer::LeasesUnusable,
         error => answer_for(&error.into()),
     })?;
-    // Somebody may have written it and let go between the check and the lease.
+    // A process may have written and closed the file between the check and the lease.
     FileStatus::of_open(&handle)
         .is_ok_and(|status| is_as_judged(&status, entry))
         .then_some(lease)
@@ -107,7 +109,7 @@ fn lease_file(folder: impl AsFd, entry: &Entry) -> Result<Lease, KernelAnswer> {
 }
 
 fn read_content(file: impl AsFd, entry: &Entry, test: ContentTest) -> io::Result<Content> {
-    // Only the owner, or a process with CAP_FOWNER, may keep the access time as it is.
+    // Only the owner, or a process with CAP_FOWNER, may set `O_NOATIME`.
     let _ = rustix::fs::fcntl_setfl(&file, OFlags::NOATIME | OFlags::NONBLOCK);
     let (size, mut head, mut tail) = (entry.facts.size_bytes, [0; Sample::HEAD_BYTES], [0; Sample::TAIL_BYTES]);
     let head_length = rustix::io::pread(&file, &mut head, 0)?;

@@ -1,9 +1,9 @@
 //! Removes exactly the inode that was judged, even if its name is replaced at that instant.
 //!
-//! `unlink` takes a name, and a name can change hands between a check and the call. So the object
-//! is first renamed to a name that nobody else uses, checked there, and only then unlinked. If the
-//! check fails it is renamed back. A collector killed in between leaves the reserved name, which
-//! holds the original, and the next pass renames it back.
+//! `unlink` works on a name, and the name can be given to another file between a check and the call. So the object is
+//! first renamed to a reserved name ("set aside"), checked there, and only then unlinked. If the check fails, the
+//! object is renamed back. A collector that is killed in between leaves the reserved name. That name contains the
+//! original name, which the next pass restores.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -31,7 +31,7 @@ pub fn remove(proven: Proven, _recorded: &Intent) -> Result<(), NotRemoved> {
     let result =
         proven.check(&aside).map_err(NotRemoved::Kept).and_then(|()| unlink(&proven, &aside).map_err(not_removed));
     if result.is_err() {
-        // Should this fail too, the next pass tries again and reports it.
+        // If this fails too, the next pass tries again and reports the error.
         let _ = renameat_with(root, &*aside, root, entry.name.bytes(), RenameFlags::NOREPLACE);
     }
     result
@@ -47,7 +47,7 @@ fn unlink(proven: &Proven, name: &[u8]) -> Result<(), Errno> {
 
 fn not_removed(error: Errno) -> NotRemoved {
     match error {
-        // Its owner, or another collector, got there first.
+        // The owner or another collector changed the object first.
         Errno::NOENT | Errno::EXIST | Errno::NOTEMPTY | Errno::BUSY => NotRemoved::Kept(KernelAnswer::Changed),
         error => NotRemoved::Failed(error.into()),
     }
@@ -68,8 +68,8 @@ pub fn find_set_aside(root: &OwnedFd) -> io::Result<Vec<Vec<u8>>> {
     Ok(names)
 }
 
-/// Gives an object its name back, and returns that name. Anyone can make a reserved name, so this
-/// removes nothing: the object is judged afresh.
+/// Restores an object's original name, and returns that name. Any user can create a reserved name, so this removes
+/// nothing: the object is judged again.
 pub fn restore<'a>(root: &OwnedFd, aside: &'a [u8]) -> io::Result<&'a [u8]> {
     let original = original_name(aside).ok_or(Errno::INVAL)?;
     renameat_with(root, aside, root, original, RenameFlags::NOREPLACE)?;

@@ -1,5 +1,5 @@
-//! System V segments have no file to lease. The kernel's count of attachments takes its place,
-//! and the kernel itself keeps a removed segment for whoever attached it at the last instant.
+//! Proves and removes System V segments. They have no file to lease, so test 7 uses the kernel's count of attachments.
+//! If a process attaches at the last instant, the kernel keeps the removed segment for it.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ use crate::analysis::verdicts::KernelAnswer;
 use crate::model::{Pid, WallTime};
 use crate::probe::in_ipc_namespace;
 
-/// Only for a thread that is about to end: see [`in_ipc_namespace`].
+/// Call this only on a thread that is about to end: see [`in_ipc_namespace`].
 pub fn prove(entry: &Entry, member: Option<Pid>) -> Result<(), KernelAnswer> {
     let read = || shmctl(entry, libc::IPC_STAT);
     let status =
@@ -32,7 +32,7 @@ pub fn prove(entry: &Entry, member: Option<Pid>) -> Result<(), KernelAnswer> {
     }
 }
 
-/// An id has a sequence number in it, so a newer segment does not get the same one.
+/// A segment's id includes a sequence number, so a newer segment does not get the same id.
 pub fn remove(entry: &Entry, member: Option<Pid>, _recorded: &Intent) -> Result<(), NotRemoved> {
     prove(entry, member).map_err(NotRemoved::Kept)?;
     shmctl(entry, libc::IPC_RMID).map(drop).map_err(NotRemoved::Failed)

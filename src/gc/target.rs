@@ -1,4 +1,4 @@
-//! An object as it was judged: all that proving and removing it need to know.
+//! An object as it was judged, with the facts needed to prove and remove it.
 
 use crate::analysis::verdicts::{Candidate, Shape};
 use crate::model::{FileFacts, Name, Pid, SegmentId, Snapshot};
@@ -12,20 +12,20 @@ pub struct Target {
 
 #[derive(Clone, Debug)]
 pub enum Contents {
-    File(Option<Expected>),
+    File(Option<ContentCheck>),
     Folder(Vec<Entry>),
-    /// With a process through which its IPC namespace can be entered.
+    /// Has the pid of a process through which the segment's IPC namespace can be entered.
     Sysv(Option<Pid>),
 }
 
-/// What the file's content has to be.
+/// The test that the file's content must pass.
 #[derive(Clone, Copy, Debug)]
-pub struct Expected {
+pub struct ContentCheck {
     pub test: ContentTest,
     pub was_held_by_producer: bool,
 }
 
-/// One name in one folder, and the file that it must still be.
+/// A name in a folder, and the file to which it must still refer.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub name: Name,
@@ -44,7 +44,7 @@ impl Target {
         let contents = match &object.shape {
             Shape::File(_) => {
                 let was_held_by_producer = candidate.was_held_by_producer;
-                Contents::File(candidate.content.map(|test| Expected { test, was_held_by_producer }))
+                Contents::File(candidate.content.map(|test| ContentCheck { test, was_held_by_producer }))
             }
             Shape::Folder(members) => Contents::Folder(members.iter().map(member).collect()),
             Shape::Sysv(_) => {

@@ -33,10 +33,10 @@ fn neither_a_replacement_nor_an_open_file_is_ever_unlinked() {
     sandbox::run(|| {
         let root = sys::open_folder(CWD, "/dev/shm").unwrap();
         mknodat(&root, "spare", FileType::RegularFile, Mode::RUSR, 0).unwrap();
-        let (over, open_inode) = (AtomicBool::new(false), AtomicU64::new(0));
-        let again_and_again = |seed, act: &dyn Fn()| {
+        let (done, open_inode) = (AtomicBool::new(false), AtomicU64::new(0));
+        let repeat_until_done = |seed, act: &dyn Fn()| {
             let mut random = fastrand::Rng::with_seed(seed);
-            while !over.load(SeqCst) {
+            while !done.load(SeqCst) {
                 act();
                 std::thread::sleep(Duration::from_micros(random.u64(..300)));
             }
@@ -48,13 +48,13 @@ fn neither_a_replacement_nor_an_open_file_is_ever_unlinked() {
                 open_inode.store(0, SeqCst);
             }
         };
-        // An exchange unlinks nothing, so whatever loses its last link was removed by the collector.
+        // An exchange unlinks nothing, so a file that loses its last link was removed by the collector.
         let replace = || _ = renameat_with(&root, "spare", &root, NAME, RenameFlags::EXCHANGE);
         let outcomes = std::thread::scope(|scope| {
-            scope.spawn(|| again_and_again(1, &open));
-            scope.spawn(|| again_and_again(2, &replace));
+            scope.spawn(|| repeat_until_done(1, &open));
+            scope.spawn(|| repeat_until_done(2, &replace));
             let outcomes = scope.spawn(|| remove_many(&root, &open_inode)).join();
-            over.store(true, SeqCst);
+            done.store(true, SeqCst);
             outcomes.unwrap()
         });
         println!("{outcomes:?}");

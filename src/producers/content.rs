@@ -1,6 +1,6 @@
-//! Tells what a producer wrote from a user's file of the same name.
+//! Content tests, which distinguish a producer's file from a user's file with the same name.
 
-/// All that is ever read of a file. It is never kept or logged.
+/// The only bytes that are ever read from a file. They are never stored or logged.
 pub struct Sample<'a> {
     pub name: &'a [u8],
     pub size: u64,
@@ -16,51 +16,54 @@ impl Sample<'_> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
-    Producers,
-    /// It fits, but the name may be a word. It counts only if the producer was seen to hold it.
+    /// The content is what the producer writes.
+    Genuine,
+    /// The content fits, but the name may be a word. The file counts as genuine only if the producer was seen to hold
+    /// it.
     Ambiguous,
     Foreign,
 }
 
 pub type ContentTest = fn(&Sample) -> Content;
 
-/// The header is a count of references, padded to 64 bytes. Under the other sharing strategy a
-/// file that keeps its name was never written to.
+/// The header is a reference count, padded to 64 bytes. Under the `file_descriptor` strategy, a file that still has its
+/// name was never written to.
 pub fn torch(&Sample { name, head, tail, .. }: &Sample) -> Content {
     let (count, padding) = head.split_at(if head.len() == Sample::HEAD_BYTES { 4 } else { 0 });
     let count = count.try_into().map_or(0, i32::from_ne_bytes);
-    // PyTorch unlinks at a count of zero, so this is an array whose first row is zeros. Nobody names one with three numbers.
+    // PyTorch unlinks a file when its count reaches zero. A count of zero with data after it is therefore a user's
+    // array whose first row is zeros, unless the name has three numbers, which no person would choose.
     let is_array = count == 0 && !is_zero(tail) && name.iter().filter(|&&byte| byte == b'_').count() == 2;
-    if is_zero(padding) && count.unsigned_abs() < 1 << 16 && !is_array { Content::Producers } else { Content::Foreign }
+    if is_zero(padding) && count.unsigned_abs() < 1 << 16 && !is_array { Content::Genuine } else { Content::Foreign }
 }
 
-/// From 2.16 the buffers are followed by a count of the peers that have yet to attach. A failed
-/// `fallocate` leaves an empty file.
+/// From NCCL 2.16, the buffers are followed by a count of the peers that have not attached yet. A failed `fallocate`
+/// leaves an empty file.
 pub fn nccl(&Sample { name, size, tail, .. }: &Sample) -> Content {
     const MAX_PEERS: u32 = 1024;
     let suffix = &name[name.len().saturating_sub(6)..];
     let has = |test: fn(&u8) -> bool, letters: &[u8]| letters.iter().any(test);
     let may_be_word = match tail.try_into().map(u32::from_ne_bytes) {
         Ok(1..=MAX_PEERS) if size % 8 == 4 => !has(u8::is_ascii_uppercase, suffix),
-        // Then the name is all there is to go by, and `Output` and `README` are words too.
+        // An empty file can be judged only by its name, and `Output` and `README` are words too.
         _ if size == 0 => !has(u8::is_ascii_uppercase, &suffix[1..]) || !has(u8::is_ascii_lowercase, suffix),
         _ => return Content::Foreign,
     };
-    if may_be_word { Content::Ambiguous } else { Content::Producers }
+    if may_be_word { Content::Ambiguous } else { Content::Genuine }
 }
 
 /// A `sem_t`: 32 bytes in glibc and 128 in musl, of which only the first 16 are used.
 pub fn semaphore(&Sample { size, head, .. }: &Sample) -> Content {
-    if [32, 128].contains(&size) && head.get(16..).is_some_and(is_zero) { Content::Producers } else { Content::Foreign }
+    if [32, 128].contains(&size) && head.get(16..).is_some_and(is_zero) { Content::Genuine } else { Content::Foreign }
 }
 
-/// It has no header, but is a whole number of pages. Its id is a UUID or a time in nanoseconds,
-/// unless the user has set one.
+/// The file has no header, but is a whole number of pages. The id in its name is a UUID or a time in nanoseconds,
+/// unless the user has set it.
 pub fn vllm_offload(&Sample { name, size, .. }: &Sample) -> Content {
     let longest_number = name.split(|byte| !byte.is_ascii_hexdigit()).map(<[u8]>::len).max();
     match () {
         _ if size % 4096 != 0 => Content::Foreign,
-        _ if longest_number >= Some(12) => Content::Producers,
+        _ if longest_number >= Some(12) => Content::Genuine,
         _ => Content::Ambiguous,
     }
 }
@@ -71,7 +74,7 @@ fn is_zero(bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::Content::{Ambiguous, Foreign, Producers};
+    use super::Content::{Ambiguous, Foreign, Genuine};
     use super::*;
 
     #[test]
@@ -80,26 +83,26 @@ mod tests {
         let buffers = |size: usize, peers: u32| [&vec![7; size - 4][..], &peers.to_ne_bytes()].concat();
         let lock = [&[1, 0, 0, 0, 0, 0, 0, 0, 128][..], &[0; 23]].concat();
         let cases: &[(ContentTest, &str, &[u8], Content)] = &[
-            (torch, "torch_1_2", &tensor, Producers),
-            (torch, "torch_1_2", &[], Producers),
-            (torch, "torch_1_2", &[0; 8], Producers),
+            (torch, "torch_1_2", &tensor, Genuine),
+            (torch, "torch_1_2", &[], Genuine),
+            (torch, "torch_1_2", &[0; 8], Genuine),
             (torch, "torch_1_2", &[&[0; 64][..], b"row two"].concat(), Foreign),
             (torch, "torch_1_2", &[&1f32.to_ne_bytes()[..], &[0; 96]].concat(), Foreign),
             (torch, "torch_1_2", b"ok\n", Foreign),
             (torch, "torch_1_2", &[b"PK\x03\x04\x14", &tensor[..]].concat(), Foreign),
-            (nccl, "nccl-aB3xZ9", &buffers(4100, 1), Producers),
+            (nccl, "nccl-aB3xZ9", &buffers(4100, 1), Genuine),
             (nccl, "nccl-aB3xZ9", &buffers(4096, 1), Foreign),
             (nccl, "nccl-aB3xZ9", &buffers(4100, 0), Foreign),
             (nccl, "nccl-Config", b"NCCL_DEBUG=INFO,ALL\n", Foreign),
             (nccl, "nccl-commid", &buffers(4100, 1), Ambiguous),
-            (nccl, "nccl-aB3xZ9", &[], Producers),
+            (nccl, "nccl-aB3xZ9", &[], Genuine),
             (nccl, "nccl-Output", &[], Ambiguous),
             (nccl, "nccl-README", &[], Ambiguous),
-            (semaphore, "sem.mp-a_9xk2lq", &lock, Producers),
+            (semaphore, "sem.mp-a_9xk2lq", &lock, Genuine),
             (semaphore, "sem.mp-password", &[b'x'; 32], Foreign),
             (semaphore, "sem.mp-training", &[], Foreign),
-            (vllm_offload, "vllm_offload_1767000000123456789.mmap", &[1; 8192], Producers),
-            (vllm_offload, "vllm_offload_0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0_dp0.mmap", &[1; 4096], Producers),
+            (vllm_offload, "vllm_offload_1767000000123456789.mmap", &[1; 8192], Genuine),
+            (vllm_offload, "vllm_offload_0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0_dp0.mmap", &[1; 4096], Genuine),
             (vllm_offload, "vllm_offload_1767000000123456789.mmap", &[1; 100], Foreign),
             (vllm_offload, "vllm_offload_backup-20261229.mmap", &[1; 4096], Ambiguous),
         ];

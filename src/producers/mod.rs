@@ -1,4 +1,5 @@
-//! Who makes which names in shared memory, and how their objects live.
+//! Recognises which program (the producer) created a name in shared memory, and describes its objects' life cycle. To
+//! add a producer, see `table.rs`.
 
 mod content;
 mod table;
@@ -15,9 +16,10 @@ use crate::text;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProducerId(u16);
 
+/// Whether a producer's orphans may be removed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Collected {
-    /// Once proved to be orphans.
+    /// Without any rule.
     ByDefault,
     /// Only under a rule that names the producer.
     OnRequest,
@@ -28,39 +30,40 @@ pub enum Collected {
 /// The kernel's `PID_MAX_LIMIT`.
 const MAX_PID: Pid = 4_194_304;
 
-/// What one compiled pattern may take, and its cache of states besides. Past the second it only matches more slowly.
+/// The size limit of one compiled pattern. Patterns come from the config, so this bounds the memory that it can cost.
 pub const MAX_REGEX_BYTES: usize = 1 << 20;
+/// The size limit of one pattern's DFA cache. Past it, matching only gets slower.
 const MAX_REGEX_CACHE_BYTES: usize = 32 << 10;
 
 pub const TORCH_MANAGER: &str = "torch_shm_manager";
 pub const TORCH_LIBRARY: &str = "libc10";
-/// The interpreter is a program or a library, as it was built.
+/// Depending on the build, the interpreter is in the executable or in a library.
 pub const PYTHON_LIBRARIES: &[&str] = &["python", "libpython"];
 
-/// The processes that hold none of a producer's objects, but may still hand their names on.
+/// The processes that do not hold a producer's objects, but may still pass their names to other processes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Custodians {
     #[default]
     None,
-    /// Every tensor has one manager, which starts before it and which all its holders are connected to.
+    /// Every tensor has one manager. The manager starts before the tensor, and all the tensor's holders connect to it.
     TorchManager,
-    /// Python's resource tracker, which lives for as long as any process of its job.
+    /// Python's resource tracker, which runs until the last process of its job exits.
     PythonTracker {
-        /// The name is only ever handed to child processes, which inherit the job's tracker.
+        /// The name is passed only to child processes, which inherit the job's tracker.
         inherited: bool,
     },
-    /// Programs of which nothing more is known: by command, and by a part of the command line.
+    /// Other programs, recognised by their command or by a part of their command line.
     Programs { commands: Vec<String>, arguments: Vec<String> },
 }
 
 impl Custodians {
-    /// Whether the process's command or command line says that it is one.
+    /// Whether the process's command or command line identifies it as a custodian.
     pub fn has_title_of(&self, process: &Process) -> bool {
         let has_argument = |part: &str| process.command_line.contains(part);
         match self {
             Self::None => false,
             Self::TorchManager => process.runs(TORCH_MANAGER),
-            // It had the second name before Python 3.8.
+            // Before Python 3.8 it was named `semaphore_tracker`.
             Self::PythonTracker { .. } => has_argument("resource_tracker") || has_argument("semaphore_tracker"),
             Self::Programs { commands, arguments } => {
                 commands.iter().any(|command| process.runs(command)) || arguments.iter().any(|part| has_argument(part))
@@ -69,35 +72,35 @@ impl Custodians {
     }
 }
 
-/// One form of name. A producer with several forms has an entry for each.
+/// One name pattern of a producer. A producer with several patterns has an entry for each.
 #[derive(Clone, Debug, Default)]
 pub struct Producer {
     pub name: String,
-    /// Matches the whole name. The groups `pid` or `hexpid` are the creator's pid as it sees it,
-    /// and objects with the same `group` stay or go together.
+    /// A regular expression for the whole name. The capture group `pid` or `hexpid` is the creator's pid in its own
+    /// namespace. Objects with the same `group` capture are kept or removed together.
     pub pattern: String,
     /// The object is a folder of regular files, not a file.
     pub folder: bool,
-    /// What the names of those files have in them.
-    pub file_ending: &'static str,
-    /// The permission bits that it asks for; a umask may have cleared some.
+    /// Text that the name of each file in the folder contains.
+    pub file_extension: &'static str,
+    /// The mode that the producer asks for. A umask may have cleared some bits.
     pub mode: u16,
     pub collected: Collected,
-    /// Why it is not collected by default.
+    /// Why the producer is not collected by default.
     pub caution: &'static str,
     pub custodians: Custodians,
-    /// For a name that a person could have chosen.
+    /// A test of the file's content, for names that a person could have chosen.
     pub content: Option<ContentTest>,
-    /// The starts of the file names of libraries, of which every creator maps one.
+    /// Prefixes of library file names. Every creator maps at least one of these libraries.
     pub creator_libraries: Vec<String>,
-    /// A creator may have that library built in, so its absence rules out only the first process.
+    /// A creator may link the library statically, so a missing library rules out only pid 1.
     pub links_statically: bool,
-    /// Text that every match starts with, so that most patterns are never compiled.
+    /// The literal start of the pattern. Comparing it first means that most patterns are never compiled.
     prefix: String,
     regex: OnceLock<Option<Regex>>,
 }
 
-/// What an object's name says.
+/// The parts captured from an object's name.
 #[derive(Default)]
 pub struct NameParts<'a> {
     pub creator: Option<Pid>,
@@ -117,7 +120,7 @@ impl Producer {
                 .dfa_size_limit(MAX_REGEX_CACHE_BYTES)
                 .build()
         };
-        // Compiled alone first, so that a stray bracket cannot escape the anchors.
+        // Compile the bare pattern first, so that a stray parenthesis cannot escape the anchors.
         build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")))
     }
 
@@ -130,13 +133,13 @@ impl Producer {
     }
 
     pub fn makes(&self, name: &[u8]) -> bool {
-        // Most names differ in their first byte, and a call to memcmp for each producer was a third of a scan.
+        // Most names differ in their first byte. Calling memcmp for each producer cost a third of a scan.
         !self.pattern.is_empty()
             && self.prefix.bytes().zip(name).all(|(expected, &byte)| expected == byte)
             && self.regex().is_some_and(|regex| regex.is_match(name))
     }
 
-    /// `None` if the name has no valid pid where it should, and so is not what it seems.
+    /// `None` if the name does not match, or has an impossible pid.
     pub fn parts<'a>(&self, name: &'a [u8]) -> Option<NameParts<'a>> {
         let groups = self.regex()?.captures(name)?;
         let digits = groups.name("pid").map(|pid| (pid, 10)).or_else(|| groups.name("hexpid").map(|pid| (pid, 16)));
@@ -149,8 +152,8 @@ impl Producer {
     }
 }
 
-/// The built-in producers and then the operator's, so that no addition can claim a name that is
-/// never collected.
+/// All producers. The built-in ones come first, so that a producer from the config cannot claim a name that is never
+/// collected.
 #[derive(Debug)]
 pub struct Catalogue {
     producers: Vec<Producer>,
@@ -181,7 +184,7 @@ impl Catalogue {
         self.producers.iter()
     }
 
-    /// The producer that a person named, or a message that helps them name it.
+    /// Finds a producer by name. The error suggests a similar name.
     pub fn named(&self, name: &str) -> Result<&Producer, String> {
         self.iter().find(|producer| producer.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
             let guess = text::closest(name, self.iter().map(|producer| producer.name.as_str()));
@@ -190,9 +193,10 @@ impl Catalogue {
         })
     }
 
+    /// Whether any policy could collect an object with this name.
     pub fn may_collect(&self, name: &[u8]) -> bool {
         let is_collected = |producer: &Producer| producer.collected != Collected::Never;
-        // The first test alone rules out most names, and spares them the slowest patterns.
+        // The first condition rules out most names without running the slowest patterns.
         self.iter().any(|producer| is_collected(producer) && producer.makes(name))
             && is_collected(self.get(self.recognise(name)))
     }
@@ -204,12 +208,12 @@ impl Catalogue {
             .map_or(Self::OTHER, |index| ProducerId(index as u16))
     }
 
-    /// What the probe must look for; see [`Holder::libraries`](crate::model::Holder::libraries).
+    /// The libraries that the probe must look for; see [`Holder::libraries`](crate::model::Holder::libraries).
     pub fn libraries(&self) -> &[String] {
         &self.libraries
     }
 
-    /// `None` if there are none, or one that is not looked for.
+    /// The bit mask of these libraries. `None` if the list is empty, or has a library that the probe does not look for.
     pub fn library_bits(&self, libraries: &[impl AsRef<str>]) -> Option<u32> {
         let bit = |wanted: &str| self.libraries.iter().position(|library| library == wanted).map(|index| 1 << index);
         libraries.iter().map(|library| bit(library.as_ref())).sum::<Option<u32>>().filter(|&bits| bits != 0)

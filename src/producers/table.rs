@@ -1,73 +1,81 @@
-//! The built-in producers. To add one, add an entry here and its names to the test below.
+//! The built-in producers. Each is one entry in [`built_in`], and no other code has to change.
+//!
+//! To add a producer:
+//!
+//! 1. Add an entry with its name and a pattern for its file names (see [`Producer::pattern`]). The first entry that
+//!    matches a name wins. Use `on_request`. Use `collected` only if the producer's source shows that an object is
+//!    never needed again once it has no holder, creator or custodian.
+//! 2. Chain the methods that apply, such as `.mode(0o644)`. They are described below the table.
+//! 3. Add a real file name to `NAMES` in this file, and a row to `docs/policy.md`. Unit tests check both.
 
 use super::{Collected, ContentTest, Custodians, PYTHON_LIBRARIES, Producer, TORCH_LIBRARY, content};
 
-const INHERITED: Custodians = Custodians::PythonTracker { inherited: true };
-const TRACKED: Custodians = Custodians::PythonTracker { inherited: false };
+const TRACKER_OF_CHILDREN: Custodians = Custodians::PythonTracker { inherited: true };
+const TRACKER: Custodians = Custodians::PythonTracker { inherited: false };
 
 pub fn built_in() -> Vec<Producer> {
     let mut producers = vec![
-        never("other", "", "no known producer makes this name, so it is a user's data"),
+        never("other", "", "no known producer creates this name, so it is treated as user data"),
         on_request("sysv", "", "System V segments persist by design").mode(0o777),
-        // To 1.9 PID_RANDOM, in 1.10 PID_COUNTER, since then PID_RANDOM_COUNTER.
+        // PID_RANDOM up to PyTorch 1.9, PID_COUNTER in 1.10, and PID_RANDOM_COUNTER since then.
         collected("torch", r"torch_(?<pid>\d+)_\d+(_\d+)?")
             .custodians(Custodians::TorchManager)
             .libraries(&[TORCH_LIBRARY])
             .content(content::torch),
         collected("nccl", r"nccl-[[:alnum:]]{6}").libraries(&["libnccl", "librccl"]).content(content::nccl),
-        // To 2.11.
+        // Up to NCCL 2.11.
         collected("nccl", r"nccl-shm-(send|recv)-[0-9a-f]+(-\d+){2,3}"),
         // Older runtimes ask for 0666.
-        collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666).usual_libraries(&["libomp", "libiomp"]),
-        collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").custodians(INHERITED).content(content::semaphore),
-        collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").custodians(INHERITED).usual_libraries(PYTHON_LIBRARIES),
+        collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666).libraries_unless_static(&["libomp", "libiomp"]),
+        collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").custodians(TRACKER_OF_CHILDREN).content(content::semaphore),
+        collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").custodians(TRACKER_OF_CHILDREN).libraries_unless_static(PYTHON_LIBRARIES),
         // A child that the creator forked goes on using the folder, and keeps loky's tracker alive.
         collected("joblib", r"joblib_memmapping_folder_(?<pid>\d+)_[0-9a-f]+(_[0-9a-f]+)?")
-            .folder_of(".pkl").usual_libraries(PYTHON_LIBRARIES)
-            .custodians(INHERITED),
-        // To 0.11, with this spelling.
-        collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder_of(".pkl").usual_libraries(PYTHON_LIBRARIES),
+            .folder_of(".pkl").libraries_unless_static(PYTHON_LIBRARIES)
+            .custodians(TRACKER_OF_CHILDREN),
+        // Up to joblib 0.11, with this spelling.
+        collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder_of(".pkl").libraries_unless_static(PYTHON_LIBRARIES),
         collected("openmpi", r"vader_segment\.[\w.-]+\.[0-9a-f]+\.\d+"),
         collected("openmpi", r"sm_segment\.[\w.-]+\.\d+\.[0-9a-f]+\.\d+"),
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
-        never("psm-affinity", r"psm[23]_.*affinity_shm.*", "every job on the node shares it"),
+        never("psm-affinity", r"psm[23]_.*affinity_shm.*", "all jobs on the node share it"),
         collected("psm", r"psm_shm\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o700),
-        // The uid, the endpoint and a counter: run together, or in later PSM3 set apart.
+        // The uid, the endpoint and a counter. Later versions of PSM3 separate them with dots.
         collected("psm", r"psm[23]_shm\.[0-9a-f]{6,}"),
         collected("psm", r"psm3_shm\.\d+\.[0-9a-fx:.]+"),
         collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap").libraries(&[TORCH_LIBRARY]).content(content::vllm_offload),
         collected("triton", r"triton_python_backend_shm_region_(\d+|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})").mode(0o644),
-        on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").custodians(TRACKED),
+        on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").custodians(TRACKER),
         on_request("paddle", r"paddle_(?<pid>\d+)_\d+_\d+", "a batch in flight has no holder and no custodian"),
-        on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").custodians(TRACKED),
-        on_request("sglang", r"multi_tokenizer_args_(?<pid>\d+)", "it has no holder during a hand-off").custodians(TRACKED),
+        on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").custodians(TRACKER),
+        on_request("sglang", r"multi_tokenizer_args_(?<pid>\d+)", "it has no holder during a hand-off").custodians(TRACKER),
         on_request(
             "mosaicml",
             r"(?<group>\d{6})_(locals|barrier|next_epoch|resume|epoch_data|epoch_shape|cache_usage|shard_states|shard_access_times)",
             "its number is a slot that later jobs reuse",
         )
-        .custodians(TRACKED),
+        .custodians(TRACKER),
         on_request("deepspeed", r"deepspeed_allreduce_buffer_(?<group>\d+_.*_\d+)_\d+", "later jobs reuse it on purpose"),
         on_request("cuda", r"cuda\.shm\.[0-9a-f]+\.(?<hexpid>[0-9a-f]+)\.[0-9a-f]+", "MPS clients need it while the daemon runs")
             .custodians(Custodians::Programs { commands: vec!["nvidia-cuda-mps-control".into()], arguments: Vec::new() })
             .mode(0o666),
         on_request("libfabric", r"(?<pid>\d+):\d+:\d+", "peers open it by name at any time"),
-        only_held("ray", r"plasma[[:alnum:]]{6}"),
-        only_held("dali", r"nvidia_dali_[[:alnum:]]{6}"),
-        only_held("mxnet", r"mx_[0-9a-f]+_[0-9a-f]+"),
-        only_held("ucx", r"ucx_shm_posix_[0-9a-f]+"),
-        only_held("python-heap", r"pym-\d+-.+"),
-        only_held("intel-mpi", r"Intel_MPI_[[:alnum:]]{6}"),
-        only_held("chromium", r"\.org\.chromium\.Chromium\.[[:alnum:]]{6}"),
+        unlinked_at_once("ray", r"plasma[[:alnum:]]{6}"),
+        unlinked_at_once("dali", r"nvidia_dali_[[:alnum:]]{6}"),
+        unlinked_at_once("mxnet", r"mx_[0-9a-f]+_[0-9a-f]+"),
+        unlinked_at_once("ucx", r"ucx_shm_posix_[0-9a-f]+"),
+        unlinked_at_once("python-heap", r"pym-\d+-.+"),
+        unlinked_at_once("intel-mpi", r"Intel_MPI_[[:alnum:]]{6}"),
+        unlinked_at_once("chromium", r"\.org\.chromium\.Chromium\.[[:alnum:]]{6}"),
         never("dlrover", r"(.+_)?ckpt_shm_\d+", "it is the newest checkpoint, left for the restarted trainer"),
-        never("postgresql", r"PostgreSQL\.\d+", "the server keeps it while nobody holds it"),
+        never("postgresql", r"PostgreSQL\.\d+", "the server needs it even while no process holds it"),
         self_managed("lttng", r"lttng-ust-wait-.+"),
         self_managed("pulseaudio", r"pulse-shm-\d+"),
         self_managed("fastdds", r"(sem\.)?fast(rtps|dds)_.+"),
         self_managed("iceoryx", r"(iceoryx_mgmt|iox1_.+)"),
         self_managed("libqb", r"qb-.+"),
     ];
-    // This holds because the patterns above keep their alternatives and options inside brackets.
+    // Every match starts with this prefix, because the patterns keep alternatives and optional parts in parentheses.
     for producer in &mut producers {
         producer.prefix =
             producer.pattern.chars().take_while(|&c| c.is_ascii_alphanumeric() || "_-".contains(c)).collect();
@@ -75,47 +83,56 @@ pub fn built_in() -> Vec<Producer> {
     producers
 }
 
+/// A producer whose orphans are removed by default.
 fn collected(name: &str, pattern: &str) -> Producer {
     Producer { collected: Collected::ByDefault, ..Producer::new(name, pattern) }
 }
 
+/// A producer whose orphans are removed only if a rule names it. `caution` tells users why.
 fn on_request(name: &str, pattern: &str, caution: &'static str) -> Producer {
     Producer { collected: Collected::OnRequest, caution, ..Producer::new(name, pattern) }
 }
 
+/// A producer that is recognised but never collected. `caution` tells users why.
 fn never(name: &str, pattern: &str, caution: &'static str) -> Producer {
     Producer { collected: Collected::Never, caution, ..Producer::new(name, pattern) }
 }
 
-fn only_held(name: &str, pattern: &str) -> Producer {
-    never(name, pattern, "its producer unlinks at once, so one that keeps its name is not understood")
+fn unlinked_at_once(name: &str, pattern: &str) -> Producer {
+    never(name, pattern, "its producer normally unlinks it at once, so a file that still has its name is unexplained")
 }
 
 fn self_managed(name: &str, pattern: &str) -> Producer {
-    never(name, pattern, "its producer manages its own")
+    never(name, pattern, "its producer cleans up its own files")
 }
 
 impl Producer {
+    /// The mode with which the producer creates its files, if that is not 0600.
     fn mode(self, mode: u16) -> Self {
         Self { mode, ..self }
     }
 
-    fn folder_of(self, file_ending: &'static str) -> Self {
-        Self { folder: true, file_ending, mode: 0o777, ..self }
+    /// The object is a folder of files with this extension.
+    fn folder_of(self, file_extension: &'static str) -> Self {
+        Self { folder: true, file_extension, mode: 0o777, ..self }
     }
 
+    /// Every creator maps one of these libraries.
     fn libraries(self, libraries: &[&str]) -> Self {
         Self { creator_libraries: libraries.iter().map(|&library| library.into()).collect(), ..self }
     }
 
-    fn usual_libraries(self, libraries: &[&str]) -> Self {
+    /// A creator maps one of these libraries, unless it is linked statically.
+    fn libraries_unless_static(self, libraries: &[&str]) -> Self {
         Self { links_statically: true, ..self.libraries(libraries) }
     }
 
+    /// The processes that may pass a name on while no process holds the object.
     fn custodians(self, custodians: Custodians) -> Self {
         Self { custodians, ..self }
     }
 
+    /// A test from `content.rs`. A producer needs one if a person could have chosen its names.
     fn content(self, test: ContentTest) -> Self {
         Self { content: Some(test), ..self }
     }

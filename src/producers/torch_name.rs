@@ -1,4 +1,4 @@
-//! What the name of a PyTorch segment says.
+//! Parses the names of PyTorch's segments.
 
 use crate::model::Pid;
 
@@ -7,11 +7,11 @@ const MAX_COUNTER: u64 = 5_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TorchName {
-    /// As that process sees its own pid.
+    /// The creator's pid in its own PID namespace.
     pub maker: Pid,
-    /// How many segments the process had made before. Names have it from 1.10.
+    /// How many segments the process had created before. Names include this from PyTorch 1.10.
     pub counter: Option<u64>,
-    /// It has no random part, as in 1.10, so the next process with that pid chooses it again.
+    /// The name has no random part, as in 1.10, so the next process with the same pid chooses it again.
     pub recurs: bool,
 }
 
@@ -30,7 +30,7 @@ impl TorchName {
     }
 }
 
-/// Whether a library chose `name`. Such a name is no typo, and is passed on only once its file is made.
+/// Whether a library generated `name`. Such a name cannot be a typo, and is passed on only after its file is created.
 pub fn is_generated(name: &str) -> bool {
     let random = |prefix, length| name.strip_prefix(prefix).is_some_and(|rest| rest.len() == length);
     TorchName::parse(name.as_bytes()).is_some()

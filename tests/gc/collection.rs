@@ -1,4 +1,4 @@
-//! Constant collection, for jobs to live through.
+//! A helper that collects continuously while a test's jobs run.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use crate::support::{Agent, Job, eventually, json, sandbox, shm};
 use crate::{APPLY, ENFORCE};
 
-/// An agent in `enforce`, and beside it `gc --apply` in a loop.
+/// An agent in `enforce` mode, and `gc --apply` in a loop.
 pub struct Collection {
     passes: Arc<AtomicU32>,
     stop: Arc<AtomicBool>,
@@ -43,9 +43,9 @@ impl Collection {
         });
     }
 
-    /// Lets a paused job lie through several passes, and then run to its end.
+    /// Keeps a paused job waiting for several passes, then checks that it runs to its end.
     #[track_caller]
-    pub fn outlive(&self, mut job: Job) {
+    pub fn assert_job_finishes(&self, mut job: Job) {
         self.wait_for_passes();
         job.resume();
         job.expect("done");

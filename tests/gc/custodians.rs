@@ -1,4 +1,4 @@
-//! Jobs whose custodian is not where it seems to be, each with an object that only the custodian keeps.
+//! Jobs whose custodian is hard to identify. Each has an object that only the custodian keeps.
 
 use std::path::Path;
 
@@ -38,7 +38,7 @@ fn a_reply_outlives_the_helper_that_sent_it() {
             helper.resume();
             helper.wait();
             wait_for_managers("1");
-            collection.outlive(trainer);
+            collection.assert_job_finishes(trainer);
         }
     });
 }
@@ -53,8 +53,8 @@ fn a_job_keeps_its_tensor_when_its_twin_with_the_same_pids_ends() {
         second.step();
         collection.wait_for_passes();
         first.step();
-        collection.outlive(first);
-        collection.outlive(second);
+        collection.assert_job_finishes(first);
+        collection.assert_job_finishes(second);
     });
 }
 
@@ -62,7 +62,7 @@ fn survives_as_root(job: &str) {
     let Some(python) = tools::torch() else { return };
     sandbox::run_as_root(|| {
         let collection = Collection::start();
-        collection.outlive(start(python, &[job]));
+        collection.assert_job_finishes(start(python, &[job]));
         collection.end();
     });
 }
@@ -110,7 +110,7 @@ fn a_command_with_another_clock_does_not_use_the_agents_times() {
         let job = start(python, &["changed_user"]);
         collection.wait_for_passes();
         sh(&format!("unshare --time --boottime 5000 --fork {BINARY} gc --apply --min-age 0 --assume-full-view"));
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
         collection.end();
     });
 }
@@ -127,7 +127,7 @@ fn a_manager_counts_although_it_was_told_of_a_tensor_long_before_its_birth() {
             (!sh(&format!("grep TracerPid /proc/{sender}/status")).ends_with("\t0")).then_some(())
         });
         job.step();
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -143,12 +143,12 @@ fn another_job_that_reads_a_queued_file_does_not_become_its_owner() {
         bystander.resume();
         bystander.wait();
         wait_for_managers("1");
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
 #[test]
-fn nor_does_one_that_maps_it_through_pytorch() {
+fn another_job_that_maps_a_queued_file_through_pytorch_does_not_become_its_owner() {
     let Some(python) = tools::torch() else { return };
     under_collection(|collection| {
         let mut bystander = start(&python, &["torch_bystander"]);
@@ -156,14 +156,14 @@ fn nor_does_one_that_maps_it_through_pytorch() {
         let job = Job::program(&python, "tensors.py", &["receive_from_the_dead"]);
         job.expect("paused");
         let is_queued =
-            |name: &String| [&job, &bystander].iter().all(|one| !name.starts_with(&format!("torch_{}_", one.pid())));
+            |name: &String| [&job, &bystander].iter().all(|job| !name.starts_with(&format!("torch_{}_", job.pid())));
         std::fs::write(scratch("name"), shm::names("torch_").into_iter().find(is_queued).unwrap()).unwrap();
         bystander.step();
         collection.wait_for_passes();
         bystander.resume();
         bystander.wait();
         wait_for_managers("1");
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -179,7 +179,7 @@ ctypes.memset(start, ord('x'), end - start - 1); ctypes.CDLL(None).prctl(15, b'x
         launcher.expect("paused");
         collection.wait_for_passes();
         launcher.step();
-        collection.outlive(launcher);
+        collection.assert_job_finishes(launcher);
     });
 }
 
@@ -204,6 +204,6 @@ fn a_fork_servers_worker_gets_its_lock_without_a_tracker() {
 }
 
 #[test]
-fn a_stopped_tracker_is_not_taken_for_an_idle_one() {
+fn a_stopped_tracker_does_not_count_as_idle() {
     a_slow_worker_gets_its_lock("stopped_tracker", false);
 }

@@ -1,4 +1,4 @@
-//! All garbage goes.
+//! The collector removes everything that killed jobs have left.
 
 use std::path::Path;
 use std::time::Duration;
@@ -17,8 +17,8 @@ fn start_in_container(python: &Path) -> Job {
     Job::start(container("").arg(python).arg(program_path("tensors.py")).arg("hold"))
 }
 
-/// As a cgroup's kill does: with its manager. Returns the files that it leaves.
-fn kill_whole(job: Job) -> Vec<String> {
+/// Kills the job with its manager, as killing a cgroup does. Returns the files that the job leaves.
+fn kill_whole_job(job: Job) -> Vec<String> {
     let (prefix, manager) = (format!("torch_{}_", job.pid()), job.child_pid());
     sh(&format!("kill -KILL {manager}"));
     job.kill();
@@ -32,13 +32,13 @@ fn kill_container(mut job: Job) {
 }
 
 #[test]
-fn a_killed_jobs_files_go_while_a_newer_job_of_its_user_runs() {
+fn a_killed_jobs_files_are_removed_while_a_newer_job_of_its_user_runs() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let killed = Job::program(&python, "tensors.py", &["hold"]);
         killed.expect("paused");
-        let leaked = kill_whole(killed);
-        // A process counts as newer from two seconds on.
+        let leaked = kill_whole_job(killed);
+        // A process counts as newer than an object only if it started more than two seconds later.
         std::thread::sleep(Duration::from_millis(2100));
         let mut newer = Job::program(&python, "tensors.py", &["hold"]);
         newer.expect("paused");
@@ -63,10 +63,10 @@ fn with_the_agent_an_older_job_in_another_workload_keeps_nothing() {
         let killed = Job::program(&python, "tensors.py", &["hold"]);
         killed.expect("paused");
         agent.wait_for("shmwarden_segments", &[("producer", "torch"), ("verdict", "in_use")], 10.0);
-        let leaked = kill_whole(killed);
+        let leaked = kill_whole_job(killed);
 
         let mut alone = shmwarden(&APPLY);
-        assert_kept(&json_of(alone.env("RUNTIME_DIRECTORY", "/nowhere")), &leaked[0], "no agent saw who made it");
+        assert_kept(&json_of(alone.env("RUNTIME_DIRECTORY", "/nowhere")), &leaked[0], "no agent saw which job made it");
         agent.wait_for("shmwarden_orphans", &[("producer", "torch"), ("user", "root"), ("workload", "root")], 5.0);
         assert_eq!(
             entry(&json(&["status", "--config", "config.toml"]), "orphans", "producer", "torch")["workload"],
@@ -114,7 +114,7 @@ fn a_pytorch_1_10_job_that_fails_on_a_stale_name_runs_after_a_pass() {
 }
 
 #[test]
-fn the_first_process_keeps_nothing_that_a_containers_first_process_made() {
+fn the_hosts_pid_1_keeps_nothing_that_a_containers_pid_1_made() {
     sandbox::run(|| {
         sh("cd /dev/shm; leave __KMP_REGISTERED_LIB_1_0 sem.loky-1-abcd1234; mkdir joblib_memmapping_folder_1_0f_1");
         collect();
@@ -123,7 +123,7 @@ fn the_first_process_keeps_nothing_that_a_containers_first_process_made() {
 }
 
 #[test]
-fn a_folder_goes_whole_or_not_at_all() {
+fn a_folder_is_removed_completely_or_not_at_all() {
     sandbox::run(|| {
         let [idle, empty, used] = ["a", "b", "c"].map(|tail| format!("joblib_memmapping_folder_77777_0f_{tail}"));
         sh(&format!(

@@ -1,4 +1,4 @@
-//! Things that happen in the middle of a pass. strace holds or kills the collector at a system call.
+//! Events in the middle of a pass. strace pauses or kills the collector at a system call.
 
 use std::process::{Command, Stdio};
 
@@ -27,14 +27,14 @@ fn traced(call: &str, injection: &str, only: &[&str]) -> Command {
     command
 }
 
-/// A pass that is held before its first `call` until `meanwhile` has run.
-fn pass_held_at<T>(call: &str, only: &[&str], meanwhile: impl FnOnce() -> T) -> (Value, T) {
+/// Runs a pass that is paused before its first `call` until `meanwhile` has run.
+fn pass_paused_at<T>(call: &str, only: &[&str], meanwhile: impl FnOnce() -> T) -> (Value, T) {
     let pass = Job::start(&mut traced(call, "delay_enter=1000s:when=1", &[only, &["-I1"]].concat()));
-    eventually("the pass is held", || {
+    eventually("the pass is paused", || {
         std::fs::read_to_string(scratch("trace")).ok().filter(|trace| trace.contains(call))
     });
     let result = meanwhile();
-    // Its tracer's end lets the collector go on.
+    // Killing strace lets the collector continue.
     pass.signal(nix::sys::signal::Signal::SIGKILL);
     (serde_json::from_str(&pass.line()).unwrap(), result)
 }
@@ -44,7 +44,7 @@ fn a_job_that_starts_in_mid_pass_is_seen() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
         let start = || Job::python("os.close(create(f'__KMP_REGISTERED_LIB_{os.getpid()}_0')); pause()");
-        let (pass, job) = pass_held_at("getdents64", &["-P", "/dev/shm"], start);
+        let (pass, job) = pass_paused_at("getdents64", &["-P", "/dev/shm"], start);
         assert_kept(&pass, &format!("__KMP_REGISTERED_LIB_{}_0", job.pid()), "which may have made it, still runs");
     });
 }
@@ -54,7 +54,7 @@ fn a_name_that_is_replaced_during_its_removal_keeps_the_new_file() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
         shm::leave("nccl-Racing");
-        let (pass, _) = pass_held_at("renameat2", &[], || sh("cd /dev/shm; echo new >new; mv new nccl-Racing"));
+        let (pass, _) = pass_paused_at("renameat2", &[], || sh("cd /dev/shm; echo new >new; mv new nccl-Racing"));
         assert_kept(&pass, "nccl-Racing", "it has changed");
         assert_eq!((shm::names("").len(), sh("cat /dev/shm/nccl-Racing")), (1, "new".into()));
     });
@@ -65,14 +65,14 @@ fn a_file_that_is_opened_during_its_removal_stays() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
         shm::leave("nccl-Racing");
-        let (pass, opener) = pass_held_at("renameat2", &[], || {
+        let (pass, opener) = pass_paused_at("renameat2", &[], || {
             let opener = Job::python(
                 "print('paused', flush=True); print(os.fstat(os.open('/dev/shm/nccl-Racing', 0)).st_nlink)",
             );
             eventually("the opener waits", || sh("cat /proc/locks").contains("BREAKING").then_some(()));
             opener
         });
-        assert_kept(&pass, "nccl-Racing", "somebody has it open");
+        assert_kept(&pass, "nccl-Racing", "a process has it open");
         opener.expect("1");
     });
 }
@@ -83,8 +83,8 @@ fn a_kill_at_any_step_loses_nothing_and_the_next_pass_finishes() {
     sandbox::run(|| {
         let _job = Job::python("create_leftover('nccl-inUse1'); pause()");
         let mut left_aside = 0;
-        for (call, most) in [("flock", 1), ("write", 2), ("fdatasync", 1), ("renameat2", 2), ("unlinkat", 4)] {
-            for nth in 1..=most {
+        for (call, count) in [("flock", 1), ("write", 2), ("fdatasync", 1), ("renameat2", 2), ("unlinkat", 4)] {
+            for nth in 1..=count {
                 shm::leave("nccl-Orphan");
                 sh(&format!("rm -rf state; cd /dev/shm; mkdir {FOLDER}; echo >{FOLDER}/1.pkl; echo >{FOLDER}/2.pkl"));
                 let killed =
@@ -102,12 +102,14 @@ fn a_kill_at_any_step_loses_nothing_and_the_next_pass_finishes() {
 }
 
 #[test]
-fn what_a_killed_collector_set_aside_gets_its_name_back_and_is_judged_afresh() {
+fn a_name_that_a_killed_collector_changed_is_restored_and_judged_again() {
     sandbox::run(|| {
         shm::leave(".shmwarden-removing.5.precious");
         let agent = Agent::start(ENFORCE);
-        eventually("it has its name", || (shm::names("") == ["precious"]).then_some(()));
-        eventually("that is on record", || audit_records().pop().filter(|record| record["event"] == "restored"));
+        eventually("the name is restored", || (shm::names("") == ["precious"]).then_some(()));
+        eventually("the audit log has the restore", || {
+            audit_records().pop().filter(|record| record["event"] == "restored")
+        });
         assert_eq!(agent.scrape().sum("shmwarden_gc_removed_total", &[]), 0.0);
     });
 }
@@ -140,6 +142,6 @@ fn a_rule_that_is_added_in_mid_pass_stops_the_pass() {
         agent.wait_for_log("reloaded");
         holder.kill();
         agent.wait_for_log("removed");
-        assert_eq!(shm::names("torch_").len(), 2000 - 256, "only the batch in hand goes");
+        assert_eq!(shm::names("torch_").len(), 2000 - 256, "only the current batch is removed");
     });
 }

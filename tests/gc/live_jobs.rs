@@ -1,4 +1,4 @@
-//! Nothing live is lost: jobs run to their end, with right results, under constant collection.
+//! Real jobs finish with correct results under continuous collection.
 
 use std::process::Command;
 
@@ -16,7 +16,7 @@ fn data_loaders_finish(start_method: &str) {
         for strategy in ["file_descriptor", "file_system"] {
             let job = Job::program(&python, "loader.py", &[strategy, start_method]);
             job.expect("paused");
-            collection.outlive(job);
+            collection.assert_job_finishes(job);
         }
     });
 }
@@ -39,12 +39,12 @@ fn a_queued_tensor_survives_its_sender_and_a_stop_of_its_job() {
         job.expect("paused");
         let queued = shm::names("torch_").into_iter().find(|name| !name.starts_with(&format!("torch_{}_", job.pid())));
         let manager = sh("pgrep torch_shm_manag");
-        assert_kept(&collect(), &queued.unwrap(), &format!("kept: torch_shm_manager {manager} may still deliver it"));
+        assert_kept(&collect(), &queued.unwrap(), &format!("kept: torch_shm_manager {manager} still runs"));
         sh(&format!("kill -STOP {} {manager}", job.pid()));
         collection.wait_for_passes();
         sh(&format!("kill -CONT {manager}"));
         job.signal(Signal::SIGCONT);
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -67,7 +67,7 @@ block.unlink(); print('done')";
             &shm::names("psm_")[0],
             "resource_tracker",
         );
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -75,7 +75,7 @@ block.unlink(); print('done')";
 fn joblib_keeps_its_folder_between_calls() {
     let Some(python) = tools::torch() else { return };
     under_collection(|collection| {
-        // joblib takes /dev/shm only if it has 2 GB free.
+        // joblib uses /dev/shm only if it has 2 GB free.
         sh("mount -o remount,size=3g /dev/shm");
         let script = "
 import joblib, numpy
@@ -89,7 +89,7 @@ print('done')";
         job.expect("paused");
         collection.wait_for_passes();
         assert_eq!(sh("ls /dev/shm/joblib_memmapping_folder_*/*.pkl | wc -l"), "1");
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -103,7 +103,7 @@ if os.fork() == 0:
     folder = f'/run/host/joblib_memmapping_folder_{os.getpid()}_0f_1'; os.mkdir(folder); pause(); os._exit(not os.path.exists(folder))
 assert os.wait()[1] == 0; print('done')",
         );
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -118,7 +118,7 @@ if os.fork() == 0:
     folder = f'/run/first/joblib_memmapping_folder_{os.getpid()}_0f_1'; os.mkdir(folder); pause(); os._exit(not os.path.exists(folder))
 assert os.wait()[1] == 0; print('done')",
         );
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -141,7 +141,7 @@ if world.rank == 0: print('done')";
         job.expect("paused");
         collection.wait_for_passes();
         assert_eq!(json(&["ls", "--producer", "openmpi"])["segments"].as_array().unwrap().len(), 2);
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -180,8 +180,8 @@ ends, fd = socket.socketpair(), create_leftover('nccl-Flight')
 socket.send_fds(ends[0], [b'x'], [fd]); os.close(fd); pause()
 assert os.fstat(socket.recv_fds(ends[1], 1, 1)[1][0]).st_nlink == 1; print('done')",
         );
-        assert_kept(&collect(), "nccl-Flight", "the kernel says that somebody has it open");
-        collection.outlive(job);
+        assert_kept(&collect(), "nccl-Flight", "the kernel reports that a process has it open");
+        collection.assert_job_finishes(job);
     });
 }
 
@@ -198,6 +198,6 @@ if os.fork() == 0:
     os._exit(not all(os.path.exists('/dev/shm/' + name) for name in names))
 assert os.wait()[1] == 0; print('done')",
         );
-        collection.outlive(job);
+        collection.assert_job_finishes(job);
     });
 }

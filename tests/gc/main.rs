@@ -1,21 +1,21 @@
-//! The collector, against real programs, with a minimum age of zero.
+//! Tests the collector against real programs, with a minimum age of zero.
 
 #[path = "../support/mod.rs"]
 mod support;
 
 mod audit;
-mod beside_an_agent;
-mod beside_other_jobs;
-mod bystanders;
 mod collection;
 mod custodians;
-mod floods;
 mod garbage;
 mod interruptions;
 mod live_jobs;
+mod many_files;
 mod policy;
+mod unrelated_files;
 mod user_data;
 mod view;
+mod with_an_agent;
+mod with_other_jobs;
 
 use serde_json::Value;
 
@@ -25,7 +25,7 @@ const APPLY: [&str; 4] = ["gc", "--apply", "--min-age", "0s"];
 const ENFORCE: &str =
     "[scan]\ninventory_interval = '1s'\ncpu_percent = 100\n[gc]\nmode = 'enforce'\nmin_age = 0\ninterval = '1s'\n";
 
-/// One pass of `gc --apply`.
+/// Runs one pass of `gc --apply`.
 #[track_caller]
 fn collect() -> Value {
     json(&APPLY)

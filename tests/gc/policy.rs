@@ -11,7 +11,7 @@ fn collect_with(config: &str, flags: &[&str]) -> serde_json::Value {
 }
 
 #[test]
-fn the_agent_removes_only_in_enforce_and_a_dry_run_tells_of_each_orphan_once() {
+fn the_agent_removes_only_in_enforce_and_a_dry_run_logs_each_orphan_once() {
     sandbox::run(|| {
         shm::leave("torch_77777_1_1");
         let agent = Agent::start(&ENFORCE.replace("enforce", "off"));
@@ -34,7 +34,7 @@ fn the_agent_removes_only_in_enforce_and_a_dry_run_tells_of_each_orphan_once() {
 }
 
 #[test]
-fn rules_protect_opt_in_and_add_producers_but_lift_no_proof() {
+fn rules_protect_opt_in_and_add_producers_but_skip_no_test() {
     sandbox::run(|| {
         ["nccl-KeepMe", "nccl-goAway", "psm_0123abcd", "feeder_77777", "feeder_1"].into_iter().for_each(shm::leave);
         let _holder = Job::python("create('psm_00000000'); libc.shmat(libc.shmget(1, PAGE, 0o1600), None, 0); pause()");
@@ -79,7 +79,7 @@ fn filters_narrow_a_pass() {
 }
 
 #[test]
-fn a_limited_pass_takes_the_oldest_first() {
+fn a_limited_pass_removes_the_oldest_first() {
     sandbox::run(|| {
         sh("for n in 5 4 3 2 1; do leave /dev/shm/torch_77777_1_$n; sleep 0.02; done");
         assert_eq!(
@@ -104,7 +104,7 @@ fn a_limit_on_a_pass_never_splits_a_group() {
 }
 
 #[test]
-fn a_protect_rule_that_protects_nothing_is_told_of_by_every_remover() {
+fn gc_and_the_agent_warn_of_a_protect_rule_that_protects_nothing() {
     sandbox::run(|| {
         let config = "[[gc.rules]]\naction = 'protect'\nname = 'torch_.*'";
         assert!(collect_with(config, &[])["notes"].to_string().contains("rule 1 protects nothing"));

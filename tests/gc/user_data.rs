@@ -1,4 +1,4 @@
-//! A name that a person could have chosen is never enough.
+//! A user's file is kept even if its name matches a producer's.
 
 use std::process::Command;
 
@@ -40,7 +40,7 @@ torch.from_file('/dev/shm/torch_1000_64', shared=True, size=64)[32:] = 1";
 }
 
 #[test]
-fn a_leftover_whose_name_may_be_a_word_goes_once_its_producer_was_seen_to_hold_it() {
+fn a_leftover_whose_name_may_be_a_word_is_removed_once_its_producer_was_seen_to_hold_it() {
     sandbox::run(|| {
         let agent = Agent::start(ENFORCE);
         // A stand-in for the library, since only its name counts.
@@ -57,7 +57,7 @@ fn a_leftover_whose_name_may_be_a_word_goes_once_its_producer_was_seen_to_hold_i
 }
 
 #[test]
-fn the_agents_own_read_is_no_use_even_where_it_moves_the_access_time() {
+fn the_agents_own_read_does_not_count_as_a_use_even_if_it_changes_the_access_time() {
     sandbox::run_as_root(|| {
         shm::leave_as(1001, "torch_77777_1_1");
         let accessed = || sh("stat -c %x /dev/shm/torch_77777_1_1");
@@ -68,10 +68,10 @@ fn the_agents_own_read_is_no_use_even_where_it_moves_the_access_time() {
         let agent =
             Agent::start_with(without.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "config.toml"]));
         agent.wait_for("shmwarden_orphans", &[], 1.0);
-        assert_ne!(accessed(), before, "without CAP_FOWNER it cannot be avoided");
+        assert_ne!(accessed(), before, "without CAP_FOWNER a read changes the access time");
         let passes = || agent.scrape().sum("shmwarden_gc_passes_total", &[]);
         let goal = passes() + 4.0;
-        eventually("it has been listed again", || {
+        eventually("the file has been listed again", || {
             assert_eq!(agent.scrape().sum("shmwarden_orphans", &[]), 1.0);
             (passes() >= goal).then_some(())
         });

@@ -1,4 +1,4 @@
-//! What a collector may do depends on what it can see, and on who it is.
+//! A collector removes only what its view of the processes and its privileges allow.
 
 use crate::support::job::container;
 use crate::support::product::{BINARY, as_user, shmwarden_as};
@@ -19,7 +19,7 @@ fn a_container_that_shares_its_mount_removes_nothing_unless_told_it_sees_all() {
         );
         assert!(shm::exists("nccl-Unseen"));
         let pass = json_of(container("").arg(BINARY).args(APPLY).arg("--assume-full-view"));
-        assert_kept(&pass, "nccl-inUse1", "the kernel says that somebody has it open");
+        assert_kept(&pass, "nccl-inUse1", "the kernel reports that a process has it open");
         assert_eq!(shm::names(""), ["nccl-inUse1"]);
     });
 }
@@ -60,7 +60,7 @@ fn under_hidepid_only_root_collects() {
 }
 
 #[test]
-fn enforce_without_the_right_to_delete_says_so() {
+fn enforce_without_permission_to_delete_reports_it() {
     sandbox::run_as_root(|| {
         shm::leave_as(1001, "nccl-Theirs");
         sh("chown 1002 /dev/shm");
@@ -76,7 +76,7 @@ fn enforce_without_the_right_to_delete_says_so() {
 }
 
 #[test]
-fn a_collector_that_is_short_of_descriptors_takes_no_unread_process_for_gone() {
+fn a_collector_that_is_short_of_descriptors_does_not_count_unread_processes_as_exited() {
     sandbox::run(|| {
         let _custodian =
             Job::python("rename_self('torch_shm_manager'); os.close(create_leftover('torch_77777_1_1')); pause()");
@@ -134,7 +134,7 @@ fn a_mount_that_is_served_to_a_virtual_machine_is_not_collected() {
 #[test]
 fn a_users_file_server_keeps_no_other_users_orphans() {
     sandbox::run_as_root(|| {
-        let _server = Job::python_under(crate::support::product::as_user(1002), "rename_self('virtiofsd'); pause()");
+        let _server = Job::python_under(as_user(1002), "rename_self('virtiofsd'); pause()");
         shm::leave_as(1001, "torch_77777_1_1");
         assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
     });

@@ -22,7 +22,7 @@ from collections import Counter
 import torch
 
 INTERVAL_SECONDS = 4
-# Longer than two inventories, the soak's min_age and its interval together, so that queued batches are old enough to go.
+# Longer than two inventories plus the soak's min_age and interval, so that queued batches are old enough to be removed.
 STALL_SECONDS = 16
 CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWPID = 0x20000, 0x8000000, 0x20000000
 HANDOVERS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "../programs/handovers.py")
@@ -60,7 +60,7 @@ def hit_descriptor_limit():
 
 
 def handover(*arguments, wrapper=(), **options):
-    """Returns once it has first paused."""
+    """Starts a job of handovers.py, and returns at its first pause."""
     job = subprocess.Popen(
         [*wrapper, sys.executable, HANDOVERS, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
     )
@@ -75,7 +75,7 @@ def step(job, expected=b"paused\n", after=0):
     assert job.stdout.readline() == expected
 
 
-def outlive(job):
+def assert_job_finishes(job):
     step(job, b"done\n", after=STALL_SECONDS)
     assert job.wait() == 0
 
@@ -86,7 +86,7 @@ def reply():
         trainer = handover("trainer", wrapper=CONTAINER, cwd=folder)
         step(helper)
         step(helper, b"", after=STALL_SECONDS)
-        outlive(trainer)
+        assert_job_finishes(trainer)
 
 
 def twins():
@@ -94,18 +94,18 @@ def twins():
     step(first)
     step(second, after=STALL_SECONDS)
     step(first)
-    outlive(first)
-    outlive(second)
+    assert_job_finishes(first)
+    assert_job_finishes(second)
 
 
 def slow_worker(name):
     launcher = handover(name)
     step(launcher, after=STALL_SECONDS)
-    outlive(launcher)
+    assert_job_finishes(launcher)
 
 
 def enter_container(own_shm):
-    """Goes on as the first process of a new PID namespace, whose end kills all others in it."""
+    """Continues as pid 1 of a new PID namespace. Its exit kills all other processes there."""
     assert libc.unshare(CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWPID) == 0
     if first := os.fork():
         os._exit(os.waitstatus_to_exitcode(os.waitpid(first, 0)[1]) % 256)
@@ -113,7 +113,7 @@ def enter_container(own_shm):
         assert libc.mount(b"shm", b"/dev/shm", b"tmpfs", 0, b"size=16m") == 0
 
 
-# Whether it is in a container and has its own /dev/shm there, and what it does.
+# For each kind of job: whether it runs in a container, whether it has its own /dev/shm there, and its work.
 KINDS = {
     "descriptors": (False, False, lambda: train("file_descriptor")),
     "files": (False, False, lambda: train("file_system")),
@@ -126,16 +126,16 @@ KINDS = {
 HANDOVER_KINDS = {
     "reply": reply,
     "twins": twins,
-    "user_namespace": lambda: outlive(handover("user_namespace")),
-    "changed_user": lambda: outlive(handover("changed_user")),
-    "private_mount": lambda: outlive(handover("private_mount")),
+    "user_namespace": lambda: assert_job_finishes(handover("user_namespace")),
+    "changed_user": lambda: assert_job_finishes(handover("changed_user")),
+    "private_mount": lambda: assert_job_finishes(handover("private_mount")),
     "new_tracker": lambda: slow_worker("new_tracker"),
     "dead_tracker": lambda: slow_worker("dead_tracker"),
 }
 
 
 def kinds():
-    """A handover follows each round of the others, since it has to import PyTorch."""
+    """Yields one handover job after each round of the other kinds, since a handover job has to import PyTorch."""
     for handover_kind in itertools.cycle(HANDOVER_KINDS):
         yield from [*KINDS, handover_kind]
 
@@ -152,7 +152,7 @@ def start(kind, uid):
             enter_container(own_shm)
         os.setgid(uid)
         os.setuid(uid)
-        # Changing users closes a process's /proc folder to its owner, which starting a program would undo.
+        # A change of uid clears the dumpable flag, which hides /proc/PID from its owner. An exec would set it again.
         libc.prctl(4, 1, 0, 0, 0)
         signal.alarm(300)
         work()

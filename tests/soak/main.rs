@@ -1,4 +1,5 @@
-//! Half an hour of jobs that come and go under `enforce`. CI does not run it: `tests/soak/run` does.
+//! Runs the agent in `enforce` mode for half an hour while jobs start and end. Run it with `tests/soak/run`; CI does
+//! not.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -11,12 +12,13 @@ use serde_json::Value;
 use support::product::shmwarden_as;
 use support::{Agent, Job, Prometheus, eventually, json_of, sandbox, sh, tools};
 
-/// Far bolder than the defaults, so that every job has objects that are old enough to be removed. A sandbox
-/// has a full view of its own /dev/shm only, and some jobs mount another.
+/// Much shorter times than the defaults, so that every job has objects that are old enough to be removed. A sandbox has
+/// a full view of its own /dev/shm only, and some jobs mount another.
 const CONFIG: &str = "[gc]\nmode = \"enforce\"\nmin_age = \"2s\"\ninterval = \"3s\"\nassume_full_view = true\n";
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 
-/// What is watched, and the part by which it may be higher in the last third than in the second.
+/// Each figure that must not grow, and the fraction by which its median may rise from the second third of the run to
+/// the last.
 const FIGURES: [(&str, f64); 4] = [("heap KiB", 0.05), ("descriptors", 0.0), ("threads", 0.0), ("series", 0.05)];
 
 fn sample(agent: &Agent) -> [u64; 4] {
@@ -65,7 +67,7 @@ fn growing(samples: &[[u64; 4]]) -> Vec<&'static str> {
 
 #[test]
 #[ignore = "takes half an hour"]
-fn the_agent_stays_flat_and_no_job_fails() {
+fn the_agent_does_not_grow_and_no_job_fails() {
     let (Some(torch), Some(_)) = (tools::torch(), tools::program("prometheus")) else { return };
     let minutes: u64 = std::env::var("SHMWARDEN_SOAK_MINUTES").map_or(30, |text| text.parse().expect("a number"));
     sandbox::run_as_root(|| {

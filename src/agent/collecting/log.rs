@@ -1,4 +1,4 @@
-//! What the collector writes to the agent's log.
+//! Logs the orphans that the collector has removed or would remove.
 
 use std::collections::BTreeMap;
 
@@ -6,16 +6,21 @@ use crate::analysis::verdicts::Candidate;
 use crate::analysis::{Amount, Analysis, Origin};
 use crate::text;
 
-const MAX_LINES_A_PASS: usize = 20;
+/// Keeps many owners from flooding the journal. One more line sums up the rest.
+const MAX_LINES_PER_PASS: usize = 20;
 
-/// A line for each mount, producer and owner, since one leak can be thousands of files.
+/// Logs one line for each mount, producer and owner, since one leak can be thousands of files.
 pub fn log_orphans<'a>(verb: &str, orphans: impl Iterator<Item = &'a Candidate>, analysis: &Analysis) {
     let mut groups: BTreeMap<Origin, (Amount, &Candidate)> = BTreeMap::new();
     for orphan in orphans {
-        groups.entry(orphan.origin()).or_insert((Amount::default(), orphan)).0.add(orphan.object.facts.allocated_bytes);
+        groups
+            .entry(Origin::of(orphan))
+            .or_insert((Amount::default(), orphan))
+            .0
+            .add(orphan.object.facts.allocated_bytes);
     }
     let (snapshot, inventory) = (&analysis.snapshot, &analysis.inventory);
-    for (origin, (amount, first)) in groups.iter().take(MAX_LINES_A_PASS) {
+    for (origin, (amount, first)) in groups.iter().take(MAX_LINES_PER_PASS) {
         tracing::info!(
             "{verb} {} ({}){} of user {}{}, under {}: {}{}",
             text::counted(amount.count, &format!("{} orphan", inventory.catalogue.get(origin.producer).name)),
@@ -28,7 +33,7 @@ pub fn log_orphans<'a>(verb: &str, orphans: impl Iterator<Item = &'a Candidate>,
             if amount.count > 1 { " and others" } else { "" },
         );
     }
-    let rest: u64 = groups.values().skip(MAX_LINES_A_PASS).map(|(amount, _)| amount.count).sum();
+    let rest: u64 = groups.values().skip(MAX_LINES_PER_PASS).map(|(amount, _)| amount.count).sum();
     if rest > 0 {
         tracing::info!("{verb} {} of other owners and mounts", text::counted(rest, "orphan"));
     }

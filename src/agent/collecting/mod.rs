@@ -1,7 +1,7 @@
-//! Runs the collector's passes, in the mode that the config gives.
+//! The agent's collector thread: runs passes in the mode that `gc.mode` sets.
 //!
-//! The latest report says only where a pass is worth its cost. A pass that removes anything lists
-//! those mounts afresh, and reads the processes after that.
+//! The latest report only selects the mounts that are worth a pass. A pass that removes anything lists those mounts
+//! again, and reads the processes after that.
 
 mod log;
 mod schedule;
@@ -19,32 +19,40 @@ use crate::analysis::Analysis;
 use crate::analysis::verdicts::Candidate;
 use crate::config::{Config, GcMode};
 use crate::gc::{AuditLog, Capabilities, Collector, GcError, Outcome, Pass};
-use crate::model::GcStage;
-use crate::model::{HashSet, SegmentId, WallTime};
+use crate::model::{GcStage, HashSet, SegmentId, WallTime};
 use crate::monitor::Monitor;
 use crate::paths;
 use crate::probe::{self, Depth, guard};
 
-const POLL_EVERY: Duration = Duration::from_secs(1);
+/// How often the thread checks for a new config and for mounts that are due.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 type Failure = (GcStage, String);
 
 pub fn run(shared: &Shared, monitor: Monitor) -> Result<(), String> {
-    let (collector, schedule) = (Collector::until(shared.stopping.clone()), Schedule::new());
-    let (announced, notes, failures) = Default::default();
-    let mut passes =
-        Passes { shared, monitor, collector, schedule, capabilities: Capabilities::own(), announced, notes, failures };
-    let (mut config, mut interval_began, mut rest) = (None::<Arc<Config>>, None::<Instant>, Duration::ZERO);
-    while shared.sleep_until(Instant::now() + rest) {
+    let (collector, schedule) = (Collector::with_stop_flag(shared.stopping.clone()), Schedule::new());
+    let (logged_orphans, restore_warnings, failures) = Default::default();
+    let mut passes = Passes {
+        shared,
+        monitor,
+        collector,
+        schedule,
+        capabilities: Capabilities::own(),
+        logged_orphans,
+        restore_warnings,
+        failures,
+    };
+    let (mut config, mut interval_began, mut pause) = (None::<Arc<Config>>, None::<Instant>, Duration::ZERO);
+    while shared.sleep_until(Instant::now() + pause) {
         let current = shared.config();
-        rest = POLL_EVERY.min(current.gc.interval.0);
+        pause = POLL_INTERVAL.min(current.gc.interval.0);
         let Some(report) = shared.report() else { continue };
         if config.replace(current.clone()).is_none_or(|earlier| !Arc::ptr_eq(&earlier, &current)) {
             passes.monitor.reconfigure(&current);
             interval_began = None;
         }
         if current.gc.mode == GcMode::Enforce && passes.enforce(&report.analysis, &current) {
-            rest = Duration::ZERO;
+            pause = Duration::ZERO;
         }
         if interval_began.is_none_or(|began| began.elapsed() >= current.gc.interval.0) {
             interval_began = Some(Instant::now());
@@ -61,8 +69,8 @@ struct Passes<'a> {
     schedule: Schedule,
     capabilities: Capabilities,
     /// The orphans that a dry run has logged.
-    announced: HashSet<(SegmentId, WallTime)>,
-    notes: LogOnce<()>,
+    logged_orphans: HashSet<(SegmentId, WallTime)>,
+    restore_warnings: LogOnce<()>,
     failures: LogOnce<GcStage>,
 }
 
@@ -71,22 +79,22 @@ impl Passes<'_> {
         if config.gc.mode == GcMode::DryRun {
             let key = |orphan: &Candidate| (orphan.object.id, orphan.object.facts.born);
             let orphans = &latest.inventory.verdicts.orphans;
-            let earlier = std::mem::replace(&mut self.announced, orphans.iter().map(key).collect());
+            let earlier = std::mem::replace(&mut self.logged_orphans, orphans.iter().map(key).collect());
             log_orphans(
                 "dry run: would remove",
                 orphans.iter().filter(|orphan| !earlier.contains(&key(orphan))),
                 latest,
             );
         }
-        // A failure stands until a pass succeeds, or there is nothing left to fail on.
+        // A failure is reported until a pass succeeds, or until there is nothing left to remove.
         let has_work = !devices_with_work(latest, |orphan| self.capabilities.may_remove(&orphan.object)).is_empty();
         if config.gc.mode != GcMode::Enforce || !has_work || self.capabilities.missing(&config.gc).is_some() {
-            self.conclude(Ok(()), config);
+            self.report_result(Ok(()), config);
         }
         self.shared.health().collection.passes += u64::from(config.gc.mode != GcMode::Off);
     }
 
-    /// Returns whether any mount was due.
+    /// Runs a pass on the next batch of mounts. Returns whether any mount was due.
     fn enforce(&mut self, latest: &Analysis, config: &Config) -> bool {
         let (capabilities, is_failing) = (self.capabilities, self.shared.health().collection.failure.is_some());
         let Some(batch) =
@@ -95,32 +103,32 @@ impl Passes<'_> {
             return false;
         };
         let (began, before) = (probe::now().uptime, guard::cpu_spent());
-        self.schedule.note(&batch.devices, None, false, began);
+        self.schedule.record_scan(&batch.devices, None, false, began);
         let mut removed = 0;
         match self.collect(&batch, config, began) {
             Ok(None) => {}
             Ok(Some(pass)) => {
                 removed = pass.total(&Outcome::Removed).count;
-                self.record(&pass);
-                self.conclude(pass.failure().map_or(Ok(()), Err), config);
+                self.record_removals(&pass);
+                self.report_result(pass.failure().map_or(Ok(()), Err), config);
             }
-            Err(error) => self.conclude(Err((error.stage(), error.to_string())), config),
+            Err(error) => self.report_result(Err((error.stage(), error.to_string())), config),
         }
         heap::release_unused();
         let cost = guard::cpu_spent() - before;
-        let of_budget = self.schedule.charge(&batch, cost, removed, config, probe::now().uptime);
-        self.monitor.scanner.charge_collection(cost, of_budget);
+        let charged = self.schedule.charge(&batch, cost, removed, config, probe::now().uptime);
+        self.monitor.scanner.charge_collection(cost, charged);
         true
     }
 
-    /// `None` if a first look shows nothing to do.
+    /// `None` if a routine scan finds nothing to remove.
     fn collect(&mut self, batch: &Batch, config: &Config, began: Duration) -> Result<Option<Pass>, GcError> {
         let capabilities = self.capabilities;
         let may_remove = |orphan: &Candidate| capabilities.may_remove(&orphan.object);
         let mut devices = batch.devices.clone();
         if !batch.has_known_work {
             let found = self.monitor.scan_for_orphans(&devices, Depth::Routine)?;
-            self.schedule.note(&devices, Some(&found), false, began);
+            self.schedule.record_scan(&devices, Some(&found), false, began);
             devices = devices_with_work(&found, may_remove).into_iter().collect();
         }
         if devices.is_empty() {
@@ -128,19 +136,19 @@ impl Passes<'_> {
         }
         let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, "agent");
         let scan = || self.monitor.scan_for_orphans(&devices, Depth::Thorough);
-        // A rule that was added during the pass may protect what was found.
+        // Stop if the config is reloaded during the pass: a new rule may protect these orphans.
         let is_current = || std::ptr::eq(&*self.shared.config(), config);
         let pass = self.collector.collect(scan, &log, |orphan, _| may_remove(orphan) && is_current())?;
-        let has_limit = pass.total(&Outcome::Deferred).count > 0;
-        let is_unfinished = pass.analysis.inventory.verdicts.unexamined > 0 && !has_limit && pass.failure().is_none();
-        self.schedule.note(&devices, Some(&pass.analysis), is_unfinished, began);
+        let was_limited = pass.total(&Outcome::Deferred).count > 0;
+        let is_unfinished = pass.analysis.inventory.verdicts.unchecked > 0 && !was_limited && pass.failure().is_none();
+        self.schedule.record_scan(&devices, Some(&pass.analysis), is_unfinished, began);
         Ok(Some(pass))
     }
 
-    fn record(&mut self, pass: &Pass) {
+    fn record_removals(&mut self, pass: &Pass) {
         let removed = || pass.outcomes().filter(|(_, outcome)| **outcome == Outcome::Removed).map(|(orphan, _)| orphan);
         log_orphans("removed", removed(), &pass.analysis);
-        if let Some(note) = pass.unrestored.first().filter(|_| self.notes.is_news(())) {
+        if let Some(note) = pass.unrestored.first().filter(|_| self.restore_warnings.is_news(())) {
             tracing::warn!("{note}");
         }
         let mut totals = self.shared.health().collection.removed.clone();
@@ -151,7 +159,7 @@ impl Passes<'_> {
         self.shared.health().collection.removed = totals;
     }
 
-    fn conclude(&mut self, result: Result<(), Failure>, config: &Config) {
+    fn report_result(&mut self, result: Result<(), Failure>, config: &Config) {
         let missing = self.capabilities.missing(&config.gc).filter(|_| config.gc.mode == GcMode::Enforce);
         let failure = result.err().or(missing.map(|missing| (GcStage::Permission, missing.problem())));
         match failure.as_ref().filter(|(stage, _)| self.failures.is_news(*stage)).map(|failure| (failure, missing)) {

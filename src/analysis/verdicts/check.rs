@@ -1,4 +1,4 @@
-//! Tests 1 to 6, for one object at a time.
+//! Runs tests 1 to 6 of `docs/safety.md` on one object at a time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,8 @@ use crate::analysis::policy::{self, Decision, Policy, RuleId, RuleInput};
 use crate::model::{Device, HashMap, Holder, Mount, MountOrigin, Process, Segment, Snapshot, WorkloadId};
 use crate::producers::Catalogue;
 
-/// These pass mounts on to a virtual machine, as under Kata, or to gVisor. /proc shows no process of either.
+/// These programs share mounts with a virtual machine, as under Kata, or with gVisor. /proc does not show the processes
+/// inside either.
 pub const FILE_SERVERS: [&str; 2] = ["virtiofsd", "runsc-gofer"];
 
 pub struct OrphanCheck<'a> {
@@ -41,14 +42,15 @@ impl<'a> OrphanCheck<'a> {
         Self { snapshot, catalogue, policy, history, creators, custodians, pressures, file_servers }
     }
 
-    /// Also adds what the snapshot shows to the object's history, and returns its last known workload.
+    /// Runs the tests and updates the object's history. Also returns the object's last known workload.
     pub fn run(&self, object: &Object) -> (Result<Candidate, Reason>, Option<Arc<WorkloadId>>) {
-        let checked =
-            self.history.update(object, |record| (self.tests(object, record), self.workload(object, record).cloned()));
+        let checked = self
+            .history
+            .update(object, |record| (self.run_tests(object, record), self.workload(object, record).cloned()));
         checked.unwrap_or((Err(Reason::Kernel(KernelAnswer::Changed)), None))
     }
 
-    fn tests(&self, object: &Object, record: &mut ObjectRecord) -> Result<Candidate, Reason> {
+    fn run_tests(&self, object: &Object, record: &mut ObjectRecord) -> Result<Candidate, Reason> {
         let now = self.snapshot.time;
         let holders: Vec<_> =
             self.members(object).flat_map(|member| self.snapshot.inventory.holders_of(member)).collect();
@@ -63,30 +65,34 @@ impl<'a> OrphanCheck<'a> {
         let (collected, full_view) = (self.policy_collects(object, record), self.full_view(object));
         if unneeded.is_err() {
             record.unneeded_since = None;
-            // The processes were read just after this, and the rest of the scan can take seconds.
-            record.note_needed(self.snapshot.inventory.listed.uptime);
+            // Use the time of the listing: the processes were read just after it, and the rest of the scan can take
+            // seconds.
+            record.mark_needed(self.snapshot.inventory.listed.uptime);
         } else if full_view.is_ok() && !record.has_hidden_holder {
             record.unneeded_since.get_or_insert(now.uptime);
-            record.note_waiting(now.uptime);
+            record.mark_waiting(now.uptime);
         }
 
-        // All must pass. This order gives the most useful reason.
+        // Every test must pass. The order only decides which reason is reported.
         unheld?;
         let (rule, min_age) = collected?;
         let excluded = unneeded?;
         full_view?;
-        // Only asking again can tell when a holder that /proc does not show has let go.
+        // An object with a hidden holder goes on to test 7, since only the lease shows when that holder has closed it.
         if record.age(now, self.history.by_agent) < min_age && !record.has_hidden_holder {
             return Err(Reason::Young { min_age });
         }
         let workload = self.workload(object, record).cloned();
-        let is_elsewhere =
+        let is_in_other_workload =
             |custodian: &Process| workload.as_ref().is_some_and(|own| !own.same_job(&custodian.workload));
         Ok(Candidate {
             object: object.clone(),
             rule,
             min_age,
-            custodians_of_other_workloads: excluded.iter().filter(|(custodian, _)| is_elsewhere(custodian)).count(),
+            custodians_of_other_workloads: excluded
+                .iter()
+                .filter(|(custodian, _)| is_in_other_workload(custodian))
+                .count(),
             exclusions: excluded.into_iter().map(|(_, exclusion)| exclusion).collect(),
             workload,
             content: self.catalogue.get(object.producer).content,
@@ -97,7 +103,7 @@ impl<'a> OrphanCheck<'a> {
 
     fn observe(&self, object: &Object, record: &mut ObjectRecord, holders: &[&Holder], creators: &[Creator]) {
         let sole_creator = if let [creator] = creators { Some(creator.process) } else { None };
-        record.note_users(holders, sole_creator);
+        record.update_owner(holders, sole_creator);
         let libraries = self.catalogue.library_bits(&self.catalogue.get(object.producer).creator_libraries);
         record.was_held_by_producer |= holders.iter().any(|holder| holder.libraries & libraries.unwrap_or(0) != 0);
         self.custodians.observe(object, record, holders, creators);
@@ -112,10 +118,10 @@ impl<'a> OrphanCheck<'a> {
         record.workload().or_else(|| self.snapshot.mount(object.id.device)?.workload.as_ref())
     }
 
-    /// Test 1, but for the content, which is read under the lease.
+    /// Test 1. The file's content is checked later, under the lease.
     fn policy_collects(&self, object: &Object, record: &ObjectRecord) -> Result<(RuleId, Duration), Reason> {
         let mount = self.snapshot.mount(object.id.device);
-        let subject = RuleInput {
+        let input = RuleInput {
             producer: self.catalogue.get(object.producer),
             name: &object.name.text(),
             uid: object.facts.uid,
@@ -124,12 +130,12 @@ impl<'a> OrphanCheck<'a> {
             workload: self.workload(object, record).filter(|_| !record.is_shared).map(|workload| &**workload),
             pressure: self.pressures.get(&object.id.device).copied().unwrap_or(0.0),
         };
-        match self.policy.decide(&subject) {
+        match self.policy.decide(&input) {
             Decision::NotCovered => Err(Reason::NotCovered),
             Decision::Protect(rule) => Err(Reason::Protected(rule)),
-            _ if let Some(mismatch) = object.mismatch => Err(Reason::UnlikeItsProducers(mismatch)),
-            _ if mount.is_some_and(|mount| mount.behind_link) => Err(Reason::BehindLink),
-            _ if mount.is_some_and(|mount| mount.borrowed) => Err(Reason::Borrowed),
+            _ if let Some(mismatch) = object.mismatch => Err(Reason::ProducerMismatch(mismatch)),
+            _ if mount.is_some_and(|mount| mount.behind_link) => Err(Reason::MountBehindSymlink),
+            _ if mount.is_some_and(|mount| mount.borrowed) => Err(Reason::MountHasOtherPath),
             Decision::Undecided(rule) => Err(Reason::MayBeProtected(rule)),
             Decision::Collect { rule, min_age } => Ok((rule, min_age)),
         }
@@ -138,11 +144,11 @@ impl<'a> OrphanCheck<'a> {
     /// Test 2.
     fn full_view(&self, object: &Object) -> Result<(), Reason> {
         let (view, mount) = (&self.snapshot.view, self.snapshot.mount(object.id.device));
-        // A pod with a user namespace has its volumes id-mapped, so files and processes differ in uid.
+        // A pod with a user namespace has id-mapped volumes, so a file's uid need not match its process's.
         let in_volume = mount.is_some_and(|mount| matches!(mount.origin, MountOrigin::PodVolume { .. }));
-        let matters = |uid| in_volume || [0, object.facts.uid].contains(&uid);
-        // Under hidepid=1 the hidden processes are listed, and are the ones that cannot be read.
-        let unread = view.unread_processes.iter().find(|&&(_, uid)| matters(uid) && !view.processes_hidden);
+        let may_open_it = |uid| in_volume || [0, object.facts.uid].contains(&uid);
+        // Under hidepid=1, hidden processes are listed but unreadable. They give `HiddenProcesses` below.
+        let unread = view.unread_processes.iter().find(|&&(_, uid)| may_open_it(uid) && !view.processes_hidden);
         if let Some(&(pid, _)) = unread {
             return Err(Reason::UnreadProcess(pid));
         }
@@ -152,13 +158,14 @@ impl<'a> OrphanCheck<'a> {
             return Err(Reason::GroupUnlisted);
         }
         let may_serve_it = |server: &&&Process| {
-            let mounts = self.snapshot.inventory.connections.get(&server.id).and_then(|read| read.mounts.as_ref());
+            let mounts =
+                self.snapshot.inventory.connections.get(&server.id).and_then(|connections| connections.mounts.as_ref());
             mount.is_some()
                 && mounts.is_none_or(|mounts| mounts.contains(&object.id.device))
                 && has_permission(server, object, self.snapshot) != Some(false)
         };
         if let Some(server) = self.file_servers.iter().find(may_serve_it) {
-            return Err(Reason::PassedOn(server.id));
+            return Err(Reason::SharedWithGuest(server.id));
         }
         let private = |mount: &Mount| view.private_shm == Some(mount.device) && mount.origin == MountOrigin::DevShm;
         match () {
@@ -169,7 +176,7 @@ impl<'a> OrphanCheck<'a> {
         }
     }
 
-    /// Test 3. The rest of a group is kept when one of it is.
+    /// Test 3. If this keeps one object of a group, `judge` keeps the rest.
     fn no_holder(&self, object: &Object) -> Result<(), Reason> {
         self.members(object).try_for_each(|member| match member.sysv {
             _ if !member.holders.is_empty() => Err(Reason::GroupInUse),
@@ -178,12 +185,12 @@ impl<'a> OrphanCheck<'a> {
         })
     }
 
-    /// Test 4. A process that has the creator's pid is another job's if its manager is shown not to know the object.
+    /// Test 4. A process with the creator's pid is not the creator if its manager is proved not to know the object.
     fn creator_gone(&self, creators: &[Creator], excluded: &[(&Process, Exclusion)]) -> Result<(), Reason> {
         let has_other_manager = |process: &Process| {
             let servers = descriptors_of(process.id, self.snapshot).and_then(|open| open.servers.as_ref());
             let is_its_own = |manager: &Process| servers.is_some_and(|servers| servers.contains(&manager.id));
-            excluded.iter().any(|&(manager, why)| why != Exclusion::Newer && is_its_own(manager))
+            excluded.iter().any(|&(manager, exclusion)| exclusion != Exclusion::Newer && is_its_own(manager))
         };
         let live = creators.iter().find(|creator| creator.ended.is_none() && !has_other_manager(creator.process));
         live.map_or(Ok(()), |live| Err(Reason::Creator(live.process.id)))

@@ -1,4 +1,4 @@
-//! Test 4: the processes that may have made an object.
+//! Test 4: finds the processes that may have created an object.
 
 use std::time::Duration;
 
@@ -6,44 +6,46 @@ use super::{Object, Shape};
 use crate::model::{HashMap, MountOrigin, Pid, Process, Snapshot};
 use crate::producers::Catalogue;
 
-/// Python starts its tracker just after its first object.
-const NEWER_BY: Duration = Duration::from_secs(2);
+/// A process counts as newer than an object only by this margin, since Python starts its tracker just after it creates
+/// its first object.
+const NEWER_MARGIN: Duration = Duration::from_secs(2);
 
 pub fn is_newer(process: &Process, born: Duration) -> bool {
-    process.id.started() > born + NEWER_BY
+    process.id.started() > born + NEWER_MARGIN
 }
 
-/// Whether the object's name can mean something to the process. Errs toward yes.
+/// Whether the process has the object's mount. If that is unknown, the answer is yes.
 pub fn has_mount_of(process: &Process, object: &Object, snapshot: &Snapshot) -> bool {
-    let (device, read) = (object.id.device, snapshot.inventory.connections.get(&process.id));
-    // A folder's place is a path that its user chooses, and a container may have the mount anywhere.
-    let has_it_elsewhere =
-        || read.is_some_and(|read| read.mounts.as_ref().is_none_or(|mounts| mounts.contains(&device)));
-    let may_have_hosts = || {
-        read.is_none()
+    let (device, connections) = (object.id.device, snapshot.inventory.connections.get(&process.id));
+    // A program chooses the path of a folder, and a container may have the mount under any path.
+    let has_it_elsewhere = || {
+        connections.is_some_and(|connections| connections.mounts.as_ref().is_none_or(|mounts| mounts.contains(&device)))
+    };
+    let may_have_host_mount = || {
+        connections.is_none()
             && process.uid == object.facts.uid
-            && snapshot.mount(device).is_some_and(|one| one.workload.is_none())
+            && snapshot.mount(device).is_some_and(|mount| mount.workload.is_none())
     };
     snapshot.mount(device).is_none_or(|mount| mount.may_be_used_by(process))
-        || read.is_some_and(|read| read.shm.may_be(device))
-        || (matches!(object.shape, Shape::Folder(_)) && (has_it_elsewhere() || may_have_hosts()))
+        || connections.is_some_and(|connections| connections.shm.may_be(device))
+        || (matches!(object.shape, Shape::Folder(_)) && (has_it_elsewhere() || may_have_host_mount()))
 }
 
-/// Whether the process may open the object, if it has the mount. `None` if its credentials were not read.
+/// Whether the process has permission to open the object. `None` if its credentials were not read.
 pub fn has_permission(process: &Process, object: &Object, snapshot: &Snapshot) -> Option<bool> {
-    // A pod with a user namespace has its volumes id-mapped, so files and processes differ in uid.
+    // A pod with a user namespace has id-mapped volumes, so a file's uid need not match its process's.
     let in_volume =
-        snapshot.mount(object.id.device).is_some_and(|one| matches!(one.origin, MountOrigin::PodVolume { .. }));
+        snapshot.mount(object.id.device).is_some_and(|mount| matches!(mount.origin, MountOrigin::PodVolume { .. }));
     if in_volume || object.facts.mode & 0o066 != 0 {
         return Some(true);
     }
-    snapshot.inventory.connections.get(&process.id).map(|read| read.can_act_as(object.facts.uid))
+    snapshot.inventory.connections.get(&process.id).map(|connections| connections.can_act_as(object.facts.uid))
 }
 
 #[derive(Clone, Copy)]
 pub struct Creator<'a> {
     pub process: &'a Process,
-    /// The uptime by which it was gone.
+    /// The uptime at which its exit was noticed. `None` while it runs.
     pub ended: Option<Duration>,
 }
 
@@ -64,28 +66,30 @@ impl<'a> Creators<'a> {
         Self { snapshot, catalogue, by_own_pid }
     }
 
-    /// The processes seen that may have made an object born at the uptime `born`.
+    /// The known processes, live or exited, that may have created an object at the uptime `born`.
     pub fn of(&self, object: &Object, born: Duration) -> Vec<Creator<'a>> {
-        // The kernel names a System V segment's creator as shmwarden sees it; a name, as the creator does.
+        // The kernel reports a System V creator's pid in shmwarden's PID namespace. The pid in a file name is in the
+        // creator's own namespace.
         let (by_kernel, by_name) = match object.shape {
             Shape::Sysv(_) => (object.creator.and_then(|pid| self.snapshot.process_with_pid(pid)), None),
             _ => (None, object.creator.and_then(|pid| self.by_own_pid.get(&pid))),
         };
         let by_kernel = by_kernel.map(|process| Creator { process, ended: None });
-        let may_have = |&Creator { process, ended }: &Creator| {
+        let may_have_created = |&Creator { process, ended }: &Creator| {
             !is_newer(process, born)
                 && ended.is_none_or(|ended| ended >= born)
                 && has_mount_of(process, object, self.snapshot)
                 && self.may_map_library(process, object, born)
         };
-        by_name.into_iter().flatten().copied().chain(by_kernel).filter(may_have).collect()
+        by_name.into_iter().flatten().copied().chain(by_kernel).filter(may_have_created).collect()
     }
 
-    /// Without this, the host's init would keep every container's `torch_1_…` for ever.
+    /// Whether the process may map the producer's library. Without this test, the host's init would keep every
+    /// container's `torch_1_…` for ever.
     fn may_map_library(&self, process: &Process, object: &Object, born: Duration) -> bool {
         let producer = self.catalogue.get(object.producer);
-        let can_be_told = !producer.links_statically || process.id.pid == 1;
-        let Some(bits) = self.catalogue.library_bits(&producer.creator_libraries).filter(|_| can_be_told) else {
+        let is_decisive = !producer.links_statically || process.id.pid == 1;
+        let Some(bits) = self.catalogue.library_bits(&producer.creator_libraries).filter(|_| is_decisive) else {
             return true;
         };
         // Mappings read before the object was born prove nothing.

@@ -1,49 +1,41 @@
-//! Test 5: every custodian keeps an object until there is evidence that it cannot know it.
+//! Test 5: a custodian keeps an object until there is evidence that it cannot know the object.
 //!
-//! A custodian's own uid, mount and workload are no evidence, since real jobs change each of them.
+//! A custodian is a live process that does not hold an object but may still pass its name to another process, such as
+//! `torch_shm_manager`. Its own uid, mount and workload are not evidence, since real jobs change each of them.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::creators::{Creator, has_mount_of, has_permission, is_newer};
+use super::evidence::Evidence;
 use super::history::ObjectRecord;
 use super::jobs::{self, Job, Role, descriptors_of};
 use super::{Object, Shape};
 use crate::model::{Device, HashMap, HashSet, Holder, Process, ProcessId, Snapshot, Uid};
 use crate::producers::{Catalogue, Custodians, ProducerId};
 
-/// The most that a birth time can be off: a smaller step of the clock is not noticed.
-const BIRTH_ERROR: Duration = Duration::from_millis(500);
+/// The largest error of a birth time: a smaller step of the wall clock is not detected.
+const MAX_BIRTH_ERROR: Duration = Duration::from_millis(500);
 
 /// Why a custodian cannot know an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Exclusion {
-    /// It started too late to have been told.
+    /// The custodian started too late to have been told of the object.
     Newer,
-    /// The object's holders were seen with all their connections, and none led to it.
+    /// All connections of the object's holders were read, and none led to the custodian.
     NotConnected,
-    /// It did not run when the object was made.
+    /// The custodian was asleep when the object was created.
     Idle,
-    /// No process of its job can open the object.
+    /// No process of the custodian's job can open the object.
     NoAccess,
 }
 
-/// What was observed of an object's job. Many objects share one.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Evidence {
-    /// Every custodian that a holder was ever connected to, and the pipes of the trackers among them.
-    connected: Vec<ProcessId>,
-    pipes: Vec<u64>,
-    /// The custodians that slept from before its birth until it was first seen without a holder.
-    idle: Option<Vec<ProcessId>>,
-}
-
-/// Objects that agree in these can be opened by the same processes.
+/// An object's device, uid and mode, and whether it is a folder. These decide which processes can open it.
 type AccessKey = (Device, Uid, u16, bool);
 
 pub struct CustodianCheck<'a> {
@@ -53,6 +45,7 @@ pub struct CustodianCheck<'a> {
     access: RefCell<HashMap<(ProcessId, Role, AccessKey), bool>>,
     /// Whether all the PyTorch and Python processes that use a mount are in one PID namespace.
     has_unique_pids: RefCell<HashMap<Device, bool>>,
+    /// Objects with equal evidence share one copy.
     evidence: RefCell<HashSet<Arc<Evidence>>>,
 }
 
@@ -62,7 +55,7 @@ impl<'a> CustodianCheck<'a> {
         Self { snapshot, catalogue, jobs, access, has_unique_pids, evidence }
     }
 
-    /// The first custodian that may know the object or, if there is none, why each cannot.
+    /// Returns why each custodian cannot know the object. The error is the first custodian that may know it.
     pub fn check(
         &self,
         object: &Object,
@@ -78,9 +71,9 @@ impl<'a> CustodianCheck<'a> {
         let (Evidence { connected, pipes, idle }, id) = (&*record.evidence, job.custodian.id);
         let is_too_late = match job.role {
             Role::Manager => is_newer(job.custodian, record.born_uptime),
-            // Once nobody could know an object, nobody can learn of it.
+            // Once no process knows an object's name, no later process can learn it.
             _ if record.unneeded_since.is_some_and(|since| id.started() > since) => true,
-            // A job starts another tracker when its own is killed, so the whole job has to be newer.
+            // A job starts a new tracker if its tracker is killed, so the whole job must be newer.
             _ => {
                 matches!(self.catalogue.get(object.producer).custodians, Custodians::PythonTracker { inherited: true })
                     && job.members.len() > 1
@@ -102,49 +95,55 @@ impl<'a> CustodianCheck<'a> {
 
     /// Adds what this snapshot shows to the object's evidence.
     pub fn observe(&self, object: &Object, record: &mut ObjectRecord, holders: &[&Holder], creators: &[Creator]) {
-        // Any program may open the other producers' objects by name, and tell nobody.
+        // Any program may open the other producers' objects by name without telling a custodian.
         let custodians = &self.catalogue.get(object.producer).custodians;
         if !matches!(custodians, Custodians::TorchManager | Custodians::PythonTracker { inherited: true }) {
             return;
         }
         let (jobs, mut evidence) = (self.jobs_of(object), Evidence::clone(&record.evidence));
-        let read_afterwards = |holder: &&&Holder| {
-            self.snapshot.inventory.connections.get(&holder.id).is_some_and(|read| read.read_at >= holder.read_at)
+        let was_read_after_mappings = |holder: &&&Holder| {
+            self.snapshot
+                .inventory
+                .connections
+                .get(&holder.id)
+                .is_some_and(|connections| connections.read_at >= holder.read_at)
         };
-        let slept = |job: &Job| job.idle_since.is_some_and(|since| since + BIRTH_ERROR < record.born_uptime);
-        let is_creators = |job: &Job| {
+        let slept_through_birth =
+            |job: &Job| job.idle_since.is_some_and(|since| since + MAX_BIRTH_ERROR < record.born_uptime);
+        let is_creators_job = |job: &Job| {
             let open = creators.iter().filter_map(|creator| descriptors_of(creator.process.id, self.snapshot));
-            open.into_iter().any(|open| job.has(open))
+            open.into_iter().any(|open| job.has_client(open))
         };
         let mut connections_seen_at = record.connections_seen_at;
-        let holders_read = holders.iter().filter(read_afterwards).map(|holder| holder.id);
+        let holders_read = holders.iter().filter(was_read_after_mappings).map(|holder| holder.id);
         for id in holders_read.chain(self.certain_creator(object, record, creators)) {
             let Some(open) = descriptors_of(id, self.snapshot) else { continue };
-            // PyTorch closes a tensor's descriptor, so this is some other reader.
+            // PyTorch closes a tensor's descriptor, so a holder that has the file open is some other reader.
             if *custodians == Custodians::TorchManager && (open.servers.is_none() || open.files.contains(&object.id)) {
                 continue;
             }
-            let own_jobs = || jobs.iter().filter(|job| job.role != Role::Untracked && job.has(open));
+            let own_jobs = || jobs.iter().filter(|job| job.role != Role::Untracked && job.has_client(open));
             for job in own_jobs() {
                 add_new(&mut evidence.connected, [job.custodian.id]);
                 add_new(&mut evidence.pipes, job.pipes.iter().copied().filter(|pipe| open.write_pipes.contains(pipe)));
-                // Without a connection to a custodian that can have been told of it, the list is incomplete.
-                if !is_newer(job.custodian, record.born_uptime) && !slept(job) {
+                // The connections are complete only if one leads to a custodian that can have been told of the object.
+                if !is_newer(job.custodian, record.born_uptime) && !slept_through_birth(job) {
                     connections_seen_at =
                         connections_seen_at.max(Some(self.snapshot.inventory.connections[&id].read_at));
                 }
             }
-            // A holder from another job than the creator's may have opened it by its path.
-            if !own_jobs().any(is_creators) {
+            // A holder outside the creator's job may have opened the object by its path.
+            if !own_jobs().any(is_creators_job) {
                 add_new(
                     &mut evidence.connected,
-                    jobs.iter().filter(|job| is_creators(job)).map(|job| job.custodian.id),
+                    jobs.iter().filter(|job| is_creators_job(job)).map(|job| job.custodian.id),
                 );
             }
         }
         if holders.is_empty() && evidence.idle.is_none() {
-            // A creator may have been stopped between telling its custodian and making the file.
-            let idle = jobs.iter().filter(|job| record.is_birth_certain && slept(job) && !is_creators(job));
+            // A creator may have been stopped after telling its custodian and before creating the file.
+            let idle =
+                jobs.iter().filter(|job| record.is_birth_certain && slept_through_birth(job) && !is_creators_job(job));
             evidence.idle = Some(idle.map(|job| job.custodian.id).collect());
         }
         record.connections_seen_at = connections_seen_at;
@@ -155,15 +154,15 @@ impl<'a> CustodianCheck<'a> {
         }
     }
 
-    /// The creator has held the object, so its connections serve as a holder's do. But a process
-    /// that lived too briefly to be seen can have had the same pid, if in another PID namespace.
+    /// The object's creator, if it is certain. The creator has held the object, so its connections count as a holder's.
+    /// It is not certain if a short-lived, unseen process in another PID namespace can have had the same pid.
     fn certain_creator(&self, object: &Object, record: &ObjectRecord, creators: &[Creator]) -> Option<ProcessId> {
         let &[Creator { process, ended: None }] = creators else { return None };
         let (snapshot, born) = (self.snapshot, record.born_uptime);
-        let read = snapshot.inventory.connections.get(&process.id)?;
+        let connections = snapshot.inventory.connections.get(&process.id)?;
         let has_unique_pids = || {
-            let everyone = snapshot.processes.iter().chain(snapshot.exited.iter().map(|exit| &exit.process));
-            let may_create = everyone.filter(|other| snapshot.inventory.connections.contains_key(&other.id));
+            let processes = snapshot.processes.iter().chain(snapshot.exited.iter().map(|exit| &exit.process));
+            let may_create = processes.filter(|other| snapshot.inventory.connections.contains_key(&other.id));
             let on_mount = may_create.filter(|other| has_mount_of(other, object, snapshot));
             let namespaces: HashSet<_> = on_mount.map(|other| other.pid_namespace).collect();
             namespaces.len() == 1 && !namespaces.contains(&None)
@@ -171,7 +170,7 @@ impl<'a> CustodianCheck<'a> {
         let is_certain = record.is_birth_certain
             && born >= snapshot.watched_since
             && process.id.started() < born
-            && read.true_at > born + BIRTH_ERROR
+            && connections.true_at > born + MAX_BIRTH_ERROR
             && *self.has_unique_pids.borrow_mut().entry(object.id.device).or_insert_with(has_unique_pids);
         is_certain.then_some(process.id)
     }
@@ -195,9 +194,9 @@ impl<'a> CustodianCheck<'a> {
     }
 }
 
-/// A lock is handed only to a child that starts after it was made.
+/// Python passes a lock only to a child process that starts after the lock was created.
 fn may_be_child(job: &Job, record: &ObjectRecord) -> bool {
-    job.custodian.id.started() + BIRTH_ERROR >= record.born_uptime || !record.is_birth_certain
+    job.custodian.id.started() + MAX_BIRTH_ERROR >= record.born_uptime || !record.is_birth_certain
 }
 
 fn add_new<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {

@@ -1,5 +1,4 @@
-//! What only watching can tell about an object: when it was really born, when it was last needed,
-//! and whose it was.
+//! Remembers, across scans, when each object was created, when it was last needed, and which workload it belongs to.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -7,49 +6,51 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Object;
-use super::custodians::Evidence;
+use super::evidence::Evidence;
 use crate::model::{
     Device, HashMap, Holder, Moment, Process, ProcessId, SegmentId, Snapshot, Uid, WallTime, WorkloadId,
 };
 
-/// How long a record stays while no listing can say whether its object is still there, and the
-/// number of records from which it does not.
-const UNLISTED_KEPT_FOR: Duration = Duration::from_secs(300);
+/// A record is kept this long while no listing shows whether its object still exists.
+const UNLISTED_RECORD_TTL: Duration = Duration::from_secs(300);
+/// With this many records, those of unlisted objects are dropped at once. This bounds the agent's memory.
 const MAX_RECORDS: usize = 500_000;
 
-/// All its durations are uptimes.
+/// The history of one object. Every `Duration` is an uptime. The agent sends records to commands, so the field names
+/// are part of the socket protocol.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ObjectRecord {
-    /// Device and inode numbers are reused by a new mount; the birth time tells the objects apart.
+    /// A new mount reuses device and inode numbers. The birth time distinguishes the objects.
     born: WallTime,
     pub uid: Uid,
-    /// Its birth on the clock of process start times, fixed before the wall clock can be stepped.
+    /// The birth on the clock of process start times. It is computed once, so a later clock step does not move it.
     pub born_uptime: Duration,
-    /// If not, the clock was stepped around then, and `born_uptime` is the latest that it can be.
+    /// False if the wall clock was stepped around the birth. `born_uptime` is then the latest possible value.
     pub is_birth_certain: bool,
-    /// Of the newest listing that had it.
+    /// The time of the newest listing that contained the object.
     listed_at: Duration,
-    /// Its newest timestamp, and when that was first seen.
+    /// The object's newest timestamp.
     touched: WallTime,
+    /// When `touched` was first seen.
     unchanged_since: Duration,
-    /// The access time that shmwarden's own read gave it.
+    /// The access time that shmwarden's own read set. It does not count as a use.
     pub own_access: Option<WallTime>,
-    /// When it was last seen held, or kept by a creator or a custodian.
+    /// When the object was last seen with a holder, a creator or a custodian.
     needed_at: Option<Duration>,
-    /// When it was first seen not to be, after that.
+    /// When the object was first seen without them, after `needed_at`.
     waiting_since: Option<Duration>,
-    /// Since when a full view has shown no holder, creator or custodian.
+    /// Since when a full view has shown no holder, creator or custodian. Unlike `waiting_since`, it survives a reload.
     pub unneeded_since: Option<Duration>,
-    /// The kernel's last answer was that somebody has it open.
+    /// The last lease was refused, because a process has the object open.
     pub has_hidden_holder: bool,
     pub evidence: Arc<Evidence>,
-    /// When a holder was last seen with all its connections.
+    /// When all the connections of a holder were last read.
     pub connections_seen_at: Option<Duration>,
-    /// The process that it is put down to, and its workload.
+    /// The process to which the object is attributed, and its workload.
     owner: Option<(ProcessId, Arc<WorkloadId>)>,
-    /// A process that maps its producer's library was seen to hold it.
+    /// A process that maps the producer's library was seen to hold the object.
     pub was_held_by_producer: bool,
-    /// Other workloads have held it too.
+    /// More than one workload has held the object.
     pub is_shared: bool,
 }
 
@@ -80,17 +81,17 @@ impl ObjectRecord {
         self.owner.as_ref().map(|(_, workload)| workload)
     }
 
-    /// For a user from whom /proc hides others' processes.
+    /// The record without facts about processes, for a user from whom /proc hides other users' processes.
     pub fn without_processes(self) -> Self {
         Self { evidence: Arc::default(), connections_seen_at: None, owner: None, is_shared: true, ..self }
     }
 
-    /// A holder is a surer sign than a pid, and the first holder than one that reads it later.
-    pub(super) fn note_users(&mut self, holders: &[&Holder], sole_creator: Option<&Process>) {
+    /// Attributes the object to its first holder or, without a holder, to its only possible creator.
+    pub(super) fn update_owner(&mut self, holders: &[&Holder], sole_creator: Option<&Process>) {
         let creator = sole_creator.map(|creator| (creator.id, &creator.workload));
         for (id, workload) in holders.iter().map(|holder| (holder.id, &holder.workload)).chain(creator) {
             match &mut self.owner {
-                // Its name may have been found since.
+                // The workload's name may have been found since the last scan.
                 Some((owner, known)) if *owner == id => known.clone_from(workload),
                 Some((_, known)) => self.is_shared |= !known.same_job(workload),
                 None => self.owner = Some((id, workload.clone())),
@@ -98,19 +99,19 @@ impl ObjectRecord {
         }
     }
 
-    /// Starts its minimum age again.
-    pub(super) fn note_needed(&mut self, now: Duration) {
+    /// Restarts the object's minimum age.
+    pub(super) fn mark_needed(&mut self, now: Duration) {
         (self.needed_at, self.waiting_since) = (self.needed_at.max(Some(now)), None);
     }
 
-    pub(super) fn note_waiting(&mut self, now: Duration) {
+    pub(super) fn mark_waiting(&mut self, now: Duration) {
         self.waiting_since.get_or_insert(now);
     }
 
-    /// The agent counts only the time that it has watched. A command cannot watch, and counts from
-    /// when the agent last saw a need.
+    /// The age for test 6. The agent counts only the time that it has observed. A command counts from the newest
+    /// timestamp, or from when the agent last saw the object needed, whichever is later.
     pub(super) fn age(&self, now: Moment, by_agent: bool) -> Duration {
-        // Counted from its birth, so that a later clock step does not move it.
+        // Count from the birth, so that a later clock step has no effect.
         let touched = (self.born_uptime + self.touched.since(self.born)).min(self.unchanged_since);
         let since = match by_agent {
             true => self.waiting_since.unwrap_or(now.uptime).max(self.unchanged_since),
@@ -120,11 +121,12 @@ impl ObjectRecord {
     }
 }
 
-/// The agent's inventory and its collector both add to it, each from its own thread.
+/// The records of all objects. The agent's inventory thread and its collector thread both update it.
 #[derive(Debug, Default)]
 pub struct ObjectHistory {
+    /// This process is the agent.
     pub by_agent: bool,
-    /// A command has it from an agent.
+    /// This process is a command, and received the records from an agent.
     pub from_agent: bool,
     records: Mutex<HashMap<SegmentId, ObjectRecord>>,
     clock: Mutex<Clock>,
@@ -133,8 +135,8 @@ pub struct ObjectHistory {
 #[derive(Debug, Default)]
 struct Clock {
     last_seen: Option<Moment>,
-    /// The uptime by which the wall clock was last stepped.
-    stepped_by: Duration,
+    /// The uptime at which a step of the wall clock was last noticed.
+    last_step_at: Duration,
     /// When each device was last listed.
     listed_at: HashMap<Device, Duration>,
 }
@@ -148,33 +150,36 @@ impl ObjectHistory {
         Self { from_agent: true, records: Mutex::new(records.into_iter().collect()), ..Self::default() }
     }
 
-    /// Each is copied only when it is asked for.
+    /// Copies each record only when the iterator reaches it.
     pub fn records_of(&self, is_wanted: impl Fn(Uid) -> bool) -> impl Iterator<Item = (SegmentId, ObjectRecord)> {
-        let ids: Vec<_> = lock(&self.records).iter().filter(|(_, one)| is_wanted(one.uid)).map(|(&id, _)| id).collect();
+        let ids: Vec<_> =
+            lock(&self.records).iter().filter(|(_, record)| is_wanted(record.uid)).map(|(&id, _)| id).collect();
         ids.into_iter().filter_map(|id| Some((id, lock(&self.records).get(&id)?.clone())))
     }
 
-    pub fn restart_waits(&self, now: Duration) {
-        lock(&self.records).values_mut().for_each(|record| record.note_needed(now));
+    pub fn restart_ages(&self, now: Duration) {
+        lock(&self.records).values_mut().for_each(|record| record.mark_needed(now));
     }
 
-    /// Makes sure that each of a snapshot's objects has a record, and forgets those that have gone.
+    /// Adds a record for each new object, and drops the records of objects that no longer exist.
     pub(super) fn observe(&self, snapshot: &Snapshot, objects: &[Object]) {
         let (now, inventory) = (snapshot.time, &snapshot.inventory);
-        let listed_at =
-            |id: &SegmentId| inventory.listings.get(&id.device).map_or(inventory.listed.uptime, |one| one.read_at);
+        let listed_at = |id: &SegmentId| {
+            inventory.listings.get(&id.device).map_or(inventory.listed.uptime, |listing| listing.read_at)
+        };
         let mut clock = lock(&self.clock);
         let last_seen = clock.last_seen.map(|last| last.uptime);
         if clock.last_seen.is_none_or(|last| last.uptime <= now.uptime)
             && clock.last_seen.replace(now).is_some_and(|last| now.clock_stepped_since(last))
         {
-            clock.stepped_by = now.uptime;
+            clock.last_step_at = now.uptime;
         }
         let mut records = lock(&self.records);
         for object in objects {
-            // A birth since the mount's last listing may be from either side of a step. The latest keeps most.
+            // An object created since the mount's last listing may be from before or after a clock step. The latest
+            // possible birth keeps the most objects.
             let listed_before = clock.listed_at.get(&object.id.device).copied().or(last_seen);
-            let is_birth_certain = clock.stepped_by.is_zero() || listed_before > Some(clock.stepped_by);
+            let is_birth_certain = clock.last_step_at.is_zero() || listed_before > Some(clock.last_step_at);
             let new = || ObjectRecord::new(object, now, is_birth_certain);
             let record = records.entry(object.id).or_insert_with(new);
             if listed_at(&object.id) < record.listed_at {
@@ -188,9 +193,9 @@ impl ObjectHistory {
                 (record.touched, record.unchanged_since) = (object.facts.touched, now.uptime);
             }
         }
-        // What a listing left out, or was too old to have, has not gone.
+        // An object may still exist if the listing is incomplete, or older than the record.
         let has_room = records.len() < MAX_RECORDS;
-        let is_recent = |record: &ObjectRecord| has_room && now.uptime < record.listed_at + UNLISTED_KEPT_FOR;
+        let is_recent = |record: &ObjectRecord| has_room && now.uptime < record.listed_at + UNLISTED_RECORD_TTL;
         records.retain(|id, record| match inventory.listings.get(&id.device) {
             Some(listing) => record.listed_at >= listing.read_at || (!listing.complete && is_recent(record)),
             None if id.ipc_namespace == 0 => snapshot.mount(id.device).is_some(),
@@ -203,7 +208,7 @@ impl ObjectHistory {
         clock.listed_at.extend(inventory.listings.iter().map(|(&device, listing)| (device, listing.read_at)));
     }
 
-    /// `None` if another thread has seen the object gone or replaced since.
+    /// Changes the object's record. `None` if another thread has since seen the object removed or replaced.
     pub(super) fn update<T>(&self, object: &Object, change: impl FnOnce(&mut ObjectRecord) -> T) -> Option<T> {
         lock(&self.records).get_mut(&object.id).filter(|record| record.born == object.facts.born).map(change)
     }

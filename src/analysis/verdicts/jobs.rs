@@ -1,19 +1,24 @@
-//! Finds a producer's custodians, and the job of each: the processes that it serves.
+//! Finds a producer's custodians, and each custodian's job: the processes that it serves.
 
 use std::time::Duration;
 
 use crate::model::{Descriptors, HashMap, HashSet, Pid, Process, ProcessId, Snapshot, Termination};
 use crate::producers::{Catalogue, Custodians, PYTHON_LIBRARIES, TORCH_LIBRARY};
 
-/// PyTorch's libraries have several times this much code.
+/// If a process's mappings cannot be read, it counts as PyTorch from this much code. PyTorch's libraries are several
+/// times larger.
 const MIN_TORCH_CODE_BYTES: u64 = 32 << 20;
 
+/// The kind of a custodian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
+    /// `torch_shm_manager`.
     Manager,
+    /// Python's resource tracker.
     Tracker,
-    /// A Python child process that has outlived its parent and its tracker. It may have yet to open a lock.
+    /// A Python child process that has outlived its parent and its tracker. It may still open a lock by name.
     Untracked,
+    /// A program that the producer's entry names.
     Program,
 }
 
@@ -22,9 +27,9 @@ pub struct Job<'a> {
     pub role: Role,
     /// The custodian, and every process that is or may be connected to it.
     pub members: Vec<&'a Process>,
-    /// What the members have started. A task may close its descriptors and connect again later.
+    /// The members' descendants. A child may close its descriptors and connect again later.
     pub descendants: Vec<&'a Process>,
-    /// No member has a pipe from a process that has ended, as a child has from its dead parent.
+    /// No member reads a pipe whose writer has exited, as the child of a dead parent does.
     pub has_no_dead_parent: bool,
     /// The tracker's pipes.
     pub pipes: Vec<u64>,
@@ -32,7 +37,8 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    pub fn has(&self, client: &Descriptors) -> bool {
+    /// Whether the process with these descriptors is, or may be, connected to the custodian.
+    pub fn has_client(&self, client: &Descriptors) -> bool {
         match self.role {
             Role::Manager => client.servers.as_ref().is_none_or(|servers| servers.contains(&self.custodian.id)),
             _ => client.write_pipes.iter().any(|pipe| self.pipes.contains(pipe)),
@@ -47,7 +53,7 @@ pub fn descriptors_of(id: ProcessId, snapshot: &Snapshot) -> Option<&Descriptors
 pub fn find<'a>(custodians: &Custodians, snapshot: &'a Snapshot, catalogue: &Catalogue) -> Vec<Job<'a>> {
     let mut children: HashMap<_, Vec<_>> = HashMap::default();
     snapshot.processes.iter().for_each(|process| children.entry(process.parent).or_default().push(&**process));
-    let finder = Finder { snapshot, catalogue, custodians, children };
+    let finder = JobFinder { snapshot, catalogue, custodians, children };
     match custodians {
         Custodians::None => Vec::new(),
         Custodians::TorchManager => finder.managers(),
@@ -56,18 +62,20 @@ pub fn find<'a>(custodians: &Custodians, snapshot: &'a Snapshot, catalogue: &Cat
     }
 }
 
-struct Finder<'a, 'c> {
+struct JobFinder<'a, 'c> {
     snapshot: &'a Snapshot,
     catalogue: &'c Catalogue,
     custodians: &'c Custodians,
     children: HashMap<Pid, Vec<&'a Process>>,
 }
 
-impl<'a> Finder<'a, '_> {
+impl<'a> JobFinder<'a, '_> {
     fn managers(&self) -> Vec<Job<'a>> {
         let may_be_client = |process: &&Process| {
-            let code_bytes = || self.snapshot.inventory.connections.get(&process.id).map_or(0, |read| read.code_bytes);
-            // The connection outlives an exec. That to an unreadable manager is only a guess.
+            let code_bytes =
+                || self.snapshot.inventory.connections.get(&process.id).map_or(0, |connections| connections.code_bytes);
+            // A connection survives an exec, so it counts even without PyTorch's library. A connection to an unreadable
+            // manager is only a guess, and does not count.
             let servers = descriptors_of(process.id, self.snapshot).and_then(|open| open.servers.as_ref());
             servers.into_iter().flatten().any(|&server| descriptors_of(server, self.snapshot).is_some())
                 || self.maps(process, &[TORCH_LIBRARY]).unwrap_or_else(|| code_bytes() >= MIN_TORCH_CODE_BYTES)
@@ -88,7 +96,8 @@ impl<'a> Finder<'a, '_> {
         };
         let read_pipes = |process: &Process| pipes_of(process, |descriptors| &descriptors.read_pipes);
         let trackers = self.processes().filter(|process| self.is_tracker(process));
-        let mut jobs: Vec<_> = trackers.map(|one| self.job(one, Role::Tracker, read_pipes(one), &pythons)).collect();
+        let mut jobs: Vec<_> =
+            trackers.map(|tracker| self.job(tracker, Role::Tracker, read_pipes(tracker), &pythons)).collect();
 
         let write_pipes = |process: &Process| pipes_of(process, |descriptors| &descriptors.write_pipes);
         let with_reader: HashSet<_> = pythons.iter().flat_map(|process| read_pipes(process)).collect();
@@ -99,7 +108,7 @@ impl<'a> Finder<'a, '_> {
             job.has_no_dead_parent = job.members.iter().all(|member| is_read(member) && !has_dead_parent(member));
         }
         for &process in pythons.iter().filter(|process| has_dead_parent(process)) {
-            // It writes to its parent or its fork server, and to its tracker, whose end is closed.
+            // Such a child has one pipe to its parent or fork server, and one to its dead tracker, which has no reader.
             let pipes: Vec<_> = write_pipes(process).into_iter().filter(|pipe| !with_reader.contains(pipe)).collect();
             if write_pipes(process).len() >= 2 && !pipes.is_empty() {
                 jobs.push(self.job(process, Role::Untracked, pipes, &[]));
@@ -108,11 +117,11 @@ impl<'a> Finder<'a, '_> {
         jobs
     }
 
-    /// A process can change its title. But a tracker also reads a pipe, and ignores SIGINT and
-    /// SIGTERM, which it has blocked until then.
+    /// A process can change its command line, so a tracker is also recognised by its behaviour. It reads a pipe, and it
+    /// first blocks and then ignores SIGINT and SIGTERM.
     fn is_tracker(&self, process: &Process) -> bool {
-        let by_behaviour = self.snapshot.inventory.connections.get(&process.id).is_some_and(|read| {
-            match (read.termination, &read.descriptors) {
+        let by_behaviour = self.snapshot.inventory.connections.get(&process.id).is_some_and(|connections| {
+            match (connections.termination, &connections.descriptors) {
                 (Termination::Accepted, _) => false,
                 (termination, None) => termination == Termination::Ignored,
                 (_, Some(open)) => !open.read_pipes.is_empty() && self.maps(process, PYTHON_LIBRARIES) != Some(false),
@@ -121,23 +130,25 @@ impl<'a> Finder<'a, '_> {
         by_behaviour || self.custodians.has_title_of(process)
     }
 
-    /// Nothing tells their clients, so the job is all that can be in the same container.
+    /// The clients of these programs cannot be identified, so the job is every process that may be in the same PID
+    /// namespace.
     fn programs(&self) -> Vec<Job<'a>> {
         let job = |custodian: &'a Process| {
-            let is_apart =
+            let is_in_other_namespace =
                 |other: &Process| other.pid_namespace.zip(custodian.pid_namespace).is_some_and(|(a, b)| a != b);
-            let members = self.processes().filter(|other| !is_apart(other)).collect();
+            let members = self.processes().filter(|other| !is_in_other_namespace(other)).collect();
             Job { members, idle_since: None, ..self.job(custodian, Role::Program, Vec::new(), &[]) }
         };
         self.processes().filter(|process| self.custodians.has_title_of(process)).map(job).collect()
     }
 
     fn job(&self, custodian: &'a Process, role: Role, pipes: Vec<u64>, clients: &[&'a Process]) -> Job<'a> {
-        let read = self.snapshot.inventory.connections.get(&custodian.id);
-        let (members, descendants, idle_since) = (Vec::new(), Vec::new(), read.and_then(|read| read.idle_since));
+        let connections = self.snapshot.inventory.connections.get(&custodian.id);
+        let (members, descendants, idle_since) =
+            (Vec::new(), Vec::new(), connections.and_then(|connections| connections.idle_since));
         let mut job = Job { custodian, role, members, descendants, has_no_dead_parent: false, pipes, idle_since };
         let may_be_member =
-            |client: &&Process| descriptors_of(client.id, self.snapshot).is_none_or(|open| job.has(open));
+            |client: &&Process| descriptors_of(client.id, self.snapshot).is_none_or(|open| job.has_client(open));
         job.members = clients.iter().copied().filter(may_be_member).chain([custodian]).collect();
         job.descendants = self.descendants_of(&job.members);
         job
@@ -161,7 +172,7 @@ impl<'a> Finder<'a, '_> {
         self.snapshot.processes.iter().map(|process| &**process)
     }
 
-    /// `None` if its mappings were not read.
+    /// Whether the process maps one of the libraries. `None` if its mappings were not read.
     fn maps(&self, process: &Process, libraries: &[&str]) -> Option<bool> {
         Some(self.snapshot.inventory.holder(process.id)?.libraries & self.catalogue.library_bits(libraries)? != 0)
     }

@@ -1,11 +1,13 @@
-//! Decides what is garbage. `docs/safety.md` gives the argument; this is its seven tests.
+//! Decides which objects are garbage, by the seven tests of `docs/safety.md`. `check.rs` runs tests 1 to 6, and
+//! `reason.rs` lists every reason to keep an object.
 //!
-//! Removing a live object kills a job, and keeping garbage costs memory. So if any fact is
-//! unknown, the object is kept.
+//! Removing a live object kills a job, while keeping garbage only costs memory. So if any fact is unknown, the object
+//! is kept.
 
 mod check;
 mod creators;
 mod custodians;
+mod evidence;
 mod history;
 mod jobs;
 mod objects;
@@ -25,16 +27,16 @@ pub use history::{ObjectHistory, ObjectRecord};
 pub use objects::{Mismatch, Object, Shape};
 pub use reason::{KernelAnswer, Reason, Verdict};
 
-use super::Origin;
 use super::policy::{Policy, RuleId};
 use crate::model::{HashMap, Kind, Segment, Snapshot, WallTime, WorkloadId};
 use crate::producers::{Catalogue, ContentTest, ProducerId};
 
+/// The verdict on one segment, with its reason.
 #[derive(Clone, Debug)]
 pub struct Judgement {
     pub producer: ProducerId,
     pub reason: Reason,
-    /// The last workload known to have made or held it.
+    /// The last workload known to have created or held the segment.
     pub workload: Option<Arc<WorkloadId>>,
 }
 
@@ -44,7 +46,7 @@ impl Judgement {
     }
 }
 
-/// An object that has passed every test but the kernel's. Only this module can make one.
+/// An object that has passed tests 1 to 6. Only this module can construct one.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub object: Object,
@@ -63,7 +65,7 @@ pub struct Candidate {
 #[derive(Clone, Copy)]
 pub struct LeaseResult {
     pub answer: KernelAnswer,
-    /// The access time that reading its content gave it, where that could not be avoided.
+    /// The file's new access time, if reading its content changed that.
     pub accessed: Option<WallTime>,
 }
 
@@ -73,23 +75,17 @@ impl From<KernelAnswer> for LeaseResult {
     }
 }
 
-impl Candidate {
-    pub fn origin(&self) -> Origin {
-        let Object { id, producer, facts, .. } = self.object;
-        Origin { device: id.device, producer, uid: facts.uid, workload: self.workload.clone() }
-    }
-}
-
 #[derive(Default)]
 pub struct Verdicts {
     /// In the order of the inventory's segments.
     pub by_segment: Vec<Judgement>,
-    /// The candidates that the kernel agreed to, oldest first.
+    /// The candidates that also passed test 7, oldest first.
     pub orphans: Vec<Candidate>,
-    /// How many candidates it was not asked about.
-    pub unexamined: usize,
+    /// How many candidates have not had test 7 yet.
+    pub unchecked: usize,
 }
 
+/// Gives every segment of the snapshot a verdict, and updates `history`.
 pub fn judge(
     snapshot: &Snapshot,
     catalogue: &Catalogue,
@@ -98,13 +94,14 @@ pub fn judge(
     ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<LeaseResult>,
 ) -> Verdicts {
     let segments = &snapshot.inventory.segments;
-    let mut by_segment: Vec<_> = segments.iter().map(|segment| first_look(segment, snapshot, catalogue)).collect();
+    let mut by_segment: Vec<_> =
+        segments.iter().map(|segment| default_judgement(segment, snapshot, catalogue)).collect();
     let objects = objects::gather(snapshot, catalogue, &by_segment);
     history.observe(snapshot, &objects);
     let check = OrphanCheck::new(snapshot, catalogue, policy, history);
 
     let mut kept_groups = HashMap::default();
-    let mut record = |object: &Object, reason: Reason, workload: Option<&Arc<WorkloadId>>| {
+    let mut set_reason = |object: &Object, reason: Reason, workload: Option<&Arc<WorkloadId>>| {
         for member in object.members().iter().map(|&member| member as usize) {
             by_segment[member].reason = if segments[member].holders.is_empty() { reason } else { Reason::Held };
             by_segment[member].workload = workload.cloned();
@@ -115,7 +112,7 @@ pub fn judge(
         match check.run(&object) {
             (Ok(candidate), _) => candidates.push(candidate),
             (Err(reason), workload) => {
-                record(&object, reason, workload.as_ref());
+                set_reason(&object, reason, workload.as_ref());
                 kept_groups.extend(object.group_key().map(|key| (key, reason)));
             }
         }
@@ -123,17 +120,17 @@ pub fn judge(
     let mut keep_groups_whole = |candidates: &mut Vec<Candidate>, kept_groups: &HashMap<_, Reason>| {
         candidates.retain(|Candidate { object, rule, workload, .. }| {
             let kept = object.group_key().and_then(|key| kept_groups.get(&key));
-            record(object, kept.map_or(Reason::Orphan(*rule), |kept| kept.for_rest_of_group()), workload.as_ref());
+            set_reason(object, kept.map_or(Reason::Orphan(*rule), |kept| kept.for_rest_of_group()), workload.as_ref());
             kept.is_none()
         });
     };
     keep_groups_whole(&mut candidates, &kept_groups);
 
     let answers = if candidates.is_empty() { Vec::new() } else { ask_kernel(snapshot, &candidates) };
-    let unexamined = answers.iter().filter(|examined| examined.answer == KernelAnswer::NotAsked).count();
+    let unchecked = answers.iter().filter(|lease_result| lease_result.answer == KernelAnswer::NotAsked).count();
     let (mut orphans, mut refused) = (Vec::new(), Vec::new());
-    for (candidate, examined) in candidates.into_iter().zip(answers) {
-        match history.update(&candidate.object, |record| kernel_agrees(&candidate, examined, record, snapshot)) {
+    for (candidate, lease_result) in candidates.into_iter().zip(answers) {
+        match history.update(&candidate.object, |record| kernel_agrees(&candidate, lease_result, record, snapshot)) {
             Some(Ok(())) => orphans.push(candidate),
             refusal => {
                 let reason = refusal.and_then(Result::err).unwrap_or(Reason::Kernel(KernelAnswer::Changed));
@@ -143,28 +140,28 @@ pub fn judge(
         }
     }
     keep_groups_whole(&mut orphans, &kept_groups);
-    refused.iter().for_each(|(candidate, reason)| record(&candidate.object, *reason, candidate.workload.as_ref()));
+    refused.iter().for_each(|(candidate, reason)| set_reason(&candidate.object, *reason, candidate.workload.as_ref()));
     orphans.sort_by_key(|orphan| orphan.object.facts.touched);
-    Verdicts { by_segment, orphans, unexamined }
+    Verdicts { by_segment, orphans, unchecked }
 }
 
-/// Test 7. A holder that only the kernel knows of starts the minimum age again, as any other does.
+/// Test 7. A holder that only the kernel can see restarts the minimum age, like any other holder.
 fn kernel_agrees(
     candidate: &Candidate,
-    examined: LeaseResult,
+    lease_result: LeaseResult,
     record: &mut ObjectRecord,
     snapshot: &Snapshot,
 ) -> Result<(), Reason> {
-    record.own_access = examined.accessed.or(record.own_access);
+    record.own_access = lease_result.accessed.or(record.own_access);
     let was_held = record.has_hidden_holder;
-    if examined.answer != KernelAnswer::NotAsked {
-        record.has_hidden_holder = examined.answer == KernelAnswer::Held;
+    if lease_result.answer != KernelAnswer::NotAsked {
+        record.has_hidden_holder = lease_result.answer == KernelAnswer::Held;
     }
     if was_held || record.has_hidden_holder {
         record.unneeded_since = None;
-        record.note_needed(snapshot.time.uptime);
+        record.mark_needed(snapshot.time.uptime);
     }
-    match examined.answer {
+    match lease_result.answer {
         KernelAnswer::Unheld if was_held && !candidate.min_age.is_zero() => {
             Err(Reason::Young { min_age: candidate.min_age })
         }
@@ -173,8 +170,8 @@ fn kernel_agrees(
     }
 }
 
-/// The judgement of a segment that turns out to be part of no object.
-fn first_look(segment: &Segment, snapshot: &Snapshot, catalogue: &Catalogue) -> Judgement {
+/// The judgement of a segment that is not part of any object.
+fn default_judgement(segment: &Segment, snapshot: &Snapshot, catalogue: &Catalogue) -> Judgement {
     let producer = match segment.kind {
         Kind::Sysv => Catalogue::SYSV,
         _ => catalogue.recognise(segment.name.root_entry()),
@@ -182,7 +179,7 @@ fn first_look(segment: &Segment, snapshot: &Snapshot, catalogue: &Catalogue) -> 
     let reason = match segment.holders.is_empty() {
         false => Reason::Held,
         true if producer == Catalogue::OTHER => Reason::NotCovered,
-        true => Reason::UnlikeItsProducers(Mismatch::Place),
+        true => Reason::ProducerMismatch(Mismatch::Place),
     };
     let workload = (reason != Reason::Held).then(|| snapshot.mount(segment.id.device)?.workload.clone()).flatten();
     Judgement { producer, reason, workload }

@@ -1,4 +1,5 @@
-//! The things that a producer makes and that are removed as one.
+//! Groups segments into objects. An object is what a producer creates and what is removed as a unit: a file, a folder
+//! of files, or a System V segment.
 
 use std::sync::Arc;
 
@@ -6,19 +7,21 @@ use super::Judgement;
 use crate::model::{Device, FileFacts, Folder, HashMap, Kind, Name, Pid, Segment, SegmentId, Snapshot};
 use crate::producers::{Catalogue, Collected, Producer, ProducerId};
 
-/// A removal puts up to 41 bytes in front of a name, and a name has at most 255.
-const MAX_NAME: usize = 214;
+/// A name has at most 255 bytes, and a removal renames the object with a prefix of up to 41.
+const MAX_NAME_BYTES: usize = 214;
 
-/// How something differs from what the producer of its name makes.
+/// How an object with a producer's name differs from what that producer creates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mismatch {
+    /// It is not a file or a plain folder at the root of a mount.
     Place,
+    /// The name is too long, or its pid is impossible.
     Name,
+    /// It is a file where the producer creates a folder, or the reverse.
     Type,
     Links,
     Mode(u16),
-    /// A file in the folder is another user's, has a second link, is write-protected or has a name that
-    /// the producer does not give.
+    /// A file in the folder belongs to another user, has a second link, is write-protected or has an unexpected name.
     Contents,
 }
 
@@ -26,7 +29,7 @@ pub enum Mismatch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Shape {
     File(u32),
-    /// It may be empty.
+    /// The folder's files. There may be none.
     Folder(Arc<[u32]>),
     Sysv(u32),
 }
@@ -34,10 +37,10 @@ pub enum Shape {
 #[derive(Clone, Debug)]
 pub struct Object {
     pub id: SegmentId,
-    /// At the root of its mount.
+    /// The name at the root of the mount.
     pub name: Name,
     pub shape: Shape,
-    /// A folder has its files' bytes and the newest of their timestamps.
+    /// For a folder: the sum of its files' bytes, and the newest of their timestamps.
     pub facts: FileFacts,
     pub producer: ProducerId,
     pub mismatch: Option<Mismatch>,
@@ -53,33 +56,39 @@ impl Object {
         }
     }
 
-    /// Objects with the same key stay or go together.
+    /// Objects with the same key are kept or removed together.
     pub fn group_key(&self) -> Option<(Device, ProducerId, Name)> {
         Some((self.id.device, self.producer, self.group.clone()?))
     }
 
-    fn new(id: SegmentId, name: &Name, shape: Shape, facts: FileFacts, producer: (ProducerId, &Producer)) -> Self {
-        let parts = producer.1.parts(name.bytes());
+    fn new(
+        id: SegmentId,
+        name: &Name,
+        shape: Shape,
+        facts: FileFacts,
+        (producer_id, producer): (ProducerId, &Producer),
+    ) -> Self {
+        let parts = producer.parts(name.bytes());
         let is_folder = matches!(shape, Shape::Folder(_));
         // A folder inherits the set-group-id bit.
-        let right_mode = facts.mode & !producer.1.mode & if is_folder { 0o777 } else { 0o7777 } == 0;
-        // No umask takes away the owner's own rights; a person who wants the file kept does.
-        let protected = producer.1.mode & if is_folder { 0o700 } else { 0o600 } & !facts.mode != 0;
+        let has_producers_mode = facts.mode & !producer.mode & if is_folder { 0o777 } else { 0o7777 } == 0;
+        // A umask does not clear the owner's permissions. A person who wants to keep the file does.
+        let is_write_protected = producer.mode & if is_folder { 0o700 } else { 0o600 } & !facts.mode != 0;
         let mismatch = match () {
-            _ if parts.is_none() || name.bytes().len() > MAX_NAME => Some(Mismatch::Name),
-            _ if producer.1.folder != is_folder => Some(Mismatch::Type),
-            // A second link is somebody's way of keeping the file.
+            _ if parts.is_none() || name.bytes().len() > MAX_NAME_BYTES => Some(Mismatch::Name),
+            _ if producer.folder != is_folder => Some(Mismatch::Type),
+            // A user may have made the second link to keep the file.
             _ if !is_folder && facts.links != 1 => Some(Mismatch::Links),
-            _ if !right_mode || protected => Some(Mismatch::Mode(facts.mode)),
+            _ if !has_producers_mode || is_write_protected => Some(Mismatch::Mode(facts.mode)),
             _ => None,
         };
         let parts = parts.unwrap_or_default();
         let group = parts.group.map(Name::new);
-        Self { id, name: name.clone(), shape, facts, producer: producer.0, mismatch, creator: parts.creator, group }
+        Self { id, name: name.clone(), shape, facts, producer: producer_id, mismatch, creator: parts.creator, group }
     }
 }
 
-/// Every object whose name a producer makes.
+/// Returns every object whose name matches a producer.
 pub fn gather(snapshot: &Snapshot, catalogue: &Catalogue, judgements: &[Judgement]) -> Vec<Object> {
     let segments = &snapshot.inventory.segments;
     let mut objects = Vec::new();
@@ -123,18 +132,18 @@ fn folder_object(
     producer: (ProducerId, &Producer),
 ) -> Object {
     let mut facts = FileFacts { size_bytes: 0, allocated_bytes: 0, ..folder.facts };
-    let mut all_its_own = true;
+    let mut has_only_producers_files = true;
     for file in members.iter().filter_map(|&member| segments[member as usize].facts) {
         facts.size_bytes = facts.size_bytes.saturating_add(file.size_bytes);
         facts.allocated_bytes += file.allocated_bytes;
         facts.touched = facts.touched.max(file.touched);
-        all_its_own &= file.uid == facts.uid && file.links == 1 && file.mode & 0o600 == 0o600;
+        has_only_producers_files &= file.uid == facts.uid && file.links == 1 && file.mode & 0o600 == 0o600;
     }
     // A person may have chosen a name that has no long number.
     let has_long_number = name.bytes().split(|byte| !byte.is_ascii_hexdigit()).any(|digits| digits.len() >= 8);
-    let fits = |&member: &u32| segments[member as usize].name.text().contains(producer.1.file_ending);
-    all_its_own &= has_long_number || members.iter().all(fits);
+    let fits = |&member: &u32| segments[member as usize].name.text().contains(producer.1.file_extension);
+    has_only_producers_files &= has_long_number || members.iter().all(fits);
     let object =
         Object::new(SegmentId::file(device, folder.inode), name, Shape::Folder(members.into()), facts, producer);
-    Object { mismatch: object.mismatch.or((!all_its_own).then_some(Mismatch::Contents)), ..object }
+    Object { mismatch: object.mismatch.or((!has_only_producers_files).then_some(Mismatch::Contents)), ..object }
 }

@@ -1,8 +1,9 @@
-//! Verdicts, and the reasons for them in plain words.
+//! The verdicts, and the reason for each as a code and as a sentence. `docs/safety.md` has a table of the codes.
 
 use std::time::Duration;
 
 use serde::Serialize;
+use strum::{IntoStaticStr, VariantNames};
 
 use super::Mismatch;
 use super::jobs::Role;
@@ -11,17 +12,18 @@ use crate::model::{Pid, ProcessId, Segment, Snapshot};
 use crate::producers::{Collected, Producer, TORCH_MANAGER};
 use crate::text;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, IntoStaticStr, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
     /// A process holds it
     #[value(name = "in_use", alias = "in-use")]
     InUse,
-    /// Nobody holds it, but it is young, or its creator or a custodian lives
+    /// No process holds it, but it is too young, or its creator or a custodian still runs
     Waiting,
     /// Proved to be garbage
     Orphan,
-    /// No policy covers it, or one protects it
+    /// No rule collects it, or a rule protects it
     Unmanaged,
     /// The evidence is incomplete
     Unknown,
@@ -29,58 +31,62 @@ pub enum Verdict {
 
 impl Verdict {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::InUse => "in_use",
-            Self::Waiting => "waiting",
-            Self::Orphan => "orphan",
-            Self::Unmanaged => "unmanaged",
-            Self::Unknown => "unknown",
-        }
+        self.into()
     }
 }
 
 /// The outcome of test 7.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum KernelAnswer {
     Unheld,
+    #[strum(serialize = "hidden_holder")]
     Held,
-    /// It was written, replaced or removed since it was listed.
+    /// The object was written, replaced or removed after it was listed.
     Changed,
-    /// Nobody has it open, but its content is not what its producer writes.
+    /// No process has the file open, but its content is not what the producer writes.
     ForeignContent,
-    /// Its content fits, but its name may be a word, and its producer was not seen to hold it.
+    /// The content fits, but a person may have chosen the name, and the producer was not seen to hold the file.
     AmbiguousName,
+    #[strum(serialize = "lease_denied")]
     Denied,
     /// Leases are switched off, or this kernel refuses all of them on tmpfs.
     LeasesUnusable,
+    #[strum(serialize = "lease_failed")]
     Failed,
+    #[strum(serialize = "lease_pending")]
     NotAsked,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Why a segment has its verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Reason {
     Held,
     GroupInUse,
     GroupKept(Verdict),
     GroupUnlisted,
     NotCovered,
-    UnlikeItsProducers(Mismatch),
-    BehindLink,
-    Borrowed,
+    ProducerMismatch(Mismatch),
+    MountBehindSymlink,
+    MountHasOtherPath,
     Protected(RuleId),
     MayBeProtected(RuleId),
     PartialView,
     HiddenProcesses,
     UnreadProcess(Pid),
     /// This process serves the mount to a virtual machine or a sandbox.
-    PassedOn(ProcessId),
+    SharedWithGuest(ProcessId),
+    #[strum(serialize = "creator_alive")]
     Creator(ProcessId),
-    /// Without an agent that `is_watched`, there is less evidence against a custodian.
+    /// `is_watched` is false without an agent, which leaves less evidence to exclude a custodian.
+    #[strum(serialize = "custodian_alive")]
     Custodian {
         process: ProcessId,
         role: Role,
         is_watched: bool,
     },
+    #[strum(serialize = "too_young")]
     Young {
         min_age: Duration,
     },
@@ -94,35 +100,23 @@ impl Reason {
             Self::Held | Self::Kernel(KernelAnswer::Held) => Verdict::InUse,
             Self::GroupInUse | Self::Creator(_) | Self::Custodian { .. } | Self::Young { .. } => Verdict::Waiting,
             Self::Kernel(KernelAnswer::Changed) => Verdict::Waiting,
-            Self::NotCovered | Self::UnlikeItsProducers(_) | Self::Protected(_) => Verdict::Unmanaged,
-            Self::BehindLink | Self::Borrowed => Verdict::Unmanaged,
+            Self::NotCovered | Self::ProducerMismatch(_) | Self::Protected(_) => Verdict::Unmanaged,
+            Self::MountBehindSymlink | Self::MountHasOtherPath => Verdict::Unmanaged,
             Self::Kernel(KernelAnswer::ForeignContent | KernelAnswer::AmbiguousName) => Verdict::Unmanaged,
             Self::MayBeProtected(_) | Self::PartialView | Self::HiddenProcesses | Self::UnreadProcess(_) => {
                 Verdict::Unknown
             }
-            Self::GroupUnlisted | Self::PassedOn(_) | Self::Kernel(_) => Verdict::Unknown,
+            Self::GroupUnlisted | Self::SharedWithGuest(_) | Self::Kernel(_) => Verdict::Unknown,
             Self::GroupKept(verdict) => verdict,
             Self::Orphan(_) => Verdict::Orphan,
         }
     }
 
-    /// In few words that name nobody, so that it can be a label.
+    /// A stable code such as `creator_alive`, for the `reason` label of metrics.
     pub fn summary(self) -> &'static str {
         match self {
-            Self::Held => "a process holds it",
-            Self::GroupInUse | Self::GroupKept(_) | Self::GroupUnlisted => "it stays with its group",
-            Self::NotCovered => "no policy covers it",
-            Self::UnlikeItsProducers(_) => "it is unlike what its producer makes",
-            Self::BehindLink | Self::Borrowed => "its mount has other uses",
-            Self::Protected(_) => "a rule protects it",
-            Self::MayBeProtected(_) => "a rule may protect it",
-            Self::PartialView | Self::HiddenProcesses | Self::PassedOn(_) => "the view is partial",
-            Self::UnreadProcess(_) => "a process could not be read",
-            Self::Creator(_) => "its creator may still run",
-            Self::Custodian { .. } => "a custodian may still deliver it",
-            Self::Young { .. } => "it is young",
-            Self::Kernel(answer) => answer.in_words(),
-            Self::Orphan(_) => "nobody can still come for it",
+            Self::Kernel(answer) => answer.into(),
+            reason => reason.into(),
         }
     }
 
@@ -133,96 +127,116 @@ impl Reason {
         }
     }
 
-    pub fn in_words(
+    pub fn describe(
         self,
         segment: Option<&Segment>,
         producer: &Producer,
         snapshot: &Snapshot,
         policy: &Policy,
     ) -> String {
-        let who = |id: ProcessId| {
+        let process_name = |id: ProcessId| {
             format!("{} {}", snapshot.process(id).map_or("process", |process| &process.command), id.pid)
         };
         let name = &producer.name;
         let why = match self {
             Self::Held => {
                 let mut holders = segment.into_iter().flat_map(|segment| snapshot.inventory.holders_of(segment));
-                let first = holders.next().map_or("a process".into(), |holder| who(holder.id));
+                let first = holders.next().map_or("a process".into(), |holder| process_name(holder.id));
                 return match holders.count() as u64 {
                     0 => format!("held by {first}"),
                     more => format!("held by {first} and {}", text::counted(more, "other")),
                 };
             }
             Self::Orphan(rule) => {
-                return format!(
-                    "no process holds it or can still come for it, and {} collects it",
-                    policy.rule_name(rule)
-                );
+                return format!("no process holds it or still needs it, and {} collects it", policy.rule_name(rule));
             }
             Self::GroupInUse => "another file of its group is in use".into(),
             Self::GroupKept(_) => "another file of its group is kept".into(),
-            Self::GroupUnlisted => "its mount has too many files to be sure of the rest of its group".into(),
+            Self::GroupUnlisted => "its mount has too many files to list, so its group may have other files".into(),
             Self::NotCovered if producer.collected == Collected::OnRequest => {
-                format!("{name} is collected only under a rule that names it, since {}", producer.caution)
+                format!("{name} is collected only if a rule names it, because {}", producer.caution)
             }
             Self::NotCovered => producer.caution.into(),
-            Self::UnlikeItsProducers(mismatch) => {
-                let but = match mismatch {
-                    Mismatch::Place => "not the place or the type of one".into(),
-                    Mismatch::Name => "not one that can have been made".into(),
-                    Mismatch::Type => format!("is not a {}", if producer.folder { "folder" } else { "file" }),
-                    Mismatch::Links => "also a second link".into(),
-                    Mismatch::Mode(mode) => format!("the mode {mode:04o} in place of {:04o}", producer.mode),
+            Self::ProducerMismatch(mismatch) => {
+                let difference = match mismatch {
+                    Mismatch::Place => "its location or file type is wrong".into(),
+                    Mismatch::Name => "the name is too long or has an impossible pid".into(),
+                    Mismatch::Type => format!("it is not a {}", if producer.folder { "folder" } else { "file" }),
+                    Mismatch::Links => "it has a second hard link".into(),
+                    Mismatch::Mode(mode) => format!("its mode is {mode:04o}, not {:04o}", producer.mode),
                     Mismatch::Contents => {
-                        "holds a file that is another user's, write-protected, linked twice or not the producer's"
-                            .into()
+                        "a file in it is another user's, write-protected, hard-linked or has an unexpected name".into()
                     }
                 };
-                format!("it has a {name} name, but {but}")
+                format!("it has a {name} name, but {difference}")
             }
-            Self::BehindLink => "its mount is reached through a symbolic link".into(),
-            Self::Borrowed => "the host uses its mount under another path; scan.extra_mounts can name that".into(),
+            Self::MountBehindSymlink => "its mount is reached through a symbolic link".into(),
+            Self::MountHasOtherPath => {
+                "the host uses its mount under another path; add that path to scan.extra_mounts to collect there".into()
+            }
             Self::Protected(rule) => format!("{} protects it", policy.rule_name(rule)),
             Self::MayBeProtected(rule) => {
-                format!("{} may protect it: its workload or user is not known", policy.rule_name(rule))
+                format!("{} may protect it, since its workload or user is unknown", policy.rule_name(rule))
             }
             Self::PartialView => "the view is partial: processes outside this container may use the mount".into(),
             Self::HiddenProcesses => "the view is partial: /proc hides other users' processes".into(),
             Self::UnreadProcess(pid) => format!("process {pid} could not be read, and may need it"),
-            Self::PassedOn(id) => {
-                format!("the view is partial: {} may share the mount with a virtual machine or a sandbox", who(id))
+            Self::SharedWithGuest(id) => {
+                format!(
+                    "the view is partial: {} may share the mount with a virtual machine or a sandbox",
+                    process_name(id)
+                )
             }
-            Self::Creator(id) => format!("{}, which may have made it, still runs", who(id)),
+            Self::Creator(id) => format!("{}, which may have made it, still runs", process_name(id)),
             Self::Custodian { process, role, is_watched } => {
                 let custodian = match role {
                     Role::Manager => format!("{TORCH_MANAGER} {}", process.pid),
                     Role::Tracker => format!("Python's resource_tracker {}", process.pid),
-                    Role::Untracked | Role::Program => who(process),
+                    Role::Untracked | Role::Program => process_name(process),
                 };
-                let doubt = if is_watched { "" } else { " (no agent saw who made it)" };
-                format!("{custodian} may still deliver it{doubt}")
+                let note = if is_watched { "" } else { " (no agent saw which job made it)" };
+                format!("{custodian} still runs and may pass it to another process{note}")
             }
             Self::Young { min_age } => {
-                format!("it has not yet been seen unneeded and untouched for {}", text::duration(min_age))
+                format!("it is too young; it must be unneeded and untouched for {}", text::duration(min_age))
             }
-            Self::Kernel(answer) => answer.in_words().into(),
+            Self::Kernel(answer) => answer.describe().into(),
         };
         format!("kept: {why}")
     }
 }
 
 impl KernelAnswer {
-    pub fn in_words(self) -> &'static str {
+    pub fn describe(self) -> &'static str {
         match self {
-            Self::Unheld => "the kernel confirms that nobody has it open",
-            Self::Held => "the kernel says that somebody has it open",
+            Self::Unheld => "the kernel confirms that no process has it open",
+            Self::Held => "the kernel reports that a process has it open",
             Self::Changed => "it has changed since it was listed",
             Self::ForeignContent => "it has a producer's name, but not the content that the producer writes",
             Self::AmbiguousName => "a person may have chosen its name, and its producer was not seen to hold it",
-            Self::Denied => "only its owner or root can prove that nobody has it open",
+            Self::Denied => "only its owner or root can check whether a process has it open",
             Self::LeasesUnusable => "file leases do not work here (they need Linux 5.3 and fs.leases-enable=1)",
-            Self::Failed => "the kernel could not be asked whether somebody has it open",
-            Self::NotAsked => "the kernel has not been asked yet whether somebody has it open",
+            Self::Failed => "the check whether a process has it open failed",
+            Self::NotAsked => "the check whether a process has it open has not run yet",
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_docs_list_every_reason_code_and_no_other() {
+        let docs = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/safety.md")).unwrap();
+        let section = docs.split("\n## ").find(|section| section.starts_with("Why was this segment kept?")).unwrap();
+        let mut documented: Vec<_> =
+            section.lines().filter_map(|row| Some(row.strip_prefix("| `")?.split_once('`')?.0)).collect();
+        // `Kernel` has the code of its answer, and the answer `Unheld` gives `Orphan`.
+        let mut codes = [Reason::VARIANTS, KernelAnswer::VARIANTS].concat();
+        codes.retain(|code| !["kernel", "unheld"].contains(code));
+        documented.sort_unstable();
+        codes.sort_unstable();
+        assert_eq!(documented, codes);
     }
 }

@@ -1,4 +1,4 @@
-//! A node that tests act out, with two mounts. The first is /dev/shm to every new process.
+//! A simulated node for tests, with two mounts. New processes have the first as their /dev/shm.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct File {
     pub inode: u64,
     pub facts: FileFacts,
     pub holders: Vec<Pid>,
-    /// Open where /proc does not show it, as on a socket.
+    /// The file is open where /proc does not show it, such as in flight on a socket.
     pub hidden_holder: bool,
 }
 
@@ -34,7 +34,7 @@ pub struct SimulatedNode {
     pub without_torch: Vec<Pid>,
     pub connections: BTreeMap<Pid, Connections>,
     pub analyser: Analyser,
-    /// Of every process as it was last seen.
+    /// The connections of every process, as last seen.
     seen_connections: HashMap<ProcessId, Connections>,
     exited: Vec<Exit>,
     /// Processes that were alive at some analysis.
@@ -44,7 +44,7 @@ pub struct SimulatedNode {
 }
 
 impl SimulatedNode {
-    /// As a command sees it, with a minimum age of zero.
+    /// A node as a command sees it, with a minimum age of zero.
     pub fn new() -> Self {
         Self::with("[gc]\nmin_age = 0", ObjectHistory::default())
     }
@@ -73,7 +73,7 @@ impl SimulatedNode {
         }
     }
 
-    pub fn pass(&mut self, seconds: u64) {
+    pub fn advance(&mut self, seconds: u64) {
         self.time.uptime += Duration::from_secs(seconds);
         self.step_clock(seconds as i64);
     }
@@ -82,8 +82,8 @@ impl SimulatedNode {
         self.time.wall.0 += seconds * 1_000_000_000;
     }
 
-    /// Makes the next analysis a fresh command's.
-    pub fn forget(&mut self) {
+    /// Makes the next analysis that of a new command with no agent.
+    pub fn forget_history(&mut self) {
         self.analyser.history = Arc::default();
         self.seen_connections.clear();
         self.connections.values_mut().for_each(|connections| connections.idle_since = None);
@@ -130,7 +130,7 @@ impl SimulatedNode {
         self.descriptors(client).servers.get_or_insert_default().push(manager);
     }
 
-    /// The next analysis finds that it has run.
+    /// Makes the next analysis find that the process has run.
     pub fn wake(&mut self, pid: Pid) {
         self.connections.get_mut(&pid).unwrap().idle_since = None;
     }
@@ -141,7 +141,7 @@ impl SimulatedNode {
         self.exited.extend(process.map(|process| Exit { process: process.into(), noticed: self.time.uptime }));
     }
 
-    /// Makes a file that `pid` holds.
+    /// Creates a file that `pid` holds.
     pub fn create(&mut self, pid: Pid, name: &str) -> &mut File {
         let Process { uid, shm: ShmMount::On(device), .. } = *self.process(pid) else { panic!("it has no /dev/shm") };
         let file = self.leave(name);
@@ -149,7 +149,7 @@ impl SimulatedNode {
         file
     }
 
-    /// Makes a file that nobody holds.
+    /// Creates a file that no process holds.
     pub fn leave(&mut self, name: &str) -> &mut File {
         self.last_number += 1;
         let now = self.time.wall;
@@ -234,12 +234,12 @@ impl SimulatedNode {
         })
     }
 
-    /// Of each file, in the order they were made.
+    /// The verdict of each file, in order of creation.
     pub fn verdicts(&mut self) -> Vec<Verdict> {
         self.analyse().segments().map(|(_, judgement)| judgement.verdict()).collect()
     }
 
-    /// Of the newest file.
+    /// The reason for the newest file's verdict.
     pub fn reason(&mut self) -> String {
         let analysis = self.analyse();
         let (segment, judgement) = analysis.segments().last().unwrap();

@@ -1,3 +1,5 @@
+//! Tests 1 to 4 and 7, on a simulated node.
+
 mod ages;
 mod custodians;
 mod histories;
@@ -78,7 +80,7 @@ fn a_process_that_may_be_the_creator_keeps_the_object() {
         let creator = node.start("python");
         node.process(creator).own_pid = 1;
         node.leave("torch_1_1");
-        node.pass(10);
+        node.advance(10);
         change(&mut node, creator);
         node.verdicts()[0]
     };
@@ -108,7 +110,7 @@ fn a_creator_counts_wherever_its_pod_mounts_the_volume() {
 }
 
 #[test]
-fn the_kernel_has_the_last_word() {
+fn a_holder_that_only_the_kernel_sees_keeps_the_object() {
     let mut node = SimulatedNode::new();
     node.leave("torch_7_1").hidden_holder = true;
     assert_eq!(node.verdicts(), [InUse]);

@@ -1,9 +1,9 @@
-//! Test 6.
+//! Test 6: when an object's minimum age starts, and what restarts it.
 
 use super::*;
 use crate::config::Config;
 
-/// Makes the next analysis a command's, beside the agent that made the earlier ones.
+/// Makes the next analysis that of a command, with the history of the agent that made the earlier ones.
 fn ask_the_agent(node: &mut SimulatedNode) {
     node.analyser.history = ObjectHistory::from_agent(node.analyser.history.records_of(|_| true)).into();
 }
@@ -15,7 +15,7 @@ fn reload(node: &mut SimulatedNode, config: &str) {
 #[track_caller]
 fn assert_waits_ten_minutes(node: &mut SimulatedNode) {
     for (seconds, verdict) in [(0, Waiting), (599, Waiting), (1, Orphan)] {
-        node.pass(seconds);
+        node.advance(seconds);
         assert_eq!(node.verdicts(), [verdict]);
     }
 }
@@ -30,7 +30,7 @@ fn the_wait_starts_when_the_last_holder_creator_or_custodian_has_gone() {
             let process = node.start(command);
             node.leave(name).holders.extend(holds.then_some(process));
             node.analyse();
-            node.pass(86_400);
+            node.advance(86_400);
             node.analyse();
             node.exit(process);
             if by_command {
@@ -47,7 +47,7 @@ fn the_wait_starts_again_when_a_holder_that_only_the_kernel_knows_of_has_gone() 
     node.leave("torch_7_1").hidden_holder = true;
     node.analyse();
     for _ in 0..3 {
-        node.pass(600);
+        node.advance(600);
         assert_eq!(node.verdicts(), [InUse]);
     }
     node.files[0].hidden_holder = false;
@@ -63,7 +63,7 @@ fn the_wait_starts_again_when_a_reload_drops_what_kept_the_object() {
         let mut node = SimulatedNode::with(config, ObjectHistory::for_agent());
         node.leave("torch_7_1");
         node.analyse();
-        node.pass(86_400);
+        node.advance(86_400);
         node.analyse();
         reload(&mut node, "");
         assert_waits_ten_minutes(&mut node);
@@ -71,15 +71,15 @@ fn the_wait_starts_again_when_a_reload_drops_what_kept_the_object() {
 }
 
 #[test]
-fn the_wait_starts_again_when_a_reload_brings_the_pressure_rule_nearer() {
+fn the_wait_starts_again_when_a_reload_lowers_the_pressure_threshold() {
     let mut node = SimulatedNode::with("[gc]\npressure = 0.9", ObjectHistory::for_agent());
     node.mount.bytes = Some(crate::model::Usage { used: 6, limit: 10 });
     node.leave("torch_7_1");
     node.analyse();
-    node.pass(300);
+    node.advance(300);
     reload(&mut node, "");
     for (seconds, verdict) in [(0, Waiting), (29, Waiting), (1, Orphan)] {
-        node.pass(seconds);
+        node.advance(seconds);
         assert_eq!(node.verdicts(), [verdict]);
     }
     reload(&mut node, "[gc]\nmode = 'enforce'");
@@ -90,12 +90,12 @@ fn the_wait_starts_again_when_a_reload_brings_the_pressure_rule_nearer() {
 fn age_counts_from_the_newest_timestamp() {
     let mut node = SimulatedNode::with("", ObjectHistory::default());
     node.leave("torch_7_1");
-    node.pass(599);
+    node.advance(599);
     assert_eq!(node.verdicts(), [Waiting]);
-    node.pass(1);
+    node.advance(1);
     assert_eq!(node.verdicts(), [Orphan]);
     node.files[0].facts.touched = node.time.wall;
-    assert_eq!(node.reason(), "kept: it has not yet been seen unneeded and untouched for 10m");
+    assert_eq!(node.reason(), "kept: it is too young; it must be unneeded and untouched for 10m");
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn a_clock_step_ages_nothing_in_the_agent() {
     node.analyse();
     node.step_clock(86_400);
     assert_eq!(node.verdicts(), [Waiting]);
-    node.pass(600);
+    node.advance(600);
     assert_eq!(node.verdicts(), [Orphan]);
 }
 
@@ -113,12 +113,12 @@ fn a_clock_step_ages_nothing_in_the_agent() {
 fn a_clock_step_ages_nothing_for_a_command_that_asks_the_agent() {
     let mut node = SimulatedNode::with("", ObjectHistory::for_agent());
     node.leave("torch_7_1");
-    node.pass(500);
+    node.advance(500);
     node.analyse();
     ask_the_agent(&mut node);
     node.step_clock(86_400);
     assert_eq!(node.verdicts(), [Waiting]);
-    node.pass(100);
+    node.advance(100);
     assert_eq!(node.verdicts(), [Orphan]);
 }
 

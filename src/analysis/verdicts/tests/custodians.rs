@@ -4,14 +4,14 @@ use super::*;
 use crate::analysis::verdicts::simulated_node::OTHER_DEVICE;
 use crate::model::{Pid, Termination};
 
-/// A process of a job, with a manager of its own.
+/// Starts a job's process and its manager.
 fn start_job(node: &mut SimulatedNode, workload: &str) -> (Pid, Pid) {
     let (job, manager) = (node.start_in(workload, "python"), node.start_in(workload, MANAGER));
     node.connect(job, manager);
     (job, manager)
 }
 
-/// The same, with a tracker that has no telling title.
+/// Starts a job's process and its tracker, whose command line does not identify it.
 fn start_python_job(node: &mut SimulatedNode) -> (Pid, Pid) {
     let (job, tracker) = (node.start("python"), node.start("x"));
     node.descriptors(job).write_pipes.push(tracker.into());
@@ -55,7 +55,9 @@ fn in_a_pods_volume_a_custodian_counts_whatever_its_uid() {
     node.mount.origin = MountOrigin::PodVolume { pod_uid: "u".into() };
     assert_eq!(
         node.reason(),
-        format!("kept: torch_shm_manager {manager} may still deliver it (no agent saw who made it)")
+        format!(
+            "kept: torch_shm_manager {manager} still runs and may pass it to another process (no agent saw which job made it)"
+        )
     );
 }
 
@@ -65,7 +67,7 @@ fn a_holders_connections_exclude_the_other_managers_only_if_they_are_all_known()
         let mut node = agent();
         let ((_, busy), (job, manager)) = (start_job(&mut node, "older"), start_job(&mut node, "killed"));
         node.create(job, "torch_7_1");
-        node.pass(1);
+        node.advance(1);
         change(&mut node, job, busy);
         node.analyse();
         node.exit(job);
@@ -85,14 +87,14 @@ fn a_holders_connections_exclude_the_other_managers_only_if_they_are_all_known()
 }
 
 #[test]
-fn a_creators_connections_serve_unless_an_unseen_process_can_have_had_its_pid() {
+fn a_creators_connections_count_unless_an_unseen_process_can_have_had_its_pid() {
     let verdict = |namespace_of_older| {
         let mut node = agent();
         let ((older, busy), (job, manager)) = (start_job(&mut node, "older"), start_job(&mut node, "killed"));
         node.process(older).pid_namespace = Some(namespace_of_older);
-        node.pass(1);
+        node.advance(1);
         node.leave(&format!("torch_{job}_1"));
-        node.pass(1);
+        node.advance(1);
         node.wake(busy);
         node.analyse();
         [job, manager].into_iter().for_each(|pid| node.exit(pid));
@@ -107,7 +109,7 @@ fn a_manager_that_slept_through_the_birth_keeps_nothing_even_when_it_wakes_later
         let mut node = agent();
         let (notebook, manager) = start_job(&mut node, "notebook");
         node.analyse();
-        node.pass(5);
+        node.advance(5);
         node.leave("torch_7_1");
         change(&mut node, notebook, manager);
         node.analyse();
@@ -133,7 +135,7 @@ fn a_newer_tracker_counts_if_its_job_may_have_inherited_the_name() {
         if seen_in_between {
             node.analyse();
         }
-        node.pass(60);
+        node.advance(60);
         let (newer, _) = start_python_job(&mut node);
         change(&mut node, older, newer);
         exclusions(&mut node)
@@ -164,7 +166,7 @@ fn a_holder_from_another_job_does_not_exclude_the_creators_manager() {
     let mut node = agent();
     let ((creator, _), (reader, its_manager)) = (start_job(&mut node, "owner"), start_job(&mut node, "reader"));
     node.process(reader).pid_namespace = Some(2);
-    node.pass(1);
+    node.advance(1);
     node.create(reader, &format!("torch_{creator}_1"));
     node.analyse();
     [creator, reader, its_manager].into_iter().for_each(|pid| node.exit(pid));
@@ -180,7 +182,7 @@ fn another_jobs_tracker_keeps_no_lock_but_does_keep_what_any_job_may_open_by_nam
         );
         start_python_job(&mut node);
         let (job, tracker) = start_python_job(&mut node);
-        node.pass(1);
+        node.advance(1);
         node.create(job, name);
         node.analyse();
         [job, tracker].into_iter().for_each(|pid| node.exit(pid));
@@ -196,7 +198,7 @@ fn a_program_of_the_config_counts_for_every_mount_of_its_container() {
         ObjectHistory::default(),
     );
     node.leave("feeder_1");
-    node.pass(60);
+    node.advance(60);
     let (broker, client) = (node.start("broker"), node.start("client"));
     (node.process(broker).uid, node.process(broker).shm) = (2000, ShmMount::On(OTHER_DEVICE));
     assert_eq!(node.verdicts(), [Waiting]);

@@ -1,9 +1,9 @@
-//! Random lives of PyTorch jobs, against what the verdicts say.
+//! Simulates random PyTorch jobs, and checks that no tensor that is still needed becomes an orphan.
 //!
-//! The model follows PyTorch's source, and knows what the verdicts cannot. A process starts a manager
-//! if it has none, connects to the manager of each tensor that it receives, and files its own tensors
-//! with the one that it connected to last. Processes change their uid and mount, containers repeat
-//! each other's pids, and much happens between two scans.
+//! The model follows PyTorch's source, and knows facts that the verdicts cannot see. A process starts a manager if it
+//! has none. It connects to the manager of each tensor that it receives, and registers its own tensors with the manager
+//! that it connected to last. Processes change their uid and mount, containers repeat each other's pids, and many
+//! events happen between two scans.
 
 use fastrand::Rng;
 
@@ -16,7 +16,7 @@ struct Message {
     receiver: Pid,
 }
 
-struct World {
+struct Simulation {
     node: SimulatedNode,
     random: Rng,
     /// Every process but the managers, with the managers that it is connected to.
@@ -28,7 +28,7 @@ struct World {
     serial: u32,
 }
 
-impl World {
+impl Simulation {
     fn spawn(&mut self, command: &str, parent: &Process) -> Pid {
         let pid = self.node.start(command);
         let in_container = parent.pid_namespace.filter(|&namespace| namespace != 1);
@@ -61,14 +61,14 @@ impl World {
         self.node.wake(manager);
     }
 
-    fn lives(&self, pid: Pid) -> bool {
+    fn is_alive(&self, pid: Pid) -> bool {
         self.node.processes.contains_key(&pid)
     }
 
     fn create(&mut self, creator: Pid) -> Option<u64> {
         let process = self.node.process(creator).clone();
         let manager = self.clients[&creator].last().copied().unwrap_or_else(|| self.spawn(MANAGER, &process));
-        self.lives(manager).then_some(())?;
+        self.is_alive(manager).then_some(())?;
         self.connect(creator, manager);
         self.serial += 1;
         let inode = self.node.create(creator, &format!("torch_{}_{}", process.own_pid, self.serial)).inode;
@@ -98,7 +98,7 @@ impl World {
         self.clients.insert(child, Vec::new());
         for manager in self.clients[&parent].clone() {
             self.clients.get_mut(&child).unwrap().push(manager);
-            if self.lives(manager) {
+            if self.is_alive(manager) {
                 self.node.connect(child, manager);
             }
         }
@@ -112,7 +112,7 @@ impl World {
         self.node.exit(pid);
     }
 
-    /// With its managers, as a cgroup is killed.
+    /// Kills the job with its managers, as killing a cgroup does.
     fn kill_job_of(&mut self, member: Pid) {
         let workload = self.node.process(member).workload.clone();
         let members = self.node.processes.values().filter(|process| process.workload == workload);
@@ -130,16 +130,16 @@ impl World {
             .is_some_and(|(file, one)| one.shm == ShmMount::On(file.device) && [0, file.facts.uid].contains(&one.uid))
     }
 
-    /// The proof takes a manager's job to be the manager and its clients.
+    /// As in the proof, a manager's job is the manager and its clients.
     fn is_deliverable(&self, &Message { inode, receiver }: &Message) -> bool {
         let manager = self.manager_of[&inode];
         let clients = self.clients.iter().filter(|(_, managers)| managers.contains(&manager)).map(|(&pid, _)| pid);
-        self.lives(manager)
+        self.is_alive(manager)
             && self.can_open(receiver, inode)
             && clients.chain([manager]).any(|pid| self.can_open(pid, inode))
     }
 
-    /// Returns whether the agent is sure to scan before the next act.
+    /// Performs one random action. Returns whether the agent is sure to scan before the next.
     fn act(&mut self) -> bool {
         let actors: Vec<_> = self.clients.keys().copied().collect();
         let Some(actor) = self.random.choice(actors).filter(|_| self.random.u8(..14) != 0) else {
@@ -175,7 +175,7 @@ impl World {
             14 => self.exit(actor),
             15 => self.kill_job_of(actor),
             _ => {
-                self.node.pass(self.random.u64(1..6));
+                self.node.advance(self.random.u64(1..6));
                 return true;
             }
         }
@@ -198,48 +198,49 @@ impl World {
 }
 
 #[derive(Debug, Default)]
-struct Tally {
-    removed_beside_managers: usize,
+struct Coverage {
+    removed_while_managers_ran: usize,
     kept_while_queued: usize,
     with_several_managers: usize,
 }
 
-fn live_through(seed: u64, tally: &mut Tally) -> Result<(), String> {
-    // An agent scans often. A command looks now and then, and remembers nothing.
+fn simulate(seed: u64, coverage: &mut Coverage) -> Result<(), String> {
+    // An agent scans often. A command scans occasionally, and has no history.
     let is_agent = !seed.is_multiple_of(4);
     let (node, random) = (if is_agent { agent() } else { SimulatedNode::new() }, Rng::with_seed(seed));
     let (clients, manager_of, queued, last_own_pid, serial) = Default::default();
-    let mut world = World { node, random, clients, manager_of, queued, last_own_pid, serial };
+    let mut simulation = Simulation { node, random, clients, manager_of, queued, last_own_pid, serial };
     for _ in 0..120 {
-        let is_sure_to_scan = world.act();
-        if is_agent && world.random.u8(..60) == 0 {
-            world.node.step_clock(world.random.i64(-5000..5000));
+        let is_sure_to_scan = simulation.act();
+        if is_agent && simulation.random.u8(..60) == 0 {
+            simulation.node.step_clock(simulation.random.i64(-5000..5000));
         } else if !is_agent {
-            world.node.forget();
+            simulation.node.forget_history();
         }
-        if (is_agent && is_sure_to_scan) || world.random.u8(..4) == 0 {
-            let removed = world.collect()?;
-            let has_manager = world.node.processes.len() > world.clients.len();
-            tally.removed_beside_managers += if has_manager { removed } else { 0 };
-            tally.kept_while_queued += world.queued.iter().filter(|message| world.is_deliverable(message)).count();
-            tally.with_several_managers += world.clients.values().filter(|managers| managers.len() > 1).count();
+        if (is_agent && is_sure_to_scan) || simulation.random.u8(..4) == 0 {
+            let removed = simulation.collect()?;
+            let has_manager = simulation.node.processes.len() > simulation.clients.len();
+            coverage.removed_while_managers_ran += if has_manager { removed } else { 0 };
+            coverage.kept_while_queued +=
+                simulation.queued.iter().filter(|message| simulation.is_deliverable(message)).count();
+            coverage.with_several_managers += simulation.clients.values().filter(|managers| managers.len() > 1).count();
         }
     }
-    while let Some(&pid) = world.node.processes.keys().next() {
-        world.kill_job_of(pid);
+    while let Some(&pid) = simulation.node.processes.keys().next() {
+        simulation.kill_job_of(pid);
     }
-    world.collect()?;
-    assert!(world.node.files.is_empty(), "seed {seed}: garbage is left");
+    simulation.collect()?;
+    assert!(simulation.node.files.is_empty(), "seed {seed}: garbage is left");
     Ok(())
 }
 
 #[test]
 fn nothing_needed_is_an_orphan_and_in_the_end_all_garbage_is() {
-    let mut tally = Tally::default();
-    let lost: Vec<_> = (0..1000).filter_map(|seed| Some((seed, live_through(seed, &mut tally).err()?))).collect();
+    let mut coverage = Coverage::default();
+    let lost: Vec<_> = (0..1000).filter_map(|seed| Some((seed, simulate(seed, &mut coverage).err()?))).collect();
     assert!(lost.is_empty(), "{} seeds lost a tensor that was still needed, such as {:?}", lost.len(), lost[0]);
     assert!(
-        tally.removed_beside_managers.min(tally.kept_while_queued).min(tally.with_several_managers) > 500,
-        "{tally:?}"
+        coverage.removed_while_managers_ran.min(coverage.kept_while_queued).min(coverage.with_several_managers) > 500,
+        "{coverage:?}"
     );
 }

@@ -1,4 +1,4 @@
-//! Commands and the Slurm epilog go by the running agent's policy, and by what it has seen.
+//! Commands and the Slurm epilog use the running agent's policy and history.
 
 use nix::sys::signal::Signal;
 
@@ -11,7 +11,7 @@ fn dry_run() -> String {
 }
 
 #[test]
-fn what_the_agent_protects_no_command_removes() {
+fn no_command_removes_what_the_agent_protects() {
     sandbox::run_as_root(|| {
         shm::leave_as(1001, "torch_77777_1_1");
         let agent = Agent::start(&format!("{}[[gc.rules]]\naction = 'protect'\nuser = 1001", dry_run()));
@@ -36,7 +36,7 @@ fn what_the_agent_protects_no_command_removes() {
         assert!(shm::exists("torch_77777_1_1"));
         agent.job.signal(Signal::SIGKILL);
         drop(agent);
-        eventually("it has ended", || shmwarden(&APPLY).output().unwrap().status.success().then_some(()));
+        eventually("the agent has exited", || shmwarden(&APPLY).output().unwrap().status.success().then_some(()));
         assert!(!shm::exists("torch_77777_1_1"));
     });
 }
@@ -52,7 +52,7 @@ fn a_command_counts_the_age_from_when_the_agent_last_saw_a_holder() {
         }
         holder.kill();
         let after_20s = [&APPLY[..2], &["--min-age", "20s"]].concat();
-        assert_kept(&json(&after_20s), "nccl-Held01", "not yet been seen unneeded");
+        assert_kept(&json(&after_20s), "nccl-Held01", "too young");
         assert_eq!(json_of(shmwarden(&after_20s).env("RUNTIME_DIRECTORY", "/nowhere"))["freed_bytes"], shm::PAGE);
     });
 }

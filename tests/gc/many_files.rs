@@ -1,10 +1,10 @@
-//! One user's files hide nobody's orphans, and a data set hides none of its owner's.
+//! A user with very many files does not hide other users' orphans, or their own.
 
 use crate::support::{Agent, Job, json, sandbox, sh, shm};
 use crate::{APPLY, ENFORCE};
 
 /// Puts this many empty files of user 1001 in each folder.
-fn flood(folders: &str, name: &str, count: u32) {
+fn create_files(folders: &str, name: &str, count: u32) {
     let script = format!(
         "import glob; os.seteuid(1001)
 for folder in glob.glob('{folders}'):
@@ -18,10 +18,10 @@ pause()"
 fn a_data_set_past_the_limit_hides_none_of_its_owners_orphans() {
     sandbox::run_as_root(|| {
         let leave = |numbers: std::ops::Range<u32>| {
-            numbers.for_each(|one| shm::leave_as(1001, &format!("torch_77777_1_{one}")))
+            numbers.for_each(|number| shm::leave_as(1001, &format!("torch_77777_1_{number}")))
         };
         leave(0..10);
-        flood("/dev/shm", "shard", 2000);
+        create_files("/dev/shm", "shard", 2000);
         leave(10..20);
         let agent = Agent::start(&ENFORCE.replace("[scan]", "[scan]\nmax_files_per_user = 100"));
         agent.wait_for("shmwarden_gc_removed_total", &[], 20.0);
@@ -36,7 +36,7 @@ fn many_mounts_of_one_user_hide_no_orphans_of_others() {
             |pod: u32| format!("/run/pods/{pod:08}-0000-0000-0000-000000000000/volumes/kubernetes.io~empty-dir/shm");
         let mount = |pod| sh(&format!("mkdir -p {0} && mount -t tmpfs shm {0}", volume(pod)));
         (0..180).for_each(|pod| drop(mount(pod)));
-        flood("/run/pods/*/volumes/*/shm", "shard", 2500);
+        create_files("/run/pods/*/volumes/*/shm", "shard", 2500);
         mount(180);
         sh(&format!("for n in $(seq 20); do leave /dev/shm/torch_77777_1_$n {0}/torch_77777_1_$n; done", volume(180)));
         let pass = json(&[&APPLY[..], &["--assume-full-view"]].concat());
@@ -47,8 +47,8 @@ fn many_mounts_of_one_user_hide_no_orphans_of_others() {
 #[test]
 fn a_limited_pass_gives_each_user_a_turn() {
     sandbox::run_as_root(|| {
-        flood("/dev/shm", "torch_77777_1_", 50);
-        // Timestamps go by the kernel's tick.
+        create_files("/dev/shm", "torch_77777_1_", 50);
+        // File timestamps have the resolution of the kernel's tick.
         sh("sleep 0.02");
         shm::leave_as(1002, "nccl-Newest");
         std::fs::write(crate::scratch("limit.toml"), "[gc]\nmax_objects_per_pass = 2").unwrap();

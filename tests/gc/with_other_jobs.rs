@@ -1,4 +1,4 @@
-//! A killed job's objects go although other jobs' custodians live.
+//! A killed job's objects are removed although other jobs' custodians still run.
 
 use std::path::Path;
 use std::process::Command;
@@ -20,8 +20,8 @@ fn start(python: &Path, job: &str) -> Job {
     start_under(Command::new("env"), python, job)
 }
 
-/// As a cgroup's kill does: with its workers and custodians.
-fn kill_whole(job: Job) {
+/// Kills the job with its workers and custodians, as killing a cgroup does.
+fn kill_whole_job(job: Job) {
     let family = |parents: &str| sh(&format!("pgrep -d, -P {parents} || echo {parents}"));
     let children = family(&job.pid().to_string());
     let all = format!("{} {children} {}", job.pid(), family(&children)).replace(',', " ");
@@ -38,44 +38,45 @@ fn start_agent(probe: &str) -> Agent {
 fn assert_removed_because(agent: &Agent, producer: &str, at_least: f64, exclusion: &str) {
     let removed = || agent.scrape().sum("shmwarden_gc_removed_total", &[("producer", producer)]);
     eventually("the killed job's objects are removed", || (removed() >= at_least).then_some(()));
-    let mut intents = audit_records().into_iter().filter(|one| one["event"] == "intent" && one["producer"] == producer);
+    let mut intents =
+        audit_records().into_iter().filter(|record| record["event"] == "intent" && record["producer"] == producer);
     assert!(intents.any(|intent| intent["evidence"]["custodians_excluded"][exclusion] == 1), "{:#?}", audit_records());
 }
 
-fn outlive(mut job: Job) {
+fn finish(mut job: Job) {
     job.resume();
     job.expect("done");
 }
 
 #[test]
-fn beside_an_older_job_that_keeps_making_tensors() {
+fn an_older_job_that_keeps_making_tensors_keeps_nothing() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let agent = start_agent("procfs");
         let older = start_under(container(""), &python, "keep_busy");
         let killed = start(&python, "hold");
         agent.wait_for_inventory();
-        kill_whole(killed);
+        kill_whole_job(killed);
         assert_removed_because(&agent, "torch", 5.0, "not_connected");
-        outlive(older);
+        finish(older);
     });
 }
 
 #[test]
-fn batches_that_no_scan_saw_held_go_beside_an_older_busy_job() {
+fn batches_that_no_scan_saw_held_are_removed_while_an_older_job_is_busy() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let agent = start_agent("auto");
         let (older, killed) = (start(&python, "keep_busy"), start(&python, "stall_with_queued_batches"));
         agent.wait_for_inventory();
-        kill_whole(killed);
+        kill_whole_job(killed);
         assert_removed_because(&agent, "torch", 4.0, "not_connected");
-        outlive(older);
+        finish(older);
     });
 }
 
 #[test]
-fn beside_an_idle_notebook_although_no_scan_saw_the_job() {
+fn an_idle_notebook_keeps_nothing_of_a_job_that_no_scan_saw() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let agent = start_agent("auto");
@@ -83,13 +84,13 @@ fn beside_an_idle_notebook_although_no_scan_saw_the_job() {
         agent.wait_for_inventory();
         Command::new(&python).args([&program_path("tensors.py"), "die_at_once"]).status().unwrap();
         assert_removed_because(&agent, "torch", 1.0, "idle");
-        outlive(notebook);
+        finish(notebook);
     });
 }
 
-/// Each has a network namespace of its own, where `sock_diag` shows the agent nothing.
+/// Each pod has its own network namespace, whose sockets `sock_diag` does not show to the agent.
 #[test]
-fn a_restarted_pod_is_freed_beside_a_busy_one() {
+fn a_restarted_pod_is_freed_while_another_pod_is_busy() {
     let Some(python) = tools::torch() else { return };
     sandbox::run_as_root(|| {
         let pod = |number: u32| {
@@ -102,16 +103,16 @@ fn a_restarted_pod_is_freed_beside_a_busy_one() {
         };
         let other = start_under(pod(1), &python, "keep_busy");
         pod(2).arg(&python).args([&program_path("tensors.py"), "die_at_once"]).status().unwrap();
-        // A process counts as newer than an object from two seconds on.
+        // A process counts as newer than an object only if it started more than two seconds later.
         std::thread::sleep(std::time::Duration::from_millis(2100));
         let restarted = start_under(pod(2), &python, "keep_busy");
         assert_removed_because(&start_agent("procfs"), "torch", 1.0, "no_access");
-        [other, restarted].into_iter().for_each(outlive);
+        [other, restarted].into_iter().for_each(finish);
     });
 }
 
 #[test]
-fn bpf_tells_two_jobs_apart_in_one_network_namespace_that_is_not_the_agents() {
+fn bpf_distinguishes_two_jobs_in_another_network_namespace() {
     let Some(python) = tools::torch() else { return };
     sandbox::run_as_root(|| {
         let agent = start_agent("bpf");
@@ -123,36 +124,36 @@ fn bpf_tells_two_jobs_apart_in_one_network_namespace_that_is_not_the_agents() {
         };
         let (older, killed) = (start_under(inside(), &python, "keep_busy"), start_under(inside(), &python, "hold"));
         agent.wait_for_inventory();
-        kill_whole(killed);
+        kill_whole_job(killed);
         assert_removed_because(&agent, "torch", 5.0, "not_connected");
-        outlive(older);
+        finish(older);
     });
 }
 
 #[test]
-fn a_users_locks_go_although_root_has_a_tracker() {
+fn a_users_locks_are_removed_although_root_has_a_tracker() {
     sandbox::run_as_root(|| {
         let agent = start_agent("auto");
         let with_lock = "import multiprocessing; lock = multiprocessing.get_context('spawn').Lock(); pause()";
         let _roots = Job::python(with_lock);
         let killed = Job::python_under(as_user(1001), with_lock);
         agent.wait_for_inventory();
-        kill_whole(killed);
+        kill_whole_job(killed);
         assert_removed_because(&agent, "python-semaphore", 1.0, "not_connected");
         assert_eq!(shm::names("sem.mp-").len(), 1, "root's job still has its own");
     });
 }
 
 #[test]
-fn without_root_or_an_agent_a_user_collects_beside_another_users_job_and_their_own_newer_one() {
+fn without_root_or_an_agent_a_user_collects_despite_another_users_job_and_their_own_newer_job() {
     let Some(python) = tools::torch() else { return };
     sandbox::run_as_root(|| {
         let theirs = start_under(as_user(1002), &python, "keep_busy");
-        kill_whole(start_under(as_user(1001), &python, "hold"));
+        kill_whole_job(start_under(as_user(1001), &python, "hold"));
         std::thread::sleep(std::time::Duration::from_millis(2100));
         let newer = start_under(as_user(1001), &python, "hold");
         let pass = json_of(&mut shmwarden_as(1001, &[&APPLY[..], &["--producer", "torch"]].concat()));
         assert_eq!(pass["freed_bytes"], 5 * 2 * shm::PAGE, "{pass:#}");
-        [theirs, newer].into_iter().for_each(outlive);
+        [theirs, newer].into_iter().for_each(finish);
     });
 }

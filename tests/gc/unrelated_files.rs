@@ -1,4 +1,4 @@
-//! Nothing else is touched.
+//! The collector leaves alone every file that is not a producer's orphan.
 
 use crate::support::job::container;
 use crate::support::{Job, entry, json, mount_tmpfs, sandbox, scratch, sh, shm};
@@ -27,10 +27,7 @@ fn only_what_a_producer_would_have_made_is_removed() {
         assert_eq!(everything(), before);
         let listed = |name| entry(&json(&["ls"]), "segments", "name", name);
         assert_eq!(listed("torch_model.pt")["verdict"], "unmanaged");
-        assert_eq!(
-            listed("torch_77777_6_6")["reason"],
-            "kept: it has a torch name, but the mode 0644 in place of 0600"
-        );
+        assert_eq!(listed("torch_77777_6_6")["reason"], "kept: it has a torch name, but its mode is 0644, not 0600");
     });
 }
 
@@ -52,7 +49,7 @@ fn a_dev_shm_that_is_a_link_is_watched_and_never_collected() {
 }
 
 #[test]
-fn a_tmpfs_of_the_hosts_that_somebody_binds_as_dev_shm_is_not_collected() {
+fn a_host_tmpfs_that_is_bound_as_dev_shm_is_not_collected() {
     sandbox::run(|| {
         mount_tmpfs("/run/tmp", "size=1m");
         sh("leave /run/tmp/nccl-inTmp1; echo x >/run/tmp/.shmwarden-removing.1.x");
@@ -75,7 +72,11 @@ fn names_chosen_to_block_the_collector_block_nothing() {
         assert!(shm::exists(&too_long) && !shm::exists("nccl-Orphan"));
         assert_eq!(shm::names("flood").len(), 16);
         sh("rm /dev/shm/*flood* /dev/shm/.*flood*");
-        assert!(collect()["notes"].to_string().contains("taken in /dev/shm cannot get its name back"));
+        assert!(
+            collect()["notes"]
+                .to_string()
+                .contains("cannot restore the name of .shmwarden-removing.1.taken in /dev/shm")
+        );
     });
 }
 

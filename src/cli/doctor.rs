@@ -1,3 +1,5 @@
+//! `shmwarden doctor`: scans the node, runs the health check, and prints the findings.
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -11,21 +13,21 @@ use super::options::{JsonFlag, ScanFlags};
 use super::output::{self, HEADING};
 use crate::agent::client;
 use crate::analysis::Analysis;
-use crate::diagnosis::machine::{self, MissingFeature};
-use crate::diagnosis::{self, Checkup, Finding, Log, Measured, Severity, TensorGrowth};
-use crate::gc::Capabilities;
-use crate::model::AgentStatus;
-use crate::model::{ProbeInUse, ProbeKind};
+use crate::diagnosis::{self, Evidence, Finding, HealthCheck, MissingPrivilege, Severity, TensorGrowth};
+use crate::gc::{self, Capabilities};
+use crate::model::{AgentStatus, HostFacts, MissingFeature, ProbeInUse, ProbeKind};
 use crate::monitor::Monitor;
+use crate::probe::host;
 use crate::text;
 
 const FOUND_SOMETHING_CRITICAL: u8 = 3;
+/// Keeps several findings on one screen. `--json` has every fix.
 const FIXES_SHOWN: usize = 3;
 
-/// Check this node or container for what would make a job fail, with fixes
+/// Check this node or container for problems that would make a job fail, and suggest fixes
 ///
-/// It ends with status 3 if the next job that starts here is likely to fail, so it can serve as a
-/// health check. Warnings, such as a running job's own trouble, leave the status at 0.
+/// The exit status is 3 if the next job that starts here is likely to fail, so this can serve as a
+/// health check. Warnings, such as a running job's own problem, leave the status at 0.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -37,9 +39,9 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct DoctorReport {
     findings: Vec<Finding>,
-    /// This command's own, like the blind spots.
+    /// The probe and the blind spots are this command's, not the agent's.
     probe: ProbeInUse,
     blind_spots: Vec<BlindSpotEntry>,
     missing_features: Vec<MissingFeature>,
@@ -48,66 +50,71 @@ struct Report {
 
 pub fn run(args: Args) -> Outcome {
     let in_effect = InEffect::load(&args.scan.config)?;
-    let (analysis, piles) = watch(args.scan.monitor(&in_effect)?)?;
-    let mut here = machine::measure(&Log::default());
-    args.place.apply(&mut here);
-    if here.is_root {
-        // logind spares root, who asks on behalf of the node's users.
-        here.remove_ipc = machine::remove_ipc();
-    }
+    let (analysis, tensor_growth) = scan(args.scan.monitor(&in_effect)?)?;
+    let here = Evidence { settings: args.place.settings(), host: read_host(), ..Evidence::default() };
     let agent = client::agent_status();
     let has_bpf = agent
         .as_ref()
         .map_or(analysis.snapshot.probe.kind == ProbeKind::Bpf, |agent| agent.probe == ProbeKind::Bpf.as_str());
-    let missing_features = machine::missing_features(has_bpf);
+    let missing_features = host::missing_features(has_bpf, gc::refusal_means_held());
     let limit_statuses = client::limit_statuses().unwrap_or_default();
-    let mut findings =
-        Checkup { analysis: &analysis, here: &here, piles: &piles, limit_statuses: &limit_statuses }.findings();
-    findings.extend(diagnosis::agent_trouble(
-        agent.as_ref(),
-        &in_effect.config.gc,
-        Capabilities::own(),
-        &missing_features,
-    ));
+    let check = HealthCheck {
+        analysis: &analysis,
+        here: &here,
+        own_pid: std::process::id(),
+        tensor_growth: &tensor_growth,
+        limit_statuses: &limit_statuses,
+    };
+    let mut findings = check.findings();
+    let privilege = Capabilities::own().missing(&in_effect.config.gc);
+    let privilege =
+        privilege.map(|missing| MissingPrivilege { problem: missing.problem(), command: missing.command() });
+    findings.extend(diagnosis::check_agent(agent.as_ref(), in_effect.config.gc.mode, privilege, &missing_features));
     let (probe, blind_spots) = (analysis.snapshot.probe.clone(), blind_spots::blind_spots(&analysis.snapshot));
-    let report = Report { findings, probe, blind_spots, missing_features, agent };
+    let report = DoctorReport { findings, probe, blind_spots, missing_features, agent };
     if args.json.json {
         output::print_json(&report)?;
     } else {
         let mut out = output::styled_stdout();
-        write(&mut out, &report, &here, &analysis)?;
+        write(&mut out, &report, &here.host, &analysis)?;
         out.flush()?;
     }
     let critical = report.findings.iter().any(|finding| finding.severity == Severity::Critical);
     Ok(if critical { FOUND_SOMETHING_CRITICAL.into() } else { ExitCode::SUCCESS })
 }
 
-/// Scans once, and a few times more if some process may be piling up tensors.
-fn watch(mut monitor: Monitor) -> Result<(Analysis, TensorGrowth), Failure> {
-    let mut piles = TensorGrowth::default();
+fn read_host() -> HostFacts {
+    let facts = host::read();
+    // logind exempts root, but root runs the check on behalf of the node's users.
+    if facts.is_root { HostFacts { remove_ipc: host::remove_ipc(), ..facts } } else { facts }
+}
+
+/// Scans once, and a few more times if some process may be accumulating tensors.
+fn scan(mut monitor: Monitor) -> Result<(Analysis, TensorGrowth), Failure> {
+    let mut growth = TensorGrowth::default();
     loop {
         let analysis = monitor.scan().map_err(Failure::failed)?;
-        piles.observe(&analysis.snapshot);
-        if !piles.needs_another_reading() {
-            return Ok((ScanFlags::with_the_agents_help(&mut monitor, analysis), piles));
+        growth.observe(&analysis.snapshot);
+        if !growth.needs_another_reading() {
+            return Ok((ScanFlags::with_the_agents_help(&mut monitor, analysis), growth));
         }
-        std::thread::sleep(TensorGrowth::READ_EVERY);
+        std::thread::sleep(TensorGrowth::READ_INTERVAL);
     }
 }
 
-/// The first line is the worst finding, which makes a reason for draining a node.
-fn write(out: &mut impl Write, report: &Report, here: &Measured, analysis: &Analysis) -> io::Result<()> {
+/// The first line is the worst finding, which a scheduler can use as the reason for draining the node.
+fn write(out: &mut impl Write, report: &DoctorReport, host: &HostFacts, analysis: &Analysis) -> io::Result<()> {
     let width = findings::width_of(&io::stdout());
     for finding in &report.findings {
         findings::write_risk(out, finding, FIXES_SHOWN, width)?;
         writeln!(out)?;
     }
-    writeln!(out, "{HEADING}{}{HEADING:#}", verdict(&report.findings))?;
-    let mut row = |title: &str, words: &str| findings::write_prose(out, &format!("  {title:<14}"), words, width);
-    row("A job gets", &what_a_job_gets(here))?;
+    writeln!(out, "{HEADING}{}{HEADING:#}", summary(&report.findings))?;
+    let mut row = |title: &str, value: &str| findings::write_prose(out, &format!("  {title:<14}"), value, width);
+    row("A job gets", &what_a_job_gets(host))?;
     row("Probe", &format!("{}: {}", report.probe.kind.as_str(), report.probe.reason))?;
     for (spot, count) in analysis.snapshot.blind_spots.iter() {
-        row("Out of sight", &spot.describe(count))?;
+        row("Not visible", &spot.describe(count))?;
     }
     for missing in &report.missing_features {
         row("Kernel lacks", &format!("{} ({}): {}", missing.feature, missing.needs, missing.cost))?;
@@ -122,12 +129,15 @@ fn write(out: &mut impl Write, report: &Report, here: &Measured, analysis: &Anal
     )?;
     if !agent.missing_hooks.is_empty() {
         let hooks = agent.missing_hooks.join(", ");
-        row("", &format!("it has no hooks for {hooks}, so such a limit hit between two readings can be missed"))?;
+        row(
+            "",
+            &format!("the agent has no hooks for {hooks}, so such a limit hit between two readings can be missed"),
+        )?;
     }
-    agent.blind_spots.iter().try_for_each(|spot| row("", &format!("out of its sight: {spot}")))
+    agent.blind_spots.iter().try_for_each(|spot| row("", &format!("not visible to the agent: {spot}")))
 }
 
-fn verdict(findings: &[Finding]) -> String {
+fn summary(findings: &[Finding]) -> String {
     let count = |severity| findings.iter().filter(|finding| finding.severity == severity).count() as u64;
     match (count(Severity::Critical), count(Severity::Warning)) {
         (0, 0) => "All clear.".into(),
@@ -136,12 +146,12 @@ fn verdict(findings: &[Finding]) -> String {
     }
 }
 
-fn what_a_job_gets(here: &Measured) -> String {
+fn what_a_job_gets(host: &HostFacts) -> String {
     let parts = [
-        here.shm_bytes.map(|mount| format!("{} free in /dev/shm", text::bytes(mount.free()))),
-        here.memory_ceiling().map(|bytes| format!("{} of memory", text::bytes(bytes))),
-        here.limits.fds.map(|limit| text::counted(limit, "open file")),
-        here.limits.mappings.map(|limit| text::counted(limit, "mapping")),
+        host.usage.shm_bytes.map(|mount| format!("{} free in /dev/shm", text::bytes(mount.free()))),
+        host.usage.memory_ceiling().map(|bytes| format!("{} of memory", text::bytes(bytes))),
+        host.limits.fds.map(|limit| text::counted(limit, "open file")),
+        host.limits.mappings.map(|limit| text::counted(limit, "mapping")),
     ];
     Vec::from_iter(parts.into_iter().flatten()).join(", ")
 }

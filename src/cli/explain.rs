@@ -1,3 +1,5 @@
+//! `shmwarden explain`: reads a log, gathers evidence from this machine, and prints the diagnosis.
+
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,21 +14,22 @@ use super::options::{JsonFlag, ScanFlags};
 use super::output;
 use crate::agent::client;
 use crate::config::{Config, Glob};
-use crate::diagnosis::{self, JobLocation, Log, LogOrigin, Measured, machine};
-use crate::model::WallTime;
-use crate::{incidents, paths, probe};
+use crate::diagnosis::{self, Evidence, FileEvidence, JobLocation, Log, LogOrigin, UserSettings};
+use crate::model::{FileLookup, WallTime};
+use crate::probe::{self, host};
+use crate::{incidents, paths};
 
 const RECOGNISED_NOTHING: u8 = 3;
 
-/// Say why a job failed, from its error or its whole log, and what fixes it
+/// Explain why a job failed, from its error or its whole log, and suggest fixes
 ///
-/// Run it where the job ran, and it checks each possible cause against the machine, the
-/// processes that still run and the agent's incidents. It ends with status 3 when it recognises no cause.
+/// Run this where the job ran. Each possible cause is checked against the machine, the processes
+/// that still run and the agent's incidents. The exit status is 3 if no cause is recognised.
 #[derive(clap::Args)]
 pub struct Args {
     /// The log, which may be gzipped [default: standard input]
     file: Option<PathBuf>,
-    /// Use the text alone, as for a log from another machine
+    /// Use only the text, for a log from another machine
     #[arg(long)]
     offline: bool,
     /// The workload that wrote the log, as `incidents` names it [default: where this command runs]
@@ -43,16 +46,15 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let config = args.scan.config.load_if_given()?;
     let Input { log, origin, cut_short } = read(&args)?;
-    let mut measured = if args.offline { Measured::default() } else { measure(&log, origin, &args, &config)? };
-    args.place.apply(&mut measured);
-    let mut diagnosis = diagnosis::diagnose(&log, &measured);
+    let evidence = gather_evidence(&log, origin, &args, &config)?;
+    let mut diagnosis = diagnosis::diagnose(&log, &evidence);
     diagnosis.notes.extend(cut_short);
     if diagnosis.findings.is_empty() {
         diagnosis.notes.push(match log.has_text {
-            true => "shmwarden does not know the cause: nothing in this text is an error of shared memory, or of a \
-                     limit near it, that it recognises. To have the job measured as it fails: shmwarden run -- COMMAND"
+            true => "shmwarden does not know the cause: this text has no known error about shared memory or a \
+                     related limit. To measure the job as it fails: shmwarden run -- COMMAND"
                 .into(),
-            false => "The input is empty. If it comes from a pipe, add 2>&1 to the job's command.".into(),
+            false => "The input is empty. If the input comes from a pipe, add 2>&1 to the job's command.".into(),
         });
     }
     if args.json.json {
@@ -65,30 +67,36 @@ pub fn run(args: Args) -> Outcome {
     Ok(if diagnosis.findings.is_empty() { RECOGNISED_NOTHING.into() } else { ExitCode::SUCCESS })
 }
 
-fn measure(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -> Result<Measured, Failure> {
-    let mut measured = Measured { gc_min_age: Some(config.gc.min_age.0), ..machine::measure(log) };
-    if log.sightings.is_empty() {
-        return Ok(measured);
+fn gather_evidence(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -> Result<Evidence, Failure> {
+    let settings = UserSettings { place: args.place.place(), gc_min_age: config.gc.min_age.0 };
+    if args.offline || log.matches.is_empty() {
+        return Ok(Evidence { settings, ..Evidence::default() });
     }
-    measured.files.iter_mut().for_each(|file| file.too_young = file.born > origin.last_written);
-    // Without /proc, the text and the rest of the machine still say much.
+    let (host, FileLookup { present, absent }) = (host::read(), host::look_up_files(log.names()));
+    // If /proc cannot be read, the other evidence is still useful.
     let snapshot = args.scan.monitor_with(config)?.scanner.scan().unwrap_or_default();
-    measured.add_live_processes(log, &snapshot);
+    let too_new = diagnosis::too_new_files(&present, log, origin.last_written, host.shm_device, &snapshot);
     let location = JobLocation {
         named: args.workload.as_ref(),
         snapshot: &snapshot,
         own: snapshot.process_with_pid(std::process::id()),
-        shm: measured.shm_device.and_then(|device| snapshot.mount(device)),
+        shm: host.shm_device.and_then(|device| snapshot.mount(device)),
     };
-    let left_on_disk = || incidents::load(&paths::state_folder(), incidents::KEEP).incidents.into();
-    measured.add_incidents(&client::incidents().unwrap_or_else(left_on_disk), log, origin, location);
-    Ok(measured)
+    let stored = || incidents::load(&paths::state_folder(), incidents::KEEP).incidents.into();
+    Ok(Evidence {
+        settings,
+        host,
+        job: None,
+        processes: diagnosis::worst_processes(log, &snapshot),
+        files: FileEvidence { present, absent, vanished: Vec::new(), too_new },
+        incidents: diagnosis::match_incidents(&client::incidents().unwrap_or_else(stored), log, origin, location),
+    })
 }
 
 struct Input {
     log: Log,
     origin: LogOrigin,
-    /// A note if only part could be read, as with a gzip file that a kill cut short.
+    /// A note if only part of the log could be read, as with a truncated gzip file.
     cut_short: Option<String>,
 }
 
@@ -102,13 +110,13 @@ fn read(args: &Args) -> Result<Input, Failure> {
                 let hint = if is_pasted { "\nTo explain a text, paste it into: shmwarden explain" } else { "" };
                 Failure::failed(format!("cannot open {name}: {error}{hint}"))
             })?;
-            (diagnosis::read(&file), origin_of(file.as_fd()))
+            (diagnosis::read_log(&file), origin_of(file.as_fd()))
         }
         None => {
             if io::stdin().is_terminal() {
                 let _ = writeln!(io::stderr(), "Paste the error, then press Enter and Ctrl-D.");
             }
-            (diagnosis::read(io::stdin().lock()), origin_of(io::stdin().as_fd()))
+            (diagnosis::read_log(io::stdin().lock()), origin_of(io::stdin().as_fd()))
         }
     };
     let cut_short = match outcome {

@@ -1,52 +1,58 @@
-//! How findings are printed. They quote logs and names, so every line is escaped here.
+//! Prints findings. They quote logs and names, so every line is escaped here.
 
 use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 use clap::builder::PossibleValuesParser;
-use unicode_width::UnicodeWidthStr;
+use textwrap::WordSplitter;
 
 use super::output::{DANGER, HEADING, QUIET, WARNING};
-use crate::diagnosis::{Certainty, Diagnosis, Finding, Fix, Measured, Place, Severity};
+use crate::diagnosis::{Certainty, Diagnosis, Finding, Fix, Severity, UserSettings};
+use crate::model::Place;
 use crate::text;
 
 const SNIPPET: Style = AnsiColor::Cyan.on_default();
-const WIDEST_PROSE: usize = 100;
+/// Longer lines are hard to read.
+const MAX_PROSE_WIDTH: usize = 100;
 
 #[derive(clap::Args)]
 pub struct PlaceFlag {
-    /// Where the job runs, so that the fixes fit [default: what this machine and the log show]
-    #[arg(long, value_name = "PLACE", value_parser = PossibleValuesParser::new(Place::NAMES))]
+    /// Where the job runs, which decides the form of the fixes [default: detected from this machine and the log]
+    #[arg(long, value_name = "PLACE", value_parser = PossibleValuesParser::new(Place::NAMED.map(|(name, _)| name)))]
     place: Option<String>,
 }
 
 impl PlaceFlag {
-    pub fn apply(&self, measured: &mut Measured) {
-        if let Some(place) = self.place.as_deref().and_then(Place::from_name) {
-            (measured.place, measured.place_is_given) = (place, true);
-        }
+    pub fn place(&self) -> Option<Place> {
+        let given = self.place.as_deref()?;
+        Place::NAMED.into_iter().find(|(name, _)| *name == given).map(|(_, place)| place)
+    }
+
+    /// The settings for a command whose fixes do not depend on the config.
+    pub fn settings(&self) -> UserSettings {
+        UserSettings { place: self.place(), ..UserSettings::default() }
     }
 }
 
 /// Where to wrap prose. In a file or a pipe a sentence stays on one line, so that grep finds it.
 pub fn width_of(stream: &impl IsTerminal) -> Option<usize> {
     let columns = || ratatui::crossterm::terminal::size().map_or(0, |(columns, _)| usize::from(columns));
-    stream.is_terminal().then(|| Some(columns()).filter(|&columns| columns >= 40).unwrap_or(80).min(WIDEST_PROSE))
+    stream.is_terminal().then(|| Some(columns()).filter(|&columns| columns >= 40).unwrap_or(80).min(MAX_PROSE_WIDTH))
 }
 
-/// The likeliest cause in full, and the others with what would settle them.
+/// Writes the likeliest cause in full, and the other causes with the commands that verify them.
 pub fn write_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, width: Option<usize>) -> io::Result<()> {
     let mut page = Page { out, width };
     let mut findings = diagnosis.findings.iter();
     if let Some(first) = findings.next() {
-        page.heading(first, first.certainty.as_str())?;
+        page.heading(first, first.certainty.into())?;
         page.evidence(&first.evidence)?;
         page.check(first)?;
         page.fixes(&first.fixes)?;
         page.list("What will not help", &first.will_not_help)?;
         for other in findings {
             writeln!(page.out)?;
-            page.heading(other, other.certainty.as_str())?;
+            page.heading(other, other.certainty.into())?;
             page.evidence(other.evidence.iter().filter(|line| !first.evidence.contains(line)))?;
             page.check(other)?;
             let shown = if other.certainty == Certainty::Possible { 1 } else { other.fixes.len() };
@@ -64,29 +70,24 @@ pub fn write_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, width: Optio
     Ok(())
 }
 
-/// A warning: the summary, the evidence and the first two fixes.
-pub fn write_brief(out: &mut impl Write, finding: &Finding, width: Option<usize>) -> io::Result<()> {
-    write_risk(out, finding, 2, width)
-}
-
-/// A finding about what may yet happen, with the first `fixes` of its fixes, and one more if
-/// they all take privileges.
+/// Writes a finding about a failure that has not happened yet, with its first `fixes` fixes. If all of
+/// those need privileges, one fix that needs none is added.
 pub fn write_risk(out: &mut impl Write, finding: &Finding, fixes: usize, width: Option<usize>) -> io::Result<()> {
     let mut page = Page { out, width };
-    page.heading(finding, finding.severity.as_str())?;
+    page.heading(finding, finding.severity.into())?;
     page.evidence(&finding.evidence)?;
     let (shown, rest) = finding.fixes.split_at(fixes.min(finding.fixes.len()));
-    let for_anyone = rest.iter().find(|fix| !fix.needs_admin).filter(|_| shown.iter().all(|fix| fix.needs_admin));
-    shown.iter().chain(for_anyone).try_for_each(|fix| page.fix("  > ", fix))
+    let unprivileged = rest.iter().find(|fix| !fix.needs_admin).filter(|_| shown.iter().all(|fix| fix.needs_admin));
+    shown.iter().chain(unprivileged).try_for_each(|fix| page.fix("  > ", fix))
 }
 
-/// Fixes under a title of the caller's.
+/// Writes fixes without a title.
 pub fn write_fixes(out: &mut impl Write, fixes: &[Fix], width: Option<usize>) -> io::Result<()> {
     let mut page = Page { out, width };
     fixes.iter().try_for_each(|fix| page.fix("  > ", fix))
 }
 
-/// A paragraph, whose later lines start under the end of `lead`.
+/// Writes a paragraph after `lead`. Later lines are indented by the length of `lead`.
 pub fn write_prose(out: &mut impl Write, lead: &str, prose: &str, width: Option<usize>) -> io::Result<()> {
     Page { out, width }.prose(lead, prose, Style::new())
 }
@@ -149,15 +150,10 @@ impl<W: Write> Page<'_, W> {
 
     fn prose(&mut self, lead: &str, prose: &str, style: Style) -> io::Result<()> {
         let prose = text::printable(prose);
-        let room = self.width.map_or(usize::MAX, |width| width.saturating_sub(lead.len()));
-        let mut lines: Vec<String> = Vec::new();
-        for word in prose.split(' ') {
-            match lines.last_mut() {
-                Some(line) if line.width() + word.width() < room => line.extend([" ", word]),
-                _ => lines.push(word.into()),
-            }
-        }
-        for (index, line) in lines.iter().enumerate() {
+        let width = self.width.map_or(usize::MAX, |width| width.saturating_sub(lead.len()));
+        // Paths and flags stay in one piece, so that they can be copied.
+        let options = textwrap::Options::new(width).break_words(false).word_splitter(WordSplitter::NoHyphenation);
+        for (index, line) in textwrap::wrap(&prose, options).iter().enumerate() {
             writeln!(self.out, "{:1$}{style}{line}{style:#}", if index == 0 { lead } else { "" }, lead.len())?;
         }
         Ok(())

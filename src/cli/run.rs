@@ -1,3 +1,5 @@
+//! `shmwarden run`: starts the job and its watcher, and prints and stores their reports.
+
 mod command;
 mod report_file;
 mod summary;
@@ -8,36 +10,36 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use report_file::ReportFile;
 
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::ConfigFlag;
-use crate::diagnosis::{JobStatus, Measured, Place};
+use crate::diagnosis::{JobStatus, UserSettings};
+use crate::model::Place;
 use crate::run::launch::{self, Plan};
-use crate::run::observe::{self, Client, WatchEvent};
-use crate::run::{Report, State};
+use crate::run::observe::{self, WatchEvent, WatchOptions};
+use crate::run::{JobState, RunReport};
 use crate::text;
 
 /// Run a job, warn as it nears a limit, and explain its failure
 ///
-/// The job keeps its input, output, terminal and signals, and shmwarden ends as the job did. All
-/// that shmwarden says goes to standard error.
+/// The job keeps its input, output, terminal and signals, and shmwarden ends the same way as the job.
+/// shmwarden's own messages go to standard error.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  shmwarden run -- python train.py --epochs 10")]
 pub struct Args {
     /// Also write the findings, peaks and leftovers to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Print that report on standard output, as a last line after the job's own
+    /// Print the JSON report on standard output, as one line after the job's output
     #[arg(long)]
     json: bool,
     /// Print no summary for a job that ends without a finding
     #[arg(long, short)]
     quiet: bool,
-    /// Leave the job's output unread, and judge by measurements and the exit status alone
+    /// Do not read the job's output; diagnose only from measurements and the exit status
     #[arg(long)]
     direct_output: bool,
     #[command(flatten)]
@@ -53,93 +55,85 @@ pub fn run(args: Args) -> Outcome {
     let config = args.config.load_if_given()?;
     let mut files = Vec::new();
     if let Some(path) = &args.report {
-        let cannot = |error| Failure::usage(format!("cannot write the report to {}: {error}", path.display()));
-        files.push(ReportFile::create(path).map_err(cannot)?);
+        let to_failure = |error| Failure::usage(format!("cannot write the report to {}: {error}", path.display()));
+        files.push(ReportFile::create(path).map_err(to_failure)?);
     }
     if args.json {
         files.push(ReportFile::on_stdout()?);
     }
     let (client, elsewhere) = command::client_in(&args.command).unzip();
     if let Some(client) = client.filter(|_| !args.quiet) {
-        notify(&format!(
+        print_notice(&format!(
             "{client} runs the job elsewhere, so only its output is read. For measurements, have {client} start `shmwarden run`."
         ));
     }
-    let user = User { args: &args, files, elsewhere, gc_min_age: config.gc.min_age.0 };
+    let job_is_here = elsewhere.is_none();
+    let place = args.place.place().or(elsewhere.filter(|place| *place != Place::Unknown));
+    let settings = UserSettings { place, gc_min_age: config.gc.min_age.0 };
+    let reporter = Reporter { args: &args, files };
     let plan = Plan {
         read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
-        watch: &|context| observe::watch(context, config.catalogue(), &user),
-        watchers_files: user.files.iter().map(AsRawFd::as_raw_fd).collect(),
+        watch: &|context| {
+            let options =
+                WatchOptions { settings: settings.clone(), job_is_here, on_event: &|event| reporter.handle(event) };
+            observe::watch(context, config.catalogue(), options)
+        },
+        watchers_files: reporter.files.iter().map(AsRawFd::as_raw_fd).collect(),
         unwatched: &|reason| {
-            let trouble = user.store(&Report::bare(JobStatus::Running), [false; 2]);
-            format!("{trouble}shmwarden: the job runs unwatched: {reason}.\n")
+            let errors = reporter.store(&RunReport::from_status(JobStatus::Running), [false; 2]);
+            format!("{errors}shmwarden: the job runs unwatched: {reason}.\n")
         },
     };
     let finished = match launch::run(&args.command, &plan) {
         Ok(finished) => finished,
-        Err(error) => return Ok(user.cannot_start(&error)),
+        Err(error) => return Ok(reporter.cannot_start(&error)),
     };
     if !finished.reported {
-        let report = Report::bare(finished.exit.into());
-        let words = user.tell(WatchEvent::Ended { report: &report, just_told: false, mid_line: [true; 2] });
-        let _ = launch::print(io::stderr(), &words);
+        let report = RunReport::from_status(finished.exit.into());
+        let message = reporter.handle(WatchEvent::Ended { report: &report, just_printed: false, mid_line: [true; 2] });
+        let _ = launch::print(io::stderr(), &message);
     }
     Ok(finished.exit.imitate())
 }
 
-fn notify(words: &str) {
-    let _ = findings::write_prose(&mut io::stderr(), "shmwarden: ", words, findings::width_of(&io::stderr()));
+fn print_notice(message: &str) {
+    let _ = findings::write_prose(&mut io::stderr(), "shmwarden: ", message, findings::width_of(&io::stderr()));
 }
 
-struct User<'a> {
+/// Writes reports to the files and formats the messages that the flags ask for.
+struct Reporter<'a> {
     args: &'a Args,
     files: Vec<ReportFile>,
-    /// Where the job really runs, if not here.
-    elsewhere: Option<Place>,
-    gc_min_age: Duration,
 }
 
-impl User<'_> {
-    /// With the statuses that a shell gives.
+impl Reporter<'_> {
+    /// Returns the exit status that a shell would give.
     fn cannot_start(&self, error: &io::Error) -> ExitCode {
         let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-        let trouble = self.store(&Report::bare(JobStatus::Exited(status.into())), [false; 2]);
+        let errors = self.store(&RunReport::from_status(JobStatus::Exited(status.into())), [false; 2]);
         let program = text::from_bytes(self.args.command[0].as_bytes());
-        let _ = writeln!(io::stderr(), "{trouble}shmwarden: cannot run {}: {error}", text::printable(&program));
+        let _ = writeln!(io::stderr(), "{errors}shmwarden: cannot run {}: {error}", text::printable(&program));
         status.into()
     }
 
     /// Returns a line for each file that could not be written.
-    fn store(&self, report: &Report, mid_line: [bool; 2]) -> String {
+    fn store(&self, report: &RunReport, mid_line: [bool; 2]) -> String {
         let errors = self.files.iter().filter_map(|file| file.write(report, mid_line).err());
         errors.map(|error| format!("shmwarden: cannot write the report: {error}\n")).collect()
     }
-}
 
-impl Client for User<'_> {
-    fn adjust(&self, measured: &mut Measured) {
-        if let Some(place) = self.elsewhere.clone() {
-            *measured = Measured { place_is_given: place != Place::Unknown, place, ..Measured::default() };
-        }
-        measured.gc_min_age = Some(self.gc_min_age);
-        self.args.place.apply(measured);
-    }
-
-    fn job_is_here(&self) -> bool {
-        self.elsewhere.is_none()
-    }
-
-    fn tell(&self, news: WatchEvent) -> Vec<u8> {
+    /// Stores the event's report, if it has one. Returns the message for standard error.
+    fn handle(&self, event: WatchEvent) -> Vec<u8> {
         let mut out = anstream::AutoStream::new(Vec::new(), anstream::AutoStream::choice(&io::stderr()));
-        let mut is_wanted = !(self.args.quiet && matches!(news, WatchEvent::StderrClosed));
-        if let WatchEvent::Error(report) | WatchEvent::Ended { report, .. } = news {
-            let mid_line = if let WatchEvent::Ended { mid_line, .. } = news { mid_line } else { [true; 2] };
+        let mut is_wanted = !(self.args.quiet && matches!(event, WatchEvent::StderrClosed));
+        if let WatchEvent::Error(report) | WatchEvent::Ended { report, .. } = event {
+            let mid_line = if let WatchEvent::Ended { mid_line, .. } = event { mid_line } else { [true; 2] };
             let _ = write!(out, "{}", self.store(report, mid_line));
-            let is_routine = report.state != State::Running && report.diagnosis.findings.is_empty();
+            let is_routine = report.state != JobState::Running && report.diagnosis.findings.is_empty();
             is_wanted = !(self.args.quiet && is_routine && report.watched_throughout);
         }
         if is_wanted {
-            let _ = summary::write(&mut out, news, findings::width_of(&io::stderr()));
+            let _ = summary::write(&mut out, event, findings::width_of(&io::stderr()));
         }
         out.into_inner()
     }

@@ -1,28 +1,30 @@
-//! What is said of each cause: what it is, what settles it, and what will not help.
+//! The wording for each cause: its summary, how to verify it, and what will not help.
 
-use super::Check;
+use super::finding::Check;
 use super::log::LogMatch;
-use crate::model::{Cause, Resource};
+use crate::forecast::Forecast;
+use crate::model::{Cause, Resource, Usage};
 use crate::producers::torch_name::is_generated;
+use crate::text;
 
-pub const PINNING: &str = "The error is in the pin_memory thread because that thread receives the batches. Some see it only \
-    with pin_memory=True, for no known reason, so count the mappings before you blame pinning.";
+pub const PIN_MEMORY_NOTE: &str = "The error is in the pin_memory thread because that thread receives the batches. Some \
+    users see it only with pin_memory=True, for no known reason. Count the mappings before you blame pinning.";
 
-pub const OTHER_MAPPED_FILE: &str = "The bus error came from a mapped file outside /dev/shm, such as one that was truncated, or is \
-    on a full disk or a failing network share.";
+pub const OTHER_MAPPED_FILE: &str = "The bus error came from a mapped file outside /dev/shm, which may have been truncated, or \
+    may be on a full disk or a failing network share.";
 
-/// `None` where only the error text can say.
+/// `None` for a cause whose summary depends on the error text.
 pub fn summary(cause: Cause) -> Option<&'static str> {
     Some(match cause {
         Cause::ShmFull => "/dev/shm ran out of space.",
-        Cause::ShmInodes => "/dev/shm ran out of inodes: it has too many files, however small.",
+        Cause::ShmInodes => "/dev/shm ran out of inodes, which limit the number of files of any size.",
         Cause::FdLimit => "A process reached its limit on open files.",
         Cause::SystemFdLimit => "The node reached its limit on open files.",
-        Cause::MapCount => "A process reached the limit on memory mappings. It was not short of memory.",
+        Cause::MapCount => "A process reached the limit on memory mappings. Memory itself did not run out.",
         Cause::AddressSpace => "A process reached its limit on address space.",
         Cause::MemoryLimit => "The job reached its memory limit, and the kernel killed a process.",
         Cause::NodeMemory => "The node ran out of memory.",
-        Cause::StaleName => "A file that an earlier process left in /dev/shm has the name that this one chose.",
+        Cause::StaleName => "An earlier process left a file in /dev/shm with the name that the job chose.",
         Cause::RemovedExternally => "Something removed the job's files from /dev/shm while it ran.",
         Cause::Permission => "The job may not create or open its files in /dev/shm.",
         Cause::EmptyTensor => "The job tried to share a tensor that has no elements.",
@@ -32,7 +34,7 @@ pub fn summary(cause: Cause) -> Option<&'static str> {
     })
 }
 
-pub fn nearing(resource: Resource) -> &'static str {
+pub fn near_limit_summary(resource: Resource) -> &'static str {
     match resource {
         Resource::ShmBytes => "/dev/shm is running out of space.",
         Resource::ShmInodes => "/dev/shm is running out of inodes.",
@@ -44,26 +46,36 @@ pub fn nearing(resource: Resource) -> &'static str {
     }
 }
 
-pub fn check(cause: Cause, sightings: &[&LogMatch]) -> Option<Check> {
-    // The scanner takes only letters, digits and `/._-+` as a name, so it needs no quoting.
-    let name = sightings.iter().find_map(|sighting| sighting.names.first());
+/// Says when steady growth will reach the limit.
+pub fn describe_growth(resource: Resource, usage: Usage, growth_per_second: f64) -> String {
+    let exhaustion_seconds = usage.free() as f64 / growth_per_second;
+    let forecast = Forecast { exhaustion_seconds, growth_per_second, usage, shared_memory: false };
+    let (growth, left) = (forecast.growth_text(resource), text::duration(forecast.time_left()));
+    format!("Usage grows by {growth}, and at that rate reaches the limit in {left}.")
+}
+
+pub fn check(cause: Cause, matches: &[&LogMatch]) -> Option<Check> {
+    // A name from the log scanner has only letters, digits and `/._-+`, so it needs no quoting.
+    let name = matches.iter().find_map(|found| found.names.first());
     let path = |otherwise| format!("/dev/shm/{}", name.map_or(otherwise, String::as_str));
     let (command, summary) = match cause {
         Cause::ShmFull => ("df -h /dev/shm".into(), "Where the job runs, see whether /dev/shm is small or fills up"),
         Cause::ShmInodes => ("df -i /dev/shm".into(), "Where the job runs, see whether IFree is near 0"),
         Cause::FdLimit => (
             "ulimit -n; ls /proc/PID/fd | wc -l".into(),
-            "While the job runs, see whether its open files climb toward the limit",
+            "While the job runs, see whether its open files grow toward the limit",
         ),
         Cause::SystemFdLimit => ("cat /proc/sys/fs/file-nr".into(), "See whether the first number is near the last"),
         Cause::MapCount => (
             "cat /proc/sys/vm/max_map_count; wc -l /proc/PID/maps".into(),
-            "While the job runs, see whether its mappings climb toward the limit",
+            "While the job runs, see whether its mappings grow toward the limit",
         ),
-        Cause::AddressSpace => ("ulimit -v".into(), "Where the job runs, see whether this says anything but unlimited"),
+        Cause::AddressSpace => {
+            ("ulimit -v".into(), "Where the job runs, see whether this prints a number or \"unlimited\"")
+        }
         Cause::MemoryLimit | Cause::NodeMemory => (
             "dmesg -T | grep -i 'out of memory'".into(),
-            "On the node, look for the kill: \"Memory cgroup\" means the job's limit, and plain \"Out of memory\" the node's",
+            "On the node, look for the kill. \"Memory cgroup\" means the job's limit, and a plain \"Out of memory\" means the node's memory",
         ),
         Cause::StaleName => (
             format!("ls -l {}", path("NAME")),
@@ -71,15 +83,15 @@ pub fn check(cause: Cause, sightings: &[&LogMatch]) -> Option<Check> {
         ),
         Cause::RemovedExternally if name.is_some_and(|name| !is_generated(name)) => (
             "ls -l /dev/shm".into(),
-            "While the job runs, see whether the name is spelled as it was made, and is made before it is opened",
+            "While the job runs, see whether the file is created under this exact name before the job opens it",
         ),
         Cause::RemovedExternally => (
             "systemd-analyze cat-config systemd/logind.conf | grep RemoveIPC".into(),
-            "On the node, see whether logind cleans up at logout, which it does unless this says RemoveIPC=no",
+            "On the node, check logind, which removes a user's files at logout unless this prints RemoveIPC=no",
         ),
         Cause::Permission | Cause::ShmMissing => (
             format!("ls -ld {}; grep ' /dev/shm ' /proc/mounts", path("")),
-            "Where the job runs, see the owner, the mode and the mount",
+            "Where the job runs, check the owner, the mode and the mount",
         ),
         Cause::EmptyTensor => (
             "print([name for name, tensor in model.state_dict().items() if tensor.numel() == 0])".into(),
@@ -101,7 +113,7 @@ pub fn will_not_help(cause: Cause) -> Vec<String> {
             SYSTEM_V,
         ],
         Cause::FdLimit => &[SYSTEM_V, LARGER_SHM],
-        Cause::SystemFdLimit => &["A higher ulimit -n: this limit is the whole node's."],
+        Cause::SystemFdLimit => &["A higher ulimit -n: this limit applies to the whole node."],
         Cause::MapCount => &[
             "More RAM or swap, or a larger /dev/shm: the limit counts mappings, not bytes.",
             "A higher ulimit -n, or the file_system strategy: each tensor is still one mapping.",
@@ -111,12 +123,12 @@ pub fn will_not_help(cause: Cause) -> Vec<String> {
             &["A larger /dev/shm (--shm-size): what is stored there counts as memory too."]
         }
         Cause::StaleName => &[
-            "Fewer workers: that only changes which pids come up.",
+            "Fewer workers: that only changes which pids are used.",
             "A higher ulimit -n, or another sharing strategy: the name is taken either way.",
         ],
-        Cause::EmptyTensor => &["Any limit, or more memory: no mapping can have a size of 0."],
+        Cause::EmptyTensor => &["A higher limit, or more memory: no mapping can have a size of 0."],
         Cause::ShmInodes | Cause::RemovedExternally | Cause::Permission | Cause::SysvLimit => &[LARGER_SHM],
-        Cause::NotSharedMemory => &["A larger /dev/shm (--shm-size, --ipc=host): this error is not about it."],
+        Cause::NotSharedMemory => &["A larger /dev/shm (--shm-size, --ipc=host): this error is not about /dev/shm."],
         Cause::ShmMissing | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => &[],
     };
     advice.iter().map(|&text| text.into()).collect()

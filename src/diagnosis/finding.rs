@@ -8,7 +8,7 @@ use crate::model::Cause;
 pub struct Diagnosis {
     /// Likeliest first. Empty when the cause is not known.
     pub findings: Vec<Finding>,
-    /// Causes that the error text allows and the evidence does not.
+    /// Causes that fit the error text but not the evidence.
     pub ruled_out: Vec<RuledOut>,
     /// What else the reader should know, such as that an error is only a symptom.
     pub notes: Vec<String>,
@@ -22,7 +22,7 @@ pub struct Finding {
     /// One sentence.
     pub summary: String,
     pub evidence: Vec<String>,
-    /// What settles a finding that is not confirmed.
+    /// How the user can verify a finding that is not confirmed.
     pub check: Option<Check>,
     /// Best first: a change to the code comes before a limit that only postpones the failure.
     pub fixes: Vec<Fix>,
@@ -30,8 +30,9 @@ pub struct Finding {
     pub will_not_help: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Certainty {
     /// By evidence from this machine.
     Confirmed,
@@ -39,36 +40,18 @@ pub enum Certainty {
     Possible,
 }
 
-impl Certainty {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Confirmed => "confirmed",
-            Self::Likely => "likely",
-            Self::Possible => "possible",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Severity {
-    /// A job has failed of it, or the next one is about to.
+    /// The cause has made a job fail, or is likely to make the next job fail.
     Critical,
     Warning,
 }
 
-impl Severity {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Critical => "critical",
-            Self::Warning => "warning",
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Check {
-    /// How to read the command's answer.
+    /// What to look for in the command's output.
     pub summary: String,
     pub command: String,
 }
@@ -78,10 +61,10 @@ pub struct Fix {
     /// A fixed name for scripts, such as `ulimit` or `docker_shm_size`.
     pub id: &'static str,
     pub summary: String,
-    /// What to paste, where there is something.
+    /// A command, code or config to paste.
     pub snippet: Option<String>,
     pub language: Option<Language>,
-    /// It takes root, or control over how the container or job is started.
+    /// The fix needs root, or control over how the container or job is started.
     pub needs_admin: bool,
 }
 
@@ -98,7 +81,7 @@ pub enum Language {
 }
 
 impl Fix {
-    pub fn advice(id: &'static str, summary: impl Into<String>) -> Self {
+    pub fn new(id: &'static str, summary: impl Into<String>) -> Self {
         Self { id, summary: summary.into(), snippet: None, language: None, needs_admin: false }
     }
 

@@ -1,32 +1,35 @@
-//! Why a job failed or will fail, and what fixes it.
+//! Why a job failed or will fail, and what fixes it. Callers gather the [`Evidence`], and nothing
+//! here reads the system.
 //!
 //! ```text
-//! text ------------------------------> Log -.
-//!                                            +-> rank, which weighs each cause -> Finding
-//! machine, live, recorded -----> Measured --+
-//!                                            +-> checkup -----------------------> Finding
-//! a scan of the node ----------> Analysis -'
+//! Log + Evidence ------> ranking, scoring -> Diagnosis    explain, run
+//! Analysis + Evidence -> health_check -----> Findings     doctor
 //! ```
 //!
-//! Only `machine` and `log::read` touch the outside. The rest decides from plain data.
+//! `advice` and `fixes` supply the text of each finding.
 
 mod advice;
-mod checkup;
+mod evidence;
 mod finding;
 mod fixes;
-mod live;
+mod health_check;
+mod incident_matching;
+mod live_processes;
 mod log;
-pub mod machine;
-mod measured;
-mod rank;
-mod recorded;
+mod ranking;
+mod scoring;
 pub mod sizing;
-mod weigh;
+#[cfg(test)]
+mod tests;
 
-pub use checkup::{Checkup, TensorGrowth, agent_trouble};
-pub use finding::{Certainty, Check, Diagnosis, Finding, Fix, Language, RuledOut, Severity};
-pub use fixes::Case;
-pub use log::{Log, LogScanner, read};
-pub use measured::{Hit, JobStatus, Limits, Measured, Place, ProcessUsage, ShmFile, WatchedJob};
-pub use rank::{diagnose, nearing};
-pub use recorded::{JobLocation, LogOrigin};
+pub use advice::describe_growth;
+pub use evidence::{
+    Evidence, FileEvidence, JobFacts, JobStatus, OomKills, ProcessUsage, TensorCounts, UserSettings, WorstProcesses,
+};
+pub use finding::{Certainty, Diagnosis, Finding, Fix, Language, Severity};
+pub use fixes::FixContext;
+pub use health_check::{HealthCheck, MissingPrivilege, TensorGrowth, check_agent};
+pub use incident_matching::{JobLocation, LogOrigin, match_incidents};
+pub use live_processes::{too_new_files, worst_processes};
+pub use log::{Log, LogScanner, read_log};
+pub use ranking::{diagnose, near_limit_warning};

@@ -5,10 +5,10 @@ use serde::Serialize;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
-/// Besides the prefetched batches, the loop holds one and is being handed the next.
+/// Besides the prefetched batches, the training loop holds one batch while it receives the next.
 const BATCHES_IN_HAND: u64 = 2;
 
-/// The rank keeps a queue's pipe and a process's pipes for each worker.
+/// For each worker, the rank keeps the pipes of a queue and of a process open.
 const FDS_PER_WORKER: u64 = 4;
 /// An allowance for the rank's own files, sockets and devices.
 const FDS_OF_THE_PROGRAM: u64 = 128;
@@ -19,7 +19,7 @@ pub struct Loaders {
     pub batch_bytes: u64,
     /// `prefetch_factor`.
     pub prefetch: u64,
-    /// How many run at once.
+    /// How many loaders run at once.
     pub count: u64,
 }
 
@@ -66,7 +66,7 @@ pub struct FreeResources {
 }
 
 impl FreeResources {
-    /// The most workers for each loader by each bound. A batch of `tensors` takes that many descriptors.
+    /// The most workers per loader that each bound allows. A batch has `tensors` tensors, each with a descriptor.
     pub fn workers(self, loaders: Loaders, ranks: u64, tensors: u64) -> Vec<(Bound, u64)> {
         let by_fds = |fds: u64| {
             let per_loader = fds.saturating_sub(FDS_OF_THE_PROGRAM) / (loaders.count / ranks);
@@ -84,20 +84,19 @@ impl FreeResources {
     }
 }
 
-/// A round size for a /dev/shm that holds `peak` with a quarter to spare, for the libraries that
-/// use it too.
+/// A round size for /dev/shm: `peak` plus a quarter, for the other libraries that use the mount.
 pub fn shm_size_for_peak(peak: u64) -> u64 {
     let needed = peak.saturating_add(peak / 4).max(1);
     let step = if needed > GIB { GIB } else { 64 * MIB };
     needed.div_ceil(step).saturating_mul(step)
 }
 
-/// As Docker and `mount` take it, rounded up: `512m`, `8g`.
+/// A size in the format of Docker and `mount`, rounded up: `512m`, `8g`.
 pub fn flag_size(bytes: u64) -> String {
     if bytes.is_multiple_of(GIB) { format!("{}g", bytes / GIB) } else { format!("{}m", bytes.div_ceil(MIB)) }
 }
 
-/// As Kubernetes takes it: `512Mi`, `8Gi`.
+/// A size in the format of Kubernetes: `512Mi`, `8Gi`.
 pub fn quantity(bytes: u64) -> String {
     flag_size(bytes).to_uppercase() + "i"
 }
@@ -107,25 +106,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_workers_that_fit_do_and_one_more_does_not() {
+    fn workers_within_is_the_largest_count_that_fits() {
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..2000 {
             let loaders =
                 Loaders { batch_bytes: random.u64(1..500), prefetch: random.u64(1..5), count: random.u64(1..9) };
-            let room = random.u64(..100_000);
-            let workers = loaders.workers_within(room);
-            assert!(loaders.peak_bytes(workers).unwrap() <= room);
-            assert!(loaders.peak_bytes(workers + 1).unwrap() > room);
+            let bytes = random.u64(..100_000);
+            let workers = loaders.workers_within(bytes);
+            assert!(loaders.peak_bytes(workers).unwrap() <= bytes);
+            assert!(loaders.peak_bytes(workers + 1).unwrap() > bytes);
         }
     }
 
     #[test]
     fn each_limit_of_the_machine_bounds_the_workers() {
-        let room =
+        let free =
             FreeResources { shm_bytes: Some(64 * GIB), memory_bytes: Some(16 * GIB), fds: Some(1024), cpus: Some(64) };
         let loaders = Loaders { batch_bytes: 128 * MIB, prefetch: 2, count: 8 };
         let expected = [(Bound::Shm, 31), (Bound::Memory, 7), (Bound::OpenFds, 3), (Bound::Cpus, 7)];
-        assert_eq!(room.workers(loaders, 8, 100), expected);
+        assert_eq!(free.workers(loaders, 8, 100), expected);
     }
 
     #[test]

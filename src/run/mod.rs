@@ -1,8 +1,8 @@
-//! Running one job under close watch: `launch` keeps the job's behaviour as it is, and `observe`
-//! measures it from another process.
+//! Runs one job and watches it. `launch` keeps the job's behaviour unchanged, and `observe` measures the
+//! job from another process.
 
 pub mod launch;
 pub mod observe;
 mod report;
 
-pub use report::{LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, Report, State};
+pub use report::{LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, RunReport, JobState};

@@ -1,18 +1,18 @@
-//! What `run` knows of a job. These types are also its JSON.
+//! The report of `run`. These types are also its JSON.
 
 use serde::Serialize;
 
-use crate::diagnosis::{Diagnosis, Finding, JobStatus, Measured, ProcessUsage};
+use crate::diagnosis::{Diagnosis, Evidence, Finding, JobStatus, ProcessUsage};
 use crate::model::{Pid, Usage};
 
-/// Raised when a field changes its meaning or goes.
+/// Raise this when a field is removed or changes its meaning.
 const VERSION: u32 = 1;
 
 #[derive(Debug, Serialize)]
-pub struct Report {
+pub struct RunReport {
     version: u32,
-    pub state: State,
-    /// As a shell gives it: 128 and the signal's number for a job that a signal ended.
+    pub state: JobState,
+    /// As in a shell: if a signal ended the job, 128 plus the signal's number.
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     pub duration_seconds: Option<f64>,
@@ -20,7 +20,7 @@ pub struct Report {
     pub watched_throughout: bool,
     /// The job printed faster than the watcher could read, so an error may have been missed.
     pub output_skipped: bool,
-    /// `stdout` and `stderr`, if reading them would have changed them for the job or was not wanted.
+    /// `stdout` or `stderr`, if the user turned reading off or reading would have affected the job.
     pub unread_output: Vec<&'static str>,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
@@ -35,20 +35,20 @@ pub struct Report {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum JobState {
     Running,
     Succeeded,
     Failed,
 }
 
-impl Report {
-    /// A report that knows nothing but how the job ended.
-    pub fn bare(ending: JobStatus) -> Self {
-        let (state, exit_code, signal) = match ending {
-            JobStatus::Running => (State::Running, None, None),
-            JobStatus::Exited(0) => (State::Succeeded, Some(0), None),
-            JobStatus::Exited(code) => (State::Failed, Some(code), None),
-            JobStatus::Signalled(signal) => (State::Failed, Some(128 + signal), Some(signal)),
+impl RunReport {
+    /// A report with only the job's status.
+    pub fn from_status(status: JobStatus) -> Self {
+        let (state, exit_code, signal) = match status {
+            JobStatus::Running => (JobState::Running, None, None),
+            JobStatus::Exited(0) => (JobState::Succeeded, Some(0), None),
+            JobStatus::Exited(code) => (JobState::Failed, Some(code), None),
+            JobStatus::Signalled(signal) => (JobState::Failed, Some(128 + signal), Some(signal)),
         };
         Self {
             version: VERSION,
@@ -82,7 +82,7 @@ pub struct Peaks {
 }
 
 impl Peaks {
-    pub fn new(measured: &Measured, job_shm_bytes: Option<u64>, processes: u64) -> Self {
+    pub fn new(evidence: &Evidence, job_shm_bytes: Option<u64>, processes: u64) -> Self {
         let of_process = |process: &ProcessUsage| ProcessPeak {
             usage: process.usage,
             pid: process.pid,
@@ -90,13 +90,13 @@ impl Peaks {
         };
         Self {
             job_shm_bytes,
-            shm_bytes: measured.shm_bytes,
-            shm_inodes: measured.shm_inodes,
-            open_fds: measured.fds.as_ref().map(of_process),
-            mappings: measured.mappings.as_ref().map(of_process),
-            cgroup_memory: measured.memory,
-            node_memory: measured.node_memory,
-            // A job can end before the first look.
+            shm_bytes: evidence.usage().shm_bytes,
+            shm_inodes: evidence.usage().shm_inodes,
+            open_fds: evidence.processes.fds.as_ref().map(of_process),
+            mappings: evidence.processes.mappings.as_ref().map(of_process),
+            cgroup_memory: evidence.usage().cgroup_memory,
+            node_memory: evidence.usage().node_memory,
+            // A job can end before the first sample.
             processes: Some(processes.max(1)),
         }
     }
@@ -120,7 +120,7 @@ pub struct LeftBehind {
 
 #[derive(Debug, Serialize)]
 pub struct LeftFile {
-    /// Within /dev/shm.
+    /// Relative to /dev/shm.
     pub name: String,
     pub producer: String,
     pub size_bytes: u64,

@@ -15,7 +15,9 @@ fn an_incident_confirms_what_the_machine_no_longer_shows() {
         mount_tmpfs("/dev/shm", "size=8m");
         let mut agent = Agent::start(EAGER);
         let job = Job::python("fd = create('a', 8 * 2**20 // PAGE)\nos.unlink('/dev/shm/a')\npause()");
-        eventually("the agent records it", || shell("test -s state/incidents.jsonl").status.success().then_some(()));
+        eventually("the agent records an incident", || {
+            shell("test -s state/incidents.jsonl").status.success().then_some(())
+        });
         job.kill();
         sh("echo 'RuntimeError: DataLoader worker (pid 31000) is killed by signal: Bus error.' >job.log");
         let explain = |flags| json_from(&shell(&format!("shmwarden explain --json {flags} job.log")));
@@ -26,7 +28,7 @@ fn an_incident_confirms_what_the_machine_no_longer_shows() {
 
         assert_eq!(json_from(&shell("shmwarden incidents --json -w 'nobody/*'"))["incidents"], serde_json::json!([]));
 
-        // Its records outlast it.
+        // The stored incidents are used after the agent has stopped.
         agent.job.signal(nix::sys::signal::SIGTERM);
         agent.job.wait();
         assert_first(&explain(""), "shm_full", "confirmed");
@@ -43,7 +45,7 @@ fn explain_inside(job: &Job, error: &str) -> Value {
 }
 
 fn only_incident() -> Value {
-    eventually("the agent records it", || json(&["incidents"])["incidents"].get(0).cloned())
+    eventually("the agent records an incident", || json(&["incidents"])["incidents"].get(0).cloned())
 }
 
 const OWN_SHM: &str = "mount -t tmpfs -o size=8m shm /dev/shm";
@@ -95,7 +97,7 @@ fn a_full_mount_confirms_only_where_it_is_dev_shm() {
 }
 
 #[test]
-fn doctor_tells_of_the_agent_and_its_forecast() {
+fn doctor_reports_the_agent_and_its_forecast() {
     sandbox::run(|| {
         make_healthy();
         assert!(doctor("", "").0["agent"].is_null());
@@ -107,29 +109,29 @@ fn doctor_tells_of_the_agent_and_its_forecast() {
         let _job = Job::python(
             "import time\nfd = create('a')\nprint('paused', flush=True)\nwhile True:\n    os.write(fd, bytes(2**19))\n    time.sleep(0.1)",
         );
-        let growing = eventually("a forecast is told", || doctor("", "").0["findings"].get(0).cloned());
+        let growing = eventually("doctor shows a forecast", || doctor("", "").0["findings"].get(0).cloned());
         assert!(
-            growing["cause"] == "shm_full" && growing["evidence"].to_string().contains("run out in"),
+            growing["cause"] == "shm_full" && growing["evidence"].to_string().contains("limit to be reached in"),
             "{growing:#}"
         );
     });
 }
 
 #[test]
-fn doctor_names_enforce_without_the_right_to_delete() {
+fn doctor_reports_enforce_without_the_privilege_to_delete() {
     sandbox::run_as_root(|| {
         make_healthy();
         std::fs::write(scratch("enforce.toml"), "[gc]\nmode = 'enforce'\ninterval = '1s'").unwrap();
-        let trouble = |flags| {
+        let problem = |flags| {
             let (result, status) = doctor("", flags);
             (status == 0 && !causes(&result).is_empty()).then(|| entry(&result, "findings", "cause", "agent_limited"))
         };
-        assert!(trouble("--config enforce.toml").unwrap()["evidence"].to_string().contains("no agent answers"));
+        assert!(problem("--config enforce.toml").unwrap()["evidence"].to_string().contains("no agent answers"));
 
         let mut command = std::process::Command::new("setpriv");
         let _agent =
             Agent::start_with(command.args(["--bounding-set=-fowner", BINARY, "serve", "--config", "enforce.toml"]));
-        let finding = eventually("the agent has tried a pass", || trouble(""));
+        let finding = eventually("the agent has tried a pass", || problem(""));
         assert!(finding["evidence"].to_string().contains("CAP_FOWNER"), "{finding:#}");
         assert!(snippet(&finding, "agent_rights").contains("enforce.conf"));
     });

@@ -1,4 +1,4 @@
-//! `doctor` on a machine with each kind of trouble, and on one with none.
+//! `doctor` on a machine with each kind of problem, and on a healthy machine.
 
 use serde_json::Value;
 
@@ -7,7 +7,7 @@ use super::support::product::shmwarden_as;
 use super::support::{Job, entry, mount_tmpfs, sandbox, scratch, sh, tools};
 use super::{causes, fix_ids, json_from, shell, snippet};
 
-/// Whatever the machine that runs the tests has set.
+/// Hides the test machine's own /dev/shm size and logind settings.
 pub fn make_healthy() {
     mount_tmpfs("/dev/shm", "size=1g");
     if std::path::Path::new("/etc/systemd").is_dir() {
@@ -73,7 +73,7 @@ fn a_full_mount_names_the_files_that_ls_cannot_show() {
 }
 
 #[test]
-fn risky_settings_are_warned_of_until_the_printed_fix_is_applied() {
+fn a_risky_setting_gets_a_warning_until_the_printed_fix_is_applied() {
     sandbox::run(|| {
         make_healthy();
         sh("mkdir -p /etc/systemd/logind.conf.d");
@@ -97,7 +97,7 @@ fn risky_settings_are_warned_of_until_the_printed_fix_is_applied() {
 }
 
 #[test]
-fn leftovers_are_told_from_what_a_job_still_needs() {
+fn leftovers_are_distinguished_from_what_a_job_still_needs() {
     sandbox::run(|| {
         make_healthy();
         let _live = Job::python(
@@ -133,21 +133,23 @@ kept = []
 for batch in torch.utils.data.DataLoader([torch.zeros(4)] * 3000, num_workers=1):
     kept.append(batch)
     if len(kept) == 120:
-        print('piling', flush=True)
+        print('accumulating', flush=True)
     time.sleep(0.1 if len(kept) > 120 else 0)
 ";
         let mut command = std::process::Command::new("prlimit");
         let job = Job::start(command.arg("--nofile=4096").arg(python).args(["-c", code]));
-        job.expect("piling");
-        let pile = sandbox::eventually("doctor sees it grow", || {
+        job.expect("accumulating");
+        let growing = sandbox::eventually("doctor sees the growth", || {
             doctor("", "").0["findings"]
                 .get(0)
-                .filter(|first| first["evidence"].to_string().contains("It gains"))
+                .filter(|first| first["evidence"].to_string().contains("Usage grows by"))
                 .cloned()
         });
-        assert!(pile["cause"] == "fd_limit" && pile["summary"].to_string().contains(&format!("pid {}", job.pid())));
-        assert!(pile["evidence"][0].to_string().contains("received from other processes"), "{pile:#}");
-        assert_eq!(fix_ids(&pile)[0], "copy_tensors");
+        assert!(
+            growing["cause"] == "fd_limit" && growing["summary"].to_string().contains(&format!("pid {}", job.pid()))
+        );
+        assert!(growing["evidence"][0].to_string().contains("received from other processes"), "{growing:#}");
+        assert_eq!(fix_ids(&growing)[0], "copy_tensors");
     });
 }
 
@@ -163,13 +165,13 @@ fn a_full_extra_mount_drains_no_node() {
 }
 
 #[test]
-fn another_users_files_are_not_called_unheld_without_a_look_at_their_holders() {
+fn another_users_files_are_not_called_unheld_if_their_holders_are_not_visible() {
     sandbox::run_as_root(|| {
         mount_tmpfs("/dev/shm", "size=4m");
         let _job = Job::python("fd = create('torch_31000_16', 4 * 2**20 // PAGE)\npause()");
         let result = json_from(&shmwarden_as(1000, &["doctor", "--json"]).output().unwrap());
         let full = finding(&result, "shm_full");
-        assert!(full["evidence"].to_string().contains("out of sight") && !fix_ids(&full).contains(&"gc"), "{full:#}");
+        assert!(full["evidence"].to_string().contains("not visible") && !fix_ids(&full).contains(&"gc"), "{full:#}");
         assert!(!causes(&result).iter().any(|cause| ["stale_name", "orphans"].contains(cause)), "{result:#}");
     });
 }

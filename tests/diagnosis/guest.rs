@@ -1,4 +1,4 @@
-//! What takes a kernel of one's own.
+//! Diagnosis with real cgroups, sysctls and OOM kills, which need a virtual machine.
 
 #[path = "../support/guest.rs"]
 mod machine;
@@ -31,7 +31,7 @@ fn real_cgroups_sysctls_and_kills_are_diagnosed() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|one| one["feature"].clone())
+        .map(|feature| feature["feature"].clone())
         .collect::<Value>();
     assert_eq!(missing, json!(["file_leases", "descriptor_counts"]), "on Linux 6.1");
 

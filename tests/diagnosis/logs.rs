@@ -1,4 +1,4 @@
-//! `explain` on texts: those of programs that cannot run here, and logs in the forms that people have them.
+//! `explain` on saved text: the errors of programs that the tests cannot run, and logs in many formats.
 
 use std::process::Output;
 
@@ -64,10 +64,10 @@ fn a_log_gives_one_answer_however_it_was_saved() {
 }
 
 #[test]
-fn a_long_log_takes_no_more_memory_than_a_short_one() {
+fn a_long_log_needs_no_more_memory_than_a_short_one() {
     sandbox::run(|| {
         std::fs::write(scratch("error"), LOG).unwrap();
-        // Less data than either half of the input: one of many lines, and one line without end.
+        // The memory limit is below either half of the input: many short lines, and one endless line.
         let input = "yes \"$(printf 'step 7, loss 0.25 %0200d' 1)\" | head -c 24M; head -c 24M /dev/zero | tr '\\0' x; cat error";
         let result =
             json_from(&shell(&format!("({input}) | prlimit --data=16000000 shmwarden explain --offline --json")));
@@ -133,7 +133,7 @@ fn the_first_real_error_wins() {
 }
 
 #[test]
-fn it_says_when_it_does_not_know() {
+fn an_unknown_cause_is_reported_as_unknown() {
     sandbox::run(|| {
         for (text, note) in [
             ("", "empty"),
@@ -166,7 +166,7 @@ fn a_line_is_quoted_once() {
 }
 
 #[test]
-fn only_what_speaks_against_a_cause_rules_it_out() {
+fn the_reason_for_ruling_out_has_only_the_facts_against() {
     sandbox::run(|| {
         sh("touch /dev/shm/torch_31000_16");
         let result =

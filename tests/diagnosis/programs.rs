@@ -1,4 +1,4 @@
-//! Other real programs fail, and `explain` reads what they print.
+//! Real programs other than PyTorch fail, and `explain` reads what they print.
 
 use std::path::Path;
 

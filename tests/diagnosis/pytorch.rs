@@ -25,7 +25,7 @@ fn load(sample_bytes: u64, count: u64, keep: &str) -> String {
 }
 
 #[test]
-fn the_three_causes_of_one_message_in_1_10_are_told_apart() {
+fn the_three_causes_of_one_message_in_1_10_are_distinguished() {
     let Some(python) = tools::torch_1_10() else { return };
     sandbox::run(|| {
         let has_the_message = || sh("grep -c 'INTERNAL ASSERT FAILED.*in read-write mode$' job.log") == "1";
@@ -35,11 +35,11 @@ fn the_three_causes_of_one_message_in_1_10_are_told_apart() {
         assert!(has_the_message());
         assert_first(&result, "fd_limit", "confirmed");
         assert_eq!(causes(&result), ["fd_limit"]);
-        // From a shell with another limit, the other causes can still be set aside.
+        // From a shell with another limit, the other causes can still be doubted.
         assert_first(&json_from(&shell("shmwarden explain --json job.log")), "fd_limit", "likely");
         assert_first(&json_from(&shell("shmwarden explain --json --offline job.log")), "stale_name", "likely");
 
-        // Each process here is pid 2 of its container, as the one before it was.
+        // Each process here is pid 2 of its container, like the process before it.
         let in_container = |code: &str| {
             std::fs::write(super::scratch("job.py"), code).unwrap();
             shell(&format!("unshare --pid --fork sh -c '{} job.py >job.log 2>&1; exit $?'", python.display())).status
@@ -99,7 +99,7 @@ fn a_batch_larger_than_the_mount_is_recognised_in_old_and_new_versions() {
     let Some(pythons) = tools::torch_1_10().zip(tools::torch()).map(<[_; 2]>::from) else { return };
     sandbox::run(|| {
         let mut result = serde_json::Value::Null;
-        // 1.10 dies of SIGBUS and leaves nothing. The current one leaves the file that it could not fill.
+        // 1.10 dies of SIGBUS and leaves nothing. The current version leaves the file that it could not fill.
         for (python, certainty) in pythons.iter().zip(["likely", "confirmed"]) {
             mount_tmpfs("/dev/shm", "size=8m");
             result = Program { python, setup: "" }.explained(&load(4 << 20, 8, "pass"));
@@ -115,7 +115,7 @@ fn a_batch_larger_than_the_mount_is_recognised_in_old_and_new_versions() {
 }
 
 #[test]
-fn the_two_causes_of_cannot_allocate_memory_are_told_apart() {
+fn the_two_causes_of_cannot_allocate_memory_are_distinguished() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let no_addresses = Program { python: &python, setup: "mount -o remount,size=1t /dev/shm; ulimit -Sv 8000000" };
@@ -160,7 +160,7 @@ fn files_removed_under_a_live_loader_are_blamed() {
 }
 
 #[test]
-fn a_job_that_hangs_on_is_examined_alive() {
+fn a_job_that_hangs_is_examined_alive() {
     let Some(python) = tools::torch_1_10() else { return };
     sandbox::run(|| {
         let code = format!(

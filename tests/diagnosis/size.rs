@@ -5,7 +5,7 @@ use super::{Program, json_from, shell, snippet};
 
 const MIB: u64 = 1 << 20;
 
-/// A loop that is slower than its workers, so that they fill their queues, and the most that /dev/shm held.
+/// Measures the peak in /dev/shm under a loop that is slower than its workers, so that their queues fill.
 const MEASURE: &str = "
 import os, threading, time, torch
 from torch.utils.data import DataLoader
@@ -63,7 +63,7 @@ fn the_workers_that_fit_run_and_twice_as_many_fail() {
         mount_tmpfs("/dev/shm", "size=25m");
         let workers = json(&["size", "--batch-bytes", "4MiB", "--shm-size", "25m"])["workers"].as_u64().unwrap();
         assert_eq!(workers, 2);
-        // The loop waits until every worker has filled its queue, or has found no room to.
+        // The loop waits until every worker has filled its queue, or /dev/shm is full.
         let epoch = |workers| {
             format!(
                 "{MEASURE}\nfor index, batch in enumerate(DataLoader([torch.zeros(2**18)] * 80, 4, num_workers={workers}, timeout=60)):\n    \
@@ -94,7 +94,10 @@ fn each_question_gets_its_answer() {
         assert_eq!(here("taskset -c $(taskset -cp $$ | grep -o '[0-9]*$')"), 1);
         assert_eq!(here("fallocate -l 61M /dev/shm/neighbour;"), 0);
         let text = stdout_of(&mut shmwarden(&["size", "--batch-bytes", "147MiB", "--place", "kubernetes"]));
-        assert!(text.contains("No worker fits: one takes 588 MiB.") && text.contains("sizeLimit: 832Mi"), "{text}");
+        assert!(
+            text.contains("No worker fits: one worker needs 588 MiB.") && text.contains("sizeLimit: 832Mi"),
+            "{text}"
+        );
     });
 }
 
@@ -116,12 +119,12 @@ fn impossible_figures_are_refused() {
 }
 
 #[test]
-fn what_does_not_fit_gets_the_limit_in_the_way_and_a_way_out() {
+fn what_does_not_fit_names_the_limit_and_gets_an_unprivileged_fix() {
     sandbox::run(|| {
         for (flags, short_of, words) in [
-            ("--shm-size 64m --batch-bytes 147MiB", "shm", "No worker fits: one takes 588 MiB."),
+            ("--shm-size 64m --batch-bytes 147MiB", "shm", "No worker fits: one worker needs 588 MiB."),
             ("--workers 1 --batch-bytes 147MiB --place notebook", "shm", "/dev/shm is too small"),
-            ("--batch-bytes 1MiB --tensors 10000", "open_fds", "one keeps 40,000 files open"),
+            ("--batch-bytes 1MiB --tensors 10000", "open_fds", "one worker keeps 40,000 files open"),
             ("--workers 64 --batch-bytes 1TiB --ranks 8 --place docker", "memory", "too little memory"),
         ] {
             let size = |more| shell(&format!("ulimit -Sn 1024; shmwarden size {flags} {more}"));

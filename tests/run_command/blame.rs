@@ -1,15 +1,22 @@
-//! `run` claims no more than it has seen.
+//! `run` blames a cause only as far as its evidence goes.
+
+use std::process::Command;
 
 use serde_json::Value;
 
 use crate::support::job::PRELUDE;
 use crate::support::{entries, mount_tmpfs, sandbox, scratch, sh, shmwarden};
-use crate::{BINARY, PYTHON, Run};
+use crate::{BINARY, PYTHON, Run, said};
 
-/// Runs a shell script that has `$PYTHON`.
+/// `run` of a shell script that has `$PYTHON`.
+fn command(script: &str) -> Command {
+    let mut command = shmwarden(&["run", "--place", "docker", "--report", "report.json", "--", "sh", "-c", script]);
+    command.env("PYTHON", PYTHON);
+    command
+}
+
 fn run(script: &str) -> Run {
-    let arguments = ["run", "--place", "docker", "--report", "report.json", "--", "sh", "-c", script];
-    Run::of(shmwarden(&arguments).env("PYTHON", PYTHON))
+    Run::of(&mut command(script))
 }
 
 fn python(code: &str) -> Run {
@@ -17,10 +24,28 @@ fn python(code: &str) -> Run {
     run("exec $PYTHON job.py")
 }
 
+/// The watcher samples every process and file before it prints a warning. So this fills 85% of
+/// /dev/shm, and waits for the warning.
+const WAIT_FOR_SAMPLE: &str = "
+def wait_for_sample():
+    import time
+    create('filler', 54 * 2**20 // PAGE)
+    while 'near a limit' not in open('said').read():
+        time.sleep(0.01)
+";
+
+/// Runs the shell command `setup`, and then Python `code` that can call `wait_for_sample()`.
+fn sampled_python(setup: &str, code: &str) -> Run {
+    std::fs::write(scratch("job.py"), format!("{PRELUDE}{WAIT_FOR_SAMPLE}{code}")).unwrap();
+    let stderr = std::fs::File::create(scratch("said")).unwrap();
+    let run = Run::of(command(&format!("{setup}\ntimeout 200 $PYTHON job.py")).stderr(stderr));
+    Run { said: said(), ..run }
+}
+
 /// Each finding as `cause certainty`.
 fn findings(run: &Run) -> Vec<String> {
-    let told = |one: &Value| format!("{} {}", one["cause"].as_str().unwrap(), one["certainty"].as_str().unwrap());
-    run.report["findings"].as_array().unwrap().iter().map(told).collect()
+    let line = |finding: &Value| format!("{} {}", finding["cause"], finding["certainty"]).replace('"', "");
+    run.report["findings"].as_array().unwrap().iter().map(line).collect()
 }
 
 #[test]
@@ -33,10 +58,8 @@ fn a_missing_file_was_removed_only_if_it_is_known_to_have_existed() {
             assert_ne!(run.report["findings"][0]["fixes"][0]["id"], "remove_ipc");
         }
         python("open('/dev/shm/torch_7_2736277857_5')").assert_confirms("removed_externally");
-        python(
-            "import time\ncreate('frames', 512)\ntime.sleep(2)\nos.unlink('/dev/shm/frames')\nopen('/dev/shm/frames')",
-        )
-        .assert_confirms("removed_externally");
+        let remove = "create('frames')\nwait_for_sample()\nos.unlink('/dev/shm/frames')\nopen('/dev/shm/frames')";
+        sampled_python("", remove).assert_confirms("removed_externally");
     });
 }
 
@@ -70,22 +93,21 @@ fn a_mount_that_a_neighbour_filled_is_only_a_possible_cause() {
 }
 
 #[test]
-fn an_errnos_words_are_weighed_against_the_measurements() {
+fn an_errno_text_is_checked_against_the_measurements() {
     sandbox::run(|| {
         assert_eq!(findings(&run("echo 'test_handles[Too many open files] PASSED'; exit 1")), [""; 0]);
-        let said = run("echo 'checking for Too many open files'; exit 1");
-        assert!(["fd_limit possible", "fd_limit likely"].contains(&&*findings(&said)[0]));
-        let leak =
-            run("ulimit -n 64; $PYTHON -c 'import time; time.sleep(0.3); [open(\"/dev/null\") for _ in range(99)]'");
+        let mention = run("echo 'checking for Too many open files'; exit 1");
+        assert!(["fd_limit possible", "fd_limit likely"].contains(&&*findings(&mention)[0]));
+        let leak = sampled_python("ulimit -n 64", "wait_for_sample()\n[open('/dev/null') for _ in range(99)]");
         leak.assert_confirms("fd_limit");
-        assert!(!leak.said.contains("shmwarden ps"), "nothing is left to look at");
+        assert!(!leak.said.contains("shmwarden ps"), "no process is left to show");
     });
 }
 
 #[test]
-fn a_refused_allocation_is_put_down_to_a_low_limit_on_address_space() {
+fn a_refused_allocation_is_blamed_on_a_low_limit_on_address_space() {
     sandbox::run(|| {
-        let run = run("ulimit -v 300000; $PYTHON -c 'import time; time.sleep(0.5); bytearray(1 << 30)'");
+        let run = sampled_python("ulimit -v 300000", "wait_for_sample()\nbytearray(1 << 30)");
         assert_eq!(findings(&run)[0], "address_space likely");
     });
 }
@@ -93,7 +115,7 @@ fn a_refused_allocation_is_put_down_to_a_low_limit_on_address_space() {
 #[test]
 fn the_job_is_not_measured_before_it_has_replaced_the_supervisors_copy() {
     sandbox::run(|| {
-        // A long search for the command holds the copy there.
+        // A long search of PATH delays the exec.
         let path = format!("{}$PATH", "/no:".repeat(20_000));
         let said = sh(&format!("for _ in $(seq 20); do PATH={path} {BINARY} run -- sleep 0.05; done 2>&1"));
         assert!(said.contains("in sleep (pid") && !said.contains("in shmwarden (pid"), "{said}");
@@ -101,7 +123,7 @@ fn the_job_is_not_measured_before_it_has_replaced_the_supervisors_copy() {
 }
 
 #[test]
-fn the_advised_gc_goes_by_the_configured_age() {
+fn the_advised_gc_follows_the_configured_age() {
     sandbox::run(|| {
         sh("leave /dev/shm/torch_812_16; sleep 1.1");
         let error =

@@ -1,4 +1,4 @@
-//! A real cgroup limit and OOM kill.
+//! `run` under a real cgroup memory limit, with a real OOM kill.
 
 use serde_json::Value;
 
@@ -6,7 +6,7 @@ use crate::guest::Guest;
 
 #[test]
 #[ignore = "boots a guest"]
-fn in_a_guest_an_oom_kill_is_told_from_any_other_kill() {
+fn in_a_guest_an_oom_kill_is_distinguished_from_any_other_kill() {
     let printed = Guest::with_shmwarden().run("tests/run_command/memory_guest.sh");
     println!("{printed}");
     let reports: Vec<Value> = printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();

@@ -1,4 +1,4 @@
-//! Real PyTorch jobs fail under `run`, get their cause, and pass with a fix that was printed.
+//! Real PyTorch jobs fail under `run`, are diagnosed, and then pass with a fix that `run` printed.
 
 use std::path::Path;
 use std::process::Command;
@@ -47,7 +47,7 @@ fn sharing_a_few_models_runs_out_of_descriptors() {
         let failed = run(&python, "ulimit -Sn 1024", "share_models");
         failed.assert_confirms("fd_limit");
         assert!(failed.report["peaks"]["open_fds"]["used"].as_u64() > Some(1000));
-        assert!(failed.said.contains("PyTorch tensors that it moved to shared memory itself"));
+        assert!(failed.said.contains("PyTorch tensors that the process moved to shared memory itself"));
 
         let raise = printed_fix(&failed.report, &failed.said, "ulimit");
         assert_passes(&run(&python, &format!("ulimit -Sn 1024\n{raise}"), "share_models"));
@@ -69,11 +69,11 @@ fn keeping_a_pools_results_runs_out_of_mappings_and_hangs() {
         std::fs::write(scratch("fix.py"), &fill).unwrap();
         mount_tmpfs("/dev/shm", "size=1g");
         let mut job = Job::start(&mut command(Command::new("env"), &python, "exec 2>said", "keep_pool_results"));
-        // It waits near the limit, since a job that has already failed gets no warning.
+        // The job pauses near the limit, because a job that has already failed gets no warning.
         job.expect("paused");
         eventually("the warning comes", || said().contains("map_count (warning)").then_some(()));
         job.resume();
-        // The pool's thread dies of the error, and the main one waits for it for ever.
+        // The pool's thread dies of the error, and the main thread waits for it forever.
         let said =
             eventually("the diagnosis comes", || Some(said()).filter(|said| said.contains("What will not help")));
         let report = read_report();
@@ -115,7 +115,7 @@ fn a_data_loader_fills_a_containers_shm() {
 const ONE_MESSAGE: &str = "please report a bug to PyTorch. unable to open shared memory object";
 
 #[test]
-fn pytorch_1_10_meets_the_names_that_a_killed_job_left() {
+fn pytorch_1_10_fails_on_the_names_that_a_killed_job_left() {
     let Some(python) = tools::torch_1_10() else { return };
     sandbox::run(|| {
         // A restarted container gives out the same pids again.
@@ -132,7 +132,7 @@ fn pytorch_1_10_meets_the_names_that_a_killed_job_left() {
 }
 
 #[test]
-fn pytorch_1_10_says_the_same_of_descriptors_and_of_inodes() {
+fn pytorch_1_10_prints_one_message_for_descriptors_and_for_inodes() {
     let Some(python) = tools::torch_1_10() else { return };
     sandbox::run(|| {
         for (setup, cause) in

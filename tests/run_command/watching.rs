@@ -1,4 +1,4 @@
-//! What `run` sees and says of jobs that need no PyTorch.
+//! What `run` measures and reports, for jobs that need no PyTorch.
 
 use std::process::Command;
 
@@ -33,7 +33,7 @@ def leak(count):
 fn a_descriptor_limit_reached_in_milliseconds_is_confirmed_without_root() {
     sandbox::run_as_root(|| {
         sh("touch report.json; chmod 666 report.json");
-        // The handler stands for the time that a framework takes to die.
+        // The handler simulates a framework's slow exit.
         let script =
             format!("{PRELUDE}{LEAK_SEGMENTS}import atexit, time\natexit.register(time.sleep, 0.5)\nleak(600)");
         let run = Run::of(&mut shmwarden_as(1000, &["run", "--report", "report.json", "--", PYTHON, "-c", &script]));
@@ -43,7 +43,7 @@ fn a_descriptor_limit_reached_in_milliseconds_is_confirmed_without_root() {
 }
 
 #[test]
-fn a_limit_is_warned_of_once_and_in_a_grandchild_whose_parent_has_gone() {
+fn a_limit_gets_one_warning_even_in_an_orphaned_grandchild() {
     sandbox::run(|| {
         let mut job = start(&format!(
             "{LEAK_SEGMENTS}
@@ -61,7 +61,7 @@ for _ in range(2):
     os.closerange(doing + 1, 500)"
         ));
         job.expect("paused");
-        eventually("it warns", || said().contains("fd_limit (warning)").then_some(()));
+        eventually("the warning is printed", || said().contains("fd_limit (warning)").then_some(()));
         job.step();
         job.resume();
         assert!(job.wait().success());
@@ -98,11 +98,11 @@ fn an_error_in_a_thread_is_explained_while_the_job_hangs() {
             "{LEAK_SEGMENTS}import threading\nthreading.Thread(target=leak, args=[600]).start()\npause()"
         ));
         job.expect("paused");
-        eventually("it explains", || said().contains("fd_limit (confirmed)").then_some(()));
+        eventually("the diagnosis is printed", || said().contains("fd_limit (confirmed)").then_some(()));
         assert!(!job.has_ended() && read_report()["state"] == "running");
         job.resume();
         assert!(job.wait().success());
-        // The diagnosis is still on the screen, and its quote of the error is not taken for another.
+        // The diagnosis is still on the screen, and its quote of the error does not count as a new error.
         assert_eq!(said().matches("(confirmed)").count(), 1, "{}", said());
         assert!(said().contains("See fd_limit above"));
         assert_eq!(read_report()["shm_size_needed_bytes"], Value::Null);
@@ -110,7 +110,7 @@ fn an_error_in_a_thread_is_explained_while_the_job_hangs() {
 }
 
 #[test]
-fn a_bus_error_without_a_word_is_confirmed_from_the_mount() {
+fn a_silent_bus_error_is_confirmed_from_the_mount() {
     sandbox::run(|| {
         let script = "fd = create('big'); os.ftruncate(fd, 80 << 20); ctypes.memset(map_fd(fd, 20480), 1, 80 << 20)";
         for flags in [&[][..], &["--direct-output"]] {
@@ -186,7 +186,7 @@ fn an_error_is_found_after_a_flood_of_output_in_a_pipe_or_a_file() {
             sh(&format!("{BINARY} run --report report.json -- sh -c '{job}' 2>said {redirection} || true"));
             assert_eq!(read_report()["findings"][0]["cause"], "fd_limit", "{redirection}");
         }
-        // What an earlier job wrote is not this one's.
+        // An earlier job's lines in the same file are ignored.
         sh(&format!("{BINARY} run --report report.json -- false >>log 2>&1 || true"));
         assert_eq!(read_report()["findings"], json!([]));
     });
@@ -196,7 +196,7 @@ fn an_error_is_found_after_a_flood_of_output_in_a_pipe_or_a_file() {
 fn an_error_before_a_flood_in_a_file_is_found_and_skipped_output_is_reported() {
     sandbox::run(|| {
         let flood = "yes step 1 loss 0.5 | head -c 6000000";
-        // Stopped, the watcher is sure to fall behind.
+        // Stopping the watcher makes sure that it falls behind.
         let job = format!(
             "pkill -STOP -x shmwarden-watch; seq 30000; echo RuntimeError: received 0 items of ancdata; {flood}; \
              pkill -CONT -x shmwarden-watch; exit 1"

@@ -1,12 +1,12 @@
-//! The commands that cannot be watched in the usual way.
+//! Recognises the commands that cannot be watched in the usual way.
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::Path;
 
-use crate::diagnosis::Place;
+use crate::model::Place;
 
-/// These only ask for a job to be run, so that its processes are not their descendants.
+/// These programs ask a server to run the job, so the job's processes are not their descendants.
 const CLIENTS: [(&str, Place); 6] = [
     ("docker", Place::Docker),
     ("nerdctl", Place::Docker),
@@ -17,7 +17,7 @@ const CLIENTS: [(&str, Place); 6] = [
 ];
 const SHELLS: [&str; 8] = ["sh", "ash", "bash", "dash", "fish", "ksh", "tcsh", "zsh"];
 
-/// The client that `command` runs, and where that puts the job.
+/// The client that `command` runs, and the place where the job then runs.
 pub fn client_in(command: &[OsString]) -> Option<(&'static str, Place)> {
     let program = command.iter().filter_map(|word| Path::new(word).file_name()).find(|name| *name != "sudo")?;
     CLIENTS.into_iter().find(|(name, _)| program == *name)

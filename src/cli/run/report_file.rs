@@ -1,17 +1,19 @@
+//! Writes the JSON report of `run` to a file or a standard stream.
+
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use crate::run::{Report, State, launch};
+use crate::run::{JobState, RunReport, launch};
 
-/// Opened before the job starts, so that a bad path is not found out a week later.
+/// Opened before the job starts, so that a bad path is reported at once.
 pub struct ReportFile {
     file: File,
-    /// A file of its own can take a first report while the job hangs, and the last one later.
+    /// A regular file gets a first report while the job hangs, which the final report replaces.
     rewritable: bool,
-    /// Which of standard output and standard error it is, if either.
+    /// 0 for standard output and 1 for standard error.
     stream: Option<usize>,
 }
 
@@ -34,12 +36,12 @@ impl ReportFile {
     }
 
     /// `mid_line` says which of the two streams the job left in the middle of a line.
-    pub fn write(&self, report: &Report, mid_line: [bool; 2]) -> io::Result<()> {
+    pub fn write(&self, report: &RunReport, mid_line: [bool; 2]) -> io::Result<()> {
         if self.rewritable {
             let json = serde_json::to_string_pretty(report)? + "\n";
             self.file.write_all_at(json.as_bytes(), 0)?;
             self.file.set_len(json.len() as u64)
-        } else if report.state == State::Running {
+        } else if report.state == JobState::Running {
             Ok(())
         } else {
             let start = if self.stream.is_some_and(|stream| mid_line[stream]) { "\n" } else { "" };

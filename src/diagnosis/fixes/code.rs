@@ -5,26 +5,28 @@ use crate::diagnosis::sizing::Loaders;
 use crate::text;
 
 pub fn copy_tensors() -> Fix {
-    let summary =
-        "Keep copies of the tensors that come from workers, not the tensors; .numpy() and views still hold them";
-    Fix::advice("copy_tensors", summary).python(
+    let summary = "Copy the tensors from workers before you keep them; .numpy() and views are not copies";
+    Fix::new("copy_tensors", summary).python(
         "from copy import deepcopy as private  # for one tensor, tensor.clone() does the same\n\
          # In the loop: results.append(private(batch))",
     )
 }
 
 pub fn return_numpy() -> Fix {
-    Fix::advice("return_numpy", "Or have the workers return NumPy arrays, which travel through a pipe and hold nothing")
-        .python("return tensor.numpy()  # and torch.from_numpy(array) in the receiver")
+    Fix::new(
+        "return_numpy",
+        "Or have the workers return NumPy arrays, which go through a pipe and need no shared memory",
+    )
+    .python("return tensor.numpy()  # and torch.from_numpy(array) in the receiver")
 }
 
 pub fn library_switch() -> Fix {
     let summary = "If a library keeps the tensors, turn off its process pool, such as use_multiprocessing=False in simpletransformers";
-    Fix::advice("library_switch", summary)
+    Fix::new("library_switch", summary)
 }
 
 pub fn simpletransformers_switch() -> Fix {
-    Fix::advice(
+    Fix::new(
         "library_switch",
         "Turn off simpletransformers' process pool, which returns every sample as shared tensors",
     )
@@ -32,12 +34,12 @@ pub fn simpletransformers_switch() -> Fix {
 }
 
 pub fn datasets_switch() -> Fix {
-    Fix::advice("library_switch", "Turn off the process pool of Hugging Face datasets")
+    Fix::new("library_switch", "Turn off the process pool of Hugging Face datasets")
         .python("dataset = dataset.map(function, num_proc=None)")
 }
 
 pub fn share_one_buffer() -> Fix {
-    Fix::advice("share_one_buffer", "Share each model as one segment, where share_memory() makes one for every tensor")
+    Fix::new("share_one_buffer", "Share each model as one segment; share_memory() creates a segment for every tensor")
         .python(
             "\
 def share_as_one(model):  # in place of model.share_memory()
@@ -53,63 +55,67 @@ def share_as_one(model):  # in place of model.share_memory()
 
 pub fn keep_mapped_files() -> Fix {
     let summary = "Do not truncate or rewrite a file that the job has mapped, such as a dataset or a library; write a new one and rename it";
-    Fix::advice("keep_mapped_files", summary)
+    Fix::new("keep_mapped_files", summary)
 }
 
-pub fn close_what_is_done(still_runs: bool) -> Fix {
+pub fn close_unused(still_runs: bool) -> Fix {
     if !still_runs {
-        return Fix::advice(
+        return Fix::new(
             "close_unused",
             "Close or reuse the files, sockets and mappings that the program keeps opening",
         );
     }
-    Fix::advice("close_unused", "Close or reuse what the program keeps opening; this shows what the process holds")
-        .shell("shmwarden ps")
+    Fix::new(
+        "close_unused",
+        "Close or reuse the files that the program keeps opening; this shows what each process holds",
+    )
+    .shell("shmwarden ps")
 }
 
 pub fn file_system_strategy() -> Fix {
-    let summary = "Where the limit cannot be raised, share by name, which keeps no file open; it stops at about 65,000 tensors, and a killed job leaves its files behind";
-    Fix::advice("file_system_strategy", summary)
+    let summary = "If you cannot raise the limit, share tensors by name, which keeps no file open. This works up to about 65,000 tensors, and a killed job leaves its files behind";
+    Fix::new("file_system_strategy", summary)
         .python("import torch.multiprocessing\ntorch.multiprocessing.set_sharing_strategy(\"file_system\")")
 }
 
 pub fn file_descriptor_strategy() -> Fix {
-    Fix::advice("file_descriptor_strategy", "Or use PyTorch's default strategy, whose segments have no name to remove")
+    Fix::new("file_descriptor_strategy", "Or use PyTorch's default strategy, whose segments have no name to remove")
         .python("import torch.multiprocessing\ntorch.multiprocessing.set_sharing_strategy(\"file_descriptor\")")
 }
 
-/// Nothing when not even one worker fits.
-pub fn fewer_workers(batch_bytes: Option<u64>, room: Option<u64>, workers_now: Option<u64>) -> Option<Fix> {
+/// `None` if not even one worker fits in the `free` bytes.
+pub fn fewer_workers(batch_bytes: Option<u64>, free: Option<u64>, workers_now: Option<u64>) -> Option<Fix> {
     const OPENING: &str = "If you cannot change /dev/shm,";
-    let Some((batch_bytes, room)) = batch_bytes.zip(room) else {
-        let summary = format!("{OPENING} use fewer workers; with the size of your batch, this says how many fit");
-        return Some(Fix::advice("size", summary).shell("shmwarden size --batch-bytes 147MiB"));
+    let Some((batch_bytes, free)) = batch_bytes.zip(free) else {
+        let summary = format!("{OPENING} use fewer workers; given your batch size, this prints how many fit");
+        return Some(Fix::new("size", summary).shell("shmwarden size --batch-bytes 147MiB"));
     };
-    // What failed at this count needs fewer, whatever the estimate of the batch says.
-    let most = workers_now.map_or(u64::MAX, |now| (now / 2).max(1));
+    // The job failed with `workers_now`, so advise fewer even if the estimate says that they fit.
+    let max_workers = workers_now.map_or(u64::MAX, |now| (now / 2).max(1));
     let (workers, prefetch) = [2, 1]
-        .map(|prefetch| (Loaders { prefetch, ..Loaders::one(batch_bytes) }.workers_within(room).min(most), prefetch))
+        .map(|prefetch| {
+            (Loaders { prefetch, ..Loaders::one(batch_bytes) }.workers_within(free).min(max_workers), prefetch)
+        })
         .into_iter()
         .find(|&(workers, _)| workers > 0)?;
     let summary =
-        format!("{OPENING} use the workers that fit in {}, at {} a batch", text::bytes(room), text::bytes(batch_bytes));
+        format!("{OPENING} use the workers that fit in {}, at {} a batch", text::bytes(free), text::bytes(batch_bytes));
     Some(
-        Fix::advice("fewer_workers", summary)
+        Fix::new("fewer_workers", summary)
             .python(format!("DataLoader(..., num_workers={workers}, prefetch_factor={prefetch})")),
     )
 }
 
 pub fn smaller_batches() -> Fix {
-    Fix::advice(
+    Fix::new(
         "smaller_batches",
         "Make batches smaller: lower batch_size, or keep images as uint8 until they are on the GPU",
     )
 }
 
 pub fn numpy_collate() -> Fix {
-    Fix::advice("numpy_collate", "Or send batches as NumPy arrays, which go through a pipe and need no /dev/shm")
-        .python(
-            "\
+    Fix::new("numpy_collate", "Or send batches as NumPy arrays, which go through a pipe and need no /dev/shm").python(
+        "\
 def collate_to_numpy(samples):  # DataLoader(..., collate_fn=collate_to_numpy)
     import numpy
     if isinstance(samples[0], dict):
@@ -117,31 +123,31 @@ def collate_to_numpy(samples):  # DataLoader(..., collate_fn=collate_to_numpy)
     if isinstance(samples[0], (tuple, list)):
         return [collate_to_numpy(column) for column in zip(*samples)]
     return numpy.stack([numpy.asarray(s) for s in samples])  # then torch.as_tensor(...)",
-        )
+    )
 }
 
 pub fn no_workers() -> Fix {
-    Fix::advice("no_workers", "As a last resort, load in the main process, which is slower")
+    Fix::new("no_workers", "As a last resort, load in the main process, which is slower")
         .python("DataLoader(..., num_workers=0)")
 }
 
 pub fn use_threads() -> Fix {
-    Fix::advice("use_threads", "Use threads in place of processes, since those need no /dev/shm")
+    Fix::new("use_threads", "Use threads instead of processes; threads need no /dev/shm")
         .python("from concurrent.futures import ThreadPoolExecutor")
 }
 
 pub fn less_memory() -> Fix {
     let summary = "Use fewer workers or smaller batches, and keep a dataset's index in NumPy arrays: each worker ends up with its own copy of Python lists and dicts";
-    Fix::advice("less_memory", summary)
+    Fix::new("less_memory", summary)
 }
 
 pub fn upgrade_from_1_10() -> Fix {
-    Fix::advice("upgrade_torch", "Use PyTorch 1.11 or later, whose names have a random part")
+    Fix::new("upgrade_torch", "Use PyTorch 1.11 or later, whose names have a random part")
         .shell("pip install 'torch>=1.11'")
 }
 
 pub fn skip_stale_names() -> Fix {
-    Fix::advice("skip_stale_names", "If you can neither upgrade nor remove the files, move PyTorch's counter past them")
+    Fix::new("skip_stale_names", "If you can neither upgrade nor remove the files, move PyTorch's counter past them")
         .python(
             "\
 def skip_stale_names(worker_id=None):  # also DataLoader(..., worker_init_fn=skip_stale_names)
@@ -155,13 +161,13 @@ skip_stale_names()",
 }
 
 pub fn unique_name() -> Fix {
-    Fix::advice("unique_name", "Give each run a name of its own, and unlink the object when the run ends")
+    Fix::new("unique_name", "Give each run a name of its own, and unlink the object when the run ends")
 }
 
 pub fn for_empty_tensor() -> Vec<Fix> {
     vec![
-        Fix::advice("no_empty_tensors", "Give the empty tensor a size, such as nn.Embedding(1, 300) for nn.Embedding(0, 300), or share only the others")
+        Fix::new("no_empty_tensors", "Give the empty tensor a size, such as nn.Embedding(1, 300) for nn.Embedding(0, 300), or share only the other tensors")
             .python("for tensor in model.state_dict().values():\n    if tensor.numel() > 0:\n        tensor.share_memory_()"),
-        Fix::advice("upgrade_torch", "Or use a current PyTorch, which shares empty tensors without complaint").shell("pip install --upgrade torch"),
+        Fix::new("upgrade_torch", "Or use a current PyTorch, which can share empty tensors").shell("pip install --upgrade torch"),
     ]
 }

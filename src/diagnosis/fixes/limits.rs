@@ -1,17 +1,20 @@
-//! Raising a limit, in the form that each place takes.
+//! Fixes that raise a limit, in the form that suits each place.
 
-use super::Case;
+use super::FixContext;
 use crate::diagnosis::sizing::{self, flag_size, quantity};
-use crate::diagnosis::{Fix, Language, Place};
+use crate::diagnosis::{Fix, Language};
+use crate::model::Place;
 use crate::text;
 
-const AMPLE_FDS: u64 = 65_536;
-/// `fs.nr_open`'s default, above which not even root can go.
+/// The lowest limit that a fix advises. With more tensors, the default `vm.max_map_count` is reached first.
+const ADVISED_FDS: u64 = 65_536;
+/// The default of `fs.nr_open`, which caps even root's limit.
 const MAX_FDS: u64 = 1 << 20;
-const AMPLE_MAPPINGS: u64 = 1 << 20;
+/// The lowest limit that a fix advises: sixteen times the kernel's default.
+const ADVISED_MAPPINGS: u64 = 1 << 20;
 
-impl Case<'_> {
-    /// The place, or where that is not known, the `usual` ones.
+impl FixContext<'_> {
+    /// The job's place, or the `usual` places if that is unknown.
     fn places(&self, usual: &[Place]) -> Vec<Place> {
         if self.place == Place::Unknown { usual.to_vec() } else { vec![self.place.clone()] }
     }
@@ -21,53 +24,34 @@ impl Case<'_> {
     }
 
     pub fn larger_shm(&self, bytes: u64) -> Vec<Fix> {
-        let (size, quantity) = (flag_size(bytes), quantity(bytes));
+        let size = flag_size(bytes);
         let flag = |id, tool| {
-            Fix::advice(
-                id,
-                format!("Start a new container with a larger /dev/shm, or with --ipc=host; add to {tool} run"),
-            )
-            .paste(Language::Flags, format!("--shm-size={size}"))
+            Fix::new(id, format!("Start a new container with a larger /dev/shm, or with --ipc=host; add to {tool} run"))
+                .paste(Language::Flags, format!("--shm-size={size}"))
         };
         let compose = || {
-            Fix::advice("compose_shm_size", "With Compose, add to the service")
+            Fix::new("compose_shm_size", "With Compose, add to the service")
                 .paste(Language::Yaml, format!("shm_size: {size}"))
         };
         let remount = |summary| {
-            Fix::advice("remount", summary).shell(self.as_root(&format!("mount -o remount,size={size} /dev/shm")))
+            Fix::new("remount", summary).shell(self.as_root(&format!("mount -o remount,size={size} /dev/shm")))
         };
-        let for_place = |place| {
-            match place {
+        let for_place = |place| match place {
             // From inside, a Compose service looks like any other container.
             Place::Docker => vec![flag("docker_shm_size", "docker"), compose()],
             Place::Compose => vec![compose()],
             Place::Podman => vec![flag("podman_shm_size", "podman")],
-            Place::Kubernetes => vec![
-                Fix::advice("kubernetes_empty_dir", "In Kubernetes, mount a memory volume at /dev/shm; it counts toward the pod's memory limit").paste(
-                    Language::Yaml,
-                    format!(
-                        "volumes:  # in the pod's spec\n  - {{name: shm, emptyDir: {{medium: Memory, sizeLimit: {quantity}}}}}\n\
-                         volumeMounts:  # in the container\n  - {{name: shm, mountPath: /dev/shm}}"
-                    ),
-                ),
-            ],
-            Place::Airflow => vec![
-                Fix::advice("airflow_empty_dir", "In Airflow, give the task's pod a memory volume at /dev/shm").python(format!(
-                    "from kubernetes.client import models as k8s\n\
-                     memory = k8s.V1EmptyDirVolumeSource(medium=\"Memory\", size_limit=\"{quantity}\")\n\
-                     KubernetesPodOperator(\n    ...,\n    volumes=[k8s.V1Volume(name=\"shm\", empty_dir=memory)],\n    \
-                     volume_mounts=[k8s.V1VolumeMount(name=\"shm\", mount_path=\"/dev/shm\")],\n)"
-                )),
-                Fix::advice("airflow_shm_size", "Or, with Airflow's Docker operator").python(format!("DockerOperator(..., shm_size={bytes})")),
-            ],
+            Place::Kubernetes => vec![kubernetes_shm(bytes)],
+            Place::Airflow => airflow_shm(bytes),
             Place::Slurm => vec![
-                Fix::advice("slurm_exclusive", "If other jobs on the node fill /dev/shm, ask for a node of your own")
+                Fix::new("slurm_exclusive", "If other jobs on the node fill /dev/shm, ask for a node of your own")
                     .paste(Language::Config, "#SBATCH --exclusive"),
-                remount("Have the node's /dev/shm enlarged"),
+                remount("Ask an administrator to enlarge the node's /dev/shm"),
             ],
-            Place::Shell | Place::Systemd(_) | Place::Unknown => vec![remount("On a host, enlarge /dev/shm until the next boot")],
+            Place::Shell | Place::Systemd(_) | Place::Unknown => {
+                vec![remount("On a host, enlarge /dev/shm until the next boot")]
+            }
             Place::HostedNotebook => Vec::new(),
-        }
         };
         let places = self.places(&[Place::Docker, Place::Kubernetes, Place::Shell]);
         places
@@ -78,9 +62,9 @@ impl Case<'_> {
     }
 
     pub fn more_descriptors(&self) -> Vec<Fix> {
-        let soft = self.measured.fd_limit().filter(|_| self.is_here);
-        let hard = self.measured.fd_hard_limit().filter(|_| self.is_here);
-        let wanted = soft.map_or(AMPLE_FDS, |soft| soft.saturating_mul(4).clamp(AMPLE_FDS, MAX_FDS));
+        let soft = self.evidence.fd_limit().filter(|_| self.is_here);
+        let hard = self.evidence.fd_hard_limit().filter(|_| self.is_here);
+        let wanted = soft.map_or(ADVISED_FDS, |soft| soft.saturating_mul(4).clamp(ADVISED_FDS, MAX_FDS));
         if soft.is_some_and(|soft| soft >= wanted) {
             return Vec::new();
         }
@@ -90,11 +74,11 @@ impl Case<'_> {
             if !matches!(self.place, Place::HostedNotebook | Place::Systemd(_)) {
                 let summary = match self.place {
                     Place::Slurm => "Raise the limit in the batch script, before srun",
-                    _ => "Raise the limit in the shell that starts the job, which takes no root",
+                    _ => "Raise the limit in the shell that starts the job; this does not need root",
                 };
-                fixes.push(Fix::advice("ulimit", summary).shell(format!("ulimit -Sn {allowed}")));
+                fixes.push(Fix::new("ulimit", summary).shell(format!("ulimit -Sn {allowed}")));
             }
-            fixes.push(Fix::advice("setrlimit", "Or raise it at the top of the program or notebook").python(
+            fixes.push(Fix::new("setrlimit", "Or raise the limit at the top of the program or notebook").python(
                 "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)",
             ));
         }
@@ -105,15 +89,15 @@ impl Case<'_> {
     }
 
     fn higher_hard_limit(&self, wanted: u64) -> Vec<Fix> {
-        let compose = Fix::advice("compose_ulimits", "With Compose, add to the service")
+        let compose = Fix::new("compose_ulimits", "With Compose, add to the service")
             .paste(Language::Yaml, format!("ulimits:\n  nofile: {wanted}"));
-        let flag = Fix::advice(
+        let flag = Fix::new(
             "container_ulimit",
-            "If the hard limit is low, start a new container with a higher one; add to its run command",
+            "If the hard limit is low, start a new container with a higher limit; add to its run command",
         )
         .paste(Language::Flags, format!("--ulimit nofile={wanted}:{wanted}"));
         let unit = |summary: String| {
-            Fix::advice("systemd_limit", summary).paste(Language::Config, format!("[Service]\nLimitNOFILE={wanted}"))
+            Fix::new("systemd_limit", summary).paste(Language::Config, format!("[Service]\nLimitNOFILE={wanted}"))
         };
         match &self.place {
             Place::Docker => vec![flag, compose],
@@ -121,40 +105,47 @@ impl Case<'_> {
             Place::Compose => vec![compose],
             Place::Kubernetes | Place::Airflow => {
                 vec![unit(
-                    "A pod inherits its limit from the node's runtime; there, in `systemctl edit containerd`, set"
+                    "A pod inherits its limit from the container runtime. On the node, run `systemctl edit containerd` and set"
                         .into(),
                 )]
             }
             Place::Slurm => {
-                vec![unit("A job's hard limit is slurmd's; on the nodes, in `systemctl edit slurmd`, set".into())]
+                vec![unit(
+                    "A job inherits its hard limit from slurmd. On the nodes, run `systemctl edit slurmd` and set"
+                        .into(),
+                )]
             }
             Place::Systemd(name) => vec![unit(format!(
                 "Raise the limit of {}, in `systemctl edit`",
                 name.as_deref().unwrap_or("the service")
             ))],
             Place::Shell => vec![
-                Fix::advice("prlimit", "Raise this shell's hard limit too; /etc/security/limits.conf makes that last")
-                    .shell(self.as_root(&format!("prlimit --pid $$ --nofile={wanted}:{wanted}"))),
+                Fix::new(
+                    "prlimit",
+                    "Raise this shell's hard limit too; to make that permanent, use /etc/security/limits.conf",
+                )
+                .shell(self.as_root(&format!("prlimit --pid $$ --nofile={wanted}:{wanted}"))),
             ],
             Place::HostedNotebook => Vec::new(),
         }
     }
 
     pub fn more_mappings(&self) -> Option<Fix> {
-        let now = self.measured.mapping_limit().filter(|_| self.is_here).unwrap_or(0);
-        let wanted = now.saturating_mul(4).clamp(AMPLE_MAPPINGS, i32::MAX as u64);
+        let now = self.evidence.mapping_limit().filter(|_| self.is_here).unwrap_or(0);
+        let wanted = now.saturating_mul(4).clamp(ADVISED_MAPPINGS, i32::MAX as u64);
         let summary = match self.in_container() || self.place == Place::Slurm {
             true => {
-                "Raise the limit on the node, since a container or job cannot; if tensors pile up, that only postpones the failure"
+                "Raise the limit on the node, since a container or job cannot. If tensors keep accumulating, this only postpones the failure"
             }
-            false => "Raise the limit on the host; if tensors pile up, that only postpones the failure",
+            false => "Raise the limit on the host. If tensors keep accumulating, this only postpones the failure",
         };
         (self.place != Place::HostedNotebook)
             .then(|| self.sysctl("max_map_count", summary, &format!("vm.max_map_count={wanted}")))
     }
 
     pub(super) fn file_max(&self) -> Fix {
-        let wanted = self.measured.system_fds.filter(|_| self.is_here).map_or(0, |fds| fds.limit).saturating_mul(2);
+        let wanted =
+            self.evidence.usage().system_fds.filter(|_| self.is_here).map_or(0, |fds| fds.limit).saturating_mul(2);
         self.sysctl(
             "file_max",
             "Raise the limit on the host",
@@ -163,21 +154,21 @@ impl Case<'_> {
     }
 
     pub(super) fn more_inodes(&self) -> Fix {
-        let now = self.measured.shm_inodes.filter(|_| self.is_here).map_or(0, |inodes| inodes.limit);
+        let now = self.evidence.usage().shm_inodes.filter(|_| self.is_here).map_or(0, |inodes| inodes.limit);
         let command = format!("mount -o remount,nr_inodes={} /dev/shm", now.saturating_mul(4).max(1 << 20));
-        Fix::advice("remount_inodes", "Allow /dev/shm more files").shell(self.as_root(&command)).by_admin()
+        Fix::new("remount_inodes", "Allow more files in /dev/shm").shell(self.as_root(&command)).by_admin()
     }
 
     pub(super) fn more_address_space(&self) -> Vec<Fix> {
         let mut fixes = vec![
-            Fix::advice("ulimit_v", "Lift the limit in the shell that starts the job")
+            Fix::new("ulimit_v", "Lift the limit in the shell that starts the job")
                 .shell("ulimit -Sv \"$(ulimit -Hv)\""),
         ];
         match self.place {
             Place::Systemd(_) => fixes.push(
-                Fix::advice("systemd_limit", "Lift the service's limit").paste(Language::Config, "[Service]\nLimitAS=infinity").by_admin(),
+                Fix::new("systemd_limit", "Lift the service's limit").paste(Language::Config, "[Service]\nLimitAS=infinity").by_admin(),
             ),
-            Place::Slurm | Place::Unknown => fixes.push(Fix::advice(
+            Place::Slurm | Place::Unknown => fixes.push(Fix::new(
                 "scheduler_memory",
                 "Ask the scheduler for more memory: Slurm's VSizeFactor and Grid Engine's h_vmem set this limit from the request",
             )),
@@ -186,14 +177,15 @@ impl Case<'_> {
         fixes
     }
 
-    /// A limit twice the present one, where that is known.
+    /// Advises about twice the current limit, or 32 GiB if the current limit is unknown.
     pub fn more_memory(&self) -> Vec<Fix> {
-        let now = self.measured.memory.filter(|_| self.is_here).map(|memory| memory.limit);
+        let now = self.evidence.usage().cgroup_memory.filter(|_| self.is_here).map(|memory| memory.limit);
+        // `shm_size_for_peak` rounds, and adds the quarter that turns 8/5 into 2.
         let bytes = now.map_or(32 << 30, |now| sizing::shm_size_for_peak(now / 5 * 8));
         let (size, capitals) = (flag_size(bytes), flag_size(bytes).to_uppercase());
         let from = now.map_or(", such as".into(), |now| format!(" than {}", text::bytes(now)));
-        let fix = |id, whom: &str, language, snippet: String| {
-            let fix = Fix::advice(id, format!("Give {whom} more memory{from}")).paste(language, snippet);
+        let fix = |id, target: &str, language, snippet: String| {
+            let fix = Fix::new(id, format!("Give {target} more memory{from}")).paste(language, snippet);
             Some(Fix { needs_admin: id != "slurm_mem", ..fix })
         };
         let for_place = |place| match place {
@@ -231,25 +223,24 @@ impl Case<'_> {
             self.as_root("systemctl restart systemd-logind"),
         ];
         vec![
-            Fix::advice("remove_ipc", "On the host, stop logind from deleting a user's files at logout")
+            Fix::new("remove_ipc", "On the host, stop logind from deleting a user's files at logout")
                 .shell(commands.join("\n"))
                 .by_admin(),
-            Fix::advice("enable_linger", "Or exempt your own user, which many systems allow without root")
+            Fix::new("enable_linger", "Or exempt your own user, which many systems allow without root")
                 .shell("loginctl enable-linger"),
         ]
     }
 
     pub(super) fn open_shm(&self) -> Vec<Fix> {
-        let names = self.sightings.iter().flat_map(|sighting| &sighting.names);
-        if names.filter_map(|name| self.measured.file(name)).any(|file| file.closed_by.is_some()) {
-            return vec![Fix::advice(
+        if self.named_files().any(|file| file.denied_by.is_some()) {
+            return vec![Fix::new(
                 "same_user",
-                "Run both sides as one user, or choose a name that no other user has",
+                "Run both processes as the same user, or choose a name that no other user has",
             )];
         }
         let commands = [self.as_root("mount -o remount,rw /dev/shm"), self.as_root("chmod 1777 /dev/shm")];
         vec![
-            Fix::advice("open_shm", "Make /dev/shm writable for everyone, as it normally is")
+            Fix::new("open_shm", "Make /dev/shm writable for everyone, as it normally is")
                 .shell(commands.join("\n"))
                 .by_admin(),
         ]
@@ -258,19 +249,44 @@ impl Case<'_> {
     pub(super) fn mount_shm(&self) -> Fix {
         let commands =
             [self.as_root("mkdir -p /dev/shm"), self.as_root("mount -t tmpfs -o mode=1777,nosuid,nodev shm /dev/shm")];
-        Fix::advice("mount_shm", "Or mount one; AWS Lambda and some other sandboxes do not allow that")
+        Fix::new("mount_shm", "Or mount /dev/shm; AWS Lambda and some other sandboxes do not allow that")
             .shell(commands.join("\n"))
             .by_admin()
     }
 
     pub(super) fn sysv_limits(&self) -> Vec<Fix> {
-        vec![
-            Fix::advice("ipcrm", "List the segments, and remove with `ipcrm -m ID` those of yours that ended programs left (nattch is 0)").shell("ipcs -m"),
-            self.sysctl("sysv_limits", "Raise the limits", "kernel.shmmni=32768 kernel.shmmax=18446744073692774399 kernel.shmall=18446744073692774399"),
-        ]
+        let list = "List the segments. Remove your own unused segments (nattch is 0) with `ipcrm -m ID`";
+        let limits = "kernel.shmmni=32768 kernel.shmmax=18446744073692774399 kernel.shmall=18446744073692774399";
+        vec![Fix::new("ipcrm", list).shell("ipcs -m"), self.sysctl("sysv_limits", "Raise the limits", limits)]
     }
 
     fn sysctl(&self, id: &'static str, summary: &str, settings: &str) -> Fix {
-        Fix::advice(id, summary).shell(self.as_root(&format!("sysctl -w {settings}"))).by_admin()
+        Fix::new(id, summary).shell(self.as_root(&format!("sysctl -w {settings}"))).by_admin()
     }
+}
+
+fn kubernetes_shm(bytes: u64) -> Fix {
+    let summary = "In Kubernetes, mount a memory volume at /dev/shm; it counts toward the pod's memory limit";
+    let size = quantity(bytes);
+    let yaml = format!(
+        "volumes:  # in the pod's spec\n  - {{name: shm, emptyDir: {{medium: Memory, sizeLimit: {size}}}}}\n\
+         volumeMounts:  # in the container\n  - {{name: shm, mountPath: /dev/shm}}"
+    );
+    Fix::new("kubernetes_empty_dir", summary).paste(Language::Yaml, yaml)
+}
+
+fn airflow_shm(bytes: u64) -> Vec<Fix> {
+    let size = quantity(bytes);
+    let pod_operator = format!(
+        "from kubernetes.client import models as k8s\n\
+         memory = k8s.V1EmptyDirVolumeSource(medium=\"Memory\", size_limit=\"{size}\")\n\
+         KubernetesPodOperator(\n    ...,\n    volumes=[k8s.V1Volume(name=\"shm\", empty_dir=memory)],\n    \
+         volume_mounts=[k8s.V1VolumeMount(name=\"shm\", mount_path=\"/dev/shm\")],\n)"
+    );
+    vec![
+        Fix::new("airflow_empty_dir", "In Airflow, give the task's pod a memory volume at /dev/shm")
+            .python(pod_operator),
+        Fix::new("airflow_shm_size", "Or, with Airflow's Docker operator")
+            .python(format!("DockerOperator(..., shm_size={bytes})")),
+    ]
 }

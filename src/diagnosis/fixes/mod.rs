@@ -1,52 +1,59 @@
 //! The fixes for each cause, with values computed from what is known.
 //!
-//! Changes to the code come first (`code`), then the limit in the form that the place takes
+//! Changes to the job's code come first (`code`), then a higher limit in the form that suits the place
 //! (`limits`). Every cause has a fix that needs no control over the container.
 
 mod code;
 mod limits;
 
+use super::evidence::{Evidence, JobStatus};
+use super::finding::Fix;
 use super::log::{Log, LogMatch};
+use super::scoring;
 use super::sizing::{self, Loaders};
-use super::{Fix, JobStatus, Language, Measured, Place, weigh};
-use crate::config::Config;
-use crate::model::Cause;
+use crate::model::{Cause, Place, ShmFile};
 use crate::producers::torch_name::TorchName;
 
+const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+/// A process that holds more received tensors than this is keeping them. Fewer may be batches in flight.
+const MAX_TENSORS_IN_FLIGHT: u64 = 200;
+/// Used to estimate the size of /dev/shm if the job's workers were not counted.
+const ASSUMED_WORKERS: u64 = 4;
 
-/// One failure or risk, as far as it is known.
-pub struct Case<'a> {
-    measured: &'a Measured,
+/// What is known of one failure or risk, from which the fixes are chosen.
+pub struct FixContext<'a> {
+    evidence: &'a Evidence,
     place: Place,
     log: Option<&'a Log>,
-    sightings: &'a [&'a LogMatch],
-    /// Whether the measurements are known to describe the job's machine.
+    matches: &'a [&'a LogMatch],
+    /// Whether the evidence is known to describe the host where the job ran.
     is_here: bool,
 }
 
-impl<'a> Case<'a> {
-    pub fn new(measured: &'a Measured) -> Self {
-        Self { measured, place: measured.place.clone(), log: None, sightings: &[], is_here: true }
+impl<'a> FixContext<'a> {
+    pub fn new(evidence: &'a Evidence) -> Self {
+        let place = evidence.settings.place.as_ref().unwrap_or(&evidence.host.place).clone();
+        Self { evidence, place, log: None, matches: &[], is_here: true }
     }
 
-    /// A log that nothing here confirms may have been carried to a laptop from anywhere.
-    pub fn of_failure(measured: &'a Measured, log: &'a Log, sightings: &'a [&'a LogMatch], confirmed: bool) -> Self {
-        let is_here = confirmed || measured.job.is_some();
-        let hinted = Place::NAMES.into_iter().rev().find(|name| log.hints.contains(name)).and_then(Place::from_name);
-        let place = match (&measured.place, hinted) {
-            (given, _) if measured.place_is_given => given.clone(),
+    /// Unless this host confirms the cause, the log may come from any other host.
+    pub fn for_failure(evidence: &'a Evidence, log: &'a Log, matches: &'a [&'a LogMatch], confirmed: bool) -> Self {
+        let is_here = confirmed || evidence.job.is_some();
+        let hinted = Place::NAMED.into_iter().rfind(|(name, _)| log.hints.contains(name)).map(|(_, place)| place);
+        let detected = match (&evidence.host.place, hinted) {
             (Place::Kubernetes, Some(Place::Airflow)) => Place::Airflow,
             (here, _) if is_here => here.clone(),
             (_, Some(hinted)) => hinted,
             (Place::Shell | Place::Docker, None) => Place::Unknown,
             (here, None) => here.clone(),
         };
-        Self { measured, place, log: Some(log), sightings, is_here }
+        Self { evidence, place: evidence.settings.place.clone().unwrap_or(detected), log: Some(log), matches, is_here }
     }
 
+    /// The best fix first.
     pub fn fixes(&self, cause: Cause) -> Vec<Fix> {
-        let mut fixes = self.own_fixes(cause);
+        let mut fixes = Vec::from_iter(self.message_fix(cause));
         fixes.extend(match cause {
             Cause::ShmFull => self.for_full_shm(),
             Cause::ShmInodes => {
@@ -68,7 +75,7 @@ impl<'a> Case<'a> {
             Cause::EmptyTensor => code::for_empty_tensor(),
             Cause::SysvLimit => self.sysv_limits(),
             Cause::Orphans => vec![self.gc()],
-            Cause::NotSharedMemory if weigh::is_bus_error(self.sightings, self.measured) => {
+            Cause::NotSharedMemory if scoring::is_only_bus_error(self.matches, self.evidence) => {
                 vec![code::keep_mapped_files()]
             }
             Cause::NotSharedMemory | Cause::LibraryFault | Cause::AgentLimited => Vec::new(),
@@ -76,19 +83,23 @@ impl<'a> Case<'a> {
         fixes
     }
 
-    fn own_fixes(&self, cause: Cause) -> Vec<Fix> {
-        let usual = |sighting: &&&LogMatch| sighting.message.causes().next().is_some_and(|(usual, _)| usual == cause);
-        let own = self.sightings.iter().filter(usual).find_map(|sighting| {
-            let own = sighting.message.fix.as_ref()?;
-            let fix = Fix { needs_admin: own.needs_admin, ..Fix::advice("program_setting", &own.summary) };
-            Some(match (&own.shell, &own.python) {
-                (Some(command), _) if own.needs_admin => fix.shell(self.as_root(command)),
-                (Some(command), _) => fix.shell(command),
-                (_, Some(code)) => fix.python(code),
-                _ => fix,
-            })
-        });
-        own.into_iter().collect()
+    /// The fix that `messages.toml` gives for this very error.
+    fn message_fix(&self, cause: Cause) -> Option<Fix> {
+        let mut messages = self.matches.iter().map(|found| found.message);
+        let entry =
+            messages.find_map(|message| message.fix.as_ref().filter(|_| message.usual_cause() == Some(cause)))?;
+        let fix = Fix { needs_admin: entry.needs_admin, ..Fix::new("program_setting", &entry.summary) };
+        Some(match (&entry.shell, &entry.python) {
+            (Some(command), _) if entry.needs_admin => fix.shell(self.as_root(command)),
+            (Some(command), _) => fix.shell(command),
+            (_, Some(code)) => fix.python(code),
+            _ => fix,
+        })
+    }
+
+    /// The existing files that the errors name.
+    fn named_files(&self) -> impl Iterator<Item = &ShmFile> {
+        self.matches.iter().flat_map(|found| &found.names).filter_map(|name| self.evidence.file(name))
     }
 
     fn hinted(&self, hint: &str) -> bool {
@@ -97,36 +108,38 @@ impl<'a> Case<'a> {
 
     /// Without an error text, PyTorch is the best guess unless the process was seen to hold no tensors.
     fn is_pytorch(&self) -> bool {
-        let tensors = [&self.measured.fds, &self.measured.mappings].map(|process| process.as_ref()?.tensors);
-        match self.sightings.first() {
+        let tensor_counts = || self.evidence.processes.tensor_counts();
+        match self.matches.first() {
             Some(first) if first.message.program == "PyTorch" => true,
-            _ if tensors.iter().flatten().any(|&tensors| tensors > 0) => true,
+            _ if tensor_counts().any(|tensors| tensors.all > 0) => true,
             Some(first) => {
                 self.hinted("pytorch") && ["Any program", "Python"].contains(&first.message.program.as_str())
             }
-            None => tensors.iter().all(Option::is_none),
+            None => tensor_counts().next().is_none(),
         }
     }
 
-    /// Whether the tensors are the process's own, put there by `share_memory()`, so that copies are no cure.
+    /// Whether the process shared its own tensors with `share_memory()`. Copying them would not help.
     fn shares_on_purpose(&self) -> bool {
-        let process =
-            [&self.measured.fds, &self.measured.mappings].into_iter().flatten().max_by_key(|process| process.tensors);
-        let own = process.and_then(|process| Some(process.received_tensors? < process.tensors? / 2));
-        self.hinted("share_memory") || own.unwrap_or(false)
+        let tensors = self.evidence.processes.tensor_counts().max_by_key(|tensors| tensors.all);
+        self.hinted("share_memory") || tensors.is_some_and(|tensors| tensors.received < tensors.all / 2)
     }
 
-    /// Whether there is a process left to look at.
+    /// Whether `shmwarden ps` can still show a process of the job.
     fn still_runs(&self) -> bool {
-        match self.measured.job {
-            Some(job) => job.ending == JobStatus::Running,
-            None => self.log.is_none() || self.measured.fds.is_some() || self.measured.mappings.is_some(),
+        match self.evidence.job {
+            Some(job) => job.status == JobStatus::Running,
+            None => {
+                self.log.is_none()
+                    || self.evidence.processes.fds.is_some()
+                    || self.evidence.processes.mappings.is_some()
+            }
         }
     }
 
     fn release_tensors(&self) -> Vec<Fix> {
         if !self.is_pytorch() {
-            return vec![code::close_what_is_done(self.still_runs())];
+            return vec![code::close_unused(self.still_runs())];
         }
         if self.shares_on_purpose() {
             return vec![code::share_one_buffer()];
@@ -154,38 +167,33 @@ impl<'a> Case<'a> {
 
     /// For a /dev/shm that can hold more than the `memory` bytes that the job may use.
     pub fn fit_shm_to_memory(&self, memory: u64) -> Vec<Fix> {
-        let half = (memory >> 21 << 20).max(1 << 20);
-        let summary = "Keep what the loaders hold well under the limit; with the size of your batch, this says how many workers fit";
+        let half = (memory / 2 / MIB).max(1) * MIB;
+        let summary = "Keep the loaders well under the limit; given your batch size, this prints how many workers fit";
         let command = format!("shmwarden size --batch-bytes 147MiB --shm-size {}", sizing::flag_size(half));
-        let more = self.measured.memory.map(|_| self.more_memory()).unwrap_or_default();
+        let more = self.evidence.usage().cgroup_memory.map(|_| self.more_memory()).unwrap_or_default();
         let shrink = format!(
-            "Or give /dev/shm a size of {}, so that a job gets an error and not a kill",
+            "Or give /dev/shm a size of {}, so that a job gets an error instead of being killed",
             sizing::flag_size(half)
         );
-        let fixes = [Fix::advice("size", summary).shell(command)].into_iter().chain(more);
-        fixes.chain([Fix::advice("smaller_shm", shrink).by_admin()]).collect()
+        let fixes = [Fix::new("size", summary).shell(command)].into_iter().chain(more);
+        fixes.chain([Fix::new("smaller_shm", shrink).by_admin()]).collect()
     }
 
     fn for_full_shm(&self) -> Vec<Fix> {
-        let mount = self.measured.shm_bytes.filter(|_| self.is_here);
-        let others =
-            if self.measured.job.is_some() { self.measured.shm_bytes_of_others } else { mount.map(|mount| mount.used) };
+        let mount = self.evidence.usage().shm_bytes.filter(|_| self.is_here);
+        let job = self.evidence.job;
+        let others = job.map_or(mount.map(|mount| mount.used), |job| job.shm_bytes_of_others);
         let mut fixes = Vec::new();
         if mount.zip(others).is_some_and(|(mount, others)| others > mount.limit / 4) {
             fixes.extend([find_segments(), self.gc()]);
         }
-        let tensors = [&self.measured.fds, &self.measured.mappings]
-            .into_iter()
-            .flatten()
-            .filter_map(|process| process.received_tensors)
-            .max();
-        if tensors.is_some_and(|tensors| tensors > 200) {
+        if self.evidence.processes.tensor_counts().any(|tensors| tensors.received > MAX_TENSORS_IN_FLIGHT) {
             fixes.push(code::copy_tensors());
         }
-        fixes.extend(self.larger_shm(self.shm_size(others.unwrap_or(0))));
+        fixes.extend(self.larger_shm(self.advised_shm_size(others.unwrap_or(0))));
         if self.is_pytorch() {
-            let room = mount.map(|mount| mount.limit.saturating_sub(others.unwrap_or(0)));
-            fixes.extend(code::fewer_workers(self.batch_bytes(), room, self.measured.workers));
+            let free = mount.map(|mount| mount.limit.saturating_sub(others.unwrap_or(0)));
+            fixes.extend(code::fewer_workers(self.batch_bytes(), free, job.and_then(|job| job.workers)));
             fixes.extend([code::smaller_batches(), code::numpy_collate(), code::no_workers()]);
         } else if !fixes.iter().any(|fix| fix.id == "gc") {
             fixes.extend([find_segments(), self.gc()]);
@@ -193,45 +201,49 @@ impl<'a> Case<'a> {
         fixes
     }
 
-    /// The largest single request that is known.
+    /// Estimated as the largest single allocation that is known.
     fn batch_bytes(&self) -> Option<u64> {
-        let names = self.sightings.iter().flat_map(|sighting| &sighting.names);
-        let left = names.filter_map(|name| self.measured.file(name)).map(|file| file.size_bytes);
-        let asked = self.sightings.iter().filter_map(|sighting| sighting.bytes);
-        left.chain(asked).chain(self.measured.largest_segment_bytes).max().filter(|&bytes| bytes > 0)
+        let files = self.named_files().map(|file| file.size_bytes);
+        let requests = self.matches.iter().filter_map(|found| found.bytes);
+        let largest_segment = self.evidence.job.and_then(|job| job.largest_segment_bytes);
+        files.chain(requests).chain(largest_segment).max().filter(|&bytes| bytes > 0)
     }
 
-    /// A failed job shows only that it needs more than it had, and unused room costs nothing, so this is generous.
-    fn shm_size(&self, others: u64) -> u64 {
-        let had = self.measured.shm_bytes.filter(|_| self.is_here).map(|mount| mount.limit);
+    /// The size is generous: a failed job shows only that it needs more than it had, and unused space in
+    /// a tmpfs costs nothing. `others` is the space that other jobs use.
+    fn advised_shm_size(&self, others: u64) -> u64 {
+        let current = self.evidence.usage().shm_bytes.filter(|_| self.is_here).map(|mount| mount.limit);
+        let workers = self.evidence.job.and_then(|job| job.workers).unwrap_or(ASSUMED_WORKERS).max(1);
         let needed = self.batch_bytes().map(|bytes| match self.is_pytorch() {
-            true => Loaders::one(bytes).peak_bytes(self.measured.workers.unwrap_or(4).max(1)).unwrap_or(bytes),
+            true => Loaders::one(bytes).peak_bytes(workers).unwrap_or(bytes),
             false => bytes,
         });
-        let least = sizing::shm_size_for_peak(needed.unwrap_or(0).saturating_add(others).max(had.unwrap_or(0)));
-        let generous =
-            if needed.is_some() && had.is_some() { 2 * GIB } else { 8 * GIB }.max(had.unwrap_or(0).saturating_mul(2));
-        let ceiling = self.measured.memory_ceiling().filter(|_| self.is_here);
-        let half_of_memory = ceiling
-            .map_or(u64::MAX, |ceiling| if ceiling >= 2 * GIB { ceiling / 2 / GIB * GIB } else { ceiling >> 27 << 26 });
-        least.max(generous.min(half_of_memory))
+        let minimum = sizing::shm_size_for_peak(needed.unwrap_or(0).saturating_add(others).max(current.unwrap_or(0)));
+        let usual = if needed.is_some() && current.is_some() { 2 * GIB } else { 8 * GIB };
+        let generous = usual.max(current.unwrap_or(0).saturating_mul(2));
+        let half_of_memory =
+            self.evidence.usage().memory_ceiling().filter(|_| self.is_here).map_or(u64::MAX, |memory| {
+                let step = if memory >= 2 * GIB { GIB } else { 64 * MIB };
+                memory / 2 / step * step
+            });
+        minimum.max(generous.min(half_of_memory))
     }
 
     fn for_removal(&self) -> Vec<Fix> {
-        let mut others = vec![Fix::advice(
+        let mut others = vec![Fix::new(
             "stop_cleaners",
-            "Look for a cron job, a Slurm epilog or another job's script that empties /dev/shm, and have it run `shmwarden gc --apply` instead, which keeps what is in use",
+            "Look for a cron job, a Slurm epilog or another job's script that empties /dev/shm. Have it run `shmwarden gc --apply` instead, which keeps the files in use",
         )];
         others.extend(self.is_pytorch().then(code::file_descriptor_strategy));
         let mut logind = self.keep_ipc();
-        logind.push(Fix::advice(
+        logind.push(Fix::new(
             "stay_logged_in",
             "If logind is the cause and you are not root, keep one login to the node open while the job runs",
         ));
-        let is_known = self.is_here && self.measured.shm_bytes.is_some();
-        match self.measured.remove_ipc {
+        let is_known = self.is_here && self.evidence.usage().shm_bytes.is_some();
+        match self.evidence.host.remove_ipc {
             Some(_) if is_known => [logind, others].concat(),
-            // The host's logind is out of sight, and reaches only a container that shares its /dev/shm.
+            // The host's logind is not visible from here, and affects only a container that shares the host's /dev/shm.
             _ if self.in_container() => [others, logind].concat(),
             None if is_known || self.place == Place::HostedNotebook => others,
             _ => [logind, others].concat(),
@@ -243,47 +255,45 @@ impl<'a> Case<'a> {
     }
 
     fn gc(&self) -> Fix {
-        gc_of(self.names_a_young_torch_file())
+        gc_command(self.names_a_young_torch_file())
     }
 
-    /// Whether the log names a file of PyTorch's that `gc` would keep for its age.
+    /// Whether the log names a PyTorch file that `gc` would keep because of its age.
     fn names_a_young_torch_file(&self) -> bool {
-        let min_age = self.measured.gc_min_age.unwrap_or_else(|| Config::default().gc.min_age.0);
-        let names = self.sightings.iter().flat_map(|sighting| &sighting.names);
-        let of_torch = names.filter(|name| TorchName::parse(name.as_bytes()).is_some());
-        of_torch.filter_map(|name| self.measured.file(name)).any(|file| file.age < min_age)
+        let mut torch_files = self.named_files().filter(|file| TorchName::parse(file.name.as_bytes()).is_some());
+        torch_files.any(|file| file.age < self.evidence.settings.gc_min_age)
     }
 
     fn as_root(&self, command: &str) -> String {
-        if self.measured.is_root { command.into() } else { format!("sudo {command}") }
+        if self.evidence.host.is_root { command.into() } else { format!("sudo {command}") }
     }
 }
 
 pub fn gc() -> Fix {
-    gc_of(false)
+    gc_command(false)
 }
 
 /// A live creator or manager keeps a PyTorch file at any age. For producers such as NCCL, age is all
 /// that protects a file which a peer has yet to open, so the minimum age is never lowered for them.
-fn gc_of(young_torch_files: bool) -> Fix {
+fn gc_command(young_torch_files: bool) -> Fix {
     let flags = if young_torch_files { " --producer torch --min-age 0s" } else { "" };
     let command = format!("shmwarden gc --apply{flags}");
-    Fix::advice("gc", "Remove what ended jobs left in /dev/shm; whatever is in use stays").shell(command)
+    Fix::new("gc", "Remove the files that ended jobs left in /dev/shm; files in use are kept").shell(command)
 }
 
 pub fn why_kept() -> Fix {
-    Fix::advice("why_kept", "See what is missing from the proof of each").shell("shmwarden gc")
+    Fix::new("why_kept", "See why each file is kept").shell("shmwarden gc")
 }
 
 pub fn for_stale_torch_names(young: bool) -> Vec<Fix> {
-    vec![code::upgrade_from_1_10(), gc_of(young), code::skip_stale_names()]
+    vec![code::upgrade_from_1_10(), gc_command(young), code::skip_stale_names()]
 }
 
 pub fn find_segments() -> Fix {
-    Fix::advice("find_segments", "See what else fills /dev/shm, with the files that ls cannot show")
-        .paste(Language::Shell, "shmwarden ls")
+    Fix::new("find_segments", "See what else fills /dev/shm, including the files that ls cannot show")
+        .shell("shmwarden ls")
 }
 
 fn find_holders() -> Fix {
-    Fix::advice("find_holders", "See which processes hold the most").shell("shmwarden ps")
+    Fix::new("find_holders", "See which processes have the most open files").shell("shmwarden ps")
 }

@@ -20,7 +20,7 @@ pub enum Errno {
     Edquot,
 }
 
-/// Each with its number and the texts of glibc and musl. ENFILE's text begins with EMFILE's, so it comes first.
+/// Each errno with its number and the texts of glibc and musl. ENFILE's text begins with EMFILE's, so ENFILE is first.
 const ALL: [(Errno, u8, &[&str]); 13] = [
     (Errno::Eperm, 1, &["operation not permitted"]),
     (Errno::Enoent, 2, &["no such file or directory"]),
@@ -41,7 +41,7 @@ pub struct Spelling {
     /// In lower case and without spaces.
     pub text: String,
     pub errno: Errno,
-    /// It means an errno wherever it stands, and not only right after a known error.
+    /// The spelling means an errno anywhere, not only right after a known error.
     pub stands_alone: bool,
 }
 
@@ -51,7 +51,7 @@ pub fn spellings() -> Vec<Spelling> {
         let numbered = ["errno", "errno=", "errno:", "oserror"].map(|word| format!("{word}{number}"));
         let worded = texts.iter().map(|text| text.replace(' ', "")).chain([format!("{errno:?}").to_lowercase()]);
         all.extend(worded.chain(numbered).map(|text| Spelling { text, errno, stands_alone: true }));
-        // All that is left of PyTorch's errno in a language without ASCII.
+        // In a locale without ASCII letters, only the number remains of PyTorch's "TEXT (NUMBER)".
         all.push(Spelling { text: format!("({number})"), errno, stands_alone: false });
     }
     all

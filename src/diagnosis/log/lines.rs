@@ -1,4 +1,4 @@
-//! Takes from a line what terminals, launchers and log collectors added to it.
+//! Strips from a line what terminals, launchers and log collectors added to it.
 
 use std::sync::LazyLock;
 
@@ -15,13 +15,13 @@ const WRITERS: &[&str] = &[
     r"([\w.-]+ )?[\w.-]+\[\d+\]:( |$)",                      // the journal
 ];
 
-/// Prefixes that a library puts before its own lines only. They name the writer where no launcher does.
+/// Prefixes that a library puts before its own lines only. They identify the writer if no launcher does.
 const LIBRARIES: &[&str] = &[
     r"\[[\w.-]+:\d+( ?:\d+)*\]", // Open MPI, UCX
     r"[\w.-]+:\d+:\d+ \[\d+\]",  // NCCL
 ];
 
-/// Prefixes that name nobody.
+/// Prefixes that do not identify the writer, such as timestamps and log levels.
 const STAMPS: &[&str] = &[
     r"\[?(\d{4}[-/])?\d\d[-/]\d\d(/\d{2,4})?(T|,? )\d\d:\d\d:\d\d([.,:]\d+)?( ?(Z|UTC|[+-]\d\d:?\d\d))?( \w{1,8}\]|\])?:?( -)?",
     r"\[?([a-z]{3} )?[a-z]{3} +\d+ \d\d:\d\d:\d\d(\.\d+)?( \d{4})?\]?",
@@ -39,7 +39,7 @@ const STAMPS: &[&str] = &[
 ];
 
 struct Prefixes {
-    /// Any prefix, so that a plain line takes one search.
+    /// Any prefix, so that a plain line needs only one search.
     any: Regex,
     library: Regex,
     stamp: Regex,
@@ -73,6 +73,7 @@ const ESCAPES: &[(&str, &[u8])] = &[
 /// The escape character as it is, and as JSON, Python, syslog and `cat -v` write it.
 const ESCAPE_CHARACTERS: &[&str] = &["\x1b", "\\u001b", "\\u001B", "\\x1b", "\\033", "\\e", "#033", "^["];
 
+/// Enough for the URL of a link. It bounds the search for the end of a terminal command.
 const MAX_COMMAND_BYTES: usize = 2048;
 
 #[derive(Clone, Default)]
@@ -81,8 +82,8 @@ pub struct Cleaner {
 }
 
 impl Cleaner {
-    /// Calls `each` with the writer and the text of every line in `raw`, which has several where
-    /// it is JSON with `\n` in it. Blank lines are left out.
+    /// Calls `each` with the writer and the text of every line in `raw`. JSON with an escaped `\n` holds
+    /// several lines. Blank lines are left out.
     pub fn clean(&mut self, raw: &[u8], mut each: impl FnMut(Option<u64>, &[u8])) {
         let mut emit = |line: &[u8]| {
             let (writer, text) = strip_prefixes(line);
@@ -90,7 +91,7 @@ impl Cleaner {
                 each(writer, text);
             }
         };
-        // Without an early exit, the compiler does this many bytes at a time.
+        // Without an early exit, the compiler vectorises this loop.
         if !raw.iter().fold(false, |found, &byte| found | may_start_escape(byte)) {
             return emit(raw);
         }
@@ -142,9 +143,9 @@ fn terminal_sequence(raw: &[u8]) -> Option<usize> {
     Some(start + 1 + length)
 }
 
-/// Of a command such as a link or a title, after its `ESC ]` and with its terminator.
+/// The length of a terminal command such as a link or a title, after its `ESC ]` and with its terminator.
 ///
-/// The search stops where the next command starts, so a line of unfinished ones is read only once.
+/// The search stops where the next command starts, so a line of unfinished commands is read only once.
 fn command_length(rest: &[u8]) -> Option<usize> {
     let follows_escape = |at: usize| ESCAPE_CHARACTERS.iter().any(|escape| rest[..at].ends_with(escape.as_bytes()));
     let mut candidates = memchr::memchr3_iter(7, b'\\', b']', &rest[..rest.len().min(MAX_COMMAND_BYTES)]);
@@ -157,7 +158,7 @@ fn json_character(raw: &[u8]) -> Option<char> {
     Some(char::from_u32(u32::from_str_radix(digits, 16).ok()?).unwrap_or(' '))
 }
 
-/// A number that is the same for all lines of one writer, and the rest of the line.
+/// Returns a hash that identifies the writer, and the rest of the line.
 fn strip_prefixes(mut line: &[u8]) -> (Option<u64>, &[u8]) {
     let mut writer = None;
     loop {

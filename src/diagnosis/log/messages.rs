@@ -1,4 +1,4 @@
-//! The table of error texts, `messages.toml`, whose first lines say how to write an entry.
+//! Loads and indexes the table of error texts. The head of `messages.toml` explains each field.
 //!
 //! The agent shares this binary, so nothing is parsed until a log is read, and an entry's patterns
 //! are compiled only once its first words have been seen.
@@ -40,15 +40,15 @@ pub struct Message {
     possible: Vec<Cause>,
     #[serde(default)]
     pub meaning: String,
-    pub fix: Option<OwnFix>,
+    pub fix: Option<MessageFix>,
     #[cfg_attr(not(test), expect(dead_code, reason = "tests and the docs are made from it"))]
     pub example: String,
 }
 
-/// A remedy that only this error has.
+/// A fix that applies only to this error.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct OwnFix {
+pub struct MessageFix {
     pub summary: String,
     pub shell: Option<String>,
     pub python: Option<String>,
@@ -62,19 +62,19 @@ pub struct OwnFix {
 pub enum Role {
     #[default]
     Error,
-    /// Often the result of an earlier error, such as a launcher's exit code. It counts where there is none.
+    /// Often the result of an earlier error, such as a launcher's exit code. Counts only if the log has no error.
     FollowOn,
     /// The program carried on, or such lines are common in healthy logs.
     Warning,
-    /// Says only that something failed before it.
+    /// Says only that something failed earlier.
     Symptom,
     /// An error that the table does not know.
     Unknown,
-    /// No error: a sign of the place or of a library.
+    /// Not an error. Shows where the job ran or which library it used.
     Hint,
 }
 
-/// Where the path that an error is about lies.
+/// Whether the path in an error is in /dev/shm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum PathKind {
@@ -91,22 +91,27 @@ impl PathKind {
 }
 
 impl Message {
+    /// The likeliest first, each with the certainty that the text alone gives.
     pub fn causes(&self) -> impl Iterator<Item = (Cause, Certainty)> + '_ {
         let first = self.certain.or(self.likely).map(|cause| (cause, Certainty::Likely));
         first.into_iter().chain(self.possible.iter().map(|&cause| (cause, Certainty::Possible)))
     }
 
-    /// Whether it is known by an errno, and not by any program's own words.
+    pub fn usual_cause(&self) -> Option<Cause> {
+        self.causes().next().map(|(cause, _)| cause)
+    }
+
+    /// Whether the message is recognised by an errno, not by a program's own text.
     pub fn is_errno(&self) -> bool {
         self.text.is_empty()
     }
 
-    /// Whether it is an errno with nothing around it to say that a call failed.
+    /// Whether the message is an errno without any context that shows a failed call.
     pub fn is_bare_errno(&self) -> bool {
         self.is_errno() && self.before.is_none() && self.under.is_none() && self.path.is_none()
     }
 
-    /// Whether the text leaves no doubt, so that seeing a watched job print it confirms the cause.
+    /// Whether the text leaves no doubt, so that a watched job's output alone confirms the cause.
     pub fn proves(&self, cause: Cause) -> bool {
         self.certain == Some(cause)
     }
@@ -160,7 +165,7 @@ pub(super) struct Trigger {
 pub(super) struct Index {
     /// Finds the words of any trigger.
     pub finder: Regex,
-    /// By their first byte, and then in the order of the table.
+    /// Indexed by first byte. Each list is in the order of the table.
     pub triggers: Vec<Vec<Trigger>>,
     pub errnos: Vec<Vec<Spelling>>,
 }

@@ -1,4 +1,4 @@
-//! Decides which message, if any, starts at a place in the text, and takes its details.
+//! Decides which message, if any, starts at an offset in the text, and extracts its details.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -12,67 +12,69 @@ use super::{Log, LogMatch};
 use crate::model::Cause;
 use crate::producers::torch_name::TorchName;
 
-// How far things may lie from a message's first words, not counting spaces.
-const MAX_MESSAGE: usize = 500;
+// How far from a message's first words each part may be, not counting spaces. Reading further would
+// pick up parts of unrelated messages.
+const MAX_MESSAGE_BYTES: usize = 500;
 const ERRNO_AFTER: usize = 60;
 const SAME_MESSAGE_BEFORE: usize = 140;
 const TRACEBACK_BEFORE: usize = 600;
 const RETRY_AFTER: usize = 1000;
-/// Of one errno in one message. Without a limit, each line of a run of them is read to the run's end.
+/// How often one message may repeat its errno. Without a limit, a run of equal lines costs quadratic time.
 const MAX_ERRNO_SPELLINGS: usize = 4;
+/// A shorter text could be part of another word, so it must start and end at a word boundary.
+const SHORT_TEXT_BYTES: usize = 12;
+/// About three lines on a terminal.
+const MAX_QUOTE_BYTES: usize = 300;
 
-/// Words shorter than this could be part of others, so they must start and end where a word does.
-const SHORT_WORDS: usize = 12;
-const MAX_QUOTE: usize = 300;
-
-struct Shapes {
+struct ContextPatterns {
     shm_path: Regex,
     shm_call: Regex,
     source_file: Regex,
     source_code: Regex,
     carried_on: Regex,
     retry: Regex,
-    housekeeper: Regex,
+    file_tool: Regex,
     glob: Regex,
     passed_test: Regex,
 }
 
-static SHAPES: LazyLock<Shapes> = LazyLock::new(|| Shapes {
+static CONTEXT: LazyLock<ContextPatterns> = LazyLock::new(|| ContextPatterns {
     shm_path: compile(
         r"^(?:(?<folder>(?:/var)?/(?:dev|run)/shm)|/(?:torch_\d|psm\d?_|wnsm_|mp-|loky-|nccl-|paddle_\d|mx_|sem\.|postgresql\.\d|__kmp|\d{5,6}_))",
     ),
     shm_call: compile(r"shm_?(?:open|unlink)|sem_open|shared_?mem|boost::interprocess"),
     source_file: compile(r"^[\w./+-]*?\.(?:py|pyx|c|cc|cpp|cu|h|hpp|rs|go|sh|so)(?:[,:(.]|$)"),
-    // What stands before an error's words where a traceback shows the code that would print them.
+    // The start of a line of source code in a traceback, which may quote the text of an error.
     source_code: compile(
         r##"(?:^|\s)raise [\w.]+\(|errno\.$|^(?:-+>|\xe2\x9d\xb1) *\d+ |^\d+ (?:\W*#|[^:]*["'][^:]*$)"##,
     ),
     carried_on: compile(r"(?i)retrying|trying again|skipping|falling back|reducing (the )?batch|Warning: "),
-    // With a number, since a fatal error is often followed by the advice to try a smaller batch.
+    // A retry has a number, because a fatal error is often followed by the advice to try a smaller batch.
     retry: compile(
         r"(?:trying|reducing|halving|decreasing|lowering)(?:again|with|the|a|smaller)*batch_?size(?:to|of|from|[=:])?\d",
     ),
-    housekeeper: compile(r"(?:rm|rmdir|ls|du|df|find|stat|chmod|chown|chgrp|lsof|fuser):[^:]*:$"),
+    file_tool: compile(r"(?:rm|rmdir|ls|du|df|find|stat|chmod|chown|chgrp|lsof|fuser):[^:]*:$"),
     glob: compile(r"/shm/[\w./-]*\*"),
     passed_test: compile(r"[\])\w] (?:PASSED|SKIPPED|XFAIL)\b|^(?:PASSED|SKIPPED|XFAIL) | \.\.\. ok$"),
 });
 
-/// A window's text in both forms. Positions are in the dense one.
-pub struct Text<'a> {
+/// A window's text in the form that patterns match: in lower case, without spaces or quotes. All
+/// offsets here are into `dense`.
+pub struct DenseText<'a> {
     pub window: &'a Window,
     pub dense: &'a [u8],
     /// Where each byte of `dense` is in the window.
     pub origins: &'a [usize],
 }
 
-struct Path {
+struct ErrorPath {
     kind: PathKind,
-    /// Within /dev/shm.
+    /// Relative to /dev/shm.
     name: Option<String>,
 }
 
-impl Text<'_> {
-    /// Records the first message of the table that starts at `start`, and says where to search on.
+impl DenseText<'_> {
+    /// Records the first message of the table that starts at `start`. Returns the offset to search from next.
     pub fn recognise(&self, start: usize, log: &mut Log) -> usize {
         for trigger in &INDEX.triggers[usize::from(self.dense[start])] {
             if !self.dense[start..].starts_with(&trigger.words) {
@@ -82,12 +84,12 @@ impl Text<'_> {
             if message.role == Role::Hint && log.hints.contains(message.id.as_str()) {
                 continue;
             }
-            let Some((end, sighting)) = self.matches(trigger, start) else { continue };
+            let Some((end, found)) = self.match_at(trigger, start) else { continue };
             match message.role {
                 Role::Hint => drop(log.hints.insert(&message.id)),
-                _ if self.is_source_code(start) || self.is_noise(start, &sighting) => return end,
+                _ if self.is_source_code(start) || self.is_noise(start, &found) => return end,
                 _ => {
-                    log.add(sighting);
+                    log.add(found);
                     return end;
                 }
             }
@@ -95,12 +97,12 @@ impl Text<'_> {
         start + 1
     }
 
-    fn matches(&self, trigger: &Trigger, start: usize) -> Option<(usize, LogMatch)> {
+    fn match_at(&self, trigger: &Trigger, start: usize) -> Option<(usize, LogMatch)> {
         let message = trigger.message;
-        if trigger.words.len() < SHORT_WORDS && !self.is_word_edge(start) {
+        if trigger.words.len() < SHORT_TEXT_BYTES && !self.is_word_edge(start) {
             return None;
         }
-        let ahead = &self.dense[start..self.dense.len().min(start + MAX_MESSAGE)];
+        let ahead = &self.dense[start..self.dense.len().min(start + MAX_MESSAGE_BYTES)];
         let captures = match trigger.pattern {
             Some(pattern) => Some(pattern.anchored().captures(ahead)?),
             None => None,
@@ -109,7 +111,7 @@ impl Text<'_> {
         if !message.errno.is_empty() {
             let reach = if captures.is_some() { ERRNO_AFTER } else { 1 };
             end = self.errno_within(end..end + reach).filter(|(errno, _)| message.errno.contains(errno))?.1;
-        } else if (end - start < SHORT_WORDS || self.dense[end - 1].is_ascii_digit()) && !self.is_word_edge(end) {
+        } else if (end - start < SHORT_TEXT_BYTES || self.dense[end - 1].is_ascii_digit()) && !self.is_word_edge(end) {
             return None;
         }
         let whole_line =
@@ -136,14 +138,14 @@ impl Text<'_> {
         let torch_name = name.as_ref().and_then(|name| TorchName::parse(name.as_bytes()));
         let (maker, counter) = torch_name.map_or((None, None), |name| (Some(name.maker.into()), name.counter));
         let within = |range: Option<(u64, u64)>, value: Option<u64>| {
-            range.is_none_or(|(least, most)| value.is_some_and(|value| (least..=most).contains(&value)))
+            range.is_none_or(|(min, max)| value.is_some_and(|value| (min..=max).contains(&value)))
         };
         if !within(message.bytes, number("bytes")) || !within(message.counter, counter) {
             return None;
         }
         let position = self.window.position(self.origins[start]);
         let quote = self.quote(start..end);
-        let sighting = LogMatch {
+        let found = LogMatch {
             message,
             role: role_of(message, &quote, &self.dense[end..self.dense.len().min(end + RETRY_AFTER)]),
             line: position.0,
@@ -155,7 +157,7 @@ impl Text<'_> {
             pids: [number("pid"), maker].into_iter().flatten().filter_map(|pid| pid.try_into().ok()).collect(),
             counter,
         };
-        Some((end, sighting))
+        Some((end, found))
     }
 
     /// Whether a word of the original text can start or end just before `at`.
@@ -167,26 +169,26 @@ impl Text<'_> {
             || !self.dense[at - 1].is_ascii_alphanumeric()
     }
 
-    /// What was left out just before `at`.
+    /// The bytes of the original text that were removed just before `at`.
     fn gap(&self, at: usize) -> &[u8] {
         &self.window.text[at.checked_sub(1).map_or(0, |last| self.origins[last] + 1)..self.origins[at]]
     }
 
-    /// A captured number, without digits that only follow it once the spaces are gone.
+    /// A captured number, without the digits that a space separates from it in the original text.
     fn number(&self, offset: usize, digits: Range<usize>) -> Option<u64> {
         let (start, end) = (offset + digits.start, offset + digits.end);
         let end = (start + 1..end).find(|&at| self.gap(at).contains(&b' ')).unwrap_or(end);
         str::from_utf8(&self.dense[start..end]).ok()?.parse().ok()
     }
 
-    /// The first errno that starts in `range`, and where it ends. `[Errno 24] Too many open files` is one.
+    /// The first errno that starts in `range`, and where it ends. `[Errno 24] Too many open files` counts once.
     fn errno_within(&self, range: Range<usize>) -> Option<(Errno, usize)> {
         let first_in = |range: Range<usize>| {
             (range.start..range.end.min(self.dense.len())).find_map(|at| {
                 INDEX.errnos[usize::from(self.dense[at])].iter().find_map(|spelling| {
                     let end = at + spelling.text.len();
                     let whole =
-                        || spelling.text.len() >= SHORT_WORDS || self.is_word_edge(at) && self.is_word_edge(end);
+                        || spelling.text.len() >= SHORT_TEXT_BYTES || self.is_word_edge(at) && self.is_word_edge(end);
                     (self.dense[at..].starts_with(spelling.text.as_bytes()) && whole()).then_some((spelling.errno, end))
                 })
             })
@@ -203,51 +205,53 @@ impl Text<'_> {
         Some((errno, end))
     }
 
-    /// The path that a message is about: the one in it or right after it, or else the nearest before a bare errno.
-    fn path(&self, message: Range<usize>, look_back: bool) -> Option<Path> {
+    /// The path that a message is about: in the message or right after it, or else just before a bare errno.
+    fn path(&self, message: Range<usize>, look_back: bool) -> Option<ErrorPath> {
         let after = self.dense.len().min(message.end + 3);
         let before = if look_back { message.start.saturating_sub(SAME_MESSAGE_BEFORE) } else { message.start };
-        let mut places = (message.start..after).chain((before..message.start).rev());
-        let named_call = || SHAPES.shm_call.is_match(&self.dense[before..message.start]);
-        match places.find_map(|at| self.path_at(at)) {
+        let mut offsets = (message.start..after).chain((before..message.start).rev());
+        let named_call = || CONTEXT.shm_call.is_match(&self.dense[before..message.start]);
+        match offsets.find_map(|at| self.path_at(at)) {
             // shm_open takes a name such as `/frames`, which is in /dev/shm.
-            Some(Path { kind: PathKind::Elsewhere, name: Some(name) }) if named_call() => {
-                Some(Path { kind: PathKind::Shm, name: Some(name) })
+            Some(ErrorPath { kind: PathKind::Elsewhere, name: Some(name) }) if named_call() => {
+                Some(ErrorPath { kind: PathKind::Shm, name: Some(name) })
             }
-            Some(Path { kind: PathKind::Elsewhere, .. }) => Some(Path { kind: PathKind::Elsewhere, name: None }),
-            None if named_call() => Some(Path { kind: PathKind::Shm, name: None }),
+            Some(ErrorPath { kind: PathKind::Elsewhere, .. }) => {
+                Some(ErrorPath { kind: PathKind::Elsewhere, name: None })
+            }
+            None if named_call() => Some(ErrorPath { kind: PathKind::Shm, name: None }),
             path => path,
         }
     }
 
-    fn path_at(&self, at: usize) -> Option<Path> {
+    fn path_at(&self, at: usize) -> Option<ErrorPath> {
         if self.dense[at] != b'/' {
             return None;
         }
         if at > 0 && self.gap(at).is_empty() && !b"<=(:[".contains(&self.dense[at - 1]) {
             return None;
         }
-        if let Some(found) = SHAPES.shm_path.captures(&self.dense[at..]) {
+        if let Some(found) = CONTEXT.shm_path.captures(&self.dense[at..]) {
             let slash = at + found.name("folder").map_or(0, |folder| folder.end());
             let has_name = self.dense.get(slash) == Some(&b'/');
-            return Some(Path { kind: PathKind::Shm, name: has_name.then(|| self.word(slash + 1)).flatten() });
+            return Some(ErrorPath { kind: PathKind::Shm, name: has_name.then(|| self.word(slash + 1)).flatten() });
         }
         // After a line break this may be the middle of a wrapped path, whose start then decides.
         let before = &self.window.text[..self.origins[at]];
         let last_word = before.strip_suffix(b"\n").and_then(|lines| lines.rsplit(u8::is_ascii_whitespace).next());
         let wrapped = last_word.is_some_and(|word| word.contains(&b'/'));
         let word = self.word(at)?;
-        let is_data = word.len() > 1 && !SHAPES.source_file.is_match(word.as_bytes());
+        let is_data = word.len() > 1 && !CONTEXT.source_file.is_match(word.as_bytes());
         let name = word.strip_prefix('/').filter(|name| !name.contains('/')).map(String::from);
-        (is_data && !wrapped).then_some(Path { kind: PathKind::Elsewhere, name })
+        (is_data && !wrapped).then_some(ErrorPath { kind: PathKind::Elsewhere, name })
     }
 
-    /// The path that starts at `start`, as it was written. It goes on over a line break only if a
-    /// closing mark then ends it.
+    /// The path that starts at `start`, as it was written. The path continues over a line break only
+    /// if a quote or `>` then closes it.
     fn word(&self, start: usize) -> Option<String> {
         let in_path = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte);
-        let goes_on = |at: usize| in_path(self.dense[at]) && (at == start || matches!(self.gap(at), b"" | b"\n"));
-        let mut end = (start..self.dense.len()).take(255).take_while(|&at| goes_on(at)).last()? + 1;
+        let continues = |at: usize| in_path(self.dense[at]) && (at == start || matches!(self.gap(at), b"" | b"\n"));
+        let mut end = (start..self.dense.len()).take(255).take_while(|&at| continues(at)).last()? + 1;
         let next = self.window.text[self.origins[end - 1] + 1..].trim_ascii_start();
         let colon_apart = next.starts_with(b":") && self.gap(end) == b" ";
         if !matches!(next.first(), Some(b'>' | b'\'' | b'"')) && !colon_apart {
@@ -259,39 +263,40 @@ impl Text<'_> {
 
     fn is_source_code(&self, start: usize) -> bool {
         let at = self.origins[start];
-        let line = self.window.line_around(at).start.max(at.saturating_sub(MAX_QUOTE));
-        SHAPES.source_code.is_match(&self.window.text[line..at])
+        let line = self.window.line_around(at).start.max(at.saturating_sub(MAX_QUOTE_BYTES));
+        CONTEXT.source_code.is_match(&self.window.text[line..at])
     }
 
-    /// A test's name, or a script that tidies /dev/shm and meets nothing, or what is not its own.
-    fn is_noise(&self, start: usize, sighting: &LogMatch) -> bool {
-        let (message, quote) = (sighting.message, sighting.quote.as_bytes());
+    /// Whether the match is only a passed test's name, or a tool such as `rm` that met a missing file or
+    /// another user's file.
+    fn is_noise(&self, start: usize, found: &LogMatch) -> bool {
+        let (message, quote) = (found.message, found.quote.as_bytes());
         let from = start.saturating_sub(SAME_MESSAGE_BEFORE);
-        let by_housekeeper = || {
-            SHAPES.housekeeper.find(&self.dense[from..start]).is_some_and(|tool| self.is_word_edge(from + tool.start()))
+        let by_file_tool = || {
+            CONTEXT.file_tool.find(&self.dense[from..start]).is_some_and(|tool| self.is_word_edge(from + tool.start()))
         };
-        let is_absent_or_closed = message.errno.iter().any(|errno| matches!(errno, Errno::Enoent | Errno::Eacces));
-        SHAPES.passed_test.is_match(quote)
-            || message.is_errno() && is_absent_or_closed && (by_housekeeper() || SHAPES.glob.is_match(quote))
+        let is_absent_or_denied = message.errno.iter().any(|errno| matches!(errno, Errno::Enoent | Errno::Eacces));
+        CONTEXT.passed_test.is_match(quote)
+            || message.is_errno() && is_absent_or_denied && (by_file_tool() || CONTEXT.glob.is_match(quote))
     }
 
-    /// The lines that hold a message, or as much of them around it as is worth showing.
+    /// The lines that hold a message, cut to about `MAX_QUOTE_BYTES`.
     fn quote(&self, message: Range<usize>) -> String {
         let (first, last) = (self.origins[message.start], self.origins[message.end - 1]);
         let (line_start, line_end) = (self.window.line_around(first).start, self.window.line_around(last).end);
-        let start = if first - line_start > MAX_QUOTE / 3 { first } else { line_start };
-        let end = line_end.min((start + MAX_QUOTE).max(last + 1));
+        let start = if first - line_start > MAX_QUOTE_BYTES / 3 { first } else { line_start };
+        let end = line_end.min((start + MAX_QUOTE_BYTES).max(last + 1));
         let words = String::from_utf8_lossy(&self.window.text[start..end]);
         let (open, close) = (if start > line_start { "... " } else { "" }, if end < line_end { " ..." } else { "" });
         format!("{open}{}{close}", Vec::from_iter(words.split_whitespace()).join(" "))
     }
 }
 
-/// Programs catch some errors and go on, such as a search for the largest batch that fits the GPU.
+/// Programs catch some errors and continue, such as a search for the largest batch that fits the GPU.
 fn role_of(message: &Message, quote: &str, ahead: &[u8]) -> Role {
     let is_elsewhere = message.proves(Cause::NotSharedMemory);
-    let caught = (message.is_errno() || is_elsewhere) && SHAPES.carried_on.is_match(quote.as_bytes())
-        || is_elsewhere && SHAPES.retry.is_match(ahead);
+    let caught = (message.is_errno() || is_elsewhere) && CONTEXT.carried_on.is_match(quote.as_bytes())
+        || is_elsewhere && CONTEXT.retry.is_match(ahead);
     if message.role == Role::Error && caught {
         return Role::Warning;
     }

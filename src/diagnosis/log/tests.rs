@@ -1,14 +1,15 @@
-use super::messages::table;
+//! Tests that every known message is recognised, however it is printed, and that healthy lines are not.
+
 use super::*;
 
 fn scan(text: &str) -> Log {
-    let mut scanner = LogScanner::new();
+    let mut scanner = LogScanner::default();
     scanner.feed(text.as_bytes());
     scanner.log()
 }
 
 fn ids(log: &Log) -> Vec<&'static str> {
-    log.sightings.iter().map(|sighting| sighting.message.id.as_str()).collect()
+    log.matches.iter().map(|found| found.message.id.as_str()).collect()
 }
 
 /// An example has a spelling on each line, unless it is a traceback, which starts indented.
@@ -23,7 +24,7 @@ fn every_example_is_its_own_entry() {
         message.text.iter().for_each(|pattern| assert!(pattern.anchored().captures_len() > 0));
         for example in examples(message) {
             let log = scan(example);
-            let first = log.sightings.iter().min_by_key(|sighting| sighting.role);
+            let first = log.matches.iter().min_by_key(|found| found.role);
             if !log.hints.contains(message.id.as_str()) && first.is_none_or(|first| first.message.id != message.id) {
                 wrong.push(format!("{}: {:?} in {example}", message.id, ids(&log)));
             }
@@ -33,9 +34,9 @@ fn every_example_is_its_own_entry() {
 }
 
 /// What a diagnosis depends on.
-fn gist(text: &str) -> Vec<(&'static str, Option<u64>, Option<u64>)> {
+fn first_match(text: &str) -> Vec<(&'static str, Option<u64>, Option<u64>)> {
     let log = scan(text);
-    let first = log.sightings.iter().min_by_key(|sighting| sighting.role);
+    let first = log.matches.iter().min_by_key(|found| found.role);
     first.map(|first| (first.message.id.as_str(), first.bytes, first.counter)).into_iter().collect()
 }
 
@@ -89,7 +90,7 @@ fn no_way_of_printing_an_example_changes_its_meaning() {
     let mut random = fastrand::Rng::with_seed(7);
     let mut wrong = Vec::new();
     for example in table().iter().filter(|message| message.role != Role::Hint).flat_map(examples) {
-        let expected = gist(example);
+        let expected = first_match(example);
         let mut forms = vec![
             each_line(example, |line| format!("{line}\r")),
             each_line(example, |line| format!("\x1b[0;31m{}\x1b[0m\0", line.replace(": ", "\x1b[0m: \x1b[1m"))),
@@ -107,8 +108,8 @@ fn no_way_of_printing_an_example_changes_its_meaning() {
             forms.push(each_line(&wrapped, |line| format!("[rank0]: {line}\n[rank1]: step 7, loss 0.25")));
             forms.push(wrapped);
         }
-        let differs = forms.into_iter().find(|form| gist(form) != expected);
-        wrong.extend(differs.map(|form| format!("{:?}, not {expected:?}, for\n{form}", gist(&form))));
+        let differs = forms.into_iter().find(|form| first_match(form) != expected);
+        wrong.extend(differs.map(|form| format!("{:?}, not {expected:?}, for\n{form}", first_match(&form))));
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
@@ -122,28 +123,28 @@ fn an_error_is_found_once_wherever_chunks_and_batches_end() {
         let filler = "step 1, loss 0.25, rate 0.001, elapsed 12.5 s, 51 samples a sec\n";
         let lines = random.usize(345..390);
         let text = [&filler.repeat(lines), &" x".repeat(random.usize(..32)), "\n", error, &filler.repeat(50)].concat();
-        let mut scanner = LogScanner::new();
+        let mut scanner = LogScanner::default();
         text.as_bytes().chunks(random.usize(1..3000)).for_each(|chunk| scanner.feed(chunk));
         let log = scanner.log();
         assert_eq!(ids(&log), ["torch-open-emfile"]);
-        assert_eq!(log.sightings[0].line, lines as u64 + 2);
-        assert_eq!(log.sightings[0].names, ["torch_7_1234567_1019"]);
+        assert_eq!(log.matches[0].line, lines as u64 + 2);
+        assert_eq!(log.matches[0].names, ["torch_7_1234567_1019"]);
     }
 }
 
 #[test]
 fn an_error_is_seen_before_its_line_ends_and_in_a_line_without_end() {
-    let mut scanner = LogScanner::new();
+    let mut scanner = LogScanner::default();
     scanner.feed("=".repeat(100_000).as_bytes());
     assert!(!scanner.log().has_error());
     scanner.feed(b"RuntimeError: received 0 items of ancdata");
     assert!(scanner.log().has_error());
-    assert_eq!(scanner.log().sightings[0].quote, "... received 0 items of ancdata");
+    assert_eq!(scanner.log().matches[0].quote, "... received 0 items of ancdata");
 }
 
 #[test]
 fn a_run_of_one_errno_is_not_read_as_one_message() {
-    assert!(scan(&"Too many open files\n".repeat(100)).sightings[0].times >= 25);
+    assert!(scan(&"Too many open files\n".repeat(100)).matches[0].times >= 25);
 }
 
 #[test]
@@ -188,15 +189,16 @@ fn healthy_lines_are_not_errors() {
 #[test]
 fn fuzz_logs() {
     let samples = Vec::from_iter(table().iter().map(|message| message.example.as_str()).chain(PREFIXES));
-    let found =
-        |log: &Log| Vec::from_iter(log.sightings.iter().map(|one| (&one.message.id, one.line, one.quote.clone())));
+    let found = |log: &Log| {
+        Vec::from_iter(log.matches.iter().map(|found| (&found.message.id, found.line, found.quote.clone())))
+    };
     crate::fuzz::check(&samples, |input| {
-        let (mut whole, mut in_pieces) = (LogScanner::new(), LogScanner::new());
+        let (mut whole, mut in_pieces) = (LogScanner::default(), LogScanner::default());
         whole.feed(input);
         input.chunks(7).for_each(|piece| in_pieces.feed(piece));
         assert_eq!(found(&whole.log()), found(&in_pieces.log()));
 
-        let log = read(input).0;
+        let log = read_log(input).0;
         // Names go into commands that people paste.
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte);
         assert!(log.names().iter().all(|name| name.bytes().all(is_plain)));

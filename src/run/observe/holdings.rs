@@ -1,41 +1,32 @@
-//! What one process has in shared memory: how many tensors, and how many bytes.
+//! Counts the tensors and the bytes that one process holds in shared memory.
 
 use std::io;
 
+use crate::diagnosis::TensorCounts;
 use crate::model::{Device, HashMap, Pid};
 use crate::probe::proc::{ProcessFolder, maps};
 use crate::probe::sys;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tensors {
-    pub all: u64,
-    /// Those that another process made.
-    pub received: u64,
-}
-
-impl Tensors {
-    fn count(&mut self, path: &[u8], own_pid: Pid) {
-        if let Some(creator) = path.strip_prefix(b"/dev/shm/torch_").and_then(sys::leading_number) {
-            self.all += 1;
-            self.received += u64::from(creator != u64::from(own_pid));
-        }
+fn count_tensor(tensors: &mut TensorCounts, path: &[u8], own_pid: Pid) {
+    if let Some(creator) = path.strip_prefix(b"/dev/shm/torch_").and_then(sys::leading_number) {
+        tensors.add(creator != u64::from(own_pid));
     }
 }
 
-/// The segments that the job has in one mount, each once.
-pub struct Held {
+/// The segments that the job holds in one mount. Each segment counts once.
+pub struct HeldSegments {
     device: Device,
     bytes_by_inode: HashMap<u64, u64>,
-    /// Apparent size, which is what was asked for.
+    /// The largest apparent size, which is the size that the job asked for.
     pub largest_bytes: u64,
 }
 
-impl Held {
+impl HeldSegments {
     pub fn new(device: Device) -> Self {
         Self { device, bytes_by_inode: HashMap::default(), largest_bytes: 0 }
     }
 
-    /// The first word on a segment stands, so exact sources are read before mappings.
+    /// The first size given for a segment is kept, so add exact sizes before the estimates from mappings.
     pub fn add(&mut self, device: Device, inode: u64, size_bytes: u64, allocated_bytes: u64) {
         if device == self.device {
             self.bytes_by_inode.entry(inode).or_insert(allocated_bytes);
@@ -48,10 +39,14 @@ impl Held {
     }
 }
 
-pub fn read_descriptors(process: &ProcessFolder, own_pid: Pid, mut held: Option<&mut Held>) -> io::Result<Tensors> {
-    let mut tensors = Tensors::default();
+pub fn read_descriptors(
+    process: &ProcessFolder,
+    own_pid: Pid,
+    mut held: Option<&mut HeldSegments>,
+) -> io::Result<TensorCounts> {
+    let mut tensors = TensorCounts::default();
     process.each_shm_descriptor(|path, status| {
-        tensors.count(path, own_pid);
+        count_tensor(&mut tensors, path, own_pid);
         if let Some(held) = &mut held {
             let facts = status.facts();
             held.add(status.device(), status.id().inode, facts.size_bytes, facts.allocated_bytes);
@@ -60,13 +55,17 @@ pub fn read_descriptors(process: &ProcessFolder, own_pid: Pid, mut held: Option<
     Ok(tensors)
 }
 
-/// Also returns the number of all its mappings.
-pub fn read_mappings(process: &ProcessFolder, own_pid: Pid, mut held: Option<&mut Held>) -> io::Result<(u64, Tensors)> {
-    let mut tensors = Tensors::default();
+/// Also returns the total number of the process's mappings.
+pub fn read_mappings(
+    process: &ProcessFolder,
+    own_pid: Pid,
+    mut held: Option<&mut HeldSegments>,
+) -> io::Result<(u64, TensorCounts)> {
+    let mut tensors = TensorCounts::default();
     let count = maps::read(process, |mapping| {
-        tensors.count(mapping.path, own_pid);
+        count_tensor(&mut tensors, mapping.path, own_pid);
         if let Some(held) = &mut held {
-            // Only root may ask for the size of what is mapped and unlinked. Its length is near enough.
+            // Only root may read the size of an unlinked file that is only mapped. The mapping's length is close.
             held.add(mapping.device, mapping.inode, mapping.length(), mapping.length());
         }
     })?;

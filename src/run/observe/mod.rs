@@ -1,39 +1,37 @@
-//! The watcher: follows a job's processes and output, and speaks when there is something to say.
+//! The watcher: samples a job's processes, scans its output, and reports warnings and errors.
 
 mod budget;
-mod climb;
 mod evidence;
 mod holdings;
 mod leftovers;
-mod member;
-mod memory;
+mod mount;
 mod output;
+mod peak;
+mod process;
 mod sampler;
-mod shm;
+mod shared_limits;
 mod tree;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use budget::{Budget, timed};
-use evidence::NamedFiles;
-use output::Output;
+use output::OutputReader;
 use sampler::{NEAR, Sampler};
 
 use super::launch::{Event, Progress, WatcherContext, wait_for};
-use super::{Peaks, Report, State};
-use crate::diagnosis::{self, Finding, JobStatus, Log, Measured, machine, sizing};
-use crate::forecast::Forecast;
-use crate::model::{Cause, Resource, Segment};
+use super::{JobState, Peaks, RunReport};
+use crate::diagnosis::{self, Evidence, Finding, JobStatus, Log, UserSettings, sizing};
+use crate::model::{Cause, FileLookup, Resource, Segment};
+use crate::probe::{self, host};
 use crate::producers::Catalogue;
-use crate::{probe, text};
 
-/// A job that prints an error and is still there after this long has hung, or carries on.
-const DYING_TIME: Duration = Duration::from_secs(5);
-/// With less output than this after a diagnosis, it is still on the screen when the job ends.
-const SCREENFUL: usize = 1000;
-/// The usage ratio at which each limit is warned of. Memory is routinely run fuller than the rest.
-const WARNINGS: [(Resource, f64); 7] = [
+/// PyTorch needs seconds to exit. A job that still runs this long after an error has hung, or continues.
+const EXIT_GRACE: Duration = Duration::from_secs(5);
+/// If the job prints less than this after a diagnosis, the diagnosis is still on the screen.
+const SCREENFUL_BYTES: usize = 1000;
+/// The usage ratio at which each limit gets a warning. Healthy jobs routinely use most of their memory.
+const WARNING_RATIOS: [(Resource, f64); 7] = [
     (Resource::OpenFds, NEAR),
     (Resource::Mappings, NEAR),
     (Resource::ShmBytes, NEAR),
@@ -46,65 +44,63 @@ const WARNINGS: [(Resource, f64); 7] = [
 pub enum WatchEvent<'a> {
     Warning(&'a Finding),
     /// The job has printed an error and still runs.
-    Error(&'a Report),
+    Error(&'a RunReport),
     /// The job has closed its standard error, and the watcher is about to close it too.
     StderrClosed,
-    /// With `just_told`, its diagnosis is the one that was printed last.
     Ended {
-        report: &'a Report,
-        just_told: bool,
+        report: &'a RunReport,
+        /// The report's diagnosis was printed earlier, and is still on the screen.
+        just_printed: bool,
         /// Whether standard output and standard error may have stopped in the middle of a line.
         mid_line: [bool; 2],
     },
 }
 
-/// Whoever started the watcher.
-pub trait Client {
-    /// Corrects what was measured by what the user has said.
-    fn adjust(&self, measured: &mut Measured);
-    /// False if the command only asks for the job to be run, so that measurements say nothing of it.
-    fn job_is_here(&self) -> bool;
-    /// Returns what to write to standard error.
-    fn tell(&self, news: WatchEvent) -> Vec<u8>;
+pub struct WatchOptions<'a> {
+    pub settings: UserSettings,
+    /// False for a command such as `ssh`, which runs the job elsewhere. Measurements are then not used.
+    pub job_is_here: bool,
+    /// Returns the message to write to standard error.
+    pub on_event: &'a dyn Fn(WatchEvent) -> Vec<u8>,
 }
 
 struct Watcher<'a> {
-    client: &'a dyn Client,
+    options: WatchOptions<'a>,
     sampler: Sampler,
-    output: Output<'a>,
+    output: OutputReader<'a>,
     unread_output: Vec<&'static str>,
-    job_is_here: bool,
-    /// For scanning output, so that a flood of it costs no more than this.
-    reading: Budget,
-    /// For looking at the job at once when it prints, since it may be printing its last words.
-    reacting: Budget,
-    has_unseen_output: bool,
-    /// The kinds of error and symptom that the job has printed.
-    sightings: usize,
-    named_files: NamedFiles,
+    /// For scanning output. It bounds the cost of a flood.
+    scan_budget: Budget,
+    /// For an extra sample when the job prints, because the output may be a fatal error.
+    reaction_budget: Budget,
+    has_unchecked_output: bool,
+    /// How many kinds of error and symptom the job has printed.
+    match_count: usize,
+    /// The files that the job's errors name, as they were just after the error. A custodian or an exit
+    /// handler may remove them before the job ends.
+    named_files: FileLookup,
     diagnosis_due: Option<Instant>,
-    told: Vec<Cause>,
+    printed_causes: Vec<Cause>,
     warnings: Vec<(Resource, Finding)>,
 }
 
 /// Watches until the job ends or the supervisor is gone.
-pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client) {
+pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOptions) {
     let mut watcher = Watcher {
-        client,
+        options,
         sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, catalogue),
-        output: Output::new(context.taps),
+        output: OutputReader::new(context.taps),
         unread_output: context.unread_output,
-        job_is_here: client.job_is_here(),
-        reading: Budget::new(0.05, Duration::from_secs(2)),
-        reacting: Budget::new(0.005, Duration::from_millis(50)),
-        has_unseen_output: false,
-        sightings: 0,
-        named_files: NamedFiles::default(),
+        scan_budget: Budget::new(0.05, Duration::from_secs(2)),
+        reaction_budget: Budget::new(0.005, Duration::from_millis(50)),
+        has_unchecked_output: false,
+        match_count: 0,
+        named_files: FileLookup::default(),
         diagnosis_due: None,
-        told: Vec::new(),
+        printed_causes: Vec::new(),
         warnings: Vec::new(),
     };
-    watcher.sampler.let_file_times_catch_up();
+    watcher.sampler.wait_for_file_clock();
     context.link.send(Progress::Ready);
     // Until the first event, which follows the exec, the job is still a copy of the supervisor.
     let Some(Event::Started(job)) = context.link.wait() else { return };
@@ -112,7 +108,7 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client)
     let mut job_runs = true;
     loop {
         let mut sources = vec![context.link.as_fd()];
-        if watcher.reading.has_credit() || !job_runs {
+        if watcher.scan_budget.has_credit() || !job_runs {
             sources.extend(watcher.output.sources());
         }
         wait_for(&sources, job_runs.then(|| watcher.timeout()));
@@ -122,17 +118,17 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client)
                 watcher.sampler.gather_evidence();
             }
             Ok(Some(Event::Ended(exit))) => {
-                watcher.conclude(exit.into());
+                watcher.report_end(exit.into());
                 return context.link.send(Progress::Reported);
             }
             Ok(Some(Event::OutputSkipped)) => watcher.output.has_skipped = true,
             Ok(Some(Event::StderrStalled)) => watcher.output.stderr_is_stalled = true,
             Ok(Some(Event::StderrClosed)) => {
-                watcher.output.say(client.tell(WatchEvent::StderrClosed));
+                watcher.announce(WatchEvent::StderrClosed);
                 super::launch::close([], &[2]);
             }
             Ok(_) if job_runs => watcher.step(),
-            // There is no job left to take CPU time from.
+            // The job has ended, so reading without a budget cannot slow it.
             Ok(_) => watcher.output.catch_up(),
             Err(_) => return,
         }
@@ -141,119 +137,134 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, client: &dyn Client)
 
 impl Watcher<'_> {
     fn timeout(&self) -> Duration {
-        let until_look = self.sampler.next_look - Instant::now();
-        if self.output.is_behind() { until_look.min(self.reading.wait()) } else { until_look }
+        let until_sample = self.sampler.next_sample - Instant::now();
+        if self.output.is_behind() { until_sample.min(self.scan_budget.wait()) } else { until_sample }
+    }
+
+    fn announce(&mut self, event: WatchEvent) {
+        self.output.print((self.options.on_event)(event));
     }
 
     fn step(&mut self) {
-        if self.reading.has_credit() && self.reading.spend(|| self.output.fetch()) {
-            if self.reacting.has_credit() {
-                self.reacting.spend(|| self.sampler.look(true));
+        if self.scan_budget.has_credit() && self.scan_budget.spend(|| self.output.fetch()) {
+            if self.reaction_budget.has_credit() {
+                self.reaction_budget.spend(|| self.sampler.sample(true));
             }
-            self.reading.spend(|| self.output.scan());
-            self.has_unseen_output = true;
+            self.scan_budget.spend(|| self.output.scan());
+            self.has_unchecked_output = true;
         }
-        if self.has_unseen_output && self.reacting.has_credit() {
+        if self.has_unchecked_output && self.reaction_budget.has_credit() {
             let (log, cost) = timed(|| self.output.log());
-            self.reacting.charge(cost);
+            self.reaction_budget.charge(cost);
             self.react_to(&log);
         }
-        self.sampler.work();
-        if self.job_is_here {
+        self.sampler.tick();
+        if self.options.job_is_here {
             self.warn();
         }
         if self.diagnosis_due.take_if(|due| *due <= Instant::now()).is_some() {
-            self.speak_up();
+            self.report_error();
         }
     }
 
-    /// There are only so many kinds of error, so what this costs is bounded.
+    /// Gathers evidence when a new kind of error appears. The kinds are few, so the cost is bounded.
     fn react_to(&mut self, log: &Log) {
-        self.has_unseen_output = false;
-        if std::mem::replace(&mut self.sightings, log.sightings.len()) == log.sightings.len() {
+        self.has_unchecked_output = false;
+        if std::mem::replace(&mut self.match_count, log.matches.len()) == log.matches.len() {
             return;
         }
-        self.named_files.note(&machine::measure(log));
+        self.look_up_new_names(log);
         self.sampler.gather_evidence();
         if log.has_error() {
-            self.diagnosis_due.get_or_insert(Instant::now() + DYING_TIME);
+            self.diagnosis_due.get_or_insert(Instant::now() + EXIT_GRACE);
         }
+    }
+
+    fn look_up_new_names(&mut self, log: &Log) {
+        let found = host::look_up_files(log.names().into_iter().filter(|name| !self.named_files.contains(name)));
+        self.named_files.present.extend(found.present);
+        self.named_files.absent.extend(found.absent);
     }
 
     fn warn(&mut self) {
-        for (resource, threshold) in WARNINGS {
-            let is_near = self.sampler.climbs(resource).into_iter().find(|climb| climb.ratio() >= threshold).copied();
-            let Some(climb) = is_near.filter(|_| self.warnings.iter().all(|(warned, _)| *warned != resource)) else {
+        for (resource, threshold) in WARNING_RATIOS {
+            let near =
+                self.sampler.trackers(resource).into_iter().find(|tracker| tracker.ratio() >= threshold).copied();
+            let Some(tracker) = near.filter(|_| self.warnings.iter().all(|(warned, _)| *warned != resource)) else {
                 continue;
             };
             self.sampler.gather_evidence();
-            let measured = self.measure(&Log::default(), &[], JobStatus::Running);
-            let mut finding = diagnosis::nearing(resource, &measured);
-            if let Some((rate, usage)) = climb.steady_rate().zip(climb.peak) {
-                let exhaustion_seconds = usage.free() as f64 / rate;
-                let forecast = Forecast { exhaustion_seconds, growth_per_second: rate, usage, shared_memory: false };
-                let (growth, left) = (forecast.growth_text(resource), text::duration(forecast.time_left()));
-                finding.evidence.push(format!("It has been gaining {growth}, and at that rate is full in {left}."));
+            let evidence = self.evidence(&Log::default(), &[], JobStatus::Running);
+            let mut finding = diagnosis::near_limit_warning(resource, &evidence);
+            if let Some((rate, usage)) = tracker.steady_rate().zip(tracker.peak) {
+                finding.evidence.push(diagnosis::describe_growth(resource, usage, rate));
             }
             // It is too late to warn a job that has already failed.
             self.output.catch_up();
             let log = self.output.log();
             self.react_to(&log);
-            if self.diagnosis_due.is_none() && !self.told.contains(&finding.cause) {
-                self.output.say(self.client.tell(WatchEvent::Warning(&finding)));
+            if self.diagnosis_due.is_none() && !self.printed_causes.contains(&finding.cause) {
+                self.announce(WatchEvent::Warning(&finding));
             }
             self.warnings.push((resource, finding));
         }
     }
 
-    fn speak_up(&mut self) {
+    fn report_error(&mut self) {
         self.sampler.gather_evidence();
         let report = self.report(JobStatus::Running);
-        if let Some(first) = report.diagnosis.findings.first().filter(|first| !self.told.contains(&first.cause)) {
-            self.told.push(first.cause);
-            self.output.say(self.client.tell(WatchEvent::Error(&report)));
+        if let Some(first) =
+            report.diagnosis.findings.first().filter(|first| !self.printed_causes.contains(&first.cause))
+        {
+            self.printed_causes.push(first.cause);
+            self.announce(WatchEvent::Error(&report));
         }
     }
 
-    fn conclude(&mut self, ending: JobStatus) {
-        self.sampler.take_last_look();
-        let report = self.report(ending);
-        let just_told = self.output.bytes_since_speaking < SCREENFUL
-            && report.diagnosis.findings.first().is_some_and(|first| self.told.last() == Some(&first.cause));
+    fn report_end(&mut self, status: JobStatus) {
+        self.sampler.take_last_sample();
+        let report = self.report(status);
+        let just_printed = self.output.bytes_since_message < SCREENFUL_BYTES
+            && report.diagnosis.findings.first().is_some_and(|first| self.printed_causes.last() == Some(&first.cause));
         let mid_line = self.output.mid_line();
-        self.output.say(self.client.tell(WatchEvent::Ended { report: &report, just_told, mid_line }));
+        self.announce(WatchEvent::Ended { report: &report, just_printed, mid_line });
     }
 
-    fn measure(&mut self, log: &Log, new_files: &[Segment], ending: JobStatus) -> Measured {
-        let mut measured = evidence::measure(&self.sampler, log, &mut self.named_files, new_files, ending);
-        self.client.adjust(&mut measured);
-        measured
+    fn evidence(&mut self, log: &Log, new_files: &[Segment], status: JobStatus) -> Evidence {
+        let settings = self.options.settings.clone();
+        if !self.options.job_is_here {
+            return Evidence { settings, ..Evidence::default() };
+        }
+        self.look_up_new_names(log);
+        evidence::build(&self.sampler, log, &self.named_files, new_files, status, settings)
     }
 
-    fn report(&mut self, ending: JobStatus) -> Report {
+    fn report(&mut self, status: JobStatus) -> RunReport {
         let duration = probe::now().wall.since(self.sampler.started);
         self.output.catch_up();
         let log = self.output.log();
-        let new_files =
-            self.sampler.main_mount().map(|shm| leftovers::new_files(&self.sampler, shm)).unwrap_or_default();
-        let measured = self.measure(&log, &new_files, ending);
-        let job_shm_bytes = measured.shm_bytes.and(self.sampler.main_mount()).map(|shm| shm.share.peak());
+        let Sampler { started, tree, catalogue, .. } = &self.sampler;
+        let list = |shm: &mount::WatchedMount| leftovers::new_files(&shm.mount, *started, tree, catalogue);
+        let new_files = self.sampler.main_mount().map(list).unwrap_or_default();
+        let evidence = self.evidence(&log, &new_files, status);
+        let job_shm_bytes = evidence.usage().shm_bytes.and(self.sampler.main_mount()).map(|shm| shm.share.peak());
 
-        let mut report = Report::bare(ending);
+        let mut report = RunReport::from_status(status);
         report.duration_seconds = Some(duration.as_secs_f64());
         (report.watched_throughout, report.output_skipped) = (true, self.output.has_skipped);
         report.unread_output.clone_from(&self.unread_output);
         // A job that succeeds may print any number of symptoms and warnings, such as a test suite's.
-        if report.state == State::Failed || log.has_error() {
-            report.diagnosis = diagnosis::diagnose(&log, &measured);
+        if report.state == JobState::Failed || log.has_error() {
+            report.diagnosis = diagnosis::diagnose(&log, &evidence);
         }
         report.warnings = self.warnings.iter().map(|(_, finding)| finding.clone()).collect();
-        report.peaks = Peaks::new(&measured, job_shm_bytes, self.sampler.tree.most_processes);
-        if report.state == State::Succeeded && !log.has_error() {
+        report.peaks = Peaks::new(&evidence, job_shm_bytes, self.sampler.tree.peak_processes);
+        if report.state == JobState::Succeeded && !log.has_error() {
             report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
         }
-        report.left_behind =
-            (ending != JobStatus::Running && self.job_is_here).then(|| leftovers::list(&self.sampler, new_files));
+        if status != JobStatus::Running && self.options.job_is_here {
+            report.left_behind = Some(leftovers::left_behind(new_files, &self.sampler.tree, &self.sampler.catalogue));
+        }
         report
     }
 }

@@ -1,4 +1,4 @@
-//! Reads what the job prints, and puts the watcher's own words between its lines.
+//! Reads what the job prints, and prints the watcher's messages between the job's lines.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -11,26 +11,28 @@ use crate::diagnosis::{Log, LogScanner};
 use crate::probe::sys;
 use crate::run::launch::{self, Tap};
 
-const CHUNK: usize = 64 << 10;
+/// The default capacity of a pipe.
+const CHUNK_BYTES: usize = 64 << 10;
 /// How far behind a log file the watcher may fall before it skips ahead.
-const MAX_BEHIND: u64 = 256 << 20;
-/// How long it tries to catch up before it skips to the last [`TAIL_BYTES`].
+const MAX_BEHIND_BYTES: u64 = 256 << 20;
+/// Bounds the delay of a report. After this time, the watcher skips to the last [`TAIL_BYTES`].
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
+/// The error that ended a job is near the end of its output.
 const TAIL_BYTES: u64 = 4 << 20;
 
-pub struct Output<'a> {
+pub struct OutputReader<'a> {
     /// Standard error first.
     streams: Vec<Stream<'a>>,
-    /// Tells when a log file grows.
+    /// An inotify descriptor, which becomes readable when a log file grows.
     changes: Option<File>,
-    /// What the job has printed since the watcher last spoke.
-    pub bytes_since_speaking: usize,
+    /// How much the job has printed since the watcher's last message.
+    pub bytes_since_message: usize,
     /// Whether some of the output was not read.
     pub has_skipped: bool,
     /// The job has ended, and the rest of its standard error waits for the reader.
     pub stderr_is_stalled: bool,
-    /// The watcher's own words, which it will meet again in a log file.
-    echoes: Vec<Vec<u8>>,
+    /// The watcher's own messages. They appear in a log file, and must not be scanned as the job's output.
+    own_messages: Vec<Vec<u8>>,
 }
 
 struct Stream<'a> {
@@ -42,7 +44,7 @@ struct Stream<'a> {
     mid_line: bool,
 }
 
-impl<'a> Output<'a> {
+impl<'a> OutputReader<'a> {
     pub fn new(taps: &'a [Tap]) -> Self {
         let follow_files = || {
             let changes = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC).ok()?;
@@ -56,28 +58,28 @@ impl<'a> Output<'a> {
                 .iter()
                 .map(|tap| Stream {
                     tap,
-                    scanner: LogScanner::new(),
-                    chunk: vec![0; CHUNK],
+                    scanner: LogScanner::default(),
+                    chunk: vec![0; CHUNK_BYTES],
                     length: 0,
                     ended: false,
                     mid_line: false,
                 })
                 .collect(),
             changes: taps.iter().any(|tap| tap.is_log_file).then(follow_files).flatten(),
-            bytes_since_speaking: 0,
+            bytes_since_message: 0,
             has_skipped: false,
             stderr_is_stalled: false,
-            echoes: Vec::new(),
+            own_messages: Vec::new(),
         }
     }
 
-    /// What becomes readable when the job prints.
+    /// The descriptors that become readable when the job prints.
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let pipes = self.streams.iter().filter(|stream| !stream.tap.is_log_file && !stream.ended);
         pipes.map(|stream| &stream.tap.file).chain(&self.changes).map(AsFd::as_fd)
     }
 
-    /// Takes a chunk of each stream, to be scanned next. Returns whether there was any.
+    /// Reads a chunk of each stream, to be scanned next. Returns whether there was any.
     pub fn fetch(&mut self) -> bool {
         if let Some(changes) = &mut self.changes {
             let _ = changes.read(&mut [0; 4096]);
@@ -88,7 +90,7 @@ impl<'a> Output<'a> {
             (stream.ended, stream.length) = (matches!(read, Ok(0)), read.unwrap_or(0));
         }
         if self.is_behind() {
-            self.skip_to_last(MAX_BEHIND);
+            self.skip_to_last(MAX_BEHIND_BYTES);
         }
         self.streams.iter().any(|stream| stream.length > 0)
     }
@@ -98,24 +100,24 @@ impl<'a> Output<'a> {
             let mut bytes = &stream.chunk[..stream.length];
             stream.mid_line = bytes.last().map_or(stream.mid_line, |&last| last != b'\n');
             if stream.tap.is_stderr {
-                self.echoes.retain(|echo| {
-                    let Some(start) = memchr::memmem::find(bytes, echo) else { return true };
+                self.own_messages.retain(|message| {
+                    let Some(start) = memchr::memmem::find(bytes, message) else { return true };
                     stream.scanner.feed(&bytes[..start]);
-                    bytes = &bytes[start + echo.len()..];
+                    bytes = &bytes[start + message.len()..];
                     false
                 });
             }
             stream.scanner.feed(bytes);
-            self.bytes_since_speaking += bytes.len();
+            self.bytes_since_message += bytes.len();
         }
     }
 
     /// Whether more was waiting after the last chunk.
     pub fn is_behind(&self) -> bool {
-        self.streams.iter().any(|stream| stream.length == CHUNK)
+        self.streams.iter().any(|stream| stream.length == CHUNK_BYTES)
     }
 
-    /// Reads all that is waiting, but does not chase a daemon that keeps on writing.
+    /// Reads all that is waiting, but gives up on a daemon that keeps writing.
     pub fn catch_up(&mut self) {
         let deadline = Instant::now() + CATCH_UP_TIMEOUT;
         while self.fetch() {
@@ -130,7 +132,7 @@ impl<'a> Output<'a> {
 
     fn read_tail(&mut self) {
         self.skip_to_last(TAIL_BYTES);
-        for _ in 0..=TAIL_BYTES as usize / CHUNK {
+        for _ in 0..=TAIL_BYTES as usize / CHUNK_BYTES {
             self.fetch();
             self.scan();
         }
@@ -142,10 +144,11 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// Whether standard output and standard error stand in the middle of a line, as one that is not read may.
+    /// Whether standard output and standard error are in the middle of a line. True for an unread stream.
     pub fn mid_line(&self) -> [bool; 2] {
-        let of =
-            |is_it: fn(&Tap) -> bool| self.streams.iter().find(|one| is_it(one.tap)).is_none_or(|one| one.mid_line);
+        let of = |is_wanted: fn(&Tap) -> bool| {
+            self.streams.iter().find(|stream| is_wanted(stream.tap)).is_none_or(|stream| stream.mid_line)
+        };
         [of(|tap| tap.is_stdout), of(|tap| tap.is_stderr)]
     }
 
@@ -156,22 +159,22 @@ impl<'a> Output<'a> {
     }
 
     /// Writes to standard error in one piece, on a line of its own.
-    pub fn say(&mut self, mut words: Vec<u8>) {
-        if words.is_empty() {
+    pub fn print(&mut self, mut message: Vec<u8>) {
+        if message.is_empty() {
             return;
         }
         if let Some(stream) = self.streams.iter().find(|stream| stream.tap.is_stderr && self.stderr_is_stalled) {
-            words.insert(0, b'\n');
-            return drop(launch::print_later(io::stderr(), &words, Some(&stream.tap.file)));
+            message.insert(0, b'\n');
+            return drop(launch::print_later(io::stderr(), &message, Some(&stream.tap.file)));
         }
         self.catch_up();
         if self.streams.iter_mut().any(|stream| stream.tap.is_stderr && std::mem::take(&mut stream.mid_line)) {
-            words.insert(0, b'\n');
+            message.insert(0, b'\n');
         }
-        let _ = launch::print(io::stderr(), &words);
-        self.bytes_since_speaking = 0;
+        let _ = launch::print(io::stderr(), &message);
+        self.bytes_since_message = 0;
         if self.streams.iter().any(|stream| stream.tap.is_log_file && stream.tap.is_stderr) {
-            self.echoes.push(words);
+            self.own_messages.push(message);
         }
     }
 }

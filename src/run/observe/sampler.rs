@@ -1,76 +1,97 @@
-//! Decides what to read and when, so as to see a limit that is reached in milliseconds and still
-//! use only a few hundredths of a core.
+//! Decides what to read and when. The aim is to see a limit that is reached within milliseconds, and
+//! still use only a few percent of a core.
 
 use std::time::{Duration, Instant};
 
 use super::budget::{Budget, timed};
-use super::climb::Climb;
-use super::holdings::Held;
+use super::holdings::HeldSegments;
 use super::leftovers;
-use super::member::Member;
-use super::memory::Memory;
-use super::shm::Shm;
-use super::tree::Tree;
+use super::mount::WatchedMount;
+use super::peak::PeakTracker;
+use super::process::JobProcess;
+use super::shared_limits::SharedLimits;
+use super::tree::ProcessTree;
 use crate::model::{Pid, Resource, Route, WallTime};
 use crate::probe;
 use crate::probe::proc::ProcessFolder;
 use crate::probe::route::OpenTmpfs;
 use crate::producers::Catalogue;
 
-/// The usage ratio at which a limit is near.
+/// The usage ratio at which `run` warns, which is also enough for a diagnosis to confirm an error.
 pub const NEAR: f64 = 0.8;
-/// The ratio that shows, of a job that dies without a word, that it reached the limit.
+/// Just above the ratio at which a diagnosis blames a limit for a job that died silently.
 const AT_LIMIT: f64 = 0.96;
-/// Between two looks: the least time, and how many times the cost of the first.
-const ROUTINE_PACE: (Duration, u32) = (Duration::from_millis(20), 100);
-/// The same while something would reach its limit within [`IMMINENT`].
-const URGENT_PACE: (Duration, u32) = (Duration::from_millis(1), 10);
+/// Uses at most 1% of a core.
+const ROUTINE_PACE: Pace = Pace { min_interval: Duration::from_millis(20), cost_factor: 100 };
+/// Uses up to 10% of a core, but only while a limit would be reached within [`IMMINENT`].
+const URGENT_PACE: Pace = Pace { min_interval: Duration::from_millis(1), cost_factor: 10 };
+/// For [`SharedLimits`]. Uses at most 0.5% of a core.
+const SHARED_LIMITS_PACE: Pace = Pace { min_interval: Duration::from_millis(250), cost_factor: 200 };
+/// On a slow machine, an interval that follows only the cost can outlast the job.
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
+/// Many routine intervals, so that sampling speeds up before the limit is reached.
 const IMMINENT: Duration = Duration::from_millis(500);
-const MEMORY_PACE: (Duration, u32) = (Duration::from_millis(250), 200);
-const RECOUNT_INTERVAL: Duration = Duration::from_millis(200);
-/// A census of more files, descriptors and mappings than this would blind the watcher for too long.
-const MAX_CENSUS_ITEMS: u64 = leftovers::MAX_FILES as u64;
+/// Leaves gaps between two counts of a process's mappings, because a count blocks the process's `mmap`.
+const MIN_RECOUNT_INTERVAL: Duration = Duration::from_millis(200);
+/// An inventory of more files, descriptors and mappings than this would delay the samples too long.
+const MAX_INVENTORY_ITEMS: u64 = leftovers::MAX_FILES as u64;
+/// Bounds the cost of a sample for a job that starts many containers.
 const MAX_MOUNTS: usize = 8;
+/// Bounds the memory for the file names that are remembered for each mount.
 const MAX_NAMES: usize = 4096;
+
+/// How long to wait after a sample: a multiple of its CPU cost, within bounds.
+struct Pace {
+    min_interval: Duration,
+    cost_factor: u32,
+}
+
+impl Pace {
+    fn next_due(&self, cost: Duration) -> Instant {
+        Instant::now() + (cost * self.cost_factor).clamp(self.min_interval, MAX_INTERVAL)
+    }
+}
 
 pub struct Sampler {
     pub started: WallTime,
     pub catalogue: Catalogue,
-    pub tree: Tree,
+    pub tree: ProcessTree,
     /// shmwarden's own /dev/shm, if it has one, and those of containers that the job starts.
-    pub mounts: Vec<Shm>,
-    pub memory: Memory,
+    pub mounts: Vec<WatchedMount>,
+    pub shared_limits: SharedLimits,
     own_cgroup: String,
-    pub next_look: Instant,
-    memory_due: Instant,
-    recounts: Budget,
-    censuses: Budget,
+    pub next_sample: Instant,
+    shared_limits_due: Instant,
+    recount_budget: Budget,
+    inventory_budget: Budget,
 }
 
 impl Sampler {
     pub fn new(supervisor: Pid, catalogue: Catalogue) -> Self {
         let (route, now) = (Route { through: None, path: "/dev/shm".into() }, Instant::now());
         let supervisor_folder = ProcessFolder::open(supervisor).ok();
+        let own_shm = OpenTmpfs::open(&route).ok().flatten();
         let mut sampler = Self {
             started: probe::now().wall,
             catalogue,
-            tree: Tree::new(supervisor),
-            mounts: OpenTmpfs::open(&route).ok().flatten().map(|open| Shm::new(&open, route)).into_iter().collect(),
-            memory: Memory::new(),
+            tree: ProcessTree::new(supervisor),
+            mounts: Vec::from_iter(own_shm.map(|open| WatchedMount::new(&open, route))),
+            shared_limits: SharedLimits::new(),
             own_cgroup: supervisor_folder.and_then(|folder| folder.cgroup().ok()).unwrap_or_default(),
-            next_look: now,
-            memory_due: now,
-            recounts: Budget::new(0.01, Duration::from_millis(100)),
-            censuses: Budget::new(0.005, Duration::from_millis(100)),
+            next_sample: now,
+            shared_limits_due: now,
+            // With the paces above, these shares of a core keep the watcher at a few percent.
+            recount_budget: Budget::new(0.01, Duration::from_millis(100)),
+            inventory_budget: Budget::new(0.005, Duration::from_millis(100)),
         };
-        sampler.look_at_memory();
+        sampler.sample_shared_limits();
         sampler
     }
 
-    /// File times come from a clock that lags by up to a tick. After this, every new file is
+    /// File times come from a clock that lags by up to a tick. After this call, every new file is
     /// younger than `started`.
-    pub fn let_file_times_catch_up(&self) {
+    pub fn wait_for_file_clock(&self) {
+        // A tick is at most 10 ms.
         for _ in 0..20 {
             let coarse = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
             if WallTime::new(coarse.tv_sec, coarse.tv_nsec as u32) >= self.started {
@@ -80,147 +101,154 @@ impl Sampler {
         }
     }
 
-    /// Does whatever is due.
-    pub fn work(&mut self) {
-        if Instant::now() < self.next_look {
+    /// Takes the readings that are due.
+    pub fn tick(&mut self) {
+        if Instant::now() < self.next_sample {
             return;
         }
-        let ((), cost) = timed(|| self.look(false));
-        let is_imminent = |climb: &Climb| climb.ratio() < 1.0 && climb.time_left().is_some_and(|left| left < IMMINENT);
+        let ((), cost) = timed(|| self.sample(false));
+        let is_imminent =
+            |tracker: &PeakTracker| tracker.ratio() < 1.0 && tracker.time_left().is_some_and(|left| left < IMMINENT);
         let urgent = [Resource::OpenFds, Resource::ShmBytes, Resource::ShmInodes]
             .into_iter()
-            .any(|resource| self.climbs(resource).into_iter().any(is_imminent));
-        let (least, times_cost) = if urgent { URGENT_PACE } else { ROUTINE_PACE };
-        self.next_look = Instant::now() + (cost * times_cost).clamp(least, MAX_INTERVAL);
-        if Instant::now() >= self.memory_due {
-            self.look_at_memory();
+            .any(|resource| self.trackers(resource).into_iter().any(is_imminent));
+        let pace = if urgent { URGENT_PACE } else { ROUTINE_PACE };
+        self.next_sample = pace.next_due(cost);
+        if Instant::now() >= self.shared_limits_due {
+            self.sample_shared_limits();
         }
         if !urgent {
             self.recount_one();
-            if self.censuses.has_credit() && self.mounts.iter().any(|shm| shm.share.wants_census(Instant::now())) {
-                self.take_census();
+            if self.inventory_budget.has_credit()
+                && self.mounts.iter().any(|shm| shm.share.wants_inventory(Instant::now()))
+            {
+                self.take_inventory();
             }
         }
     }
 
     /// Reads the descriptors of each process and the totals of each mount.
-    pub fn look(&mut self, even_if_idle: bool) {
+    pub fn sample(&mut self, even_if_idle: bool) {
         let mounts = &mut self.mounts;
-        self.tree.look(even_if_idle, |process| {
+        self.tree.sample(even_if_idle, |process| {
             let route = Route { through: Some(process.thread), path: "/dev/shm".into() };
             let Ok(Some(open)) = OpenTmpfs::open(&route) else { return };
             match mounts.iter().position(|shm| shm.mount.device == open.device) {
                 Some(known) if OpenTmpfs::reopen(&mounts[known].mount).is_err() => mounts[known].mount.route = route,
-                None if mounts.len() < MAX_MOUNTS => mounts.push(Shm::new(&open, route)),
+                None if mounts.len() < MAX_MOUNTS => mounts.push(WatchedMount::new(&open, route)),
                 _ => {}
             }
         });
         for shm in mounts {
-            shm.look();
+            shm.sample();
         }
     }
 
-    /// Reads all that may explain a failure, what fades soonest first, whatever it costs.
+    /// Reads everything that may explain a failure, ignoring the budgets. Short-lived facts are read first.
     pub fn gather_evidence(&mut self) {
-        self.look(true);
-        let limit = self.memory.node.max_map_count;
-        let mut members: Vec<_> = self.tree.members.values_mut().collect();
-        members.sort_by_key(|member| std::cmp::Reverse(member.last_mapping_count()));
-        for member in members.iter_mut().filter(|member| member.fds.ratio() >= NEAR) {
-            member.inspect_fds(None);
+        self.sample(true);
+        let limit = self.shared_limits.node.max_map_count;
+        let mut processes: Vec<_> = self.tree.processes.values_mut().collect();
+        processes.sort_by_key(|process| std::cmp::Reverse(process.last_mapping_count()));
+        for process in processes.iter_mut().filter(|process| process.fds.ratio() >= NEAR) {
+            process.inspect_fds(None);
         }
         let near = limit.map_or(u64::MAX, |limit| (limit as f64 * NEAR) as u64);
-        for member in members.iter_mut().filter(|member| member.mappings_at_most() >= Some(near)) {
-            member.count_mappings(limit, None);
+        for process in processes.iter_mut().filter(|process| process.mappings_at_most() >= Some(near)) {
+            process.count_mappings(limit, None);
         }
-        self.look_at_memory();
-        self.take_census();
+        self.sample_shared_limits();
+        self.take_inventory();
     }
 
-    /// After the job's end: who is still there, and whether what stays in use is a neighbour's.
-    pub fn take_last_look(&mut self) {
-        let doubts = self.mounts.iter().filter_map(|shm| shm.share.doubt_ripens());
-        if let Some(ripe) = doubts.max() {
-            std::thread::sleep(ripe - Instant::now());
-            self.take_census();
+    /// Call this after the job has ended. Finds the processes that remain, and whether the space still in
+    /// use belongs to other jobs.
+    pub fn take_last_sample(&mut self) {
+        if let Some(recheck) = self.mounts.iter().filter_map(|shm| shm.share.recheck_at()).max() {
+            std::thread::sleep(recheck - Instant::now());
+            self.take_inventory();
         }
-        self.look(true);
-        self.look_at_memory();
+        self.sample(true);
+        self.sample_shared_limits();
     }
 
-    pub fn climbs(&self, resource: Resource) -> Vec<&Climb> {
-        let members = self.tree.members.values();
+    pub fn trackers(&self, resource: Resource) -> Vec<&PeakTracker> {
+        let processes = self.tree.processes.values();
         match resource {
-            Resource::OpenFds => members.map(|member| &member.fds).collect(),
-            Resource::Mappings => members.map(|member| &member.mappings).collect(),
+            Resource::OpenFds => processes.map(|process| &process.fds).collect(),
+            Resource::Mappings => processes.map(|process| &process.mappings).collect(),
             Resource::ShmBytes => self.mounts.iter().map(|shm| &shm.bytes).collect(),
             Resource::ShmInodes => self.mounts.iter().map(|shm| &shm.inodes).collect(),
-            Resource::CgroupMemory => vec![&self.memory.cgroup_memory],
-            Resource::NodeMemory => vec![&self.memory.node_memory],
-            Resource::SystemFds => vec![&self.memory.system_fds],
+            Resource::CgroupMemory => vec![&self.shared_limits.cgroup_memory],
+            Resource::NodeMemory => vec![&self.shared_limits.node_memory],
+            Resource::SystemFds => vec![&self.shared_limits.system_fds],
         }
     }
 
-    /// The mount that the job used most or, failing that, the innermost.
-    pub fn main_mount(&self) -> Option<&Shm> {
+    /// The mount that the job used most or, on a tie, the one found last, which is the innermost.
+    pub fn main_mount(&self) -> Option<&WatchedMount> {
         self.mounts.iter().max_by_key(|shm| shm.share.peak())
     }
 
-    fn look_at_memory(&mut self) {
-        let paths = self.tree.members.values().map(|member| member.cgroup.as_str()).chain([self.own_cgroup.as_str()]);
-        let ((), cost) = timed(|| self.memory.look(paths.filter(|path| !path.is_empty())));
-        self.memory_due = Instant::now() + (cost * MEMORY_PACE.1).clamp(MEMORY_PACE.0, MAX_INTERVAL);
+    fn sample_shared_limits(&mut self) {
+        let paths =
+            self.tree.processes.values().map(|process| process.cgroup.as_str()).chain([self.own_cgroup.as_str()]);
+        let ((), cost) = timed(|| self.shared_limits.sample(paths.filter(|path| !path.is_empty())));
+        self.shared_limits_due = SHARED_LIMITS_PACE.next_due(cost);
     }
 
-    /// Counting takes the lock that the job needs to map anything, so only what may have changed is
-    /// counted, and within a budget unless it seems to have passed the next threshold.
+    /// Counts the mappings of one process. A count holds the lock that the process needs for `mmap`. So only
+    /// a process whose size changed is counted, and within a budget unless it seems to have passed a threshold.
     fn recount_one(&mut self) {
-        let (now, limit, has_credit) = (Instant::now(), self.memory.node.max_map_count, self.recounts.has_credit());
-        let is_due = |member: &&mut Member| {
-            let rested = now - member.counted_at;
-            let next = [NEAR, AT_LIMIT].into_iter().find(|&threshold| member.mappings.ratio() < threshold);
+        let (now, limit, has_credit) =
+            (Instant::now(), self.shared_limits.node.max_map_count, self.recount_budget.has_credit());
+        let is_due = |process: &&mut JobProcess| {
+            let since_count = now - process.counted_at;
+            let next = [NEAR, AT_LIMIT].into_iter().find(|&threshold| process.mappings.ratio() < threshold);
             let urgent = next
                 .zip(limit)
-                .is_some_and(|(next, limit)| member.mappings_expected() >= Some((limit as f64 * next) as u64));
-            let never_counted = member.count_cost.is_zero();
-            member.mappings_at_most().is_some()
-                && (never_counted || rested >= RECOUNT_INTERVAL.max(member.count_cost * URGENT_PACE.1))
+                .is_some_and(|(next, limit)| process.mappings_expected() >= Some((limit as f64 * next) as u64));
+            let never_counted = process.count_cost.is_zero();
+            process.mappings_at_most().is_some()
+                && (never_counted
+                    || since_count >= MIN_RECOUNT_INTERVAL.max(process.count_cost * URGENT_PACE.cost_factor))
                 && (has_credit || urgent)
         };
-        if let Some(member) = self.tree.members.values_mut().filter(is_due).min_by_key(|member| member.counted_at) {
-            self.recounts.spend(|| member.count_mappings(limit, None));
+        if let Some(process) = self.tree.processes.values_mut().filter(is_due).min_by_key(|process| process.counted_at)
+        {
+            self.recount_budget.spend(|| process.count_mappings(limit, None));
         }
     }
 
-    fn take_census(&mut self) {
+    fn take_inventory(&mut self) {
         for index in 0..self.mounts.len() {
             let (_, cost) = timed(|| self.count_own_bytes(index));
-            self.censuses.charge(cost);
+            self.inventory_budget.charge(cost);
         }
     }
 
     fn count_own_bytes(&mut self, index: usize) -> Option<()> {
-        let before = self.mounts[index].look()?;
+        let before = self.mounts[index].sample()?;
         let shm = &self.mounts[index];
         let peak_before = shm.share.peak();
-        let of_members: u64 =
-            self.tree.members.values().map(|member| member.open_fds + member.last_mapping_count()).sum();
-        if of_members + shm.mount.inodes.map_or(0, |inodes| inodes.used) > MAX_CENSUS_ITEMS {
+        let items: u64 =
+            self.tree.processes.values().map(|process| process.open_fds + process.last_mapping_count()).sum();
+        if items + shm.mount.inodes.map_or(0, |inodes| inodes.used) > MAX_INVENTORY_ITEMS {
             return None;
         }
-        let mut held = Held::new(shm.mount.device);
-        let files = leftovers::new_files(self, shm);
+        let mut held = HeldSegments::new(shm.mount.device);
+        let files = leftovers::new_files(&shm.mount, self.started, &self.tree, &self.catalogue);
         for file in &files {
             held.add(file.id.device, file.id.inode, file.facts?.size_bytes, file.known_bytes());
         }
-        let limit = self.memory.node.max_map_count;
-        self.tree.members.values_mut().for_each(|member| member.inspect_fds(Some(&mut held)));
-        self.tree.members.values_mut().for_each(|member| member.count_mappings(limit, Some(&mut held)));
+        let limit = self.shared_limits.node.max_map_count;
+        self.tree.processes.values_mut().for_each(|process| process.inspect_fds(Some(&mut held)));
+        self.tree.processes.values_mut().for_each(|process| process.count_mappings(limit, Some(&mut held)));
         let shm = &mut self.mounts[index];
-        let room = MAX_NAMES - shm.seen_names.len();
-        shm.seen_names.extend(files.iter().take(room).map(|file| file.name.text().into()));
-        let total = shm.look()?.min(before);
-        shm.share.note_census(held.bytes(), total, peak_before, Instant::now());
+        let free_slots = MAX_NAMES - shm.seen_names.len();
+        shm.seen_names.extend(files.iter().take(free_slots).map(|file| file.name.text().into()));
+        let total = shm.sample()?.min(before);
+        shm.share.record_inventory(held.bytes(), total, peak_before, Instant::now());
         shm.largest_segment_bytes = shm.largest_segment_bytes.max(held.largest_bytes);
         Some(())
     }

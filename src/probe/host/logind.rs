@@ -2,23 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use super::Machine;
+use super::RootFs;
 use crate::model::Uid;
 
 /// In order of precedence.
 const FOLDERS: [&str; 5] = ["etc/systemd", "run/systemd", "usr/local/lib/systemd", "usr/lib/systemd", "lib/systemd"];
-/// logind spares system users.
+/// logind exempts system users, whose uids are lower.
 const FIRST_ORDINARY_UID: Uid = 1000;
 
-impl Machine {
-    /// What turns `RemoveIPC` on, if it is on.
+impl RootFs {
+    /// The file or default that turns `RemoveIPC` on. `None` if the setting is off.
     pub fn remove_ipc(&self) -> Option<String> {
         let main = FOLDERS.iter().map(|folder| format!("{folder}/logind.conf")).find(|file| self.path(file).exists());
         let set_in = |file: String| Some((setting(&self.read(&file)?, "")?, file));
         if let Some((on, file)) = main.clone().into_iter().chain(self.drop_ins()).filter_map(set_in).next_back() {
             return on.then(|| format!("/{file}"));
         }
-        // A default only matters where logind runs, and many container images merely have its files.
+        // A default only matters where logind runs, and many container images only have logind's files.
         if !self.path("run/systemd/users").is_dir() {
             return None;
         }
@@ -27,7 +27,7 @@ impl Machine {
         default.then(|| "logind's default".into())
     }
 
-    pub fn logind_cleans_up_after(&self, uid: Uid) -> bool {
+    pub fn remove_ipc_applies_to(&self, uid: Uid) -> bool {
         let lingers = || {
             let users = self.read("etc/passwd").unwrap_or_default();
             let listed = users.lines().find(|line| line.split(':').nth(2) == Some(&uid.to_string()));
@@ -37,7 +37,7 @@ impl Machine {
         uid >= FIRST_ORDINARY_UID && !lingers()
     }
 
-    /// In the order in which they apply. A name in an earlier folder hides that name in the later ones.
+    /// The drop-in files, in the order in which they apply. A file hides files of the same name in later `FOLDERS`.
     fn drop_ins(&self) -> Vec<String> {
         let mut by_name = BTreeMap::new();
         for folder in FOLDERS {
@@ -52,14 +52,14 @@ impl Machine {
     }
 }
 
-/// The last valid `RemoveIPC` of the `[Login]` section, on a line that starts with `mark`.
-fn setting(file: &str, mark: &str) -> Option<bool> {
+/// The last valid `RemoveIPC` of the `[Login]` section, on a line that starts with `prefix`.
+fn setting(file: &str, prefix: &str) -> Option<bool> {
     let mut in_section = false;
     let mut value = None;
     for line in file.lines().map(str::trim) {
         if line.starts_with('[') {
             in_section = line == "[Login]";
-        } else if let Some((key, word)) = line.strip_prefix(mark).and_then(|line| line.split_once('='))
+        } else if let Some((key, word)) = line.strip_prefix(prefix).and_then(|line| line.split_once('='))
             && in_section
             && key.trim() == "RemoveIPC"
         {
@@ -104,9 +104,9 @@ mod tests {
     }
 
     #[test]
-    fn system_users_and_lingering_users_are_spared() {
+    fn system_users_and_lingering_users_are_exempt() {
         let users = "ann:x:1000:1000::/:/bin/sh\nbob:x:1001:1001::/:/bin/sh\n";
-        let (_root, machine) = fixture(&[("etc/passwd", users), ("var/lib/systemd/linger/ann", "")]);
-        assert_eq!([0, 1000, 1001].map(|uid| machine.logind_cleans_up_after(uid)), [false, false, true]);
+        let (_folder, root) = fixture(&[("etc/passwd", users), ("var/lib/systemd/linger/ann", "")]);
+        assert_eq!([0, 1000, 1001].map(|uid| root.remove_ipc_applies_to(uid)), [false, false, true]);
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::messages::{Message, Role, table};
-use crate::diagnosis::{Case, Fix, Language, Measured, advice};
+use crate::diagnosis::log::{Message, Role, table};
+use crate::diagnosis::{Evidence, Fix, FixContext, Language, advice};
 use crate::model::Cause;
 
 /// What follows this line is generated.
@@ -65,7 +65,7 @@ fn section(cause: Cause) -> Option<String> {
         writeln!(text, "\n{}: `{}`", check.summary, check.command).unwrap();
     }
     text.push('\n');
-    text.extend(Case::new(&Measured::default()).fixes(cause).iter().map(item));
+    text.extend(FixContext::new(&Evidence::default()).fixes(cause).iter().map(item));
     for (index, advice) in advice::will_not_help(cause).iter().enumerate() {
         writeln!(text, "{}- {advice}", if index == 0 { "\nWhat will not help:\n\n" } else { "" }).unwrap();
     }

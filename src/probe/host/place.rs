@@ -1,9 +1,9 @@
-//! Which kind of place this process runs in.
+//! Detects the kind of place that this process runs in, such as Docker or Slurm.
 
-use super::Machine;
-use crate::diagnosis::Place;
+use super::RootFs;
+use crate::model::Place;
 
-impl Machine {
+impl RootFs {
     /// `is_set` says whether this process has an environment variable.
     pub(super) fn place(&self, is_set: impl Fn(&str) -> bool) -> Place {
         let any_set = |names: &[&str]| names.iter().any(|name| is_set(name));
@@ -29,7 +29,7 @@ impl Machine {
     }
 }
 
-/// A desktop's terminal is a service too, but of the user's own manager.
+/// Only system services count. A desktop's terminal is a service too, under the user's own manager.
 fn service_of(cgroups: &str) -> Option<&str> {
     let path = cgroups.lines().find_map(|line| line.split_once(":/system.slice/"))?.1;
     path.split('/').find(|name| name.ends_with(".service"))
@@ -38,14 +38,14 @@ fn service_of(cgroups: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::super::fixture;
-    use crate::diagnosis::Place;
+    use crate::model::Place;
 
     fn place(variables: &[&str], files: &[(&str, &str)]) -> Place {
         fixture(files).1.place(|name| variables.contains(&name))
     }
 
     #[test]
-    fn the_manager_that_the_user_talks_to_wins() {
+    fn a_scheduler_wins_over_its_container_runtime() {
         let docker = [(".dockerenv", "")];
         assert_eq!(place(&[], &[]), Place::Shell);
         assert_eq!(place(&[], &docker), Place::Docker);
@@ -56,7 +56,7 @@ mod tests {
     }
 
     #[test]
-    fn a_service_is_told_from_a_terminal() {
+    fn a_terminal_is_not_a_service() {
         let service = [("proc/self/cgroup", "0::/system.slice/train.service\n")];
         let terminal =
             [("proc/self/cgroup", "0::/user.slice/user-1000.slice/user@1000.service/app.slice/term.service\n")];

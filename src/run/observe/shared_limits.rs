@@ -1,25 +1,25 @@
-//! The limits that the job shares: its memory cgroup, and the node's memory and open files.
+//! Samples the limits that the job shares with others: its memory cgroup, and the node's memory and open files.
 
 use std::time::Instant;
 
-use super::climb::Climb;
+use super::peak::PeakTracker;
 use crate::model::{HashMap, Node};
 use crate::probe::{self, Cgroups, Hierarchy};
 
-pub struct Memory {
+pub struct SharedLimits {
     cgroups: Cgroups,
     pub node: Node,
-    pub cgroup_memory: Climb,
+    pub cgroup_memory: PeakTracker,
     /// The shared part of the cgroup's memory at its peak.
-    pub shared_bytes: Option<u64>,
-    pub node_memory: Climb,
-    pub system_fds: Climb,
-    /// For each of the job's cgroups, its count of OOM kills at first and at last.
+    pub cgroup_shared_bytes: Option<u64>,
+    pub node_memory: PeakTracker,
+    pub system_fds: PeakTracker,
+    /// For each of the job's cgroups, the first and the latest count of OOM kills.
     oom_kills: HashMap<String, (u64, u64)>,
     node_oom_kills_at_start: Option<u64>,
 }
 
-impl Memory {
+impl SharedLimits {
     pub fn new() -> Self {
         let (mut cgroups, node) = (Cgroups::default(), probe::node::read());
         cgroups.hierarchy = Hierarchy::find(None);
@@ -27,23 +27,23 @@ impl Memory {
             cgroups,
             node_oom_kills_at_start: node.oom_kills,
             node,
-            cgroup_memory: Climb::default(),
-            shared_bytes: None,
-            node_memory: Climb::default(),
-            system_fds: Climb::default(),
+            cgroup_memory: PeakTracker::default(),
+            cgroup_shared_bytes: None,
+            node_memory: PeakTracker::default(),
+            system_fds: PeakTracker::default(),
             oom_kills: HashMap::default(),
         }
     }
 
     /// `paths` are the cgroups of the job's processes.
-    pub fn look<'a>(&mut self, paths: impl Iterator<Item = &'a str>) {
+    pub fn sample<'a>(&mut self, paths: impl Iterator<Item = &'a str>) {
         let now = Instant::now();
         self.node = probe::node::read();
         if let Some(usage) = self.node.memory_usage() {
-            self.node_memory.note(usage, now);
+            self.node_memory.record(usage, now);
         }
         if let Some(usage) = self.node.fds {
-            self.system_fds.note(usage, now);
+            self.system_fds.record(usage, now);
         }
 
         self.cgroups.begin_pass(probe::now().uptime, true);
@@ -56,14 +56,14 @@ impl Memory {
         }
         let usages = limited.iter().filter_map(|memory| Some((memory.usage(&self.node)?, memory.shared_bytes)));
         if let Some((usage, shared_bytes)) = usages.min_by_key(|(usage, _)| usage.free())
-            && self.cgroup_memory.note(usage, now)
+            && self.cgroup_memory.record(usage, now)
         {
-            self.shared_bytes = Some(shared_bytes);
+            self.cgroup_shared_bytes = Some(shared_bytes);
         }
     }
 
-    /// Processes killed for lack of memory in the job's cgroups since it started, if those tell.
-    pub fn oom_kills(&self) -> Option<u64> {
+    /// The OOM kills in the job's cgroups since the job started. `None` if no cgroup's count can be read.
+    pub fn cgroup_oom_kills(&self) -> Option<u64> {
         self.oom_kills.values().map(|(first, last)| last.saturating_sub(*first)).reduce(u64::saturating_add)
     }
 

@@ -1,31 +1,33 @@
-//! Which of the agent's incidents belong to the failure in a log.
+//! Decides which of the agent's incidents belong to the failure in a log.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Hit, Log, Measured};
+use super::evidence::MatchedIncident;
+use super::log::Log;
 use crate::config::Glob;
 use crate::incidents::{Incident, Source};
 use crate::model::{Cause, Mount, Pid, Process, Snapshot, Uid, WallTime, WorkloadId, WorkloadKind};
-use crate::text;
 
-/// The agent notices at its next reading, which may come after the job's last words.
+/// The agent notices a limit at its next reading, which may come after the log's last write.
 const NOTICED_WITHIN: Duration = Duration::from_secs(10);
-/// A job that has met a limit stops writing within this time, unless it limps on.
-const SAME_FAILURE: Duration = Duration::from_secs(300);
-const WORTH_A_MENTION: Duration = Duration::from_secs(24 * 3600);
+/// A job that has hit a limit usually stops writing within this time.
+pub const SAME_FAILURE_WITHIN: Duration = Duration::from_secs(300);
+/// Covers a job that hung overnight after its error. Older incidents are ignored.
+const MAX_INCIDENT_AGE: Duration = Duration::from_secs(24 * 3600);
 
-/// What is known of a log besides its text. For a pasted one, that is who pastes it, and when.
+/// A log file's owner and modification time. For a pasted log, the current user and time.
 #[derive(Clone, Copy, Debug)]
 pub struct LogOrigin {
     pub owner: Uid,
     pub last_written: WallTime,
 }
 
-/// Where the job of a log is taken to have run: in the workload that the user names, or else where
-/// shmwarden runs. Containers have equal pids and uids, so those mean nothing across them.
+/// Where the job that wrote a log is assumed to have run: in the workload that the user names, or else
+/// where shmwarden runs. Pids and uids repeat across containers, so they identify a job only within one.
 #[derive(Clone, Copy)]
 pub struct JobLocation<'a> {
+    /// The value of `--workload`.
     pub named: Option<&'a Glob>,
     pub snapshot: &'a Snapshot,
     /// shmwarden's own process, and its /dev/shm.
@@ -54,7 +56,7 @@ impl JobLocation<'_> {
                 let is_newer = shm.born.map_or_else(|| self.started_after(incident.time), |born| born > incident.time);
                 device == shm.device && !is_newer
             }
-            // Seen from inside, every container's mount has the id of the host's.
+            // Inside a container, its own mount has the same id as the host's.
             None => {
                 incident.mount.as_ref() == Some(&shm.id)
                     && (self.snapshot.view.whole_node || self.has_process_of(incident))
@@ -62,10 +64,11 @@ impl JobLocation<'_> {
         })
     }
 
-    /// The kernel gives an ended container's namespace and device numbers to the next one.
+    /// Whether this PID namespace is newer than `time`. The kernel reuses an ended container's namespace
+    /// and device numbers.
     fn started_after(&self, time: WallTime) -> bool {
-        let first = self.snapshot.process_with_pid(1);
-        first.is_some_and(|first| first.id.started() > self.snapshot.time.uptime_at(time))
+        let init = self.snapshot.process_with_pid(1);
+        init.is_some_and(|init| init.id.started() > self.snapshot.time.uptime_at(time))
     }
 }
 
@@ -73,60 +76,53 @@ fn is_container(workload: &WorkloadId) -> bool {
     matches!(workload.kind, WorkloadKind::Pod | WorkloadKind::Container)
 }
 
-impl Measured {
-    /// `incidents` are oldest first.
-    pub fn add_incidents(&mut self, incidents: &[Incident], log: &Log, origin: LogOrigin, location: JobLocation) {
-        let (kernel_pids, job_pids) = (pids_in(log, true), pids_in(log, false));
-        let mut with_equal_pid = Vec::new();
-        for incident in incidents.iter().rev() {
-            let (resource_user, earlier_by) = (&incident.resource_user, origin.last_written.since(incident.time));
-            if incident.time.since(origin.last_written) > NOTICED_WITHIN || earlier_by > WORTH_A_MENTION {
-                continue;
-            }
-            let (is_here, in_this_shm) = (location.has_process_of(incident), location.has_mount_of(incident));
-            let of_the_owner = resource_user.uid == Some(origin.owner);
-            let of_the_node = matches!(incident.cause, Cause::NodeMemory | Cause::SystemFdLimit);
-            let equal_pid = resource_user.own_pid.or(resource_user.pid()).is_some_and(|pid| job_pids.contains(&pid));
-            let same_process = equal_pid && is_here && (of_the_owner || origin.owner == 0 || location.named.is_some())
-                || resource_user.pid().is_some_and(|pid| kernel_pids.contains(&pid));
-            // A full mount refuses everybody, and a worker's name is in its receiver's error too.
-            let names_no_victim = job_pids.is_empty() && kernel_pids.is_empty() || !is_a_kill(incident.cause);
-            let may_be_its = in_this_shm || is_here && (of_the_owner || location.named.is_some()) && names_no_victim;
-            let fits = same_process || may_be_its && earlier_by <= SAME_FAILURE;
-            let explains = log.points_at(incident.cause) || same_process && !log.has_error();
-            let description =
-                format!("The agent recorded at {}: {}.", text_of(incident.time, earlier_by), incident.summary());
-            let mut hit = Hit { cause: incident.cause, description };
-            if fits && explains && incident.source != Source::Inferred {
-                self.hits.push(hit);
-            } else if equal_pid || same_process {
-                if !is_here && location.named.is_none() {
-                    hit.description += " If the log is of that workload, name it with --workload.";
-                }
-                with_equal_pid.push(hit);
-            } else if in_this_shm || of_the_owner || of_the_node || origin.owner == 0 {
-                self.nearby_hits.push(hit);
-            }
+/// `incidents` are oldest first. The result has this job's incidents first, then those with a pid from
+/// the log, then the others that may be related. Each group is newest first.
+pub fn match_incidents(
+    incidents: &[Incident],
+    log: &Log,
+    origin: LogOrigin,
+    location: JobLocation,
+) -> Vec<MatchedIncident> {
+    let (kernel_pids, job_pids) = (pids_in(log, true), pids_in(log, false));
+    let (mut of_this_job, mut with_equal_pid, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    for incident in incidents.iter().rev() {
+        let (victim, before_log_end) = (&incident.resource_user, origin.last_written.since(incident.time));
+        if incident.time.since(origin.last_written) > NOTICED_WITHIN || before_log_end > MAX_INCIDENT_AGE {
+            continue;
         }
-        self.nearby_hits.splice(..0, with_equal_pid);
+        let (is_here, same_mount) = (location.has_process_of(incident), location.has_mount_of(incident));
+        let same_user = victim.uid == Some(origin.owner);
+        let is_node_wide = matches!(incident.cause, Cause::NodeMemory | Cause::SystemFdLimit);
+        let equal_pid = victim.own_pid.or(victim.pid()).is_some_and(|pid| job_pids.contains(&pid));
+        let same_process = equal_pid && is_here && (same_user || origin.owner == 0 || location.named.is_some())
+            || victim.pid().is_some_and(|pid| kernel_pids.contains(&pid));
+        // Only the pid of an OOM kill must match. A full mount refuses every process, and a receiver's
+        // error has the pid of the worker that sent the tensor.
+        let is_oom_kill = matches!(incident.cause, Cause::MemoryLimit | Cause::NodeMemory);
+        let pid_may_differ = !is_oom_kill || job_pids.is_empty() && kernel_pids.is_empty();
+        let may_be_same_job = same_mount || is_here && (same_user || location.named.is_some()) && pid_may_differ;
+        let is_same_job = same_process || may_be_same_job && before_log_end <= SAME_FAILURE_WITHIN;
+        let explains_log = log.points_to(incident.cause) || same_process && !log.has_error();
+
+        let is_this_job = is_same_job && explains_log && incident.source != Source::Inferred;
+        let has_logged_pid = equal_pid || same_process;
+        let group = match is_this_job {
+            true => &mut of_this_job,
+            false if has_logged_pid => &mut with_equal_pid,
+            false if same_mount || same_user || is_node_wide || origin.owner == 0 => &mut others,
+            false => continue,
+        };
+        let needs_workload_flag = !is_this_job && has_logged_pid && !is_here && location.named.is_none();
+        group.push(MatchedIncident { incident: incident.clone(), is_this_job, before_log_end, needs_workload_flag });
     }
+    [of_this_job, with_equal_pid, others].into_iter().flatten().collect()
 }
 
-/// The kernel's own messages have the host's pids, and a job's have those of its PID namespace.
-fn pids_in(log: &Log, by_kernel: bool) -> BTreeSet<Pid> {
-    let sightings = log.sightings.iter().filter(|sighting| sighting.message.id.starts_with("oom-kill-") == by_kernel);
-    sightings.flat_map(|sighting| sighting.pids.iter().copied()).collect()
-}
-
-fn is_a_kill(cause: Cause) -> bool {
-    matches!(cause, Cause::MemoryLimit | Cause::NodeMemory)
-}
-
-fn text_of(time: WallTime, earlier_by: Duration) -> String {
-    match earlier_by > SAME_FAILURE {
-        true => format!("{}, {} before the log ends", time.rfc3339(), text::duration(earlier_by)),
-        false => time.rfc3339(),
-    }
+/// The kernel's own messages have the host's pids. A job's messages have the pids of its PID namespace.
+fn pids_in(log: &Log, from_kernel: bool) -> BTreeSet<Pid> {
+    let matches = log.matches.iter().filter(|found| found.message.id.starts_with("oom-kill-") == from_kernel);
+    matches.flat_map(|found| found.pids.iter().copied()).collect()
 }
 
 #[cfg(test)]
@@ -134,9 +130,8 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::diagnosis::{Certainty, diagnose, read};
-    use crate::model::ResourceUser;
-    use crate::model::{Device, Moment, ProcessId};
+    use crate::diagnosis::{Certainty, Evidence, diagnose, read_log};
+    use crate::model::{Device, Moment, ProcessId, ResourceUser};
 
     const NOW: i64 = 1_000_000;
     const HOST: u32 = 1;
@@ -169,9 +164,9 @@ mod tests {
         kill
     }
 
-    /// As `explain` finds it in a PID namespace that is two hours old.
+    /// The first finding of `explain` in a PID namespace that is two hours old.
     fn first_in(namespace: u32, text: &str, incident: Incident) -> (Cause, Certainty) {
-        let (log, mut measured) = (read(text.as_bytes()).0, Measured::default());
+        let log = read_log(text.as_bytes()).0;
         let time = Moment { wall: WallTime::new(NOW, 0), uptime: Duration::from_secs(100_000) };
         let id = ProcessId { pid: 1, start_ticks: (100_000 - 7200) * 100 };
         let own = Process { id, pid_namespace: Some(namespace), ..Process::default() };
@@ -179,8 +174,9 @@ mod tests {
         snapshot.view.whole_node = namespace == HOST;
         let shm = Mount { id: "/dev/shm".into(), device: Device(namespace), ..Mount::default() };
         let location = JobLocation { named: None, snapshot: &snapshot, own: Some(&own), shm: Some(&shm) };
-        measured.add_incidents(&[incident], &log, LogOrigin { owner: 1000, last_written: time.wall }, location);
-        let finding = &diagnose(&log, &measured).findings[0];
+        let incidents =
+            match_incidents(&[incident], &log, LogOrigin { owner: 1000, last_written: time.wall }, location);
+        let finding = &diagnose(&log, &Evidence { incidents, ..Evidence::default() }).findings[0];
         (finding.cause, finding.certainty)
     }
 

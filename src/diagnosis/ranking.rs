@@ -1,0 +1,312 @@
+//! Turns a log and the evidence into findings, the likeliest first.
+
+use nix::sys::signal::Signal;
+
+use super::advice;
+use super::evidence::{Evidence, JobStatus, ProcessUsage};
+use super::finding::{Certainty, Diagnosis, Finding, RuledOut, Severity};
+use super::fixes::FixContext;
+use super::log::{Log, LogMatch, Role};
+use super::scoring::{self, Score};
+use crate::model::{Cause, Resource, Usage};
+use crate::text;
+
+/// A finding quotes the error, and at most one later line that has the same cause.
+const MAX_QUOTES: usize = 2;
+/// The exit status of timeout(1).
+const TIMED_OUT: i32 = 124;
+
+struct Candidate<'a> {
+    cause: Cause,
+    certainty: Certainty,
+    matches: Vec<&'a LogMatch>,
+    facts: Vec<String>,
+    facts_against: Vec<String>,
+    /// The cause comes from the first error, and so competes with that error's other causes.
+    of_first_error: bool,
+    doubted: bool,
+}
+
+impl<'a> Candidate<'a> {
+    fn new(cause: Cause, certainty: Certainty, matches: Vec<&'a LogMatch>) -> Self {
+        Self {
+            cause,
+            certainty,
+            matches,
+            facts: Vec::new(),
+            facts_against: Vec::new(),
+            of_first_error: false,
+            doubted: false,
+        }
+    }
+
+    fn is_proved_by_text(&self) -> bool {
+        self.matches.iter().any(|found| found.role == Role::Error && found.message.proves(self.cause))
+    }
+
+    /// Whether a watched job's output confirms the cause. Any program may print an errno's text, so a bare
+    /// errno must have the form of a Python exception and agree with the measurements.
+    fn is_confirmed_by_output(&self, score: Score) -> bool {
+        let is_enough = |found: &&LogMatch| {
+            !found.message.is_bare_errno() || score != Score::Doubts && found.quote.contains("[Errno ")
+        };
+        self.of_first_error && self.is_proved_by_text() && self.matches.iter().any(is_enough)
+    }
+}
+
+/// Why the job that wrote `log` failed.
+pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
+    let mut diagnosis = Diagnosis::default();
+    let mut candidates = candidates_from_log(log, evidence, &mut diagnosis.notes);
+    add_from_measurements(&mut candidates, log, evidence);
+    candidates.retain_mut(|candidate| {
+        let assessment = scoring::assess(candidate.cause, &candidate.matches, evidence);
+        let watched = evidence.job.is_some();
+        let only_an_errno = candidate.matches.iter().all(|found| found.message.is_bare_errno());
+        match assessment.score {
+            _ if watched && candidate.is_confirmed_by_output(assessment.score) => {
+                candidate.certainty = Certainty::Confirmed
+            }
+            Score::Confirms => candidate.certainty = Certainty::Confirmed,
+            Score::Supports => candidate.certainty = Certainty::Likely,
+            // The log may be from another day or machine.
+            _ if candidate.is_proved_by_text() && !(watched && only_an_errno) => {}
+            Score::Neutral => {}
+            Score::Doubts => (candidate.certainty, candidate.doubted) = (Certainty::Possible, true),
+            Score::RulesOut => {
+                let reason = assessment.facts_against.join(" ");
+                diagnosis.ruled_out.push(RuledOut { cause: candidate.cause, reason });
+                return false;
+            }
+        }
+        candidate.facts.extend(assessment.facts);
+        candidate.facts_against = assessment.facts_against;
+        true
+    });
+    candidates.sort_by_key(|candidate| (candidate.certainty, candidate.doubted));
+    promote_by_elimination(&mut candidates);
+    drop_rivals_of_confirmed(&mut candidates, &mut diagnosis.ruled_out);
+    let unsure_of_mappings = |best: &Candidate| best.cause == Cause::MapCount && best.certainty != Certainty::Confirmed;
+    if log.hints.contains("pin_memory") && candidates.first().is_some_and(unsure_of_mappings) {
+        diagnosis.notes.push(advice::PIN_MEMORY_NOTE.into());
+    }
+    diagnosis.findings = candidates.into_iter().map(|candidate| finding(candidate, log, evidence)).collect();
+    if let Some(symptom) = first_error(log).filter(|first| first.role == Role::Symptom) {
+        let quote = quote(symptom, evidence);
+        if !diagnosis.findings.iter().any(|finding| finding.evidence.contains(&quote)) {
+            diagnosis.notes.insert(0, format!("{quote} {}", symptom.message.meaning));
+        }
+    }
+    diagnosis
+}
+
+/// The warning for a job that nears the limit on `resource`.
+pub fn near_limit_warning(resource: Resource, evidence: &Evidence) -> Finding {
+    let cause = cause_of(resource);
+    Finding {
+        cause,
+        certainty: Certainty::Confirmed,
+        severity: Severity::Warning,
+        summary: advice::near_limit_summary(resource).into(),
+        evidence: scoring::assess(cause, &[], evidence).facts,
+        check: None,
+        fixes: FixContext::new(evidence).fixes(cause),
+        will_not_help: advice::will_not_help(cause),
+    }
+}
+
+fn cause_of(resource: Resource) -> Cause {
+    match resource {
+        Resource::ShmBytes => Cause::ShmFull,
+        Resource::ShmInodes => Cause::ShmInodes,
+        Resource::OpenFds => Cause::FdLimit,
+        Resource::Mappings => Cause::MapCount,
+        Resource::CgroupMemory => Cause::MemoryLimit,
+        Resource::NodeMemory => Cause::NodeMemory,
+        Resource::SystemFds => Cause::SystemFdLimit,
+    }
+}
+
+/// Whether the job continued after `found`. "Permission denied" and "File exists" cause none of the
+/// errors that prove another cause, so such an error later in the log shows that the job continued.
+fn was_survived(found: &LogMatch, log: &Log) -> bool {
+    let usual = found.message.usual_cause();
+    let is_another_error = |later: &LogMatch| {
+        let proves_another = |(cause, _)| later.message.proves(cause) && Some(cause) != usual;
+        later.role == Role::Error && !later.message.is_errno() && later.message.causes().any(proves_another)
+    };
+    found.message.is_errno()
+        && usual
+            .is_some_and(|cause| matches!(cause, Cause::Permission | Cause::StaleName) && !found.message.proves(cause))
+        && log.matches.iter().skip_while(|other| !std::ptr::eq(*other, found)).any(is_another_error)
+}
+
+/// The earliest match among those with the most important role.
+fn first_error(log: &Log) -> Option<&LogMatch> {
+    log.matches.iter().filter(|found| !was_survived(found, log)).min_by_key(|found| found.role)
+}
+
+/// The causes that the error messages allow.
+fn candidates_from_log<'a>(log: &'a Log, evidence: &Evidence, notes: &mut Vec<String>) -> Vec<Candidate<'a>> {
+    let Some(first) = first_error(log) else { return Vec::new() };
+    let unknown = log.matches.iter().find(|found| found.role == Role::Unknown);
+    let unknown = unknown.filter(|unknown| match first.role {
+        Role::Error => false,
+        Role::FollowOn | Role::Symptom => unknown.line <= first.line,
+        _ => true,
+    });
+    if let Some(unknown) = unknown {
+        notes.push(format!("{} {}", quote(unknown, evidence), unknown.message.meaning));
+        if first.role >= Role::Symptom {
+            return Vec::new();
+        }
+    }
+    let mut candidates: Vec<Candidate> = Vec::new();
+    for (cause, certainty) in first.message.causes() {
+        let certainty = if unknown.is_some() { Certainty::Possible } else { certainty };
+        candidates.push(Candidate { of_first_error: true, ..Candidate::new(cause, certainty, vec![first]) });
+    }
+    let later = log.matches.iter().filter(|found| !std::ptr::eq(*found, first) && found.role < Role::Symptom);
+    for found in later.filter(|found| !was_survived(found, log)) {
+        let Some((cause, certainty)) = found.message.causes().next() else { continue };
+        match candidates.iter().position(|candidate| candidate.cause == cause) {
+            Some(index) => {
+                // A later error can give the reason that the first one left out.
+                let is_undecided = !candidates.iter().any(|other| other.of_first_error && other.is_proved_by_text());
+                if is_undecided
+                    && found.role == Role::Error
+                    && found.message.proves(cause)
+                    && candidates[index].of_first_error
+                {
+                    candidates.iter_mut().for_each(|other| other.certainty = Certainty::Possible);
+                    candidates[index].certainty = certainty;
+                }
+                candidates[index].matches.push(found);
+            }
+            None if found.role == first.role => {
+                let facts = vec!["This error comes after the first error, and may only be a result of it.".into()];
+                candidates.push(Candidate { facts, ..Candidate::new(cause, Certainty::Possible, vec![found]) });
+            }
+            None => {}
+        }
+    }
+    candidates
+}
+
+/// Adds the causes that only measurements show. A job can die silently, or catch the error that mattered.
+fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &Evidence) {
+    let unexplained = candidates.is_empty() && !log.matches.iter().any(|found| found.role == Role::Unknown);
+    let silent = !log.matches.iter().any(|found| found.role == Role::Error);
+    let has_symptom = log.matches.iter().any(|found| found.role < Role::Unknown);
+    let shm_full = candidates.iter().find(|candidate| candidate.cause == Cause::ShmFull);
+    let bus_errors = shm_full.map(|candidate| candidate.matches.clone()).unwrap_or_default();
+    if (silent || shm_full.is_some())
+        && scoring::is_only_bus_error(&bus_errors, evidence)
+        && scoring::score_idle_shm(evidence) != Score::Neutral
+        && candidates.iter().all(|candidate| candidate.cause != Cause::NotSharedMemory)
+    {
+        candidates.push(Candidate::new(Cause::NotSharedMemory, Certainty::Possible, bus_errors));
+    }
+    let mut add = |cause, certainty| {
+        if !candidates.iter().any(|candidate| candidate.cause == cause) {
+            candidates.push(Candidate::new(cause, certainty, Vec::new()));
+        }
+    };
+    if evidence.job.is_some() || has_symptom {
+        evidence.recorded_causes().for_each(|cause| add(cause, Certainty::Confirmed));
+    }
+    let Some(job) = evidence.job.filter(|job| job.status.failed() && silent) else { return };
+    if job.status.ended_by(Signal::SIGBUS) {
+        add(Cause::ShmFull, Certainty::Likely);
+    }
+    if job.status.ended_by(Signal::SIGINT) {
+        return;
+    }
+    // A job that was told to stop may have hung on a limit, but the limit did not kill it.
+    let stopped = job.status == JobStatus::Exited(TIMED_OUT)
+        || [Signal::SIGTERM, Signal::SIGHUP].into_iter().any(|signal| job.status.ended_by(signal));
+    let filled_by_others = |cause| match cause {
+        Cause::ShmFull => evidence.own_shm_bytes() == Some(0),
+        Cause::ShmInodes => job.peaks.shm_inodes.map(|peak| peak.used) <= job.shm_inodes_at_start,
+        _ => false,
+    };
+    let killed = job.status.ended_by(Signal::SIGKILL);
+    let of_process = |process: &Option<ProcessUsage>| process.as_ref().map(|process| process.usage);
+    let peaks = [
+        (Cause::ShmFull, evidence.usage().shm_bytes),
+        (Cause::ShmInodes, evidence.usage().shm_inodes),
+        (Cause::FdLimit, of_process(&evidence.processes.fds)),
+        (Cause::MapCount, of_process(&evidence.processes.mappings)),
+        (Cause::MemoryLimit, evidence.usage().cgroup_memory.filter(|_| killed)),
+        (Cause::NodeMemory, evidence.usage().node_memory.filter(|_| killed)),
+    ];
+    for (cause, _) in peaks.into_iter().filter(|(_, peak)| peak.map_or(0.0, Usage::ratio) >= scoring::FULL) {
+        add(
+            cause,
+            if unexplained && !stopped && !filled_by_others(cause) { Certainty::Likely } else { Certainty::Possible },
+        );
+    }
+}
+
+/// An error's best cause becomes likely if the evidence is against most of its other causes.
+fn promote_by_elimination(candidates: &mut [Candidate]) {
+    let Some((best, rest)) = candidates.split_first_mut() else { return };
+    let doubted = rest.iter().filter(|rival| rival.of_first_error && rival.doubted).count();
+    let of_an_error = best.of_first_error && best.matches[0].role == Role::Error;
+    if of_an_error && !best.doubted && doubted * 2 > rest.len() {
+        best.certainty = best.certainty.min(Certainty::Likely);
+    }
+}
+
+/// Once a cause is confirmed, the other causes of the same error are ruled out.
+fn drop_rivals_of_confirmed(candidates: &mut Vec<Candidate>, ruled_out: &mut Vec<RuledOut>) {
+    let Some(best) = candidates.first().filter(|best| best.certainty == Certainty::Confirmed) else { return };
+    let explained = format!("{} explains the error.", best.cause.as_str());
+    let explains_first_error = best.of_first_error;
+    candidates.retain(|candidate| {
+        let only_a_guess = candidate.matches.iter().all(|found| found.role == Role::Symptom);
+        let beaten = candidate.certainty != Certainty::Confirmed
+            && (candidate.of_first_error && explains_first_error || only_a_guess);
+        if beaten && !only_a_guess {
+            let reason = if candidate.doubted { candidate.facts_against.join(" ") } else { explained.clone() };
+            ruled_out.push(RuledOut { cause: candidate.cause, reason });
+        }
+        !beaten
+    });
+}
+
+fn finding(candidate: Candidate, log: &Log, evidence: &Evidence) -> Finding {
+    let Candidate { cause, certainty, matches, .. } = candidate;
+    let meaning = matches.first().map(|first| first.message.meaning.clone());
+    let other_file = cause == Cause::NotSharedMemory && scoring::is_only_bus_error(&matches, evidence);
+    let summary = if other_file { Some(advice::OTHER_MAPPED_FILE) } else { advice::summary(cause) };
+    let summary = summary.map(String::from).or(meaning.clone()).unwrap_or_default();
+    // One line can hold several messages, such as a program's error and its errno.
+    let mut quoted = matches.clone();
+    quoted.dedup_by(|later, earlier| later.quote == earlier.quote || later.line == earlier.line);
+    let mut facts: Vec<String> = quoted.iter().take(MAX_QUOTES).map(|found| quote(found, evidence)).collect();
+    // A message's meaning describes its usual cause, and would mislead under another cause.
+    let meaning_applies = |first: &&LogMatch| first.role == Role::Symptom || first.message.usual_cause() == Some(cause);
+    facts.extend(meaning.filter(|meaning| *meaning != summary && matches.first().is_some_and(meaning_applies)));
+    facts.extend(candidate.facts);
+    let confirmed = certainty == Certainty::Confirmed;
+    let only_warned = !matches.is_empty() && matches.iter().all(|found| found.role == Role::Warning);
+    Finding {
+        cause,
+        certainty,
+        severity: if only_warned { Severity::Warning } else { Severity::Critical },
+        summary,
+        evidence: facts,
+        check: if confirmed { None } else { advice::check(cause, &matches) },
+        fixes: FixContext::for_failure(evidence, log, &matches, confirmed).fixes(cause),
+        will_not_help: advice::will_not_help(cause),
+    }
+}
+
+fn quote(found: &LogMatch, evidence: &Evidence) -> String {
+    let source = match evidence.job {
+        Some(_) => "The job printed".into(),
+        None => format!("Line {}", text::number(found.line)),
+    };
+    format!("{source}: \"{}\"", found.quote)
+}

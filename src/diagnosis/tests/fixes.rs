@@ -1,0 +1,83 @@
+//! Which fixes are given, and with which values.
+
+use super::*;
+use crate::diagnosis::{Fix, FixContext};
+use crate::model::Cause;
+
+fn fixes(cause: Cause, text: &str, evidence: &Evidence, confirmed: bool) -> Vec<Fix> {
+    let log = log(text);
+    FixContext::for_failure(evidence, &log, &Vec::from_iter(&log.matches), confirmed).fixes(cause)
+}
+
+fn snippet(fixes: Vec<Fix>, id: &str) -> Option<String> {
+    fixes.into_iter().find(|fix| fix.id == id)?.snippet
+}
+
+#[test]
+fn the_place_comes_from_the_flag_then_a_confirming_host_then_the_log() {
+    let text = format!("slurmstepd: starting\n{BUS_ERROR}");
+    for (flag, confirmed, expected) in [
+        (Some(Place::Podman), true, "podman_shm_size"),
+        (None, true, "kubernetes_empty_dir"),
+        (None, false, "slurm_exclusive"),
+    ] {
+        let mut evidence = on_host(|e| e.host.place = Place::Kubernetes);
+        evidence.settings.place = flag;
+        assert_eq!(fixes(Cause::ShmFull, &text, &evidence, confirmed)[0].id, expected);
+    }
+}
+
+#[test]
+fn every_place_has_a_fix_that_needs_no_privileges() {
+    use Cause::*;
+    for (name, place) in Place::NAMED {
+        let mut evidence = on_host(|_| {});
+        evidence.settings.place = Some(place);
+        for cause in [ShmFull, ShmInodes, FdLimit, MapCount, AddressSpace, MemoryLimit, Permission, ShmMissing] {
+            assert!(FixContext::new(&evidence).fixes(cause).iter().any(|fix| !fix.needs_admin), "{cause:?} in {name}");
+        }
+    }
+}
+
+#[test]
+fn the_code_fix_depends_on_where_the_tensors_come_from() {
+    for (all, received, expected) in [(900, 900, "copy_tensors"), (900, 0, "share_one_buffer"), (0, 0, "close_unused")]
+    {
+        let mut evidence = on_host(|_| {});
+        evidence.processes.fds = process(1024, 1024, all, received);
+        assert_eq!(FixContext::new(&evidence).fixes(Cause::FdLimit)[0].id, expected);
+    }
+}
+
+#[test]
+fn the_advised_shm_size_is_generous_but_leaves_half_of_the_memory() {
+    // In MiB: the batch size, the memory limit, and the size advised for a mount of 64 MiB.
+    for (batch, memory, expected) in
+        [(None, 65_536, "8g"), (Some(10), 65_536, "2g"), (Some(1024), 65_536, "13g"), (None, 1024, "512m")]
+    {
+        let mut evidence = on_host(|e| e.host.usage.shm_bytes = usage(0, 64 * MIB));
+        let job = failed(&mut evidence);
+        (job.largest_segment_bytes, job.peaks.cgroup_memory) = (batch.map(|mib| mib * MIB), usage(0, memory * MIB));
+        let command = snippet(fixes(Cause::ShmFull, BUS_ERROR, &evidence, true), "remount");
+        assert_eq!(command.unwrap(), format!("sudo mount -o remount,size={expected} /dev/shm"));
+    }
+}
+
+#[test]
+fn ulimit_is_advised_only_up_to_the_hard_limit() {
+    for (hard, expected) in [(1024, None), (4096, Some("ulimit -Sn 4096")), (1 << 20, Some("ulimit -Sn 65536"))] {
+        let mut evidence = on_host(|_| {});
+        (evidence.host.limits.fds, evidence.host.limits.fds_hard) = (Some(1024), Some(hard));
+        assert_eq!(snippet(fixes(Cause::FdLimit, ANCDATA, &evidence, true), "ulimit").as_deref(), expected);
+    }
+}
+
+#[test]
+fn gc_is_advised_a_lower_age_only_for_a_young_pytorch_file() {
+    for (min_age, flags) in [(600, " --producer torch --min-age 0s"), (60, "")] {
+        let mut evidence = on_host(add_named_file);
+        evidence.settings.gc_min_age = Duration::from_secs(min_age);
+        let command = snippet(fixes(Cause::StaleName, CANNOT_OPEN, &evidence, true), "gc");
+        assert_eq!(command.unwrap(), format!("shmwarden gc --apply{flags}"));
+    }
+}

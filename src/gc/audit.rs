@@ -1,10 +1,9 @@
 //! Writes the audit log: one JSON line before each removal, and one after. `docs/safety.md` has the format.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -13,6 +12,7 @@ use super::Outcome;
 use super::target::Target;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::{Candidate, Exclusion, Shape};
+use crate::rotating_log::{RotatingLog, open_for_append};
 use crate::{paths, probe};
 
 const VERSION: u32 = 1;
@@ -50,7 +50,7 @@ impl AuditLog {
 
     pub(super) fn open(&self) -> io::Result<OpenLog<'_>> {
         paths::create(&self.folder, 0o700)?;
-        let lock = self.open_file(&self.folder.join("audit.lock"))?;
+        let lock = open_for_append(&self.folder.join("audit.lock"))?;
         let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             match lock.try_lock() {
@@ -65,21 +65,6 @@ impl AuditLog {
                 Err(TryLockError::Error(_)) => return Ok(OpenLog { log: self, _lock: lock }),
             }
         }
-    }
-
-    fn open_file(&self, path: &Path) -> io::Result<File> {
-        // `gc` run by root writes in a folder that the agent's user owns. That user must not be able to
-        // redirect the write with a link, and must still be able to write to the file afterwards.
-        let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
-        let file = File::options().read(true).append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
-        let (metadata, folder) = (file.metadata()?, fs::metadata(&self.folder)?);
-        if !metadata.is_file() || metadata.nlink() > 1 {
-            return Err(io::Error::other("it is not a regular file, or it has a second hard link"));
-        }
-        if metadata.uid() == 0 && folder.uid() != 0 {
-            let _ = std::os::unix::fs::fchown(&file, Some(folder.uid()), Some(folder.gid()));
-        }
-        Ok(file)
     }
 }
 
@@ -133,20 +118,9 @@ impl OpenLog<'_> {
 
     fn append(&self, records: impl Iterator<Item = Value>) -> io::Result<File> {
         let lines: String = records.map(|record| format!("{record}\n")).collect();
-        let path = self.log.path();
-        let mut file = self.log.open_file(&path)?;
-        let length = file.metadata()?.len();
-        let mut last_byte = [b'\n'];
-        if length > 0 && length + lines.len() as u64 >= self.log.max_size / 2 {
-            fs::rename(&path, path.with_extension("jsonl.1"))?;
-            file = self.log.open_file(&path)?;
-        } else if length > 0 {
-            file.read_exact_at(&mut last_byte, length - 1)?;
-        }
-        // A line that a crash or a full disk cut short must not spoil the next record.
-        let newline = if last_byte == [b'\n'] { "" } else { "\n" };
-        file.write_all(format!("{newline}{lines}").as_bytes())?;
-        Ok(file)
+        let current = self.log.path();
+        let previous = current.with_extension("jsonl.1");
+        RotatingLog { current, previous, max_file_bytes: self.log.max_size / 2 }.append(lines.as_bytes())
     }
 }
 

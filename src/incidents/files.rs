@@ -1,18 +1,18 @@
 //! Reads and writes the incident files, which have one JSON object a line.
 //!
-//! Records are only appended, so a crash can damage only the line being written. A full file is
-//! renamed over the previous file.
+//! Records are only appended, so a crash can damage only the line being written.
 
 use std::collections::VecDeque;
-use std::fs::{DirBuilder, File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::fs::{DirBuilder, File};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use serde::Deserialize;
 
 use super::record::{Incident, VERSION};
+use crate::rotating_log::{RotatingLog, open_for_append};
 
 pub const CURRENT: &str = "incidents.jsonl";
 const PREVIOUS: &str = "incidents.1.jsonl";
@@ -63,9 +63,14 @@ fn read(path: &Path, max_incidents: usize, loaded: &mut Loaded) -> io::Result<()
         version: u32,
     }
 
-    let (mut file, size) = open(path, OpenOptions::new().read(true))?;
+    // O_NONBLOCK, since opening a FIFO would block.
+    let mut file = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
     // The agent writes no file this large, but another program may have replaced it.
-    file.seek(SeekFrom::Start(size.saturating_sub(2 * MAX_FILE_BYTES)))?;
+    file.seek(SeekFrom::Start(metadata.len().saturating_sub(2 * MAX_FILE_BYTES)))?;
     for line in BufReader::new(file.take(2 * MAX_FILE_BYTES)).split(b'\n') {
         let line = line?;
         // After a power cut, a file system may have left zeros in place of a line.
@@ -89,39 +94,15 @@ pub fn append<'a>(
     mut on_written: impl FnMut(),
 ) -> Result<(), FileError> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(file_error("create", folder))?;
-    let path = folder.join(CURRENT);
+    let log =
+        RotatingLog { current: folder.join(CURRENT), previous: folder.join(PREVIOUS), max_file_bytes: MAX_FILE_BYTES };
     let append = || {
-        let open_current = || open(&path, OpenOptions::new().read(true).append(true).create(true).mode(0o600));
-        let (mut file, mut size) = open_current()?;
-        // End a line that a crash cut short, or it would spoil the next record.
-        let mut last_byte = [b'\n'];
-        file.read_at(&mut last_byte, size.saturating_sub(1))?;
-        if last_byte != *b"\n" {
-            file.write_all(b"\n")?;
-            size += 1;
-        }
         for incident in incidents {
-            if size >= MAX_FILE_BYTES {
-                file.sync_data()?;
-                std::fs::rename(&path, folder.join(PREVIOUS))?;
-                (file, size) = open_current()?;
-            }
-            let mut line = serde_json::to_vec(incident)?;
-            line.push(b'\n');
-            // Undo a partial write on a full disk. If that fails too, readers skip the line.
-            file.write_all(&line).inspect_err(|_| drop(file.set_len(size)))?;
-            size += line.len() as u64;
+            log.append(format!("{}\n", serde_json::to_string(incident)?).as_bytes())?;
             on_written();
         }
-        file.sync_data()?;
+        open_for_append(&log.current)?.sync_data()?;
         File::open(folder)?.sync_all()
     };
-    append().map_err(file_error("write", &path))
-}
-
-/// Returns the file and its size. Does not block if the path is a FIFO.
-fn open(path: &Path, options: &mut OpenOptions) -> io::Result<(File, u64)> {
-    let file = options.custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)?;
-    let metadata = file.metadata()?;
-    if metadata.is_file() { Ok((file, metadata.len())) } else { Err(io::Error::other("it is not a regular file")) }
+    append().map_err(file_error("write", &log.current))
 }

@@ -103,7 +103,7 @@ impl<'a> Reporter<'a> {
         }
         for (spot, count) in snapshot.blind_spots.iter() {
             if spot != BlindSpot::PendingProcesses && self.blind_spots.is_news(spot) {
-                tracing::warn!("out of sight: {}", spot.describe(count));
+                tracing::warn!("not visible: {}", spot.describe(count));
             }
         }
         self.shared.publish(AgentReport {

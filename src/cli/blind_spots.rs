@@ -26,5 +26,5 @@ pub fn write(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
     let spots = blind_spots(snapshot);
     spots
         .iter()
-        .try_for_each(|spot| writeln!(out, "{QUIET}Out of sight: {}.{QUIET:#}", text::printable(&spot.description)))
+        .try_for_each(|spot| writeln!(out, "{QUIET}Not visible: {}.{QUIET:#}", text::printable(&spot.description)))
 }

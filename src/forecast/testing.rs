@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::{Forecaster, LimitStatus};
 use crate::analysis::limits;
 use crate::model::{
-    CgroupMemory, Device, Exit, FileFacts, Holder, Inventory, Moment, Mount, Node, Pid, Process, ProcessId, Resource,
-    Route, Scope, Segment, SegmentId, ShmMount, Snapshot, Usage, View, WallTime, Workload, WorkloadId, WorkloadKind,
+    CgroupMemory, Device, Exit, FileFacts, Holder, Inventory, Moment, Mount, MountPath, Node, Pid, Process, ProcessId,
+    Resource, Scope, Segment, SegmentId, ShmMount, Snapshot, Usage, View, WallTime, Workload, WorkloadId, WorkloadKind,
 };
 
 pub const MIB: u64 = 1 << 20;
@@ -33,7 +33,7 @@ impl FakeNode {
         let mount = Mount {
             id: "/dev/shm".into(),
             device: SHM,
-            route: Route { through: None, path: "/dev/shm".into() },
+            location: MountPath { pid: None, path: "/dev/shm".into() },
             ..Mount::default()
         };
         let memory = Some(Usage { used: 1000 * MIB, limit: 64_000 * MIB });

@@ -10,8 +10,8 @@ use super::sysv;
 use super::target::{Contents, Target};
 use crate::analysis::verdicts::{Candidate, KernelAnswer, LeaseResult};
 use crate::model::{Device, HashMap, Mount, SegmentId, Snapshot, WallTime};
-use crate::probe::guard::TimeoutRunner;
-use crate::probe::route::OpenTmpfs;
+use crate::probe::timeout_runner::TimeoutRunner;
+use crate::probe::tmpfs::OpenTmpfs;
 
 /// How long a result is cached. In a dry run an orphan stays for weeks, and need not be opened at every inventory.
 const STABLE_RESULT_TTL: Duration = Duration::from_secs(300);

@@ -16,7 +16,7 @@ use crate::analysis::verdicts::{Candidate, KernelAnswer};
 use crate::analysis::{Amount, Analysis};
 use crate::model::{Device, GcStage, Mount};
 use crate::probe::ProbeError;
-use crate::probe::guard::TimeoutRunner;
+use crate::probe::timeout_runner::TimeoutRunner;
 use crate::text;
 
 /// Intents are synced to disk this many at a time. One sync for each would take minutes for a large leak.

@@ -20,18 +20,16 @@ pub use agent::{AgentStatus, GcStage, ScanCost};
 pub use blind_spot::{BlindSpot, BlindSpots};
 pub use cause::{Cause, LimitHit};
 pub use connections::{Connections, Descriptors, Termination};
-#[allow(unused_imports)]
-pub use host::*;
+pub use host::{FileLookup, HostFacts, MissingFeature, Place, ProcessLimits, SharedUsage, ShmFile};
 pub use limit::{Limit, Resource, Scope, Usage};
 pub use memory::{CgroupMemory, Node};
-pub use mount::{Device, Mount, MountOrigin, MountSplit, Route};
+pub use mount::{Device, Mount, MountOrigin, MountPath, MountSplit};
 pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
 pub use resource_user::ResourceUser;
 pub use segment::{FileFacts, Kind, Name, Segment, SegmentId, SysvFacts};
 pub use snapshot::{Exit, Folder, Inventory, Listing, ProbeInUse, ProbeKind, SET_ASIDE_PREFIX, Snapshot, View};
 pub use time::{Moment, WallTime};
-#[allow(unused_imports)]
-pub use token_bucket::*;
+pub use token_bucket::TokenBucket;
 pub use workload::{Workload, WorkloadId, WorkloadKind};
 
 // Seeded per process, since users choose many of the keys.

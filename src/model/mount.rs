@@ -26,9 +26,9 @@ impl fmt::Display for Device {
 
 /// Where to open a mount. Keeping a descriptor would be simpler, but would pin a dead container's memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Route {
+pub struct MountPath {
     /// The process in whose root `path` is resolved; `None` is shmwarden's own root.
-    pub through: Option<Pid>,
+    pub pid: Option<Pid>,
     pub path: PathBuf,
 }
 
@@ -51,7 +51,7 @@ pub struct Mount {
     pub id: Arc<str>,
     pub device: Device,
     pub origin: MountOrigin,
-    pub route: Route,
+    pub location: MountPath,
     /// The path follows a symbolic link, so it may end in a folder that is not meant for shared memory.
     pub behind_link: bool,
     /// The host has this tmpfs under another path, as after `-v /tmp:/dev/shm`. Any user can arrange that.

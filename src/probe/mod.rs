@@ -5,7 +5,6 @@
 
 mod bpf;
 mod connections;
-pub mod guard;
 pub mod host;
 mod inventory;
 mod limit_hits;
@@ -21,11 +20,12 @@ mod pacing;
 pub mod proc;
 mod process_reader;
 mod processes;
-pub mod route;
 mod scanner;
 pub mod sock_diag;
 pub mod sys;
 mod task_details;
+pub mod timeout_runner;
+pub mod tmpfs;
 mod users;
 mod view;
 mod workloads;

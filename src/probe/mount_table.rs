@@ -2,8 +2,8 @@
 
 use procfs::process::MountInfo;
 
-use super::route::root_path;
 use super::sys;
+use super::tmpfs::root_path;
 use crate::model::{Device, Pid};
 use crate::text;
 

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::guard::TimeoutRunner;
 use super::processes::ProcessTracker;
-use super::route::OpenTmpfs;
+use super::timeout_runner::TimeoutRunner;
+use super::tmpfs::OpenTmpfs;
 use super::workloads::{Owner, Workloads, is_container_id};
 use super::{Depth, mount_table, sys};
-use crate::model::{Device, Mount, MountOrigin, Route, ShmMount, Usage, WorkloadId, WorkloadKind};
+use crate::model::{Device, Mount, MountOrigin, MountPath, ShmMount, Usage, WorkloadId, WorkloadKind};
 
 const DEV_SHM: &str = "/dev/shm";
 /// The host's table is read less often than the limits, since a mount in use is found through its processes.
@@ -47,7 +47,7 @@ struct Watched {
 #[derive(Clone, Debug, PartialEq)]
 struct HostMount {
     device: Device,
-    route: Route,
+    location: MountPath,
     origin: MountOrigin,
     /// The pod or container that a runtime made the mount for. `None` for the host's and for configured mounts.
     owner: Option<Owner>,
@@ -137,12 +137,12 @@ impl Mounts {
 pub type BytesAndInodes = (Option<Usage>, Option<Usage>);
 
 impl Candidate<'_> {
-    fn locations(&mut self) -> Vec<Route> {
+    fn locations(&mut self) -> Vec<MountPath> {
         self.users.sort_unstable_by_key(|&(started, thread, _)| (started, thread));
         let through_users =
-            self.users.iter().map(|&(_, thread, _)| Route { through: Some(thread), path: DEV_SHM.into() });
+            self.users.iter().map(|&(_, thread, _)| MountPath { pid: Some(thread), path: DEV_SHM.into() });
         self.host_mount
-            .map(|host_mount| host_mount.route.clone())
+            .map(|host_mount| host_mount.location.clone())
             .into_iter()
             .chain(through_users)
             .take(MAX_LOCATIONS)
@@ -174,14 +174,14 @@ impl Candidate<'_> {
 }
 
 /// Opens the mount at the first location that works. `None` if each is gone or now has another mount.
-fn open_first(device: Device, locations: Vec<Route>) -> std::io::Result<Option<Mount>> {
+fn open_first(device: Device, locations: Vec<MountPath>) -> std::io::Result<Option<Mount>> {
     let mut result = Ok(None);
-    for route in locations {
-        match OpenTmpfs::open(&route) {
+    for location in locations {
+        match OpenTmpfs::open(&location) {
             Ok(Some(OpenTmpfs { device: found, behind_link, born, changed, bytes, inodes, .. })) if found == device => {
                 return Ok(Some(Mount {
                     device,
-                    route,
+                    location,
                     behind_link,
                     born,
                     changed,
@@ -201,9 +201,9 @@ impl HostMounts {
     fn read(configured: &[PathBuf]) -> Self {
         let host = mount_table::host_process();
         let at = |through, path: &Path, origin| {
-            let route = Route { through, path: path.into() };
-            let device = OpenTmpfs::open(&route).ok()??.device;
-            Some(HostMount { device, route, origin, owner: None, label: path.to_string_lossy().into() })
+            let location = MountPath { pid: through, path: path.into() };
+            let device = OpenTmpfs::open(&location).ok()??.device;
+            Some(HostMount { device, location, origin, owner: None, label: path.to_string_lossy().into() })
         };
         let mut mounts = Vec::from_iter(at(host, DEV_SHM.as_ref(), MountOrigin::DevShm));
         let mut devices = Vec::new();
@@ -211,8 +211,8 @@ impl HostMounts {
             let Some(device) = mount_table::device_of(&mount) else { continue };
             devices.push(device);
             if let Some((owner, origin, label)) = made_by_runtime(&mount.mount_point) {
-                let route = Route { through: host, path: mount.mount_point };
-                mounts.push(HostMount { device, route, origin, owner: Some(owner), label });
+                let location = MountPath { pid: host, path: mount.mount_point };
+                mounts.push(HostMount { device, location, origin, owner: Some(owner), label });
             }
         }
         // Try the host's root first: in the service's own mount namespace the path is read-only or hidden.

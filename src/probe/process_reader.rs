@@ -8,9 +8,9 @@ use rustix::fs::CWD;
 
 use super::bpf::Task;
 use super::proc::{ProcessFolder, Stat, is_fd_open};
-use super::route::OpenTmpfs;
 use super::sys::FileStatus;
 use super::task_details::{DetailsReader, Fingerprint};
+use super::tmpfs::OpenTmpfs;
 use crate::model::{Pid, Process, ShmMount};
 
 pub struct ReadRequest {

@@ -8,12 +8,12 @@ use std::time::Duration;
 use rustix::fs::CWD;
 
 use super::bpf::{Iterators, Task};
-use super::guard::TimeoutRunner;
 use super::mapping_counts::{CountHistory, MappingCount};
 use super::proc::{self, PidList};
 use super::process_reader::{ProcessReading, ReadOutcome, ReadRequest, read};
 use super::sys::{self, FileStatus};
 use super::task_details::{DetailsReader, Fingerprint};
+use super::timeout_runner::TimeoutRunner;
 use super::{Depth, ProbeError, namespaces};
 use crate::model::{Exit, Pid, Process, ProcessId, Uid};
 use crate::text;

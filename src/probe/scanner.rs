@@ -8,7 +8,7 @@ use super::mapping_counter::MappingCounter;
 use super::node_reader::NodeReader;
 use super::pacing::{CpuBudget, Pacing};
 use super::processes::ProcessTable;
-use super::{Depth, Options, ProbeChoice, ProbeError, guard, lock, sys};
+use super::{Depth, Options, ProbeChoice, ProbeError, lock, sys, timeout_runner};
 use crate::model::{Device, HashSet, Inventory, ScanCost, Segment, Snapshot};
 
 /// Scanners made by [`share`](Self::share) have one table of processes. Each can run on its own thread, and
@@ -59,21 +59,21 @@ impl Scanner {
 
     /// The limits as they are now, with an inventory from earlier. Call it each second.
     pub fn read_limits(&mut self, inventory: Arc<Inventory>) -> Result<Snapshot, ProbeError> {
-        let before = guard::cpu_spent();
+        let before = timeout_runner::cpu_spent();
         self.node().read_all(Depth::Routine)?;
         let on_counts = self.mapping_counter.recount(&self.shared.node);
         let mut node = self.node();
         let snapshot = Snapshot { limit_hits: node.take_limit_hits(), ..node.snapshot() };
-        lock(&self.shared.cost).limits += guard::cpu_spent() - before + on_counts;
+        lock(&self.shared.cost).limits += timeout_runner::cpu_spent() - before + on_counts;
         Ok(snapshot.with_inventory(inventory))
     }
 
     /// Reads everything now, with no CPU budget. Every process in the result was read after the mounts were
     /// listed. The safety of a removal depends on that order.
     pub fn scan(&mut self) -> Result<Snapshot, ProbeError> {
-        let before = guard::cpu_spent();
+        let before = timeout_runner::cpu_spent();
         let (snapshot, _) = self.take_inventory(Coverage::Node, Depth::Thorough, CpuBudget::unlimited())?;
-        lock(&self.shared.cost).inventory += guard::cpu_spent() - before;
+        lock(&self.shared.cost).inventory += timeout_runner::cpu_spent() - before;
         Ok(snapshot)
     }
 
@@ -85,7 +85,7 @@ impl Scanner {
 
     /// Updates the inventory if the CPU budget allows. `analyse` is charged to that budget too.
     pub fn next_inventory<T>(&mut self, analyse: impl FnOnce(Snapshot) -> T) -> Result<Option<T>, ProbeError> {
-        let (began, before) = (sys::now(), guard::cpu_spent());
+        let (began, before) = (sys::now(), timeout_runner::cpu_spent());
         let (options, demand) = {
             let node = self.node();
             let demand = lock(&self.shared.holders).demand(&node.processes.tracked, node.node.max_map_count);
@@ -98,7 +98,7 @@ impl Scanner {
             return Ok(None);
         };
         let (snapshot, on_processes) = self.take_inventory(Coverage::Node, Depth::Routine, budget)?;
-        let (analysis, total) = (analyse(snapshot), guard::cpu_spent() - before);
+        let (analysis, total) = (analyse(snapshot), timeout_runner::cpu_spent() - before);
         lock(&self.shared.pacing).charge(total, on_processes, began.uptime);
         lock(&self.shared.cost).inventory += total;
         Ok(Some(analysis))
@@ -130,10 +130,10 @@ impl Scanner {
         };
         let only_new = depth == Depth::Routine && matches!(coverage, Coverage::Producers(_));
         let (mut snapshot, mut table) = self.read_processes(depth)?;
-        let before = guard::cpu_spent();
+        let before = timeout_runner::cpu_spent();
         let plan = ReadPlan { budget, only_new, max_map_count: snapshot.node.max_map_count };
         let mut counts = self.inventory_reader.read_holders(&mut round, &self.shared.holders, &table, plan);
-        let on_processes = guard::cpu_spent() - before;
+        let on_processes = timeout_runner::cpu_spent() - before;
         if depth == Depth::Thorough {
             // Meanwhile a holder may have started a custodian or a child, and then released its segment.
             (snapshot, table) = self.read_processes(depth)?;

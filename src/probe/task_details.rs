@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::bpf::{Iterators, Task};
 use super::proc::{ProcessFolder, is_fd_open};
-use super::route::OpenTmpfs;
+use super::tmpfs::OpenTmpfs;
 use crate::model::{HashMap, Process, ShmMount};
 use crate::text;
 

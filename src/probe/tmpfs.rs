@@ -9,7 +9,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::sys::{self, FileStatus};
-use crate::model::{Device, Mount, Pid, Route, ShmMount, Usage, WallTime};
+use crate::model::{Device, Mount, MountPath, Pid, ShmMount, Usage, WallTime};
 
 /// The kernel's own limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
@@ -29,8 +29,8 @@ pub struct OpenTmpfs {
 
 impl OpenTmpfs {
     /// `None` if the path does not exist or is not on a tmpfs.
-    pub fn open(route: &Route) -> io::Result<Option<Self>> {
-        Self::open_in(open_root(CWD, root_path(route.through))?, &route.path)
+    pub fn open(location: &MountPath) -> io::Result<Option<Self>> {
+        Self::open_in(open_root(CWD, root_path(location.pid))?, &location.path)
     }
 
     /// The /dev/shm of a process, given its folder in /proc.
@@ -71,7 +71,7 @@ impl OpenTmpfs {
     pub fn reopen(mount: &Mount) -> io::Result<Self> {
         let same =
             |open: &Self| (open.device, open.born, open.behind_link) == (mount.device, mount.born, mount.behind_link);
-        Self::open(&mount.route)?.filter(same).ok_or_else(|| Errno::NOENT.into())
+        Self::open(&mount.location)?.filter(same).ok_or_else(|| Errno::NOENT.into())
     }
 
     /// A descriptor that can list the root.

@@ -9,9 +9,9 @@ use rustix::thread::CapabilitySet;
 
 use super::namespaces::{is_in_user_namespace, is_whole_node, proc_is_own};
 use super::proc::Stat;
-use super::route::OpenTmpfs;
+use super::tmpfs::OpenTmpfs;
 use super::{mount_table, sys};
-use crate::model::{Device, ProcessId, Route, View};
+use crate::model::{Device, MountPath, ProcessId, View};
 
 /// Start times are rounded down to this, and birth times lag the clock by up to as much.
 const TICK: Duration = Duration::from_millis(10);
@@ -33,7 +33,7 @@ pub fn read() -> View {
 
 fn private_shm(entry: &MountInfo, mounted_after_proc: bool) -> Option<Device> {
     let propagates = |field: &MountOptFields| !matches!(field, MountOptFields::Unbindable);
-    let shm = OpenTmpfs::open(&Route { through: None, path: entry.mount_point.clone() }).ok()??;
+    let shm = OpenTmpfs::open(&MountPath { pid: None, path: entry.mount_point.clone() }).ok()??;
     let init = ProcessId { pid: 1, start_ticks: Stat::read(CWD, c"/proc/1/stat").ok()?.start_ticks };
     let born = sys::now().uptime_at(shm.born?);
     let whole = entry.root == "/" && !shm.behind_link;

@@ -5,4 +5,4 @@ pub mod launch;
 pub mod observe;
 mod report;
 
-pub use report::{LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, RunReport, JobState};
+pub use report::{JobState, LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, RunReport};

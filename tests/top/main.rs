@@ -79,7 +79,7 @@ fn rows_can_be_opened_sorted_and_filtered() {
         let screen = terminal.wait_for("COMMAND▲");
         assert!(is_above(&screen, "bash", "evaluator") && is_above(&screen, "evaluator", "trainer"), "{screen}");
         terminal.press(&["?"]);
-        terminal.wait_for("Out of sight: processes outside this container");
+        terminal.wait_for("Not visible: processes outside this container");
         terminal.press(&["x", "q"]);
     });
 }

@@ -22,7 +22,7 @@ use crate::gc::{AuditLog, Capabilities, Collector, GcError, Outcome, Pass};
 use crate::model::{GcStage, HashSet, SegmentId, WallTime};
 use crate::monitor::Monitor;
 use crate::paths;
-use crate::probe::{self, Depth, guard};
+use crate::probe::{self, Depth, timeout_runner};
 
 /// How often the thread checks for a new config and for mounts that are due.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -102,7 +102,7 @@ impl Passes<'_> {
         else {
             return false;
         };
-        let (began, before) = (probe::now().uptime, guard::cpu_spent());
+        let (began, before) = (probe::now().uptime, timeout_runner::cpu_spent());
         self.schedule.record_scan(&batch.devices, None, false, began);
         let mut removed = 0;
         match self.collect(&batch, config, began) {
@@ -115,7 +115,7 @@ impl Passes<'_> {
             Err(error) => self.report_result(Err((error.stage(), error.to_string())), config),
         }
         heap::release_unused();
-        let cost = guard::cpu_spent() - before;
+        let cost = timeout_runner::cpu_spent() - before;
         let charged = self.schedule.charge(&batch, cost, removed, config, probe::now().uptime);
         self.monitor.scanner.charge_collection(cost, charged);
         true

@@ -151,7 +151,7 @@ fn draw_help(frame: &mut Frame, state: &NodeState, area: Rect) {
     lines.push(Line::default());
     let blind_spots = state.snapshot().blind_spots.iter();
     lines.extend(
-        blind_spots.map(|(spot, count)| Line::from(format!("Out of sight: {}.", spot.describe(count)).yellow())),
+        blind_spots.map(|(spot, count)| Line::from(format!("Not visible: {}.", spot.describe(count)).yellow())),
     );
     frame.render_widget(Paragraph::new(lines).wrap(Wrap { trim: false }), area);
 }

@@ -43,7 +43,7 @@ pub fn write_report(samples: &mut Samples, report: &AgentReport, now: Moment) {
     }
     samples.add(
         &PROBE_INFO,
-        &Labels::of("probe", snapshot.probe.kind.as_str()).and("reason", &snapshot.probe.reason),
+        &Labels::of("probe", snapshot.probe.kind.as_str()).and("reason", snapshot.probe.reason_code),
         1,
     );
     for &(hook, attached) in &snapshot.probe.hooks {

@@ -111,7 +111,7 @@ metrics! {
 
     BUILD_INFO = "build_info", "version", Max, "Always 1. The label gives the agent's version.";
     PROBE_INFO = "probe_info", "probe reason", Max,
-        "Always 1. The labels give the probe in use (bpf or procfs) and the reason for that choice.";
+        "Always 1. The labels give the probe in use (bpf or procfs) and a code for the reason, such as no_btf.";
     PROBE_HOOK = "probe_hook_attached", "hook", Max, "1 if this BPF hook for limit hits is attached, otherwise 0.";
     DATA_AGE = "data_age_seconds", "data", Max, "Age of the oldest value in each kind of data.";
     BLIND_SPOTS = "blind_spots", "reason", Sum,

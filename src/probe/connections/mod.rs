@@ -15,10 +15,10 @@ use peers::Peers;
 use status::Status;
 
 use super::bpf::Iterators;
-use super::guard::TimeoutRunner;
 use super::proc::{self, ProcessFolder};
-use super::route::OpenTmpfs;
 use super::sys::{self, FileStatus};
+use super::timeout_runner::TimeoutRunner;
+use super::tmpfs::OpenTmpfs;
 use super::{NameTest, lock, mount_table};
 use crate::model::{Connections, Descriptors, Device, HashMap, ProcessId, SegmentId, ShmMount};
 

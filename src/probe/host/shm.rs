@@ -6,15 +6,15 @@ use std::path::Path;
 use rustix::fs::{Access, CWD, FileType};
 use rustix::io::Errno;
 
-use crate::model::{FileLookup, Route, ShmFile};
-use crate::probe::route::OpenTmpfs;
+use crate::model::{FileLookup, MountPath, ShmFile};
 use crate::probe::sys::{self, FileStatus};
+use crate::probe::tmpfs::OpenTmpfs;
 
 const FOLDER: &str = "/dev/shm";
 
 /// `None` if /dev/shm is missing or is not a tmpfs.
 pub fn open() -> Option<OpenTmpfs> {
-    OpenTmpfs::open(&Route { through: None, path: FOLDER.into() }).ok()?
+    OpenTmpfs::open(&MountPath { pid: None, path: FOLDER.into() }).ok()?
 }
 
 pub fn is_missing() -> bool {

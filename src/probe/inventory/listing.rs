@@ -11,8 +11,8 @@ use crate::model::{
     BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, SET_ASIDE_PREFIX, Segment, Uid,
 };
 use crate::probe::mounts::BytesAndInodes;
-use crate::probe::route::OpenTmpfs;
 use crate::probe::sys::{self, FileStatus};
+use crate::probe::tmpfs::OpenTmpfs;
 use crate::probe::{NameTest, Options, lock};
 
 /// Each level keeps a descriptor open and uses some stack.

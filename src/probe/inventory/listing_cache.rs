@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::listing::{self, ListingQuota};
 use crate::model::{BlindSpot, BlindSpots, Device, HashMap, Kind, Listing, Moment, Mount, Segment, Usage, WallTime};
-use crate::probe::guard::TimeoutRunner;
 use crate::probe::mounts::{BytesAndInodes, Mounts};
 use crate::probe::pacing::Demand;
+use crate::probe::timeout_runner::TimeoutRunner;
 use crate::probe::{Options, sys};
 
 /// A write in place, or a rename in a subfolder, changes neither the totals nor the root. So a mount that

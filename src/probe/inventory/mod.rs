@@ -28,9 +28,9 @@ use listing_cache::{Files, ListingCache};
 use quota::Quota;
 
 use super::bpf::Iterators;
-use super::guard::TimeoutRunner;
 use super::mapping_counts::MappingCount;
 use super::processes::ProcessTable;
+use super::timeout_runner::TimeoutRunner;
 use super::{Depth, Options, connections, lock, sys};
 use crate::model::{BlindSpot, Device, Inventory, Moment, Mount, Process, ProcessId, Snapshot};
 
@@ -95,7 +95,7 @@ impl InventoryReader {
         };
         let sysv_device = self.internal.tmpfs.filter(|&device| is_covered(device));
         sysv_device.inspect(|&device| self.list_sysv(device, processes, &mut files));
-        let path_of = |mount: &Mount| (mount.device, mount.route.path.as_os_str().as_bytes().to_vec());
+        let path_of = |mount: &Mount| (mount.device, mount.location.path.as_os_str().as_bytes().to_vec());
         let reader = HoldingsReader {
             mounts: node.mounts.iter().map(path_of).collect(),
             internal: self.internal.clone(),

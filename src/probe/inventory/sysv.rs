@@ -13,7 +13,7 @@ use crate::probe::{namespaces, sys};
 ///
 /// The calling thread stays in the namespace, and would keep a dead container's segments alive. So call
 /// this only on a thread that is about to end, such as a worker of a
-/// [`TimeoutRunner`](crate::probe::guard::TimeoutRunner).
+/// [`TimeoutRunner`](crate::probe::timeout_runner::TimeoutRunner).
 pub fn in_ipc_namespace<T>(namespace: u32, member: Pid, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     if namespaces::id(CWD, c"/proc/thread-self/ns/ipc") != Some(namespace) {
         let link = sys::open_file(CWD, format!("/proc/{member}/ns/ipc"))?;

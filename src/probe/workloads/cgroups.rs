@@ -9,8 +9,8 @@ use rustix::fs::CWD;
 
 use crate::model::{CgroupMemory, HashMap, Pid};
 use crate::probe::mount_table;
-use crate::probe::route::root_path;
 use crate::probe::sys::{self, FileStatus, leading_number, number_after};
+use crate::probe::tmpfs::root_path;
 
 /// Only a cgroup with a limit can be about to run out, so the others are read less often.
 const UNLIMITED_READ_INTERVAL: Duration = Duration::from_secs(5);

@@ -15,9 +15,9 @@ use cgroups::{Cgroups, Hierarchy};
 use names::NameFiles;
 pub use owner::{Owner, is_container_id};
 
-use super::guard::{self, TimeoutRunner};
 use super::processes::ProcessTracker;
-use super::route::root_path;
+use super::timeout_runner::{self, TimeoutRunner};
+use super::tmpfs::root_path;
 use super::users::Users;
 use super::{Depth, mount_table, namespaces, sys};
 use crate::model::{HashMap, Node, Process, Uid, Workload, WorkloadId, WorkloadKind};
@@ -235,12 +235,12 @@ impl Workloads {
 
     /// Runs a lookup within its user's budget, so that one user's hung home or huge files delay no other user.
     fn for_user(&mut self, uid: Uid, look_up: impl FnOnce() -> Option<String> + Send + 'static) -> Option<String> {
-        let (spent, before) = (self.spent_on_lookups.entry(uid).or_default(), guard::cpu_spent());
+        let (spent, before) = (self.spent_on_lookups.entry(uid).or_default(), timeout_runner::cpu_spent());
         if *spent >= LOOKUP_CPU_PER_USER {
             return None;
         }
         let name = self.runner.run_one(uid.into(), look_up).flatten();
-        *spent += guard::cpu_spent() - before;
+        *spent += timeout_runner::cpu_spent() - before;
         name
     }
 }

@@ -5,6 +5,7 @@ use nix::sys::signal::Signal;
 use super::sampler::Sampler;
 use super::shared_limits::SharedLimits;
 use crate::diagnosis::{Evidence, FileEvidence, JobFacts, JobStatus, Log, OomKills, UserSettings};
+use crate::incidents::classify_oom;
 use crate::model::{Cause, FileLookup, Segment, SharedUsage, ShmFile};
 use crate::probe::{self, host};
 
@@ -47,7 +48,7 @@ pub fn build(
 fn file_evidence(sampler: &Sampler, named_files: &FileLookup, new_files: &[Segment]) -> FileEvidence {
     let mount = sampler.main_mount();
     // The names were looked up in shmwarden's own /dev/shm, not in that of a container that the job started.
-    let in_container = mount.is_some_and(|watched| watched.mount.route.through.is_some());
+    let in_container = mount.is_some_and(|watched| watched.mount.location.pid.is_some());
     let FileLookup { mut present, absent } = if in_container { FileLookup::default() } else { named_files.clone() };
     let now = probe::now().wall;
     present.extend(new_files.iter().filter_map(|file| Some(ShmFile::new(&file.name.text(), file.facts?, now))));
@@ -60,9 +61,9 @@ fn file_evidence(sampler: &Sampler, named_files: &FileLookup, new_files: &[Segme
 fn oom_kills(shared: &SharedLimits, log: &Log, status: JobStatus) -> Option<OomKills> {
     let in_job_cgroup = shared.cgroup_oom_kills().is_some();
     let count = shared.cgroup_oom_kills().unwrap_or_else(|| shared.node_oom_kills());
-    let by_node =
-        shared.cgroup_memory.peak.is_none() || shared.node_memory.ratio() > shared.cgroup_memory.ratio().max(0.9);
-    let cause = if by_node && in_job_cgroup { Cause::NodeMemory } else { Cause::MemoryLimit };
+    let cause = classify_oom(shared.node_memory.peak, shared.cgroup_memory.peak);
+    // A kill that is counted only for the node may have been at another cgroup's limit.
+    let cause = if in_job_cgroup { cause } else { Cause::MemoryLimit };
     let is_this_job = in_job_cgroup && (status.ended_by(Signal::SIGKILL) || log.points_to(Cause::MemoryLimit));
     (count > 0).then_some(OomKills { count, cause, in_job_cgroup, is_this_job })
 }

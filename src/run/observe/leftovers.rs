@@ -18,7 +18,7 @@ pub fn new_files(mount: &Mount, started: WallTime, tree: &ProcessTree, catalogue
         *cache.entry(pid).or_insert_with(|| {
             let is_in_job = tree.processes.values().any(|process| process.own_pid == pid);
             // The pids in a container's file names belong to another PID namespace.
-            !is_in_job && mount.route.through.is_none() && ProcessFolder::open(pid).is_ok()
+            !is_in_job && mount.location.pid.is_none() && ProcessFolder::open(pid).is_ok()
         })
     };
     let mut files = probe::list_mount(mount, MAX_FILES).unwrap_or_default().files;

@@ -8,8 +8,8 @@
 use std::time::{Duration, Instant};
 
 use super::peak::PeakTracker;
-use crate::model::{HashSet, Mount, Route};
-use crate::probe::route::OpenTmpfs;
+use crate::model::{HashSet, Mount, MountPath};
+use crate::probe::tmpfs::OpenTmpfs;
 
 /// A smaller difference may be the inventory's own error.
 const TOLERANCE_BYTES: u64 = 1 << 20;
@@ -29,10 +29,10 @@ pub struct WatchedMount {
 }
 
 impl WatchedMount {
-    pub fn new(open: &OpenTmpfs, route: Route) -> Self {
+    pub fn new(open: &OpenTmpfs, location: MountPath) -> Self {
         let &OpenTmpfs { device, behind_link, born, bytes, inodes, .. } = open;
         let mount =
-            Mount { id: "/dev/shm".into(), device, route, behind_link, born, bytes, inodes, ..Mount::default() };
+            Mount { id: "/dev/shm".into(), device, location, behind_link, born, bytes, inodes, ..Mount::default() };
         let share = JobShare { others: bytes.map_or(0, |bytes| bytes.used), ..JobShare::default() };
         let mut shm = Self {
             mount,

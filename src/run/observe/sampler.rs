@@ -11,10 +11,10 @@ use super::peak::PeakTracker;
 use super::process::JobProcess;
 use super::shared_limits::SharedLimits;
 use super::tree::ProcessTree;
-use crate::model::{Pid, Resource, Route, WallTime};
+use crate::model::{MountPath, Pid, Resource, WallTime};
 use crate::probe;
 use crate::probe::proc::ProcessFolder;
-use crate::probe::route::OpenTmpfs;
+use crate::probe::tmpfs::OpenTmpfs;
 use crate::producers::Catalogue;
 
 /// The usage ratio at which `run` warns, which is also enough for a diagnosis to confirm an error.
@@ -68,14 +68,14 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(supervisor: Pid, catalogue: Catalogue) -> Self {
-        let (route, now) = (Route { through: None, path: "/dev/shm".into() }, Instant::now());
+        let (location, now) = (MountPath { pid: None, path: "/dev/shm".into() }, Instant::now());
         let supervisor_folder = ProcessFolder::open(supervisor).ok();
-        let own_shm = OpenTmpfs::open(&route).ok().flatten();
+        let own_shm = OpenTmpfs::open(&location).ok().flatten();
         let mut sampler = Self {
             started: probe::now().wall,
             catalogue,
             tree: ProcessTree::new(supervisor),
-            mounts: Vec::from_iter(own_shm.map(|open| WatchedMount::new(&open, route))),
+            mounts: Vec::from_iter(own_shm.map(|open| WatchedMount::new(&open, location))),
             shared_limits: SharedLimits::new(),
             own_cgroup: supervisor_folder.and_then(|folder| folder.cgroup().ok()).unwrap_or_default(),
             next_sample: now,
@@ -131,11 +131,13 @@ impl Sampler {
     pub fn sample(&mut self, even_if_idle: bool) {
         let mounts = &mut self.mounts;
         self.tree.sample(even_if_idle, |process| {
-            let route = Route { through: Some(process.thread), path: "/dev/shm".into() };
-            let Ok(Some(open)) = OpenTmpfs::open(&route) else { return };
+            let location = MountPath { pid: Some(process.thread), path: "/dev/shm".into() };
+            let Ok(Some(open)) = OpenTmpfs::open(&location) else { return };
             match mounts.iter().position(|shm| shm.mount.device == open.device) {
-                Some(known) if OpenTmpfs::reopen(&mounts[known].mount).is_err() => mounts[known].mount.route = route,
-                None if mounts.len() < MAX_MOUNTS => mounts.push(WatchedMount::new(&open, route)),
+                Some(known) if OpenTmpfs::reopen(&mounts[known].mount).is_err() => {
+                    mounts[known].mount.location = location
+                }
+                None if mounts.len() < MAX_MOUNTS => mounts.push(WatchedMount::new(&open, location)),
                 _ => {}
             }
         });

@@ -16,7 +16,7 @@ from programs import (
     Cost,
     Exporter,
     Node,
-    Talker,
+    PipedProcess,
     cost_of,
     enlarge_shm,
     node_exporter,
@@ -26,7 +26,7 @@ from programs import (
 
 SEGMENTS = 19_200 * int(os.environ.get("SHMWARDEN_SCALE", "1"))
 SCRAPE_INTERVAL = 15
-# The agent looks more closely at processes in their first minute, and here all are that young.
+# The agent reads a process more often in its first minute, and here every process is new.
 WARM_UP = 60
 
 
@@ -56,7 +56,7 @@ def cold_ls(probe: str, runs: int, segments: int = SEGMENTS) -> Cost:
 
 
 def cold() -> None:
-    """They take turns, so that a drift in the machine's speed falls on all alike."""
+    """The CPU time of one listing. The programs alternate, so a change in the machine's speed affects each equally."""
     Node()
     seconds: dict[str, list[float]] = {subject: [] for subject in ("peer", *PROBES)}
     for _ in range(5):
@@ -68,7 +68,7 @@ def cold() -> None:
 
 
 def watch_cost(measure: str, exporters: Mapping[str, Exporter], scrapes: int) -> None:
-    """Reports the share of a core that each uses, and its memory as sampled each second."""
+    """Reports each exporter's share of a core, and its memory, which is sampled each second."""
     began = {name: (time.monotonic(), exporter.cpu_seconds()) for name, exporter in exporters.items()}
     resident: dict[str, list[int]] = {name: [] for name in exporters}
     for second in every(1, scrapes * SCRAPE_INTERVAL):
@@ -107,8 +107,8 @@ def watch_scrapes(watchers: Mapping[str, Agent], seconds: int) -> None:
 
 def race(watchers: Mapping[str, Agent]) -> dict[str, float]:
     """The seconds from a process's passing half of both its limits until the metrics show both."""
-    racer = Talker("subject", "race")
-    halfway = int(racer.line()) / 1e9
+    racer = PipedProcess("subject", "race")
+    halfway = int(racer.read_line()) / 1e9
     delays: dict[str, float] = {}
     for _ in every(0.05, 600):
         for name in watchers.keys() - delays.keys():
@@ -123,7 +123,7 @@ def race(watchers: Mapping[str, Agent]) -> dict[str, float]:
 
 
 def steady() -> None:
-    Node().get_busy()
+    Node().make_busy()
     watchers, peer = agents(), process_exporter()
     time.sleep(WARM_UP)
     watch_cost("busy", {**watchers, "peer": peer}, scrapes=8)
@@ -141,8 +141,8 @@ def idle() -> None:
     watch_cost("idle", exporters, scrapes=3)
 
 
-def busy_cores() -> list[Talker]:
-    return [Talker("sh", "-c", "while :; do :; done") for _ in range(os.cpu_count() or 1)]
+def busy_cores() -> list[PipedProcess]:
+    return [PipedProcess("sh", "-c", "while :; do :; done") for _ in range(os.cpu_count() or 1)]
 
 
 def stall_once(probe: str) -> tuple[float, float, float]:
@@ -150,15 +150,15 @@ def stall_once(probe: str) -> tuple[float, float, float]:
     agent = None if probe == "peer" else Agent(probe, nice=10)
     # The subject then starts just after an inventory, and has to wait longest for the next.
     time.sleep(1.5)
-    subject = Talker("subject", "stall")
-    subject.line()
+    subject = PipedProcess("subject", "stall")
+    subject.read_line()
     began = time.monotonic()
     while agent and sum(agent.scrape().values("segments", 'kind="unlinked"')) < 50_000:
         time.sleep(0.5)
     counted = time.monotonic() - began
     time.sleep(max(0, 20 - counted))
     subject.process.terminate()
-    longest, slowdown = map(float, subject.line().split())
+    longest, slowdown = map(float, subject.read_line().split())
     subject.end()
     if agent:
         agent.end()
@@ -166,7 +166,7 @@ def stall_once(probe: str) -> tuple[float, float, float]:
 
 
 def stall() -> None:
-    """The worst of three runs each."""
+    """How much each probe slows a process with 50,000 segments. Reports the worst of three runs."""
     enlarge_shm()
     for probe in ("peer", *PROBES):
         worst = map(max, zip(*(stall_once(probe) for _ in range(3)), strict=True))
@@ -208,7 +208,7 @@ def collection() -> None:
 
 
 def fairness() -> None:
-    """How long a mount full of orphans stays so on busy cores, before and while another user stages files."""
+    """The time to free a mount full of orphans on busy cores, before and while another user creates files."""
 
     def time_to_free(agent: Agent, folder: str) -> float:
         orphans, began = [leave_orphan(folder, number, 1 << 20) for number in range(12)], time.monotonic()
@@ -223,8 +223,8 @@ def fairness() -> None:
     busy_cores()
     for beside, folder in (("alone", volume), ("other_mount", volume), ("same_mount", "/dev/shm")):
         if beside == "other_mount":
-            stager = Talker("subject", "stage")
-            stager.line()
+            stager = PipedProcess("subject", "stage")
+            stager.read_line()
         for probe in PROBES:
             agent = enforcing(probe, "pressure = 0\npressure_min_age = '5s'")
             report(f"freed_{beside}", probe, max(time_to_free(agent, folder) for _ in range(3)))
@@ -250,12 +250,12 @@ def scale() -> None:
 
 def flood() -> None:
     enlarge_shm()
-    Talker("subject", "flood").line()
-    # The worst case: a pass of the collector has an inventory of its own, and this one never gets through.
+    PipedProcess("subject", "flood").read_line()
+    # The worst case: each pass of the collector has its own inventory, and here the passes never end.
     collecting = "mode = 'enforce'\nmin_age = 0\ninterval = '5s'\nmax_objects_per_pass = 100"
     scratch("eager.toml").write_text(f"[scan]\ncpu_percent = 100\n[gc]\n{collecting}\n")
     for probe in PROBES:
-        # Its peak comes when one inventory replaces another, which at the default share takes minutes.
+        # Memory peaks when one inventory replaces another. With the default CPU share that would take minutes.
         agent = Agent(probe, f"--config={scratch('eager.toml')}")
         while agent.scrape().values("gc_removed_total", "torch") < [200]:
             time.sleep(1)
@@ -270,27 +270,25 @@ def loader() -> None:
 
     It catches up on its inventory after each stop, so the figure is an upper bound.
     """
-    Node().get_busy()
-    job = Talker("/usr/bin/python3", str(Path(__file__).with_name("loader.py")))
-    job.line()
+    Node().make_busy()
+    job = PipedProcess("/usr/bin/python3", str(Path(__file__).with_name("loader.py")))
+    job.read_line()
 
     def rate(agent: Agent, state: signal.Signals) -> float:
         agent.process.send_signal(state)
-        job.tell(2)
-        return float(job.line())
+        job.send(2)
+        return float(job.read_line())
 
-    alone, noise = [], []
+    noise = []
     for probe in PROBES:
         agent = Agent(probe)
         pairs = [(rate(agent, signal.SIGSTOP), rate(agent, signal.SIGCONT)) for _ in range(30)]
         agent.end()
         changes = [watched / unwatched - 1 for unwatched, watched in pairs]
         report("loader", probe, statistics.mean(changes))
-        alone += [unwatched for unwatched, _ in pairs]
         # Two standard errors of that mean.
         noise.append(2 * statistics.stdev(changes) / len(changes) ** 0.5)
-    report("loader", "peer", statistics.mean(alone))
-    report("loader_noise", "peer", max(noise))
+    report("loader", "peer", max(noise))
 
 
 def hooks() -> None:
@@ -299,7 +297,7 @@ def hooks() -> None:
         for call, nanoseconds in zip(("open", "mmap"), zip(*runs, strict=True), strict=True):
             report(call, subject, min(nanoseconds) / 1e9)
 
-    # Emulation is slow, and these processes are meant to be gone at once.
+    # Emulation is slow, and the processes must reach the limit and exit between two readings.
     Path("/proc/sys/vm/max_map_count").write_text("500")
     for probe in PROBES:
         agent = Agent(probe)

@@ -19,7 +19,7 @@ struct segment {
     void *address;
 };
 
-// Each process writes a byte to `built` when it is complete. Closing `start` sets the workers going.
+// Each process writes a byte to `built` when it is complete. Closing `start` starts the workers.
 static int built[2], start[2];
 
 static int create(struct segment *segment)

@@ -25,20 +25,20 @@ def enlarge_shm() -> None:
     subprocess.run(["mount", "-o", "remount,size=8g,nr_inodes=8m", "/dev/shm"], check=True)
 
 
-class Talker:
-    """A program that is talked to a line at a time."""
+class PipedProcess:
+    """A child process with a pipe for its input and one for its output."""
 
     def __init__(self, *command: str) -> None:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def line(self) -> str:
+    def read_line(self) -> str:
         assert self.process.stdout
         line = self.process.stdout.readline()
         if not line:
             raise RuntimeError(f"{self.process.args!r} ended early")
         return line.strip()
 
-    def tell(self, line: object = "") -> None:
+    def send(self, line: object = "") -> None:
         print(line, file=self.process.stdin, flush=True)
 
     def end(self) -> None:
@@ -46,16 +46,16 @@ class Talker:
         self.process.wait()
 
 
-class Node(Talker):
+class Node(PipedProcess):
     """The reference node, `times` as large as SHMWARDEN_SCALE says. A second one adds to the first."""
 
     def __init__(self, times: int = 1) -> None:
         enlarge_shm()
         super().__init__("node", str(times * int(os.environ.get("SHMWARDEN_SCALE", "1"))))
-        self.line()
+        self.read_line()
 
-    def get_busy(self) -> None:
-        self.tell()
+    def make_busy(self) -> None:
+        self.send()
 
 
 @dataclass

@@ -1,12 +1,12 @@
-// The small processes on which the benchmark measures what the agent sees and what it costs them.
+// Processes that the benchmark starts, to measure what the agent reports about them and how much it slows them.
 //
-//   subject race     idles, then heads for its limits; prints the time at which it is halfway
+//   subject race     idles, then grows toward its limits; prints the time at which it is halfway
 //   subject stall    holds 50,000 segments, and maps and unmaps until SIGTERM; prints its longest wait
 //                    in nanoseconds, and how much slower its slowest second was than its upper quartile
 //   subject calls    prints the nanoseconds of an open and close, and of an mmap and munmap
 //   subject crash N  starts N processes that each hit a limit and exit; prints their pids
 //   subject stage    makes 200,000 files as another user; prints "ready" and goes on adding
-//   subject flood    goes past every bound of the inventory; prints "ready" and forks for ever
+//   subject flood    exceeds every maximum of the inventory; prints "ready" and forks for ever
 
 #define _GNU_SOURCE
 #include <signal.h>

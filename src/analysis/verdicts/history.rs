@@ -1,6 +1,6 @@
 //! Remembers, across scans, when each object was created, when it was last needed, and which workload it belongs to.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,9 @@ use crate::model::{
 const UNLISTED_RECORD_TTL: Duration = Duration::from_secs(300);
 /// With this many records, those of unlisted objects are dropped at once. This bounds the agent's memory.
 const MAX_RECORDS: usize = 500_000;
+
+/// Shared, so that a new record allocates nothing.
+static NO_EVIDENCE: LazyLock<Arc<Evidence>> = LazyLock::new(Arc::default);
 
 /// The history of one object. Every `Duration` is an uptime. The agent sends records to commands, so the field names
 /// are part of the socket protocol.
@@ -69,7 +72,7 @@ impl ObjectRecord {
             waiting_since: None,
             unneeded_since: None,
             has_hidden_holder: false,
-            evidence: Arc::default(),
+            evidence: NO_EVIDENCE.clone(),
             connections_seen_at: None,
             owner: None,
             was_held_by_producer: false,
@@ -201,6 +204,8 @@ impl ObjectHistory {
             None if id.ipc_namespace == 0 => snapshot.mount(id.device).is_some(),
             None => is_recent(record),
         });
+        // On a busy mount, the table had to hold both the removed objects and the new ones.
+        records.shrink_to_fit();
         clock.listed_at.retain(|&device, _| snapshot.mount(device).is_some());
         for mount in &snapshot.mounts {
             clock.listed_at.entry(mount.device).or_insert(last_seen.unwrap_or_default());

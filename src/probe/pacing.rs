@@ -31,8 +31,8 @@ pub struct Demand {
     pub backlog: Duration,
     /// The same, with each process's cost multiplied by its urgency.
     pub weighted_backlog: Duration,
-    /// A quiet mount has changed. The round need not wait for the interval, but still needs credit.
-    pub quiet_mount_changed: bool,
+    /// A quiet mount has changed, or a process has grown a lot. The round still needs credit.
+    pub skip_interval: bool,
     /// A mount is filling up, so the whole share is earned.
     pub is_filling: bool,
 }
@@ -68,7 +68,7 @@ impl Pacing {
         self.reserve = (self.reserve + unearned).min(MAX_SAVED.as_secs_f64());
         // Ticks are not exactly a second apart, and one that is a little early must not be lost.
         let on_time = now + Duration::from_millis(100) >= self.last_round + options.inventory_interval;
-        if !demand.quiet_mount_changed && !on_time {
+        if !demand.skip_interval && !on_time {
             return None;
         }
         // Use the reserve if needed, so that rising costs do not delay the round.

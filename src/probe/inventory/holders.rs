@@ -17,6 +17,9 @@ use crate::probe::{Options, sys};
 
 /// A process that is growing or near a limit is read this many times as often as the rest.
 const URGENCY: u32 = 8;
+/// A process that has gained this many descriptors and mappings does not wait for the interval, since reading
+/// it without slowing it takes seconds.
+const LARGE_GROWTH: u64 = 10_000;
 /// A process may open a file on a new mount, and be read, up to this long before the mount is found.
 const DISCOVERY_LAG: Duration = Duration::from_secs(10);
 /// Sizes are read at least this often. A size can change while the holders sleep, and not show in any total.
@@ -108,12 +111,15 @@ impl Holders {
     pub fn demand(&self, processes: &BTreeMap<Pid, TrackedProcess>, max_map_count: Option<u64>) -> Demand {
         let (mut demand, now) = (Demand::default(), sys::now().uptime);
         for tracked in processes.values() {
-            let (cost, urgency) = match self.by_process.get(&tracked.process.id) {
+            let known = self.by_process.get(&tracked.process.id);
+            let (cost, urgency) = match known {
                 Some(known) if !known.is_due(tracked, now) => continue,
                 Some(known) => (known.cost, known.urgency(tracked, max_map_count)),
                 // A guess for a process that was never read.
                 None => (Duration::from_micros(100 + fds_and_mappings(tracked)), URGENCY),
             };
+            let before = known.map_or(0, |known| known.fds_and_mappings);
+            demand.skip_interval |= fds_and_mappings(tracked) >= before + LARGE_GROWTH;
             demand.backlog += cost;
             demand.weighted_backlog += cost * urgency;
         }

@@ -59,7 +59,7 @@ impl ListingCache {
                 now.is_some_and(|now| now.ratio() >= 0.5 && now.ratio() > listed.map_or(0.0, Usage::ratio) + 0.01)
             });
             let is_quiet = |last: &LastListing| !last.had_changed || now.uptime >= last.listing.read_at + QUIET_AFTER;
-            demand.quiet_mount_changed |= last.is_some_and(|last| {
+            demand.skip_interval |= last.is_some_and(|last| {
                 last.changed != mount.changed && is_quiet(last) && now.uptime >= last.due_at(mount, cpu_share)
             });
         }

@@ -16,7 +16,7 @@
 #define SECOND 1000000000ULL
 // A process that retries in a loop is reported this often.
 #define REPEAT_AFTER (5 * SECOND)
-// For each kind of hit, so that a storm of one kind cannot hide another.
+// The most reports per second. Each kind of hit has its own quota, so that many hits of one kind cannot hide another.
 #define HITS_PER_SECOND 256
 #define CGROUP_BYTES 512
 #define CGROUP_NAME_BYTES 256
@@ -40,6 +40,8 @@ struct hit {
     char cgroup[CGROUP_BYTES + CGROUP_NAME_BYTES];
 };
 
+// The key of last_reported. Hits with the same key are reported once in REPEAT_AFTER. `detail` is the device of a
+// tmpfs, the number of mappings / 1024, or 0.
 struct repeat {
     u64 start_ns;
     u32 pid, kind;
@@ -92,7 +94,8 @@ static __always_inline struct kernfs_node *parent_of(struct kernfs_node *node)
     return BPF_CORE_READ((struct kernfs_node___before_6_15 *)node, parent);
 }
 
-// The process and its cgroup may be gone before the report is read. A path that is too long is left out.
+// Copies the cgroup's path into the report, since the process and its cgroup may be gone before the agent reads it.
+// A path that is too long is left out.
 static __always_inline void read_cgroup(struct hit *hit, struct task_struct *task)
 {
     struct cgroup *cgroup = cgroup_of(task);
@@ -156,7 +159,8 @@ static __always_inline int send(struct hit *hit)
     return 0;
 }
 
-// A helper finds the result, because the number of arguments before it differs between kernels.
+// Returns the traced function's return value. It follows the arguments in the context, and their number differs
+// between kernels, so use bpf_get_func_ret.
 static __always_inline long result_of(void *context)
 {
     u64 result = 0;
@@ -189,7 +193,8 @@ static __always_inline int is_mounted_as_shm(struct super_block *tmpfs)
         mount = (void *)BPF_CORE_READ(old, s_mounts.next) - bpf_core_field_offset(struct mount, mnt_instance);
     else
         mount = BPF_CORE_READ(tmpfs, s_mounts);
-    // A mount that covers another is mounted on that mount's root, which has no name.
+    // If mounts are stacked on one folder, an upper mount's mount point is the root of the mount below, which has no
+    // name. Go down the stack to find the folder.
     struct dentry *folder = BPF_CORE_READ(mount, mnt_mountpoint);
     for (int covered = 0; covered < MAX_COVERED_MOUNTS && BPF_CORE_READ(folder, d_parent) == folder; covered++) {
         mount = BPF_CORE_READ(mount, mnt_parent);
@@ -205,7 +210,7 @@ static __always_inline int report_tmpfs(u32 kind, struct inode *inode, u64 wante
     struct super_block *mount = BPF_CORE_READ(inode, i_sb);
     struct shmem_sb_info *limits = BPF_CORE_READ(mount, s_fs_info);
     u64 limit = kind == TMPFS_INODES ? BPF_CORE_READ(limits, max_inodes) : BPF_CORE_READ(limits, max_blocks);
-    // A mount without a limit returns ENOSPC when strict overcommit refuses.
+    // A mount without a limit cannot be full. Its ENOSPC means that strict overcommit refused the memory.
     if (!limit)
         return 0;
     u32 device = BPF_CORE_READ(mount, s_dev);
@@ -250,7 +255,8 @@ int mapping_split(u64 *arguments)
     return (int)result_of(arguments) == -ENOMEM ? report_mapping(0) : 0;
 }
 
-// A tmpfs page is allocated in three ways. Their common function has more arguments than Linux 6.1 can trace.
+// A write, a page fault and fallocate each allocate tmpfs pages, and each has a hook below. The function that all three
+// call has more arguments than Linux 6.1 can trace.
 SEC("fexit")
 int tmpfs_write(u64 *arguments)
 {

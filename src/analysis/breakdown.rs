@@ -76,7 +76,7 @@ impl Breakdown {
             let class = Class { device: segment.id.device, kind: segment.kind, producer, verdict };
             classes.entry(class).or_default().add(segment.known_bytes());
             if segment.holders.is_empty() {
-                unheld.entry((verdict, judgement.reason.summary())).or_default().add(segment.known_bytes());
+                unheld.entry((verdict, judgement.reason.code())).or_default().add(segment.known_bytes());
             }
         }
         let mut classes: Vec<_> = classes.into_iter().collect();

@@ -62,6 +62,7 @@ impl Analysis {
         holder.map(|holder| &holder.workload).or(judgement.workload.as_ref())
     }
 
+    /// Divides the mount's used bytes into named, unlinked and unattributed bytes.
     pub fn split(&self, mount: &Mount) -> MountSplit {
         let (named, unlinked) = self.inventory.totals.by_mount.get(&mount.device).copied().unwrap_or_default();
         MountSplit::new(mount.bytes.map(|bytes| bytes.used), named, unlinked)
@@ -86,8 +87,8 @@ pub struct Analyser {
 }
 
 impl Analyser {
-    /// Restarts every object's minimum age if the rules or the ages have changed. A truncated config file cannot be
-    /// distinguished from one whose protect rule was deleted on purpose.
+    /// Applies a new config. If the rules or the minimum ages have changed, every object must wait its minimum age
+    /// again. The file may be half-written and lack a protect rule, and the wait leaves time to load the whole file.
     pub fn reconfigure(&mut self, config: &Config, now: Duration) {
         let age_settings = |gc: &Gc| (gc.rules.clone(), gc.min_age, gc.pressure, gc.pressure_min_age);
         if age_settings(&self.policy.settings) != age_settings(&config.gc) {

@@ -21,6 +21,7 @@ pub enum RuleId {
     Configured(u16),
     /// An index into [`Policy::others`], and a rule's index in that policy.
     Other(u8, u16),
+    /// The built-in rule for a mount that is at least `gc.pressure` full.
     UnderPressure,
     Default,
 }
@@ -45,7 +46,7 @@ pub enum Decision {
         min_age: Duration,
     },
     Protect(RuleId),
-    /// The rule protects a workload or user, and it is unknown whether the object belongs to it.
+    /// A protect rule names a workload, user or mount, and it is unknown whether the object matches.
     Undecided(RuleId),
     NotCovered,
 }
@@ -115,7 +116,7 @@ impl Policy {
         }
     }
 
-    /// The lowest pressure at which any rule begins to apply.
+    /// The lowest `pressure` threshold in the config, including `gc.pressure`.
     pub fn lowest_pressure(&self) -> f64 {
         let of_rules = self.settings.rules.iter().filter_map(|rule| rule.pressure);
         of_rules.map(|pressure| pressure.0).fold(self.settings.pressure.0, f64::min)
@@ -150,8 +151,8 @@ fn applies(rule: &Rule, input: &RuleInput) -> Option<bool> {
 fn matches_mount(pattern: &Glob, mount: &Mount) -> Option<bool> {
     let may_be_renamed = !pattern.as_str().starts_with('/') && mount.workload.as_ref().is_some_and(|id| !id.is_named());
     // An id has the suffix `@DEVICE` only while another mount would have the same id.
-    let shared_id = mount.id.strip_suffix(&format!("@{}", mount.device)).unwrap_or(&mount.id);
-    if pattern.matches(&mount.id) || pattern.matches(shared_id) {
+    let id_without_device = mount.id.strip_suffix(&format!("@{}", mount.device)).unwrap_or(&mount.id);
+    if pattern.matches(&mount.id) || pattern.matches(id_without_device) {
         Some(true)
     } else {
         (!may_be_renamed).then_some(false)
@@ -291,7 +292,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mount_larger_than_its_pods_memory_is_under_pressure_sooner() {
+    fn pressure_counts_the_pods_memory_limit_if_it_is_below_the_mounts_size() {
         let id = Arc::new(WorkloadId::new(WorkloadKind::Pod, "a/b"));
         let mount =
             Mount { workload: Some(id.clone()), bytes: Some(Usage { used: 60, limit: 1000 }), ..Mount::default() };

@@ -46,6 +46,7 @@ impl OwnerFilter {
 }
 
 impl SegmentFilter {
+    /// Fails if `--producer` names an unknown producer.
     pub fn check(&self, catalogue: &Catalogue) -> Result<(), Failure> {
         self.producer.iter().try_for_each(|name| catalogue.named(name).map(drop)).map_err(Failure::usage)
     }

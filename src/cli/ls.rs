@@ -93,7 +93,7 @@ pub fn run(args: Args) -> Outcome {
 impl Args {
     fn wants(&self, (segment, judgement): Row, analysis: &Analysis) -> bool {
         let holders = analysis.snapshot.inventory.holders_of(segment);
-        // A shared segment matches each of its workloads.
+        // `--workload` matches the workload of any holder, or the segment's last known workload.
         let workloads = holders.clone().map(|holder| Some(&*holder.workload));
         let mut workloads = workloads.chain([judgement.workload.as_deref()]);
         workloads.any(|workload| {

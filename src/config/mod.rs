@@ -1,6 +1,6 @@
 //! The config's keys and their defaults.
 //!
-//! A new key needs a field here, a line in `config/config.toml` and a row in `docs/config.md`. Tests compare the three.
+//! `docs/contributing.md` has the steps for adding a key.
 
 mod custom_producer;
 mod document;

@@ -24,6 +24,7 @@ struct Candidate<'a> {
     facts_against: Vec<String>,
     /// The cause comes from the first error, and so competes with that error's other causes.
     of_first_error: bool,
+    /// The measurements count against the cause, but do not rule it out.
     doubted: bool,
 }
 
@@ -44,8 +45,8 @@ impl<'a> Candidate<'a> {
         self.matches.iter().any(|found| found.role == Role::Error && found.message.proves(self.cause))
     }
 
-    /// Whether a watched job's output confirms the cause. Any program may print an errno's text, so a bare
-    /// errno must have the form of a Python exception and agree with the measurements.
+    /// Whether the output of a job under `shmwarden run` confirms the cause. Any program may print an errno's text.
+    /// So an errno without context counts only in Python's form, `[Errno N]`, and only if its score is not `Doubts`.
     fn is_confirmed_by_output(&self, score: Score) -> bool {
         let is_enough = |found: &&LogMatch| {
             !found.message.is_bare_errno() || score != Score::Doubts && found.quote.contains("[Errno ")
@@ -69,7 +70,7 @@ pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
             }
             Score::Confirms => candidate.certainty = Certainty::Confirmed,
             Score::Supports => candidate.certainty = Certainty::Likely,
-            // The log may be from another day or machine.
+            // Measurements do not overrule a text that proves the cause: the log may be from another day or machine.
             _ if candidate.is_proved_by_text() && !(watched && only_an_errno) => {}
             Score::Neutral => {}
             Score::Doubts => (candidate.certainty, candidate.doubted) = (Certainty::Possible, true),
@@ -127,8 +128,8 @@ fn cause_of(resource: Resource) -> Cause {
     }
 }
 
-/// Whether the job continued after `found`. "Permission denied" and "File exists" cause none of the
-/// errors that prove another cause, so such an error later in the log shows that the job continued.
+/// Whether the job continued after `found`, an errno such as "Permission denied" or "File exists". It did if a
+/// later error proves a different cause, because neither errno can lead to such an error.
 fn was_survived(found: &LogMatch, log: &Log) -> bool {
     let usual = found.message.usual_cause();
     let is_another_error = |later: &LogMatch| {
@@ -146,7 +147,7 @@ fn first_error(log: &Log) -> Option<&LogMatch> {
     log.matches.iter().filter(|found| !was_survived(found, log)).min_by_key(|found| found.role)
 }
 
-/// The causes that the error messages allow.
+/// The possible causes of the errors in the log. Adds a note if an unrecognised error may be the real one.
 fn candidates_from_log<'a>(log: &'a Log, evidence: &Evidence, notes: &mut Vec<String>) -> Vec<Candidate<'a>> {
     let Some(first) = first_error(log) else { return Vec::new() };
     let unknown = log.matches.iter().find(|found| found.role == Role::Unknown);
@@ -196,9 +197,12 @@ fn candidates_from_log<'a>(log: &'a Log, evidence: &Evidence, notes: &mut Vec<St
 /// Adds the causes that only measurements show. A job can die silently, or catch the error that mattered.
 fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &Evidence) {
     let unexplained = candidates.is_empty() && !log.matches.iter().any(|found| found.role == Role::Unknown);
+    // The log has no recognised error. It may still have other output.
     let silent = !log.matches.iter().any(|found| found.role == Role::Error);
+    // True for any recognised error, warning or symptom, not only for `Role::Symptom`.
     let has_symptom = log.matches.iter().any(|found| found.role < Role::Unknown);
     let shm_full = candidates.iter().find(|candidate| candidate.cause == Cause::ShmFull);
+    // SIGBUS can come from any mapped file, so suspect another file if the job hardly used /dev/shm.
     let bus_errors = shm_full.map(|candidate| candidate.matches.clone()).unwrap_or_default();
     if (silent || shm_full.is_some())
         && scoring::is_only_bus_error(&bus_errors, evidence)
@@ -248,7 +252,8 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &
     }
 }
 
-/// An error's best cause becomes likely if the evidence is against most of its other causes.
+/// Raises the first candidate to `Likely` if it comes from the first error, and if more than half of the remaining
+/// candidates are doubted causes of that error.
 fn promote_by_elimination(candidates: &mut [Candidate]) {
     let Some((best, rest)) = candidates.split_first_mut() else { return };
     let doubted = rest.iter().filter(|rival| rival.of_first_error && rival.doubted).count();
@@ -258,7 +263,8 @@ fn promote_by_elimination(candidates: &mut [Candidate]) {
     }
 }
 
-/// Once a cause is confirmed, the other causes of the same error are ruled out.
+/// Once a cause is confirmed, rules out the unconfirmed causes of the same error. Also drops, without listing them,
+/// the unconfirmed candidates that come only from a symptom or only from measurements.
 fn drop_rivals_of_confirmed(candidates: &mut Vec<Candidate>, ruled_out: &mut Vec<RuledOut>) {
     let Some(best) = candidates.first().filter(|best| best.certainty == Certainty::Confirmed) else { return };
     let explained = format!("{} explains the error.", best.cause.as_str());

@@ -16,15 +16,15 @@ use crate::text;
 pub const FULL: f64 = 0.95;
 /// With an error that points to the same limit, this ratio is enough: samples miss the last moments.
 pub const NEARLY_FULL: f64 = 0.8;
-/// A job gains fewer descriptors, mappings or files than this between two samples.
+/// A sampled peak of descriptors, mappings or files must be at least this far below its limit to rule a cause out.
 const MAX_UNSEEN_COUNT: u64 = 20_000;
-/// A process cannot open more descriptors than this without some sample showing the growth.
+/// If the log has only a bare errno, a peak this many descriptors below the limit counts against `fd_limit`.
 const MAX_UNSEEN_FDS: u64 = 4096;
 /// A job can easily fill and free this much of /dev/shm between two samples.
 const USUAL_UNSEEN_BYTES: u64 = 32 << 20;
 /// A job fills and frees up to this much between two samples only rarely.
 const MAX_UNSEEN_BYTES: u64 = 1 << 30;
-/// With this much always free, /dev/shm probably refused nothing, even to a job that used it.
+/// If every sample showed this much free, /dev/shm was probably never full, even if the job used it heavily.
 const AMPLE_FREE_BYTES: u64 = 8 << 30;
 /// A job that used less of /dev/shm than this kept only locks and the like there.
 const IDLE_SHM_BYTES: u64 = 1 << 20;
@@ -33,7 +33,7 @@ const OTHER_INODES: u64 = 8;
 const OTHER_FDS: u64 = 64;
 const OTHER_MAPPINGS: u64 = 5000;
 
-/// What a fact says about a cause. Among several facts, the last variant here wins.
+/// What a fact says about a cause. Several facts combine to the greatest score, so `Supports` overrides `RulesOut`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Score {
     #[default]
@@ -82,7 +82,7 @@ pub fn assess(cause: Cause, matches: &[&LogMatch], evidence: &Evidence) -> Asses
     scorer.assessment
 }
 
-/// Whether only a bus error points to a cause.
+/// Whether every error in `matches` is a bus error. If there is no error, whether SIGBUS ended the job.
 pub fn is_only_bus_error(matches: &[&LogMatch], evidence: &Evidence) -> bool {
     let mut errors = matches.iter().filter(|found| found.role < Role::Symptom).peekable();
     match errors.peek() {
@@ -111,6 +111,7 @@ impl<'a> CauseScorer<'a> {
         self.assessment.facts.push(fact);
     }
 
+    /// Whether `shmwarden run` observed the job, so that the usage figures are the job's peaks.
     fn is_watched(&self) -> bool {
         self.evidence.job.is_some()
     }
@@ -148,8 +149,8 @@ impl<'a> CauseScorer<'a> {
         self.names().find(|name| self.evidence.files.absent.contains(name))
     }
 
-    /// The counter in a PyTorch name, if it is at most `margin` below `limit`. The counter of a process
-    /// that kept all its tensors stops there.
+    /// The counter in a PyTorch name, if it is at most `margin` below `limit`. It counts the segments that the process
+    /// created. A process that keeps all its tensors fails when that count nears the limit.
     fn counter_just_under(&self, limit: u64, margin: u64) -> Option<u64> {
         let near = limit.saturating_sub(margin.min(limit / 4))..=limit;
         self.matches.iter().filter_map(|found| found.counter).find(|counter| near.contains(counter))
@@ -215,7 +216,8 @@ impl<'a> CauseScorer<'a> {
 
     fn shm_inodes(&mut self) {
         let Some(usage) = self.evidence.usage().shm_inodes else { return };
-        // The counter includes the segments in the job's peak, so compare it with the inodes free at the start.
+        // The counter in a PyTorch name and the peak usage both include the job's own segments. So compare the
+        // counter with the inodes that were free when the job started.
         let at_start = self.evidence.job.and_then(|job| job.shm_inodes_at_start);
         let free = at_start.map_or(usage.free(), |used| usage.limit.saturating_sub(used));
         let counter = self.counter_just_under(free, OTHER_INODES).filter(|_| usage.free() > 0);
@@ -274,7 +276,8 @@ impl<'a> CauseScorer<'a> {
         let request = self.matches.iter().find_map(|found| found.bytes).unwrap_or(0);
         if let Some(process) = &self.evidence.processes.address_space {
             let wanted = Usage { used: process.usage.used.saturating_add(request), ..process.usage };
-            // A request of unknown size hits the lower limit first.
+            // The log gives no size for the failed request. If ulimit -v is below the memory available to the job, the
+            // request probably hit ulimit -v first.
             let is_below_memory = self.evidence.usage().memory_ceiling().is_some_and(|memory| wanted.limit < memory);
             let min_score = if request == 0 && is_below_memory { Score::Supports } else { Score::Neutral };
             let fact = format!("{process} was seen with {} of address space (ulimit -v).", bytes_text(process.usage));
@@ -385,7 +388,8 @@ fn describe_incident(matched: &MatchedIncident) -> String {
     format!("The agent recorded at {time}: {}.{hint}", matched.incident.summary())
 }
 
-/// Says how many of a process's descriptors or mappings are tensors, if tensors are a large part.
+/// Says how many of a process's descriptors or mappings are tensors, if they are over a quarter of them or more than
+/// `MAX_UNSEEN_COUNT`.
 pub fn describe_tensors(process: &ProcessUsage) -> Option<String> {
     let tensors = process.tensors.filter(|tensors| tensors.all > (process.usage.used / 4).min(MAX_UNSEEN_COUNT))?;
     let origin = match tensors.received > tensors.all / 2 {

@@ -1,6 +1,6 @@
 //! Decides what one user may see of a report: the node, the host's mounts, and the user's own workloads and mounts.
 //!
-//! The socket and HTTP both use this. The viewer is the uid whose view a client gets.
+//! The local socket and the HTTP server both use this module. A client is shown what one uid, the viewer, may see.
 
 use std::sync::Arc;
 

@@ -1,5 +1,5 @@
-//! Follows the descriptors and mappings of each process, since those limits apply per process. A
-//! leaking process is often not its workload's fullest until shortly before it fails.
+//! Follows the descriptors and mappings of each process, since those limits apply per process. All are followed,
+//! because another process of the workload is often nearer its limit until just before the leaking one fails.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,11 +9,12 @@ use super::recent::Recent;
 use super::trend::{Growth, Trend};
 use crate::model::{HashMap, Process, ProcessId, Resource, Snapshot, Usage};
 
-/// A trend needs 2.5 KiB. Above this many, the trends that have gone longest without a new high are dropped.
+/// A trend needs 2.5 KiB. Above this many, those that have gone longest without growth or a new high are dropped.
 const MAX_TRENDS: usize = 512;
 /// A count gets a trend once it has risen this much, so that opening one file now and then costs nothing.
 const MIN_GAIN: u64 = 2;
-/// A process often exits as soon as the kernel refuses it, and its incident is recorded just after.
+/// How long a history outlives its process. A process often exits as soon as it reaches a limit, and its incident,
+/// which includes the history, is recorded up to about ten seconds later.
 const KEEP_HISTORY_FOR: Duration = Duration::from_secs(20);
 
 pub struct GrowingProcess {
@@ -23,11 +24,13 @@ pub struct GrowingProcess {
     pub growth: Growth,
 }
 
+/// The state of one process's descriptor count or mapping count.
 #[derive(Default)]
 struct Count {
     /// The lowest reading before the count got a trend.
     baseline: Option<u64>,
     highest: u64,
+    /// The uptime at which the count last reached a new high or was found to be growing.
     highest_at: Duration,
     trend: Option<Box<Trend>>,
 }
@@ -57,7 +60,7 @@ impl Count {
 pub struct ProcessTrends {
     /// In order of pid, as a snapshot's processes are.
     counts: Vec<(ProcessId, [Count; 2])>,
-    /// Only for counts that have a trend, to bound the memory. With the uptime of the last reading.
+    /// The uptime of the last reading, and the recent readings. To bound memory, only counts with a trend are recorded.
     histories: HashMap<(ProcessId, Resource), (Duration, Recent)>,
 }
 
@@ -87,7 +90,7 @@ impl ProcessTrends {
             }
             self.counts.push((process.id, counts));
         }
-        // A refusal shows that the limit was reached between two readings.
+        // A limit hit shows that usage reached the limit between two readings, so add that point to the history.
         for hit in &snapshot.limit_hits {
             if let (Some(resource), Some(Usage { limit, .. })) = (resource_of(hit.cause), hit.usage)
                 && let Some((_, recent)) = self.histories.get_mut(&(hit.process, resource))

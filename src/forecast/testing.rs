@@ -99,7 +99,7 @@ impl FakeNode {
         self.snapshot.workloads.iter_mut().find(|workload| workload.id.name == name).unwrap()
     }
 
-    /// Gives a container a cgroup beneath `/pod`, limited to 1000 MiB.
+    /// Sets the memory usage and OOM kill count of a container's cgroup, `/pod/NAME`. Its limit is 1000 MiB.
     pub fn charge(&mut self, name: &str, private_mib: u64, shared_mib: u64, oom_kills: u64) {
         let memory = Some(cgroup(&format!("/pod/{name}"), private_mib, shared_mib, oom_kills));
         let container = self.container(name);

@@ -8,14 +8,14 @@ use super::record::Incident;
 use crate::forecast::{Forecaster, LimitStatus};
 use crate::model::{Cause, Device, HashMap, ProcessId, ResourceUser, Snapshot};
 
-/// A process that is refused again within this time is retrying, which is not a new incident.
+/// A process that hits the same limit again within this time is retrying, which is not a new incident.
 const RETRY_WINDOW: Duration = Duration::from_secs(60);
 /// Above this many recent refusals, those of processes that have exited are dropped to bound the memory.
 const MAX_RECENT_REFUSALS: usize = 8192;
 
 #[derive(Default)]
 pub struct Detector {
-    /// The uptime of the last refusal.
+    /// The uptime of the last limit hit, by cause, process and mount. OOM kills are included.
     recent_refusals: HashMap<(Cause, ProcessId, Option<Device>), Duration>,
     limits: LimitDetector,
     oom: OomDetector,
@@ -39,7 +39,7 @@ impl Detector {
             if self.recent_refusals.insert((hit.cause, hit.process, hit.device), now).is_some() {
                 continue;
             }
-            // Prefer the snapshot: the hook has only the thread's name, not the process's.
+            // Prefer the snapshot: the BPF hook that reported the hit has only the thread's name, not the process's.
             let resource_user =
                 snapshot.process(hit.process).map(|process| ResourceUser::of_process(process, snapshot));
             let resource_user = resource_user.unwrap_or_else(|| ResourceUser {

@@ -9,11 +9,12 @@ use super::store::{KEEP, Store};
 use crate::model::{Cause, HashMap, Moment, Snapshot, TokenBucket, WorkloadId};
 use crate::text;
 
-/// A workload that fails in a loop must not displace every other record. It may store this many
-/// incidents at once, and then one each [`REFILL_INTERVAL`]. The rest are only counted.
+/// Limits how fast a workload that fails in a loop displaces other records. This many of its incidents are
+/// stored at once, and then one each [`REFILL_INTERVAL`]. The rest are only counted.
 const BURST: u32 = KEEP as u32 / 2;
 const REFILL_INTERVAL: Duration = Duration::from_secs(10);
-/// The first scans may not read every process, so a process at its limit can be found this late.
+/// The agent's first scans may not read every process. So a process that was already at its limit when the agent
+/// started can be found up to this long after the start.
 const FIRST_READING_DELAY: Duration = Duration::from_secs(30);
 
 pub struct Recorder {
@@ -80,6 +81,7 @@ impl Recorder {
             (earlier.cause, &earlier.mount) == (incident.cause, &incident.mount)
                 && (!is_process_limit || earlier.resource_user.process == incident.resource_user.process)
                 && earlier.time < started.wall
+                // The earlier incident happened after the node booted, and after the mount was created.
                 && started.wall.since(earlier.time) < started.uptime
                 && mount.and_then(|mount| mount.born).is_none_or(|born| born <= earlier.time)
         })

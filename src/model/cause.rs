@@ -23,6 +23,7 @@ pub enum Cause {
     RemovedExternally,
     Permission,
     EmptyTensor,
+    /// The failure has a cause other than shared memory.
     NotSharedMemory,
     /// There is no /dev/shm.
     ShmMissing,
@@ -48,6 +49,7 @@ pub struct LimitHit {
     pub time: Moment,
     pub cause: Cause,
     pub process: ProcessId,
+    /// The pid in the process's own PID namespace.
     pub own_pid: Pid,
     pub pid_namespace: u32,
     pub command: Arc<str>,

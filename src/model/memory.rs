@@ -13,13 +13,13 @@ pub struct CgroupMemory {
     pub unreclaimable_bytes: u64,
     /// The part of `unreclaimable_bytes` that is shared memory.
     pub shared_bytes: u64,
-    /// The part that cannot be swapped out: locked pages and kernel memory.
+    /// The part of `unreclaimable_bytes` that cannot be swapped out: locked pages and, on v2, kernel memory.
     pub locked_bytes: u64,
     pub swap_used_bytes: u64,
     pub swap_limit_bytes: Option<u64>,
     /// Processes killed here by any OOM killer.
     pub oom_kills: Option<u64>,
-    /// `oom_kills` excludes descendant cgroups: on v1, and on v2 with `memory_localevents`.
+    /// Whether `oom_kills` excludes descendant cgroups, as it does on v1, and on v2 with `memory_localevents`.
     pub oom_kills_are_local: bool,
 }
 
@@ -28,7 +28,8 @@ impl CgroupMemory {
     pub fn usage(&self, node: &Node) -> Option<Usage> {
         let swap_allowed = self.swap_limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(self.swap_used_bytes));
         let swap_left = swap_allowed.min(node.swap.map_or(0, Usage::free));
-        // If most of the memory is locked, only the rest can be swapped out.
+        // If over half of the usage is locked, count only as much free swap as the unlocked memory could fill.
+        // Otherwise count all of it.
         let swappable = self.unreclaimable_bytes.saturating_sub(self.locked_bytes);
         let swap_left =
             if self.locked_bytes > swappable + self.swap_used_bytes { swap_left.min(swappable) } else { swap_left };

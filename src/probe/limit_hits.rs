@@ -39,6 +39,7 @@ impl LimitHits {
         let hits = reports.into_iter().filter_map(|(hit, cgroup)| {
             let (cause, usage) = hit.limit(node.max_map_count)?;
             let known = processes.get(hit.process()).map(|tracked| &tracked.process);
+            // Ignore a process whose limit was lowered to the number of descriptors that it already had.
             if cause == Cause::FdLimit && known.is_some_and(|process| process.fd_limit_lowered == Some(true)) {
                 return None;
             }
@@ -48,7 +49,8 @@ impl LimitHits {
             if hit.device().is_some_and(|device| !hit.is_mounted_as_shm() && !is_watched(device)) {
                 return None;
             }
-            // Prefer the hook's cgroup, since the process may have moved. The hook reports too long a path as `/`.
+            // Use the cgroup that the hook reported, since the process may have moved since the last scan. But `/` may
+            // mean that the path was too long, so then use the workload from the last scan.
             let workload = match known.filter(|_| cgroup == "/") {
                 Some(process) => process.workload.clone(),
                 None => workloads.of_cgroup(&cgroup, hit.uid, Some(hit.pid_namespace)).0,

@@ -1,4 +1,5 @@
-//! Counts the mappings of the processes that are due, on a separate thread and within a CPU budget.
+//! Counts the mappings of each process whose count is out of date, on a separate thread and within a CPU budget.
+//! `mapping_counts.rs` decides which counts are out of date.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
@@ -11,9 +12,10 @@ use super::proc::ProcessFolder;
 use super::{lock, sys};
 use crate::model::{HashSet, ProcessId};
 
-/// Bounds what a storm of new or growing processes costs each second.
+/// The CPU time that counting may use each second, however many processes start or grow.
 const CPU_PER_TICK: Duration = Duration::from_millis(30);
-/// A slower count continues in the background, so that it does not delay the other limits.
+/// How long `recount` waits for the counting thread. After this time the thread starts no new count. A count in
+/// progress finishes in the background, so that it does not delay reading the other limits.
 const WAIT_PER_TICK: Duration = Duration::from_millis(300);
 /// Each unfinished count keeps a thread, for ever if its process hangs.
 const MAX_UNFINISHED: usize = 512;
@@ -28,7 +30,8 @@ impl MappingCounter {
         Self { unfinished: Arc::default(), results: mpsc::channel() }
     }
 
-    /// Returns the CPU time of the counts that have finished.
+    /// Starts the counts that are due, waits up to `WAIT_PER_TICK`, and records every count that has finished.
+    /// Returns the CPU time of those counts.
     pub fn recount(&self, node: &Mutex<NodeReader>) -> Duration {
         let due = self.due(&lock(node));
         if !due.is_empty() && lock(&self.unfinished).len() < MAX_UNFINISHED {
@@ -44,6 +47,7 @@ impl MappingCounter {
         self.results.1.try_iter().inspect(|&count| processes.record_mapping_count(count)).map(|count| count.cost).sum()
     }
 
+    /// A `MappingCount` with no count yet for each process that needs one, the most urgent first.
     fn due(&self, node: &NodeReader) -> Vec<MappingCount> {
         let (now, unfinished) = (sys::now().uptime, lock(&self.unfinished));
         let ranked = node.processes.tracked.values().filter(|tracked| !tracked.is_from_bpf()).filter_map(|tracked| {
@@ -62,7 +66,12 @@ fn count_in_turn(due: Vec<MappingCount>, unfinished: &Mutex<HashSet<ProcessId>>,
     for before in due.into_iter().take_while(|_| began.elapsed() < WAIT_PER_TICK) {
         lock(unfinished).insert(before.id);
         let counted = budget.spend(false, || ProcessFolder::open_exactly(before.id)?.count_mappings());
-        counted.map(|(count, cost)| results.send(MappingCount { count: count.ok(), cost, ..before }));
+        // After any other error, such as EMFILE, the last count stays and the process is still due.
+        let is_final =
+            |error: &std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied || sys::is_gone(error);
+        if let Some((count, cost)) = counted.filter(|(count, _)| count.as_ref().err().is_none_or(is_final)) {
+            let _ = results.send(MappingCount { count: count.ok(), cost, ..before });
+        }
         lock(unfinished).remove(&before.id);
     }
 }

@@ -11,8 +11,8 @@ use super::processes::ProcessTable;
 use super::{Depth, Options, ProbeChoice, ProbeError, lock, sys, timeout_runner};
 use crate::model::{Device, HashSet, Inventory, ScanCost, Segment, Snapshot};
 
-/// Scanners made by [`share`](Self::share) have one table of processes. Each can run on its own thread, and
-/// blocks the others only while it reads the limits.
+/// Reads the node. Scanners made by [`share`](Self::share) use the same table of processes. Each can run on its own
+/// thread, and locks that table while it reads the limits or the list of processes, but not while it reads segments.
 pub struct Scanner {
     shared: Arc<Shared>,
     inventory_reader: InventoryReader,
@@ -61,10 +61,10 @@ impl Scanner {
     pub fn read_limits(&mut self, inventory: Arc<Inventory>) -> Result<Snapshot, ProbeError> {
         let before = timeout_runner::cpu_spent();
         self.node().read_all(Depth::Routine)?;
-        let on_counts = self.mapping_counter.recount(&self.shared.node);
+        let counting_cpu = self.mapping_counter.recount(&self.shared.node);
         let mut node = self.node();
         let snapshot = Snapshot { limit_hits: node.take_limit_hits(), ..node.snapshot() };
-        lock(&self.shared.cost).limits += timeout_runner::cpu_spent() - before + on_counts;
+        lock(&self.shared.cost).limits += timeout_runner::cpu_spent() - before + counting_cpu;
         Ok(snapshot.with_inventory(inventory))
     }
 
@@ -77,8 +77,8 @@ impl Scanner {
         Ok(snapshot)
     }
 
-    /// Like [`scan`](Self::scan), but only for producers' names in these mounts. With `Depth::Routine`, it
-    /// reads the segments of new processes only.
+    /// Like [`scan`](Self::scan), but lists only the files on these mounts whose names match a producer's pattern.
+    /// With `Depth::Routine`, it reads the segments of new processes only.
     pub fn scan_for_orphans(&mut self, devices: &[Device], depth: Depth) -> Result<Snapshot, ProbeError> {
         Ok(self.take_inventory(Coverage::Producers(devices), depth, CpuBudget::unlimited())?.0)
     }
@@ -104,13 +104,14 @@ impl Scanner {
         Ok(Some(analysis))
     }
 
-    /// Records the collector's CPU time, and deducts `of_budget` from the inventory's budget.
-    pub fn charge_collection(&self, cost: Duration, of_budget: Duration) {
-        lock(&self.shared.pacing).charge_collector(of_budget);
+    /// Records the collector's CPU time, and deducts `charged_to_inventory` from the inventory's budget.
+    pub fn charge_collection(&self, cost: Duration, charged_to_inventory: Duration) {
+        lock(&self.shared.pacing).charge_collector(charged_to_inventory);
         lock(&self.shared.cost).collection += cost;
     }
 
-    /// Also returns the CPU time spent on reading the processes' segments.
+    /// Lists the segments, and then reads which processes hold them. Returns the snapshot, and the CPU time of the
+    /// first pass over the holders.
     fn take_inventory(
         &mut self,
         coverage: Coverage,
@@ -135,7 +136,8 @@ impl Scanner {
         let mut counts = self.inventory_reader.read_holders(&mut round, &self.shared.holders, &table, plan);
         let on_processes = timeout_runner::cpu_spent() - before;
         if depth == Depth::Thorough {
-            // Meanwhile a holder may have started a custodian or a child, and then released its segment.
+            // Read the processes that started during the first pass. A holder may have started a custodian or a
+            // child, and then released its segment.
             (snapshot, table) = self.read_processes(depth)?;
             let plan = ReadPlan { budget: CpuBudget::unlimited(), only_new: true, max_map_count: None };
             counts.extend(self.inventory_reader.read_holders(&mut round, &self.shared.holders, &table, plan));
@@ -147,7 +149,8 @@ impl Scanner {
         let mut node = self.node();
         counts.into_iter().for_each(|count| node.processes.record_mapping_count(count));
         node.workloads.users.learn(owners);
-        // The verdicts need exactly the processes that were read, so only the counts of mappings are updated.
+        // Copy only the new mapping counts into the snapshot. A newer snapshot could list processes whose segments
+        // were not read, and the verdicts must not see those.
         for process in &mut snapshot.processes {
             let mappings = node.processes.get(process.id).and_then(|tracked| tracked.process.mappings);
             if mappings.is_some() && mappings != process.mappings {

@@ -13,13 +13,14 @@ use crate::model::{Device, Mount, MountPath, Pid, ShmMount, Usage, WallTime};
 
 /// The kernel's own limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
-/// A user chooses the targets of their links, and 40 links can hold 80,000 path components.
+/// Bounds the time to resolve one path. Without it, a user's 40 links could expand to 80,000 path components.
 const MAX_COMPONENTS: usize = 128;
 
 /// The open root of a tmpfs. It pins all of that mount's memory, so it is never kept between scans.
 pub struct OpenTmpfs {
     folder: OwnedFd,
     pub device: Device,
+    /// The path to the mount follows a symbolic link.
     pub behind_link: bool,
     pub born: Option<WallTime>,
     pub changed: WallTime,
@@ -86,7 +87,7 @@ pub fn root_path(process: Option<Pid>) -> String {
 }
 
 /// An `O_PATH` descriptor of `path`, resolved inside `root`.
-pub fn open_beneath(root: &Path, path: &Path) -> io::Result<OwnedFd> {
+pub fn open_in_root(root: &Path, path: &Path) -> io::Result<OwnedFd> {
     Ok(resolve(open_root(CWD, root)?, path)?.0)
 }
 
@@ -118,6 +119,7 @@ fn resolve(root: OwnedFd, path: &Path) -> Result<(OwnedFd, bool), Errno> {
                             components.extend(components_of(target.as_bytes()));
                             links += 1;
                         }
+                        // Not a link and not a folder, which only the last component may be.
                         Err(_) if components.is_empty() => {
                             walked.push(rustix::fs::openat(here, name, flags, Mode::empty())?)
                         }
@@ -146,17 +148,17 @@ mod tests {
         {
             symlink(target, root.path().join(link)).unwrap();
         }
-        let open_beneath = |path| {
+        let open_in_root = |path| {
             let (folder, behind_link) = resolve(open_root(CWD, root.path()).unwrap(), Path::new(path))?;
             Ok((FileStatus::of_open(folder).unwrap().id(), behind_link))
         };
         let shm = FileStatus::of_entry(CWD, root.path().join("run/shm")).unwrap().id();
-        assert_eq!(open_beneath("/run/shm"), Ok((shm, false)));
-        assert_eq!(open_beneath("/absolute"), Ok((shm, true)));
-        assert_eq!(open_beneath("/climbing"), Ok((shm, true)));
-        assert_eq!(open_beneath("/outside"), Err(Errno::NOENT));
-        assert_eq!(open_beneath("/loop"), Err(Errno::NOTDIR));
+        assert_eq!(open_in_root("/run/shm"), Ok((shm, false)));
+        assert_eq!(open_in_root("/absolute"), Ok((shm, true)));
+        assert_eq!(open_in_root("/climbing"), Ok((shm, true)));
+        assert_eq!(open_in_root("/outside"), Err(Errno::NOENT));
+        assert_eq!(open_in_root("/loop"), Err(Errno::NOTDIR));
         symlink("run/../".repeat(100) + "run/shm", root.path().join("winding")).unwrap();
-        assert_eq!(open_beneath("/winding"), Err(Errno::NAMETOOLONG));
+        assert_eq!(open_in_root("/winding"), Err(Errno::NAMETOOLONG));
     }
 }

@@ -15,6 +15,7 @@ const TRACKER: Custodians = Custodians::PythonTracker { inherited: false };
 
 pub fn built_in() -> Vec<Producer> {
     let mut producers = vec![
+        // These two must come first: `Catalogue::OTHER` and `Catalogue::SYSV` are their indexes.
         never("other", "", "no known producer creates this name, so it is treated as user data"),
         on_request("sysv", "", "System V segments persist by design").mode(0o777),
         // PID_RANDOM up to PyTorch 1.9, PID_COUNTER in 1.10, and PID_RANDOM_COUNTER since then.
@@ -25,7 +26,7 @@ pub fn built_in() -> Vec<Producer> {
         collected("nccl", r"nccl-[[:alnum:]]{6}").libraries(&["libnccl", "librccl"]).content(content::nccl),
         // Up to NCCL 2.11.
         collected("nccl", r"nccl-shm-(send|recv)-[0-9a-f]+(-\d+){2,3}"),
-        // Older runtimes ask for 0666.
+        // Older OpenMP runtimes create the file with mode 0666.
         collected("openmp", r"__KMP_REGISTERED_LIB_(?<pid>\d+)(_\d+)?").mode(0o666).libraries_unless_static(&["libomp", "libiomp"]),
         collected("python-semaphore", r"sem\.mp-[a-z0-9_]{8}").custodians(TRACKER_OF_CHILDREN).content(content::semaphore),
         collected("python-semaphore", r"sem\.loky-(?<pid>\d+)-[a-z0-9_]{8}").custodians(TRACKER_OF_CHILDREN).libraries_unless_static(PYTHON_LIBRARIES),
@@ -40,7 +41,7 @@ pub fn built_in() -> Vec<Producer> {
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
         never("psm-affinity", r"psm[23]_.*affinity_shm.*", "all jobs on the node share it"),
         collected("psm", r"psm_shm\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o700),
-        // The uid, the endpoint and a counter. Later versions of PSM3 separate them with dots.
+        // The name ends in the uid, the endpoint id and a counter. Later versions of PSM3 separate them with dots.
         collected("psm", r"psm[23]_shm\.[0-9a-f]{6,}"),
         collected("psm", r"psm3_shm\.\d+\.[0-9a-fx:.]+"),
         collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap").libraries(&[TORCH_LIBRARY]).content(content::vllm_offload),
@@ -75,7 +76,8 @@ pub fn built_in() -> Vec<Producer> {
         self_managed("iceoryx", r"(iceoryx_mgmt|iox1_.+)"),
         self_managed("libqb", r"qb-.+"),
     ];
-    // Every match starts with this prefix, because the patterns keep alternatives and optional parts in parentheses.
+    // The prefix is the pattern's leading letters, digits, `_` and `-`, and a name must start with it. So a pattern
+    // must put alternatives and optional parts in parentheses: write `ab(c)?` and `(a|b)`, not `abc?` and `a|b`.
     for producer in &mut producers {
         producer.prefix =
             producer.pattern.chars().take_while(|&c| c.is_ascii_alphanumeric() || "_-".contains(c)).collect();
@@ -107,12 +109,12 @@ fn self_managed(name: &str, pattern: &str) -> Producer {
 }
 
 impl Producer {
-    /// The mode with which the producer creates its files, if that is not 0600.
+    /// The mode that the producer asks for, if that is not 0600. A umask may have cleared some of its bits.
     fn mode(self, mode: u16) -> Self {
         Self { mode, ..self }
     }
 
-    /// The object is a folder of files with this extension.
+    /// The object is a folder, and the name of each file in it contains this text, such as `.pkl`.
     fn folder_of(self, file_extension: &'static str) -> Self {
         Self { folder: true, file_extension, mode: 0o777, ..self }
     }

@@ -73,7 +73,7 @@ fn under_hidepid_a_users_agent_sees_their_jobs_and_says_what_it_misses() {
         let agent = Agent::start_with(&mut shmwarden_as(1001, &["serve", "--config", "config.toml"]));
         let scrape = agent.wait_for("shmwarden_workload_shm_bytes", &[], PAGE as f64);
         assert_eq!(scrape.sum("shmwarden_blind_spots", &[("reason", "hidden_processes")]), 1.0);
-        agent.wait_for("shmwarden_unheld_segments", &[("verdict", "unknown"), ("reason", "the view is partial")], 1.0);
+        agent.wait_for("shmwarden_unheld_segments", &[("verdict", "unknown"), ("reason", "partial_view")], 1.0);
     });
 }
 

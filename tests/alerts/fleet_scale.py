@@ -31,6 +31,7 @@ def node_metrics() -> bytes:
     for number in range(WORKLOADS):
         workload = f'workload="team/pod-{number}",workload_kind="pod",namespace="team",pod="pod-{number}",user="ada"'
         lines += [f'segment_bytes{{mount="{number}",producer="torch",verdict="{name}"}} 4096' for name in VERDICTS]
+        # The last two resources belong to the node, not to a workload.
         for resource in RESOURCES[:5]:
             limit = f'resource="{resource}",{workload}'
             at_risk = number < 2 and resource == "shm_bytes"
@@ -124,7 +125,7 @@ def scrape_fleet(folder: pathlib.Path) -> float:
 
 
 def query_dashboard(folder: pathlib.Path, at: float) -> None:
-    """Nothing is scraped now, so the queries cause all of the CPU time."""
+    """Prints the CPU time of each dashboard query. Prometheus scrapes nothing here, so only queries use CPU."""
     total = 0.0
     with prometheus(folder, {}) as (api, cpu_seconds):
         for panel in json.loads(pathlib.Path("dashboards/fleet.json").read_text())["panels"]:

@@ -24,6 +24,7 @@ while True:
     os.posix_fallocate(file, 0, (30 << 20) + int((time.monotonic() - start) * 200_000))
     time.sleep(0.5)
 """
+# Stays just below its descriptor limit without growing.
 PLATEAU = """
 import os, resource, time
 resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
@@ -32,7 +33,7 @@ os.write(files[0], bytes(1 << 20))
 time.sleep(3600)
 """
 
-# There is no GPU. These series have the labels of old and new versions of dcgm-exporter's source.
+# The guest has no GPU, so these series imitate dcgm-exporter. Its old and new versions spell the labels differently.
 DCGM = """\
 DCGM_FI_DEV_GPU_UTIL{gpu="0",modelName="H100",Hostname="gpu-1",hpc_job="81234"} 97
 DCGM_FI_DEV_GPU_UTIL{gpu="1",modelName="H100",hostname="gpu-1",namespace="vision",pod="train-7",container="main"} 88
@@ -92,6 +93,7 @@ os.chdir("/root")
 pathlib.Path("metrics").write_text(DCGM)
 pathlib.Path("prometheus.yml").write_text(SCRAPES)
 pathlib.Path("config.toml").write_text('[gc]\nmin_age = "1s"\ninterval = "5s"\n[scan]\ncpu_percent = 20\n')
+# An orphan that passes NCCL's content test: its size is 4 modulo 8, and it ends in a count.
 pathlib.Path("/dev/shm/nccl-Ab12Cd").write_bytes(bytes((1 << 20) - 8) + (1).to_bytes(4, "little"))
 pathlib.Path("/dev/shm/nccl-Ab12Cd").chmod(0o600)
 pathlib.Path(f"/var/log/pods/vision_train-7_{POD_UID}").mkdir(parents=True)
@@ -105,6 +107,7 @@ subprocess.Popen(
     ["prometheus", "--config.file=prometheus.yml", "--web.listen-address=127.0.0.1:9090", "--log.level=warn"]
 )
 
+# Job 7 runs out of memory once the file "go" exists. Prometheus must scrape the counter before that.
 wait_for("shmwarden_incidents_total")
 pathlib.Path("go").touch()
 wait_for('limit_at_risk:shmwarden_limit_exhaustion_seconds:with_culprit{culprit_hpc_job="81234"}')

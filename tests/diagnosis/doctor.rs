@@ -110,6 +110,10 @@ fn leftovers_are_distinguished_from_what_a_job_still_needs() {
         assert_eq!(finding(&young, "stale_name")["evidence"][0], "Nobody holds torch_31000_16.");
         assert_ne!(finding(&young, "orphans")["certainty"], "confirmed");
 
+        std::fs::write(scratch("config.toml"), "[[gc.rules]]\naction = 'protect'\nproducer = 'torch'").unwrap();
+        let protected = doctor("", "--config config.toml").0;
+        assert_eq!(finding(&protected, "stale_name")["evidence"][0], "Nobody holds torch_31000_16.");
+
         std::fs::write(scratch("config.toml"), "[gc]\nmin_age = 0\nassume_full_view = true").unwrap();
         let orphans = finding(&doctor("", "--config config.toml").0, "orphans");
         assert!(

@@ -62,6 +62,19 @@ fn nothing_is_removed_while_the_log_cannot_be_written() {
 }
 
 #[test]
+fn root_writes_through_no_hard_link_in_the_agents_folder_and_leaves_the_log_to_the_agents_user() {
+    sandbox::run_as_root(|| {
+        shm::leave("torch_77777_1_1");
+        sh("mkdir state; chown 1001 state; touch other; ln other state/audit.jsonl");
+        let output = shmwarden(&APPLY).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("second hard link") && shm::exists("torch_77777_1_1"));
+        sh("rm state/audit.jsonl");
+        collect();
+        assert_eq!(sh("stat -c %s other; stat -c %u state/audit.jsonl"), "0\n1001");
+    });
+}
+
+#[test]
 fn the_log_stays_within_its_size() {
     sandbox::run(|| {
         (0..3000).for_each(|number| shm::leave(format!("torch_77777_1_{number}")));

@@ -172,7 +172,7 @@ fn a_file_past_a_size_limit_is_refused() {
 }
 
 #[test]
-fn more_authorities_than_a_handshake_can_name_still_work() {
+fn client_auth_works_with_more_cas_than_fit_in_a_tls_handshake() {
     with_certificates(|| {
         issue("client", "ca", "DNS:client");
         certificate(&"n".repeat(60), "");
@@ -184,7 +184,7 @@ fn more_authorities_than_a_handshake_can_name_still_work() {
 }
 
 #[test]
-fn keys_may_have_capitals_and_no_name_is_changed() {
+fn keys_ignore_letter_case_and_user_names_are_kept_exactly() {
     with_certificates(|| {
         let _server = Server::start(format!(
             "Basic_Auth_Users:\n  \"Ada\u{a0}L\": &hash {SECOND_HASH}\n  o’neil: *hash # “quoted”\n{}",

@@ -103,6 +103,7 @@ for kind in 'agent_status', 'limit_statuses', 'histories', 'incidents', 'object_
     answer = ask(json.dumps(request).encode() + b'\n')
     assert answer.endswith('\n')
     print(answer.replace('\n', ' '), flush=True)"#;
+        // An answer that contains one of these strings reveals the owner's workload, uid or pid.
         let marks = ["secretive".into(), "\"1001\"".into(), ":1001,".into(), format!("\"pid\":{},", owner.pid())];
         let revealed_to = |uid| {
             let mut job = client(uid, ask_all);
@@ -143,6 +144,7 @@ while True:
         peer.sendall(b'\\n')";
         let _other = client(1001, script);
         reads_the_files();
+        // A command of user 1001 does trust the server, because that user runs it.
         assert_eq!(json_of(&mut shmwarden_as(1001, &["incidents"]))["agent_running"], true);
     });
 }

@@ -38,7 +38,7 @@ fn incidents_are_served_while_the_state_directory_is_full_or_read_only() {
 }
 
 #[test]
-fn a_corrupt_state_directory_costs_only_what_is_damaged() {
+fn a_corrupt_state_directory_loses_only_the_damaged_records() {
     sandbox::run(|| {
         let mut random = fastrand::Rng::with_seed(1);
         let noise: Vec<u8> = (0..100_000).map(|_| random.u8(..)).collect();

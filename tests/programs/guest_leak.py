@@ -1,7 +1,7 @@
 #!/usr/bin/python3
 """Runs in the guest. One job leaks shared memory until it is killed. Another job fills its cgroup with page cache.
 
-The quick kills of guest_kills.py happen at the same time.
+`cause_oom_kills` from guest_kills.py runs at the same time, and causes several other OOM kills.
 """
 
 import os
@@ -15,6 +15,7 @@ sys.path.insert(0, "/guest/programs")
 from guest_kills import MIB, cause_oom_kills, recorded_incidents, start_agents, start_unit, wait_for_incident
 from monitoring_stack import MonitoringStack
 
+# How long the leaking job takes to reach LIMIT.
 SECONDS = 240
 LIMIT = 200 * MIB
 

@@ -100,7 +100,7 @@ threading.Thread(target=flood).start()
 wait_for('go')
 os.write(2, b'RuntimeError: received 0 items of ancdata')
 os._exit(1)''', stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-until(lambda: unread(job.stdout) > 60000)
+until(lambda: unread(job.stdout) > 60000)  # the 64 KiB pipe is nearly full
 publish('go')
 print(job.wait(60))",
         );
@@ -179,7 +179,7 @@ with open('../fifo') as reader:
 }
 
 #[test]
-fn the_reader_sees_the_end_when_the_job_closes_both_streams() {
+fn the_reader_gets_eof_when_the_job_closes_both_streams() {
     sandbox::run(|| {
         let printed = compare_python(
             r#"
@@ -193,7 +193,7 @@ print(job.wait(60))"#,
 }
 
 #[test]
-fn a_job_that_exits_by_itself_ends_and_is_explained_although_its_terminal_has_stalled() {
+fn run_exits_and_explains_the_job_although_the_terminal_has_stalled() {
     sandbox::run(|| {
         let printed = compare_python(
             "
@@ -217,7 +217,7 @@ os._exit({status})''', preexec_fn=leader, stdin=subprocess.DEVNULL, stdout=write
 }
 
 #[test]
-fn output_that_does_not_block_fails_when_its_reader_has_stalled() {
+fn a_nonblocking_write_gets_eagain_when_the_reader_has_stalled() {
     sandbox::run(|| {
         let printed = compare_python(
             "

@@ -12,8 +12,8 @@ use serde_json::Value;
 use support::product::shmwarden_as;
 use support::{Agent, Job, Prometheus, eventually, json_of, sandbox, sh, tools};
 
-/// Much shorter times than the defaults, so that every job has objects that are old enough to be removed. A sandbox has
-/// a full view of its own /dev/shm only, and some jobs mount another.
+/// The times are much shorter than the defaults, so that every job has objects that are old enough to be removed.
+/// `assume_full_view` is set because some jobs mount their own /dev/shm, of which a sandbox has only a partial view.
 const CONFIG: &str = "[gc]\nmode = \"enforce\"\nmin_age = \"2s\"\ninterval = \"3s\"\nassume_full_view = true\n";
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -37,6 +37,7 @@ fn watch(agent: &Agent, duration: Duration) -> Vec<[u64; 4]> {
     while began.elapsed() < duration {
         std::thread::sleep(SAMPLE_INTERVAL);
         samples.push(sample(agent));
+        // Once a minute, reload the config and query the agent as an ordinary user.
         if samples.len() % 12 == 0 {
             agent.job.signal(Signal::SIGHUP);
             for command in ["status", "incidents"] {

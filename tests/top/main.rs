@@ -8,8 +8,8 @@ use std::process::Command;
 use crate::support::tmux::Terminal;
 use crate::support::{Agent, Job, eventually, sandbox, sh, shmwarden, tools};
 
-/// Starts `top` and two processes that hold segments, and runs `test`. Then checks that `top` has restored the
-/// terminal.
+/// Starts `top` and two processes that hold segments, and runs `test`, which must end `top`. Then checks that `top` has
+/// restored the terminal. `evaluator` holds 1 MiB. `trainer` holds 32 MiB, and leaks once `test` resumes it.
 fn with_top(test: impl FnOnce(&Terminal, &mut Job)) {
     if tools::program("tmux").is_none() {
         return;

@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The agent's config.toml, as YAML. `port` sets the listen address.
+# The agent's config.toml, as YAML. Do not set web.listen_address here: the `port` value below overrides it.
 config:
   gc:
     # "off", "dry-run" or "enforce". Only "enforce" gives the pod the capabilities to remove files.
@@ -29,8 +29,8 @@ webConfigSecret: ""
 # Add CAP_BPF and CAP_PERFMON, for the BPF probe. Without them the agent reads /proc.
 bpf: true
 
-# Add CAP_SYS_ADMIN, to see unattached System V segments in pods. Set this before Linux 5.9, where
-# CAP_SYS_ADMIN replaces CAP_CHECKPOINT_RESTORE, CAP_BPF and CAP_PERFMON.
+# Add CAP_SYS_ADMIN, to see unattached System V segments in pods. Also set this on kernels older than 5.9, which
+# need CAP_SYS_ADMIN in place of CAP_CHECKPOINT_RESTORE, CAP_BPF and CAP_PERFMON.
 sysAdmin: false
 
 # Folders on the node. An empty path keeps that folder inside the pod.
@@ -41,7 +41,7 @@ hostPaths:
   socket: ""
 
 # The kubelet protects this class from eviction and from the OOM killer, so the agent survives the
-# failures that it reports. A pod of this class can evict a job to make room, so the pod requests nothing.
+# failures that it reports. The scheduler may evict a job to meet such a pod's requests, so the requests below are 0.
 priorityClassName: system-node-critical
 # There is no CPU limit, because the agent keeps to its own budget (config.scan.cpu_percent).
 resources:
@@ -49,7 +49,7 @@ resources:
     cpu: 0
     memory: 0
   limits:
-    # The agent's peak memory in the benchmark's flood of files is about 1 GB.
+    # The agent's memory peaks at about 1 GB with a million leaked files (docs/performance.md).
     memory: 1536Mi
 
 nodeSelector:

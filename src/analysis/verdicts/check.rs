@@ -16,6 +16,16 @@ use crate::producers::Catalogue;
 /// inside either.
 pub const FILE_SERVERS: [&str; 2] = ["virtiofsd", "runsc-gofer"];
 
+/// The live custodians that cannot know an object, each with the evidence for that.
+type Excluded<'a> = Vec<(&'a Process, Exclusion)>;
+
+pub struct Checked {
+    pub result: Result<Candidate, Reason>,
+    /// See [`Judgement::is_needed`](super::Judgement::is_needed).
+    pub is_needed: bool,
+    pub workload: Option<Arc<WorkloadId>>,
+}
+
 pub struct OrphanCheck<'a> {
     snapshot: &'a Snapshot,
     catalogue: &'a Catalogue,
@@ -42,31 +52,44 @@ impl<'a> OrphanCheck<'a> {
         Self { snapshot, catalogue, policy, history, creators, custodians, pressures, file_servers }
     }
 
-    /// Runs the tests and updates the object's history. Also returns the object's last known workload.
-    pub fn run(&self, object: &Object) -> (Result<Candidate, Reason>, Option<Arc<WorkloadId>>) {
-        let checked = self
-            .history
-            .update(object, |record| (self.run_tests(object, record), self.workload(object, record).cloned()));
-        checked.unwrap_or((Err(Reason::Kernel(KernelAnswer::Changed)), None))
+    /// Runs the tests and updates the object's history.
+    pub fn run(&self, object: &Object) -> Checked {
+        let checked = self.history.update(object, |record| {
+            let unneeded = self.nobody_needs(object, record);
+            let is_needed = unneeded.is_err();
+            let result = self.run_tests(object, record, unneeded);
+            Checked { result, is_needed, workload: self.workload(object, record).cloned() }
+        });
+        checked.unwrap_or(Checked {
+            result: Err(Reason::Kernel(KernelAnswer::Changed)),
+            is_needed: true,
+            workload: None,
+        })
     }
 
-    fn run_tests(&self, object: &Object, record: &mut ObjectRecord) -> Result<Candidate, Reason> {
-        let now = self.snapshot.time;
+    /// Tests 3 to 5.
+    fn nobody_needs(&self, object: &Object, record: &mut ObjectRecord) -> Result<Excluded<'a>, Reason> {
         let holders: Vec<_> =
             self.members(object).flat_map(|member| self.snapshot.inventory.holders_of(member)).collect();
         let creators = self.creators.of(object, record.born_uptime);
         self.observe(object, record, &holders, &creators);
+        self.no_holder(object)?;
+        let excluded = self.no_custodian(object, record);
+        self.creator_gone(&creators, excluded.as_deref().unwrap_or_default()).and(excluded)
+    }
 
-        let unheld = self.no_holder(object);
-        let unneeded = unheld.and_then(|()| {
-            let excluded = self.no_custodian(object, record);
-            self.creator_gone(&creators, excluded.as_deref().unwrap_or_default()).and(excluded)
-        });
+    fn run_tests(
+        &self,
+        object: &Object,
+        record: &mut ObjectRecord,
+        unneeded: Result<Excluded<'a>, Reason>,
+    ) -> Result<Candidate, Reason> {
+        let now = self.snapshot.time;
         let (collected, full_view) = (self.policy_collects(object, record), self.full_view(object));
         if unneeded.is_err() {
             record.unneeded_since = None;
-            // Use the time of the listing: the processes were read just after it, and the rest of the scan can take
-            // seconds.
+            // Record when the mounts were listed, not `now`. The holders were read just after the listing, and `now`
+            // can be seconds later.
             record.mark_needed(self.snapshot.inventory.listed.uptime);
         } else if full_view.is_ok() && !record.has_hidden_holder {
             record.unneeded_since.get_or_insert(now.uptime);
@@ -74,7 +97,7 @@ impl<'a> OrphanCheck<'a> {
         }
 
         // Every test must pass. The order only decides which reason is reported.
-        unheld?;
+        self.no_holder(object)?;
         let (rule, min_age) = collected?;
         let excluded = unneeded?;
         full_view?;
@@ -141,14 +164,15 @@ impl<'a> OrphanCheck<'a> {
         }
     }
 
-    /// Test 2.
+    /// Test 2: shmwarden sees every process that could need the object.
     fn full_view(&self, object: &Object) -> Result<(), Reason> {
         let (view, mount) = (&self.snapshot.view, self.snapshot.mount(object.id.device));
         // A pod with a user namespace has id-mapped volumes, so a file's uid need not match its process's.
         let in_volume = mount.is_some_and(|mount| matches!(mount.origin, MountOrigin::PodVolume { .. }));
         let may_open_it = |uid| in_volume || [0, object.facts.uid].contains(&uid);
-        // Under hidepid=1, hidden processes are listed but unreadable. They give `HiddenProcesses` below.
-        let unread = view.unread_processes.iter().find(|&&(_, uid)| may_open_it(uid) && !view.processes_hidden);
+        // Under hidepid=1, other users' processes are listed but unreadable. They give `HiddenProcesses` below.
+        let is_hidden = |uid| view.processes_hidden && uid != view.uid;
+        let unread = view.unread_processes.iter().find(|&&(_, uid)| may_open_it(uid) && !is_hidden(uid));
         if let Some(&(pid, _)) = unread {
             return Err(Reason::UnreadProcess(pid));
         }
@@ -176,7 +200,8 @@ impl<'a> OrphanCheck<'a> {
         }
     }
 
-    /// Test 3. If this keeps one object of a group, `judge` keeps the rest.
+    /// Test 3: no process holds a file of the object. `judge` replaces `GroupInUse` with `Held` for the files that are
+    /// held themselves. If one object of a group is kept, `judge` keeps the rest.
     fn no_holder(&self, object: &Object) -> Result<(), Reason> {
         self.members(object).try_for_each(|member| match member.sysv {
             _ if !member.holders.is_empty() => Err(Reason::GroupInUse),
@@ -185,7 +210,8 @@ impl<'a> OrphanCheck<'a> {
         })
     }
 
-    /// Test 4. A process with the creator's pid is not the creator if its manager is proved not to know the object.
+    /// Test 4: no possible creator still runs. A process with the pid in the name is ruled out if it is connected to a
+    /// `torch_shm_manager` that cannot know the object. A manager that is only newer than the object does not count.
     fn creator_gone(&self, creators: &[Creator], excluded: &[(&Process, Exclusion)]) -> Result<(), Reason> {
         let has_other_manager = |process: &Process| {
             let servers = descriptors_of(process.id, self.snapshot).and_then(|open| open.servers.as_ref());
@@ -196,8 +222,8 @@ impl<'a> OrphanCheck<'a> {
         live.map_or(Ok(()), |live| Err(Reason::Creator(live.process.id)))
     }
 
-    /// Test 5.
-    fn no_custodian(&self, object: &Object, record: &ObjectRecord) -> Result<Vec<(&'a Process, Exclusion)>, Reason> {
+    /// Test 5: no live custodian may know the object. Returns the custodians that were ruled out, with the evidence.
+    fn no_custodian(&self, object: &Object, record: &ObjectRecord) -> Result<Excluded<'a>, Reason> {
         let is_watched = self.history.by_agent || self.history.from_agent;
         self.custodians.check(object, record).map_err(|(process, role): (_, Role)| Reason::Custodian {
             process,

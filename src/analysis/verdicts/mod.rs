@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use check::FILE_SERVERS;
-use check::OrphanCheck;
+use check::{Checked, OrphanCheck};
 pub use custodians::Exclusion;
 pub use history::{ObjectHistory, ObjectRecord};
 pub use objects::{Mismatch, Object, Shape};
@@ -36,6 +36,8 @@ use crate::producers::{Catalogue, ContentTest, ProducerId};
 pub struct Judgement {
     pub producer: ProducerId,
     pub reason: Reason,
+    /// The segment has a holder, a live creator or a custodian. `reason` may name the policy instead.
+    pub is_needed: bool,
     /// The last workload known to have created or held the segment.
     pub workload: Option<Arc<WorkloadId>>,
 }
@@ -101,18 +103,20 @@ pub fn judge(
     let check = OrphanCheck::new(snapshot, catalogue, policy, history);
 
     let mut kept_groups = HashMap::default();
-    let mut set_reason = |object: &Object, reason: Reason, workload: Option<&Arc<WorkloadId>>| {
+    let mut set_reason = |object: &Object, reason: Reason, is_needed: bool, workload: Option<&Arc<WorkloadId>>| {
         for member in object.members().iter().map(|&member| member as usize) {
             by_segment[member].reason = if segments[member].holders.is_empty() { reason } else { Reason::Held };
+            by_segment[member].is_needed = is_needed;
             by_segment[member].workload = workload.cloned();
         }
     };
     let mut candidates = Vec::new();
     for object in objects {
-        match check.run(&object) {
-            (Ok(candidate), _) => candidates.push(candidate),
-            (Err(reason), workload) => {
-                set_reason(&object, reason, workload.as_ref());
+        let Checked { result, is_needed, workload } = check.run(&object);
+        match result {
+            Ok(candidate) => candidates.push(candidate),
+            Err(reason) => {
+                set_reason(&object, reason, is_needed, workload.as_ref());
                 kept_groups.extend(object.group_key().map(|key| (key, reason)));
             }
         }
@@ -120,7 +124,12 @@ pub fn judge(
     let mut keep_groups_whole = |candidates: &mut Vec<Candidate>, kept_groups: &HashMap<_, Reason>| {
         candidates.retain(|Candidate { object, rule, workload, .. }| {
             let kept = object.group_key().and_then(|key| kept_groups.get(&key));
-            set_reason(object, kept.map_or(Reason::Orphan(*rule), |kept| kept.for_rest_of_group()), workload.as_ref());
+            set_reason(
+                object,
+                kept.map_or(Reason::Orphan(*rule), |kept| kept.for_rest_of_group()),
+                false,
+                workload.as_ref(),
+            );
             kept.is_none()
         });
     };
@@ -140,7 +149,9 @@ pub fn judge(
         }
     }
     keep_groups_whole(&mut orphans, &kept_groups);
-    refused.iter().for_each(|(candidate, reason)| set_reason(&candidate.object, *reason, candidate.workload.as_ref()));
+    refused
+        .iter()
+        .for_each(|(candidate, reason)| set_reason(&candidate.object, *reason, false, candidate.workload.as_ref()));
     orphans.sort_by_key(|orphan| orphan.object.facts.touched);
     Verdicts { by_segment, orphans, unchecked }
 }
@@ -182,5 +193,5 @@ fn default_judgement(segment: &Segment, snapshot: &Snapshot, catalogue: &Catalog
         true => Reason::ProducerMismatch(Mismatch::Place),
     };
     let workload = (reason != Reason::Held).then(|| snapshot.mount(segment.id.device)?.workload.clone()).flatten();
-    Judgement { producer, reason, workload }
+    Judgement { producer, reason, is_needed: reason == Reason::Held, workload }
 }

@@ -113,7 +113,7 @@ impl Reason {
     }
 
     /// A stable code such as `creator_alive`, for the `reason` label of metrics.
-    pub fn summary(self) -> &'static str {
+    pub fn code(self) -> &'static str {
         match self {
             Self::Kernel(answer) => answer.into(),
             reason => reason.into(),

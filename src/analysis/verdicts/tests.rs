@@ -2,7 +2,7 @@
 
 mod ages;
 mod custodians;
-mod histories;
+mod random_jobs;
 
 use Verdict::{InUse, Orphan, Unknown, Unmanaged, Waiting};
 
@@ -54,6 +54,10 @@ fn a_partial_view_proves_nothing() {
     assert_eq!(verdict("", |view| view.processes_hidden = true), Unknown);
     assert_eq!(verdict("assume_full_view = true", |view| view.whole_node = false), Orphan);
     assert_eq!(verdict("assume_full_view = true", |view| view.unread_processes = vec![(5, 1000)]), Unknown);
+    let own_process_is_stuck_under_hidepid = |view: &mut crate::model::View| {
+        (view.uid, view.processes_hidden, view.unread_processes) = (1000, true, vec![(5, 1000)]);
+    };
+    assert_eq!(verdict("assume_full_view = true", own_process_is_stuck_under_hidepid), Unknown);
     assert_eq!(verdict("", |view| view.unread_processes = vec![(5, 2000)]), Orphan);
 }
 

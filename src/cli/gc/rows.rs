@@ -62,7 +62,8 @@ pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
 fn empty_folder<'a>(orphan: &Candidate, outcome: &'a Outcome) -> Row<'a> {
     let (object, workload) = (&orphan.object, orphan.workload.clone());
     let segment = Segment { id: object.id, name: object.name.clone(), facts: Some(object.facts), ..Segment::default() };
-    let judgement = Judgement { producer: object.producer, reason: Reason::Orphan(orphan.rule), workload };
+    let judgement =
+        Judgement { producer: object.producer, reason: Reason::Orphan(orphan.rule), is_needed: false, workload };
     Row { segment: Cow::Owned(segment), judgement: Cow::Owned(judgement), outcome: Some(outcome) }
 }
 

@@ -27,7 +27,7 @@ impl HealthCheck<'_> {
         for (segment, judgement) in self.analysis.segments() {
             let certainty = match judgement.reason {
                 Reason::Orphan(_) => Certainty::Confirmed,
-                _ if self.has_hidden_holders(segment) => continue,
+                _ if self.may_have_hidden_holders(segment) => continue,
                 Reason::Young { .. } => Certainty::Likely,
                 Reason::Kernel(KernelAnswer::Denied | KernelAnswer::LeasesUnusable) => Certainty::Likely,
                 Reason::PartialView | Reason::HiddenProcesses => Certainty::Possible,
@@ -58,19 +58,19 @@ impl HealthCheck<'_> {
         Some(Finding { certainty, ..warning(Cause::Orphans, summary, evidence.collect(), vec![fix]) })
     }
 
-    /// An existing file blocks its name, even if its mode or age keeps `gc` from removing it.
+    /// Finds leftover files whose names PyTorch 1.10 will choose again. Creating such a name fails while the file
+    /// exists, so a file counts even if its mode or age keeps `gc` from removing it.
     pub(super) fn stale_names(&self) -> Option<Finding> {
         let stale = Vec::from_iter(self.analysis.segments().filter(|(segment, judgement)| {
-            let is_needed = judgement.verdict() == Verdict::InUse
-                || matches!(judgement.reason, Reason::Creator(_) | Reason::Custodian { .. });
-            let may_be_held = self.has_hidden_holders(segment) && judgement.verdict() != Verdict::Orphan;
+            let is_needed = judgement.is_needed || judgement.verdict() == Verdict::InUse;
+            let may_be_held = self.may_have_hidden_holders(segment) && judgement.verdict() != Verdict::Orphan;
             !is_needed && !may_be_held && TorchName::parse(segment.name.bytes()).is_some_and(|name| name.recurs)
         }));
         if stale.is_empty() {
             return None;
         }
         let summary =
-            format!("PyTorch 1.10 left {} that it will choose again.", text::counted(stale.len() as u64, "name"));
+            format!("PyTorch 1.10 will reuse the name of {}.", text::counted(stale.len() as u64, "leftover file"));
         let in_doubt = stale
             .iter()
             .all(|(segment, judgement)| self.is_shared_with_outside(segment) && judgement.verdict() != Verdict::Orphan);
@@ -78,7 +78,8 @@ impl HealthCheck<'_> {
             if in_doubt { ("Nobody in this container", Certainty::Possible) } else { ("Nobody", Certainty::Confirmed) };
         let evidence = vec![
             format!("{nobody} holds {}.", short_list(stale.iter().map(|(segment, _)| segment.name.text().into()))),
-            "A process that gets such a pid fails, seemingly at random, with \"unable to open shared memory object\"."
+            "A process that gets the pid in such a name fails, seemingly at random, with \
+             \"unable to open shared memory object\"."
                 .into(),
         ];
         let young = stale.iter().any(|(_, judgement)| matches!(judgement.reason, Reason::Young { .. }));

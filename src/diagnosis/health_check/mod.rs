@@ -25,16 +25,16 @@ use crate::text;
 const WARNING_RATIO: f64 = 0.75;
 /// At this usage ratio, a new job is unlikely to fit in the rest.
 const CRITICAL_RATIO: f64 = 0.9;
-/// A limit that runs out later than in a day is not urgent enough to report.
+/// A forecast of more than a day is not urgent enough to report.
 const MAX_FORECAST_SECONDS: f64 = 86_400.0;
 /// Keeps a list within one line.
 const MAX_LISTED: usize = 3;
 
 pub struct HealthCheck<'a> {
     pub analysis: &'a Analysis,
-    /// What a job that starts here gets.
+    /// The limits and settings that a job would have if it started where `doctor` runs.
     pub here: &'a Evidence,
-    /// The pid of `doctor`, which shows the workload that `here` describes.
+    /// The pid of `doctor` itself. `here` describes the workload of this process.
     pub own_pid: Pid,
     pub tensor_growth: &'a TensorGrowth,
     /// From the agent. Empty if no agent runs.
@@ -79,7 +79,7 @@ impl HealthCheck<'_> {
     }
 
     /// Whether the segment belongs to another user, whose processes this user cannot read.
-    fn has_hidden_holders(&self, segment: &Segment) -> bool {
+    fn may_have_hidden_holders(&self, segment: &Segment) -> bool {
         let snapshot = &self.analysis.snapshot;
         let is_denied = snapshot.view.processes_hidden || snapshot.blind_spots.count(BlindSpot::DeniedProcesses) > 0;
         is_denied && segment.uid() != Some(snapshot.view.uid)

@@ -33,7 +33,8 @@ impl HealthCheck<'_> {
             (host.usage.shm_bytes, host.usage.shm_inodes) = (mount.bytes, mount.inodes);
             let seen = self.evidence_for(host);
             let full = [Resource::ShmBytes, Resource::ShmInodes].map(|resource| self.full(mount, resource, &seen));
-            // Every pod has a small /dev/shm, and most never use it.
+            // Most pods have a small /dev/shm and never use it. So warn about the size only for our own mount, or for
+            // one that PyTorch or NCCL uses.
             if full[0].is_none() && (is_own || self.is_used_for_training(mount)) {
                 findings.extend(self.too_small(mount, &seen));
             }
@@ -48,7 +49,8 @@ impl HealthCheck<'_> {
             Resource::ShmBytes => (Cause::ShmFull, mount.bytes?, "space"),
             _ => (Cause::ShmInodes, mount.inodes?, "inodes"),
         };
-        // A masked /dev/shm harms only a job that starts in it, and `unusable_shm` reports a read-only one.
+        // A runtime masks a path with a tmpfs that allows no files, so its inodes are always full. Report that only
+        // for our own /dev/shm, and only if `unusable_shm` does not already report it as not writable.
         let blocks_next_job = self.here.host.shm_device == Some(mount.device) && self.here.host.shm_denied_by.is_none();
         if cause == Cause::ShmInodes && usage.allows_no_files() && !blocks_next_job {
             return None;
@@ -67,13 +69,14 @@ impl HealthCheck<'_> {
         };
         let segments = &self.analysis.snapshot.inventory.segments;
         let unheld = segments.iter().filter(|segment| segment.id.device == mount.device && segment.holders.is_empty());
-        if unheld.map(|segment| self.has_hidden_holders(segment)).min() == Some(true) {
-            // This user's gc could prove none of them.
+        if unheld.map(|segment| self.may_have_hidden_holders(segment)).min() == Some(true) {
+            // Every segment without a visible holder belongs to a user whose processes this user cannot read. So this
+            // user's `gc` would remove none of them.
             finding.fixes.retain(|fix| fix.id != "gc");
         }
         let is_the_hosts = mount.workload.is_none() && mount.origin == MountOrigin::DevShm;
-        let next_job_gets_it = is_the_hosts || self.here.host.shm_device == Some(mount.device);
-        Some(critical_if(next_job_gets_it && usage.ratio() >= CRITICAL_RATIO, finding))
+        let is_used_by_next_job = is_the_hosts || self.here.host.shm_device == Some(mount.device);
+        Some(critical_if(is_used_by_next_job && usage.ratio() >= CRITICAL_RATIO, finding))
     }
 
     fn largest_users(&self, mount: &Mount, resource: Resource) -> Option<String> {
@@ -82,7 +85,8 @@ impl HealthCheck<'_> {
         for segment in snapshot.inventory.segments.iter().filter(|segment| segment.id.device == mount.device) {
             let holder = snapshot.inventory.holders_of(segment).next().map(|holder| &holder.workload);
             let amount = if resource.is_bytes() { segment.known_bytes() } else { 1 };
-            let unseen = holder.is_none() && (self.has_hidden_holders(segment) || self.is_shared_with_outside(segment));
+            let unseen =
+                holder.is_none() && (self.may_have_hidden_holders(segment) || self.is_shared_with_outside(segment));
             *shares.entry((holder, segment.uid().filter(|_| holder.is_none()), unseen)).or_default() += amount;
         }
         let mut shares = Vec::from_iter(shares.into_iter().filter(|&(_, amount)| amount > 0));
@@ -99,6 +103,7 @@ impl HealthCheck<'_> {
         (!shares.is_empty()).then(|| format!("The mount has {}.", short_list(parts)))
     }
 
+    /// A sentence about the bytes in files without a name, if they are over a tenth of the usage.
     fn hidden_bytes(&self, mount: &Mount, resource: Resource) -> Option<String> {
         let split = self.analysis.split(mount);
         let hidden = split.used - split.named;

@@ -27,12 +27,13 @@ pub struct Iterators {
     mappings: OwnedFd,
     unix_sockets: OwnedFd,
     lockless_walk: OwnedFd,
-    /// Where the lockless walk starts. The mutex also guards the program's static state. A walk never blocks.
+    /// The position at which the next run of `lockless_walk` resumes. The mutex also guards that BPF program's static
+    /// variables. A walk never blocks, so the mutex is held only briefly.
     walk_start: Mutex<Array<MapData, [u64; 2]>>,
 }
 
 /// A segment as one descriptor or mapping shows it.
-pub struct Described<'a> {
+pub struct DescribedSegment<'a> {
     pub id: SegmentId,
     pub facts: FileFacts,
     /// The path from the root of the file system, without the first slash.
@@ -101,11 +102,12 @@ impl Iterators {
         Ok(peers)
     }
 
-    /// Visits the segment of each descriptor and mapping, with whether it is unlinked, without taking the
-    /// process's mmap lock. Returns the number of mappings.
+    /// Calls `held` for each descriptor or mapping of a segment. Its last argument is true if the segment is unlinked.
+    /// Calls `other_file` with the names of other files that the BPF program reports. Does not take the process's mmap
+    /// lock. Returns the number of mappings.
     ///
-    /// On `None` the caller must discard the visits: the mappings changed meanwhile, the process or its
-    /// main thread has exited, or Linux is older than 6.4.
+    /// On `None` the caller must discard what the callbacks received: the mappings changed meanwhile, the process or
+    /// its main thread has exited, or Linux is older than 6.4.
     pub fn lockless_walk(
         &self,
         id: ProcessId,
@@ -145,11 +147,12 @@ impl Iterators {
         &self,
         pid: Pid,
         how: Hold,
-        mut segment: impl FnMut(Described),
+        mut segment: impl FnMut(DescribedSegment),
         mut other_file: impl FnMut(&[u8]),
     ) -> io::Result<()> {
         let program = if how == Hold::Descriptor { &self.descriptors } else { &self.mappings };
-        // A segment's path is complete only when the record after its folders arrives.
+        // A segment's record is followed by one record for each parent folder, innermost first. So its path is
+        // complete only when a record of another kind arrives.
         let (mut pending, mut path) = (None, Vec::new());
         let mut last_position = None;
         let pacer = (how == Hold::Mapping).then(|| LockPacer::new(pid));
@@ -159,7 +162,7 @@ impl Iterators {
                 return false;
             }
             if let Some((id, facts)) = pending.take() {
-                segment(Described { id, facts, path: &path });
+                segment(DescribedSegment { id, facts, path: &path });
             }
             let mut is_new =
                 |position| (last_position < Some(position)).then(|| last_position = Some(position)).is_some();
@@ -174,7 +177,7 @@ impl Iterators {
             true
         })?;
         if let Some((id, facts)) = pending {
-            segment(Described { id, facts, path: &path });
+            segment(DescribedSegment { id, facts, path: &path });
         }
         Ok(())
     }
@@ -187,7 +190,8 @@ fn each_record(output: File, visit: impl FnMut(Record) -> bool) -> io::Result<bo
 /// Visits each record, and returns whether the end record was read.
 ///
 /// `visit` returns whether the record was new. An iterator over one task restarts partway if it is read
-/// past its end, or if its end record did not fit. So a run without a new record also ends the loop.
+/// past its end, or if its end record did not fit. So the loop also ends at a short read, if no record
+/// has been new since the previous short read.
 fn each_record_paced(
     mut output: File,
     mut pacer: Option<LockPacer>,

@@ -14,7 +14,7 @@ mod sys;
 
 use aya::util::KernelVersion;
 pub use hooks::Hooks;
-pub use iterators::{Described, Iterators};
+pub use iterators::{DescribedSegment, Iterators};
 pub use records::{Hold, Task};
 use rustix::thread::CapabilitySet;
 

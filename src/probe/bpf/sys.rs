@@ -1,5 +1,5 @@
-//! Wraps the `bpf` system call. aya's own loader always searches all of the kernel's types, and its
-//! iterators cannot be limited to one task.
+//! Wraps the `bpf` system call. aya's loader is not used, because it always searches all of the kernel's BTF types,
+//! and because its iterators cannot be limited to one task.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -27,7 +27,8 @@ pub fn load_types(btf: &[u8]) -> io::Result<OwnedFd> {
     unsafe { bpf(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }
 }
 
-/// `target` is the BTF id of a kernel function. If the verifier refuses, the error has its last line.
+/// Loads a tracing program. `own_types` is its BTF from [`load_types`], and `target` is the BTF id of a kernel
+/// function. If the verifier refuses the program, the error contains the last line of the verifier's log.
 pub fn load_program(
     code: &Function,
     license: &CStr,
@@ -48,7 +49,7 @@ pub fn load_program(
             (load.log_level, load.log_size) = (1, log.len() as u32);
             load.log_buf = log.as_mut_ptr().expose_provenance() as u64;
         }
-        // The last byte stays zero.
+        // `prog_name` has 16 bytes, and must end with a NUL.
         load.prog_name[..15].iter_mut().zip(code.name.bytes()).for_each(|(to, byte)| *to = byte as _);
         // SAFETY: each address has the length of its own slice, and only `log` is written.
         unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }

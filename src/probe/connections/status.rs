@@ -15,6 +15,7 @@ const EVERY_UID: RangeInclusive<Uid> = 0..=Uid::MAX;
 
 #[derive(Debug, PartialEq)]
 pub struct Status {
+    /// The users that the process runs as, can become, or can override with a capability.
     pub uids: Vec<RangeInclusive<Uid>>,
     pub is_asleep: bool,
     pub termination: Termination,
@@ -22,11 +23,12 @@ pub struct Status {
 }
 
 impl Status {
-    /// A process that has released its memory counts as gone.
+    /// Fails with ESRCH if `status` has no memory fields, as for a zombie or a process that is exiting.
     pub fn read(process: &ProcessFolder) -> io::Result<Self> {
         static OWN_UID_MAP: LazyLock<Option<Vec<u8>>> =
             LazyLock::new(|| sys::read_all(CWD, c"/proc/self/uid_map").ok());
-        // The map of shmwarden's own user namespace is written in its parent's numbers.
+        // For a process in shmwarden's own user namespace, uid_map shows the parent namespace's uids, not the uids that
+        // shmwarden sees. Ignore such a map.
         let foreign_uid_map =
             || sys::read_all(process, c"uid_map").ok().filter(|map| OWN_UID_MAP.as_ref() != Some(map));
         Self::parse(&sys::read_all(process, c"status")?, foreign_uid_map).ok_or(rustix::io::Errno::SRCH.into())
@@ -45,8 +47,11 @@ impl Status {
         uids.dedup();
         // Several capabilities give access to other users' files, but only within the user namespace. The
         // namespace's root regains all capabilities on `exec`.
-        if bits("CapPrm:")? != 0 || uids.contains(&(0..=0)) {
-            uids.extend(foreign_uid_map().map_or(vec![EVERY_UID], |map| mapped_uids(&map)));
+        let map = foreign_uid_map().map(|map| parse_uid_map(&map));
+        let is_own = |uid: Uid| uids.contains(&(uid..=uid));
+        let is_root = is_own(0) || map.iter().flatten().any(|(inner, outer)| *inner == 0 && is_own(*outer.start()));
+        if bits("CapPrm:")? != 0 || is_root {
+            uids.extend(map.map_or(vec![EVERY_UID], |map| map.into_iter().map(|(_, outer)| outer).collect()));
         }
         Some(Self {
             uids,
@@ -57,9 +62,11 @@ impl Status {
     }
 }
 
-fn mapped_uids(uid_map: &[u8]) -> Vec<RangeInclusive<Uid>> {
+/// Each line's first uid inside the namespace, and its uids as shmwarden sees them.
+fn parse_uid_map(uid_map: &[u8]) -> Vec<(u64, RangeInclusive<Uid>)> {
     let numbers: Vec<_> = words(uid_map).filter_map(leading_number).collect();
-    let range = |&[_, first, count]: &[u64; 3]| first as Uid..=(first + count - 1).try_into().unwrap_or(Uid::MAX);
+    let range =
+        |&[inner, first, count]: &[u64; 3]| (inner, first as Uid..=(first + count - 1).try_into().unwrap_or(Uid::MAX));
     numbers.as_chunks().0.iter().map(range).collect()
 }
 
@@ -77,7 +84,8 @@ mod tests {
     #[test]
     fn capabilities_reach_the_users_of_the_user_namespace_and_no_others() {
         let rootless = Some("0 1000 1\n1 100000 65536\n");
-        assert_eq!(status("1000 1000 7 7", "0", "0", rootless).uids, [1000..=1000, 7..=7]);
+        assert_eq!(status("100005 100005 7 7", "0", "0", rootless).uids, [100_005..=100_005, 7..=7]);
+        assert_eq!(status("1000 1000 1000 1000", "0", "0", rootless).uids[2], 100_000..=165_535, "its root");
         assert_eq!(status("1000 1000 1000 1000", "ff", "0", rootless).uids[1..], [1000..=1000, 100_000..=165_535]);
         assert_eq!(status("1000 1000 1000 1000", "02", "0", None).uids[1], EVERY_UID);
     }

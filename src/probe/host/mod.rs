@@ -56,7 +56,7 @@ pub fn remove_ipc() -> Option<String> {
     RootFs::at("/").remove_ipc()
 }
 
-/// Of the limited cgroups above this process, the one with the least headroom.
+/// Of this process's cgroup and its ancestors, the one with the least memory left under its limit.
 fn tightest_cgroup(node: &Node) -> Option<Arc<CgroupMemory>> {
     let mut cgroups = Cgroups::default();
     cgroups.hierarchy = Hierarchy::find(None);

@@ -4,7 +4,7 @@ use std::io;
 
 use super::holdings::{DELETED, Holdings, HoldingsReader};
 use crate::model::{Kind, Name, ProcessId, Segment, SegmentId};
-use crate::probe::bpf::{Described, Hold, Iterators};
+use crate::probe::bpf::{DescribedSegment, Hold, Iterators};
 
 impl HoldingsReader {
     /// `None` if BPF's result may be incomplete, as for a process whose main thread has exited.
@@ -24,11 +24,13 @@ impl HoldingsReader {
         None
     }
 
-    /// Returns false, and describes no segment, if the lockless walk did not see every mapping.
+    /// Lists the process's segments without its mmap lock, and then reads the name and size of each unlinked one.
+    /// Returns false, before that second step, if the walk did not see every mapping.
     fn read_lockless(&self, iterators: &Iterators, id: ProcessId, holdings: &mut Holdings) -> io::Result<bool> {
         let (mut libraries, mut unlinked_ids, mut open) = (0, Vec::new(), 0);
+        // A segment can appear twice, as a descriptor and as a mapping, so allow twice the maximum.
         let held = |how, segment, unlinked| {
-            if self.count_and_hold(how, segment, holdings)
+            if self.count_and_record(how, segment, holdings)
                 && unlinked
                 && unlinked_ids.len() < self.max_per_process.saturating_mul(2)
             {
@@ -41,11 +43,12 @@ impl HoldingsReader {
         };
         (holdings.mappings, holdings.libraries) = (mappings, libraries);
         let mut undescribed = self.unclaimed(&unlinked_ids);
+        // The walk reports descriptors before mappings, so the first `open` ids came from descriptors.
         let is_open = unlinked_ids[..open].iter().any(|segment| undescribed.contains(segment));
         // Try descriptors first: that is cheaper, and does not take the process's mmap lock.
         for how in is_open.then_some(Hold::Descriptor).into_iter().chain([Hold::Mapping]) {
             if !undescribed.is_empty() {
-                let wanted = |found: Described| {
+                let wanted = |found: DescribedSegment| {
                     if undescribed.remove(&found.id) {
                         self.describe_if_unlinked(&found, holdings);
                     }
@@ -56,15 +59,16 @@ impl HoldingsReader {
         Ok(true)
     }
 
-    /// Uses the kernel's own iterators. Returns false if the process exited or called `exec` meanwhile.
+    /// Uses the kernel's `task_file` and `task_vma` iterators, of which the second takes the process's mmap lock.
+    /// Returns false if the process exited or called `exec` meanwhile.
     fn read_with_iterators(&self, iterators: &Iterators, id: ProcessId, holdings: &mut Holdings) -> io::Result<bool> {
         let state = || Ok::<_, io::Error>(iterators.task(id.pid)?.filter(|task| task.id() == id && task.is_complete()));
         let Some(before) = state()? else { return Ok(false) };
         let mut libraries = 0;
         // Read descriptors first, so that a file that is mapped and then closed meanwhile is still found.
         for how in [Hold::Descriptor, Hold::Mapping] {
-            let each = |found: Described| {
-                if self.count_and_hold(how, found.id, holdings) {
+            let each = |found: DescribedSegment| {
+                if self.count_and_record(how, found.id, holdings) {
                     self.describe_if_unlinked(&found, holdings);
                 }
             };
@@ -77,7 +81,7 @@ impl HoldingsReader {
     }
 
     /// Counts a descriptor or mapping. Returns whether the file is a segment and was recorded.
-    fn count_and_hold(&self, how: Hold, id: SegmentId, holdings: &mut Holdings) -> bool {
+    fn count_and_record(&self, how: Hold, id: SegmentId, holdings: &mut Holdings) -> bool {
         if !self.is_watched(id.device) {
             return false;
         }
@@ -88,7 +92,7 @@ impl HoldingsReader {
         self.hold(id, holdings)
     }
 
-    fn describe_if_unlinked(&self, &Described { id, facts, path }: &Described, holdings: &mut Holdings) {
+    fn describe_if_unlinked(&self, &DescribedSegment { id, facts, path }: &DescribedSegment, holdings: &mut Holdings) {
         if facts.links == 0 && self.claim(id, holdings) {
             holdings.described.push(if self.internal.contains(id.device) {
                 self.describe(id, &[b"/", path, DELETED].concat(), Some(facts))

@@ -95,14 +95,14 @@ impl NameFiles {
 
     fn entries(&self, folder: &str) -> impl Iterator<Item = String> + use<> {
         let entries =
-            tmpfs::open_beneath(&self.root, folder.as_ref()).and_then(|handle| fs::read_dir(sys::path_of(&handle)));
+            tmpfs::open_in_root(&self.root, folder.as_ref()).and_then(|handle| fs::read_dir(sys::path_of(&handle)));
         let entries = entries.into_iter().flatten();
         entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
     }
 
     fn json<T: DeserializeOwned>(&self, path: &Path) -> Option<T> {
         // Opening a FIFO or a device can block or have side effects, so check the type on an `O_PATH` descriptor.
-        let handle = fs::File::from(tmpfs::open_beneath(&self.root, path).ok()?);
+        let handle = fs::File::from(tmpfs::open_in_root(&self.root, path).ok()?);
         // Reading a file of /proc can too. Such files have size 0.
         handle.metadata().ok().filter(|file| file.is_file() && (1..=MAX_FILE_BYTES).contains(&file.len()))?;
         let file = fs::File::open(sys::path_of(&handle)).ok()?;

@@ -1,7 +1,7 @@
 //! Keeps `run`'s own processes from using up the job's process limit.
 //!
-//! The number of processes that the job will start is unknown. So under a low limit that cannot be raised, the job runs
-//! unwatched.
+//! The number of processes that the job will start is unknown. So under a low limit that cannot be raised, `run` starts
+//! the job without a supervisor or helpers, and does not observe it.
 
 use std::io;
 use std::path::Path;
@@ -14,8 +14,8 @@ use crate::text;
 
 /// The supervisor and its five helpers, each with one thread.
 const OWN_TASKS: u64 = 6;
-/// Jobs do reach limits of up to 1,024 processes and threads. A higher value would leave jobs unwatched under systemd's
-/// default limit, which is about 1,100 on a machine with 1 GiB of memory.
+/// With room for fewer processes and threads than this, a job may need them all. A higher value would leave jobs
+/// unwatched under systemd's default limit, which is about 1,100 on a machine with 1 GiB of memory.
 const MIN_FREE_TASKS: u64 = 1024;
 
 /// Holds the original `ulimit -u`, and restores it when dropped.
@@ -44,8 +44,9 @@ impl RaisedProcessLimit {
         )))
     }
 
-    /// Tries to fork under a lowered limit. Only the kernel can count a user's processes in every namespace, and only
-    /// the kernel knows which users are exempt.
+    /// Whether the user may start [`MIN_FREE_TASKS`] more tasks. Lowers the limit by that much, tries to fork, and
+    /// leaves the limit lowered. Only the kernel can count a user's processes in every namespace, and only the kernel
+    /// knows which users are exempt.
     fn user_has_room(&self) -> io::Result<bool> {
         setrlimit(Resource::RLIMIT_NPROC, (self.soft + 1).saturating_sub(MIN_FREE_TASKS), self.hard)?;
         Ok(helper_process::fork(|| {}).map(|child| nix::sys::wait::waitpid(child, None)).is_ok())
@@ -66,7 +67,8 @@ fn cgroup_has_room() -> bool {
             [_, "pids", path] => ("/sys/fs/cgroup/pids", path),
             _ => return true,
         };
-        // In a container, the root of the mount may be the cgroup itself, although the path is longer.
+        // Check every ancestor, and skip missing ones: in a container, /proc may give the cgroup's path on the host
+        // while the cgroup itself is mounted at the root.
         Path::new(path).ancestors().all(|cgroup| {
             let read = |name| {
                 let text = std::fs::read_to_string(format!("{mount}{}/{name}", cgroup.display())).ok()?;

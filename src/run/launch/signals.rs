@@ -17,7 +17,7 @@ pub struct ReceivedSignal {
 }
 
 impl ReceivedSignal {
-    /// A terminal sends its signals to the whole foreground group.
+    /// Whether a terminal sent the signal. If so, every process of the foreground process group received it.
     pub fn is_from_terminal(self) -> bool {
         self.from_kernel && matches!(self.signal, SIGINT | SIGQUIT | SIGTSTP | SIGTTIN | SIGTTOU | SIGWINCH)
     }

@@ -1,17 +1,18 @@
-// What a dashboard's JSON must be, put together from Grafana's types. grafana_types.rs appends the dashboards.
+// The type of a dashboard's JSON, built from Grafana's types.
+// tests/alerts/grafana_types.rs appends each dashboard to a copy of this file, and compiles the result.
 import type * as schema from "@grafana/schema";
 import type * as stat from "@grafana/schema/dist/esm/raw/composable/stat/panelcfg/x/StatPanelCfg_types.gen";
 import type * as table from "@grafana/schema/dist/esm/raw/composable/table/panelcfg/x/TablePanelCfg_types.gen";
 import type * as timeseries from "@grafana/schema/dist/esm/raw/composable/timeseries/panelcfg/x/TimeSeriesPanelCfg_types.gen";
-// Later versions of the package no longer describe Prometheus queries.
+// `grafana-10` is @grafana/schema 10. Later versions have no type for Prometheus queries.
 import type { PrometheusDataQuery } from "grafana-10/dist/esm/raw/composable/prometheus/dataquery/x/PrometheusDataQuery_types.gen";
 
-/** JSON has an enum's value where TypeScript has its member. */
+/** Replaces each string enum in T with its string values, since JSON cannot name an enum's member. */
 type Json<T> = unknown extends T ? T : T extends string ? `${T}` : T extends object ? { [K in keyof T]: Json<T[K]> } : T;
 
 type With<T, Changes> = Omit<T, keyof Changes> & Changes;
 
-/** A property that a column overrides has the type that it has among the defaults. */
+/** An entry of `overrides[].properties`. Its value has the type of the same key in `fieldConfig.defaults`. */
 type Property<Config, Prefix extends string> = {
   [K in keyof Config & string]-?: { id: `${Prefix}${K}`; value: Config[K] };
 }[keyof Config & string];

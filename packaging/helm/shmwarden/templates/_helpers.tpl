@@ -19,7 +19,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- regexReplaceAll "(?m)( = -?[0-9]+)\\.0$" (toToml .Values.config) "${1}" -}}
 {{- end -}}
 
-{{/* Argument: (list . PATH). The kubelet has no credentials, so with a web config the probe only opens a connection. */}}
+{{/* A readiness or liveness probe. Argument: (list . PATH).
+With webConfigSecret set it only opens a TCP connection, because the kubelet has no credentials. */}}
 {{- define "shmwarden.probe" -}}
 {{- if (first .).Values.webConfigSecret -}}
 tcpSocket: {port: metrics}

@@ -130,7 +130,8 @@ impl Simulation {
             .is_some_and(|(file, one)| one.shm == ShmMount::On(file.device) && [0, file.facts.uid].contains(&one.uid))
     }
 
-    /// As in the proof, a manager's job is the manager and its clients.
+    /// A message needs a live manager, and both the receiver and a process of the manager's job must be able to open
+    /// the file. As in `docs/safety.md`, that job is the manager and its clients.
     fn is_deliverable(&self, &Message { inode, receiver }: &Message) -> bool {
         let manager = self.manager_of[&inode];
         let clients = self.clients.iter().filter(|(_, managers)| managers.contains(&manager)).map(|(&pid, _)| pid);
@@ -143,7 +144,7 @@ impl Simulation {
     fn act(&mut self) -> bool {
         let actors: Vec<_> = self.clients.keys().copied().collect();
         let Some(actor) = self.random.choice(actors).filter(|_| self.random.u8(..14) != 0) else {
-            // Importing PyTorch takes longer than a tick.
+            // Importing PyTorch takes over a second, so the agent always scans before a new job creates a tensor.
             self.start_job();
             return true;
         };
@@ -156,7 +157,8 @@ impl Simulation {
             6..9 => self.receive(actor),
             9 => drop(self.fork(actor)),
             10 | 11 => {
-                // A worker that no scan sees, which may answer a message, and may drop to another user.
+                // Between two scans, the actor or a new child receives a message, may change its uid, sends a tensor
+                // and exits.
                 let worker = if self.random.bool() { self.fork(actor) } else { actor };
                 self.queued
                     .iter_mut()
@@ -235,7 +237,7 @@ fn simulate(seed: u64, coverage: &mut Coverage) -> Result<(), String> {
 }
 
 #[test]
-fn nothing_needed_is_an_orphan_and_in_the_end_all_garbage_is() {
+fn a_needed_tensor_is_never_an_orphan_and_all_garbage_is_finally_removed() {
     let mut coverage = Coverage::default();
     let lost: Vec<_> = (0..1000).filter_map(|seed| Some((seed, simulate(seed, &mut coverage).err()?))).collect();
     assert!(lost.is_empty(), "{} seeds lost a tensor that was still needed, such as {:?}", lost.len(), lost[0]);

@@ -37,7 +37,7 @@ impl Destination {
     pub fn new(file: File) -> Self {
         // The open file is shared with the launcher, so O_NONBLOCK can be set only on a reopened copy. Reopening fails
         // for another user's file.
-        let (own, kind) = if file.is_terminal() {
+        let (reopened, kind) = if file.is_terminal() {
             (pseudo_terminal::reopen(&file), Kind::Blocking(TERMINAL_WRITE_BYTES))
         } else if pipe_size(&file).is_some() {
             let reopen = || File::options().write(true).custom_flags(O_NONBLOCK).open(path_of(&file)).ok();
@@ -47,7 +47,7 @@ impl Destination {
         } else {
             (None, Kind::Blocking(usize::MAX))
         };
-        own.map_or(Self { file, kind }, |file| Self { file, kind: Kind::Nonblocking })
+        reopened.map_or(Self { file, kind }, |file| Self { file, kind: Kind::Nonblocking })
     }
 
     /// Advances `bytes` past what was written. Fails with `WouldBlock` if the reader reads nothing for `timeout`.
@@ -90,7 +90,8 @@ impl Destination {
     }
 }
 
-/// A size that holds a full pipe of `size` bytes, the output that is still in transit, and a report.
+/// The enlarged size of a pipe whose normal size is `size`. It must hold what is already in the pipe, the job's output
+/// that has not been copied yet, and shmwarden's own report.
 fn enlarged(size: i32) -> i32 {
     size.saturating_mul(4).max(512 << 10)
 }
@@ -110,7 +111,8 @@ impl AsFd for Destination {
     }
 }
 
-/// The whole lines that fit in one atomic write, so that ranks which share a pipe do not split each other's lines.
+/// The whole lines that fit in one atomic write, so that jobs that share a pipe do not split each other's lines.
+/// Returns all of `bytes` if they fit, or if the first line does not.
 fn whole_lines(bytes: &[u8]) -> &[u8] {
     match bytes.get(..PIPE_BUF).and_then(|piece| memchr::memrchr(b'\n', piece)) {
         Some(newline) if bytes.len() > PIPE_BUF => &bytes[..=newline],

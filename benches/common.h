@@ -19,7 +19,7 @@ static inline long checked(long result, const char *call)
     return result;
 }
 
-// Neighbours differ in their protection, or the kernel would merge them into one mapping.
+// Alternates the protection, because the kernel would merge adjacent mappings that have the same one.
 static inline void *add_mapping(void)
 {
     static int count;

@@ -1,4 +1,4 @@
-"""A DataLoader that runs for as many seconds as each line of input says, and prints its batches a second."""
+"""For each line of input, runs a DataLoader for that many seconds and prints its batches per second."""
 
 import sys
 import time

@@ -1,4 +1,7 @@
-"""The parts of the benchmark. `measure.py PART` runs one, and prints each figure as a line of JSON."""
+"""The parts of the benchmark. `measure.py PART` runs one, and prints each figure as a line of JSON.
+
+A figure's subject is a probe or "peer". The peer is the baseline: another tool, or a run without the agent.
+"""
 
 import json
 import os
@@ -84,7 +87,7 @@ def watch_cost(measure: str, exporters: Mapping[str, Exporter], scrapes: int) ->
 
 
 def watch_scrapes(watchers: Mapping[str, Agent], seconds: int) -> None:
-    """Scrapes so often that some fall within every inventory, and that the oldest data is seen."""
+    """Scrapes often enough to overlap every inventory, and to see the data at its oldest."""
     exporters = {**watchers, "peer": node_exporter()}
     times: dict[str, list[float]] = {name: [] for name in exporters}
     ages: dict[tuple[str, str], list[float]] = {
@@ -106,7 +109,7 @@ def watch_scrapes(watchers: Mapping[str, Agent], seconds: int) -> None:
 
 
 def race(watchers: Mapping[str, Agent]) -> dict[str, float]:
-    """The seconds from a process's passing half of both its limits until the metrics show both."""
+    """The seconds that each agent takes to show that a process is past half of its descriptor and mapping limits."""
     racer = PipedProcess("subject", "race")
     halfway = int(racer.read_line()) / 1e9
     delays: dict[str, float] = {}
@@ -178,7 +181,7 @@ def stall() -> None:
 
 
 def enforcing(probe: str, settings: str = "") -> Agent:
-    """The sandbox has a full view of its own /dev/shm only."""
+    """Starts an agent that removes orphans. In the sandbox's PID namespace, that needs `assume_full_view`."""
     scratch("enforce.toml").write_text(f"[gc]\nmode = 'enforce'\nassume_full_view = true\n{settings}")
     return Agent(probe, f"--config={scratch('enforce.toml')}", nice=10)
 
@@ -191,7 +194,7 @@ def leave_orphan(folder: str, number: int, size: int = 4096) -> Path:
 
 
 def collection() -> None:
-    """The idle node under pressure, with a new orphan and a name to repair each second."""
+    """The idle node under pressure, with a new orphan and a killed collector's leftover name each second."""
     Node()
     for probe in PROBES:
         agent = enforcing(probe, "pressure = 0")
@@ -266,9 +269,10 @@ def flood() -> None:
 
 
 def loader() -> None:
-    """The agent is stopped and continued every few seconds, since the machine's speed drifts by more than it costs.
+    """Compares a DataLoader's throughput with the agent stopped and running.
 
-    It catches up on its inventory after each stop, so the figure is an upper bound.
+    The two states alternate every few seconds, since the machine's speed drifts by more than the agent costs.
+    The agent catches up on its inventory after each stop, so the figure is an upper bound.
     """
     Node().make_busy()
     job = PipedProcess("/usr/bin/python3", str(Path(__file__).with_name("loader.py")))
@@ -306,7 +310,7 @@ def hooks() -> None:
         time.sleep(12)
         report("hits", probe, len(crashed & agent.incident_pids()))
         agent.end()
-    # Last, when the machine has long finished booting.
+    # Measure the baseline last, so that the machine's boot does not slow it.
     report_calls("peer")
 
 

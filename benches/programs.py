@@ -15,7 +15,7 @@ PROBES = ("procfs", "bpf")
 
 
 def scratch(name: str) -> Path:
-    """Fails outside a sandbox."""
+    """A path in the sandbox's scratch folder. Fails outside a sandbox."""
     return Path(os.environ["SHMWARDEN_TEST_SCRATCH"]) / name
 
 
@@ -47,7 +47,7 @@ class PipedProcess:
 
 
 class Node(PipedProcess):
-    """The reference node, `times` as large as SHMWARDEN_SCALE says. A second one adds to the first."""
+    """The reference node, scaled by `times` * SHMWARDEN_SCALE. A second Node adds its load to the first."""
 
     def __init__(self, times: int = 1) -> None:
         enlarge_shm()
@@ -67,7 +67,7 @@ class Cost:
 def cost_of(*command: str) -> Cost:
     """Runs a command, and leaves its output in the scratch file `output`."""
     with scratch("output").open("w") as output, scratch("errors").open("w") as errors:
-        # GNU time, because a child's peak would include that of this interpreter.
+        # Use GNU time, because a direct child's peak memory would include this interpreter's.
         timed = ["time", "--format=%M", f"--output={scratch('peak')}", *command]
         _, status, usage = os.wait4(subprocess.Popen(timed, stdout=output, stderr=errors).pid, 0)
     if status:
@@ -119,7 +119,7 @@ class Exporter:
         return Scrape(time.monotonic() - start, gzip.decompress(body).decode())
 
     def cpu_seconds(self) -> float:
-        # The kernel's name for the CPU clock of another process.
+        # The clock id of another process's CPU time, as clock_getcpuclockid(3) computes it.
         return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def resident_bytes(self) -> int:

@@ -42,7 +42,7 @@ static int mapping_limit(void)
     return limit;
 }
 
-// Each step takes a hundredth of both limits.
+// Each step uses 1% of the descriptor limit and 1% of the mapping limit.
 static void race(void)
 {
     int mappings_a_step = mapping_limit() / 100 + 1;
@@ -84,7 +84,7 @@ static int by_value(const void *a, const void *b)
     return *(const int *)a - *(const int *)b;
 }
 
-// Time lost to the scheduler is not a stall.
+// A call that was preempted does not count toward the longest wait, since the scheduler delayed it.
 static void stall(void)
 {
     for (int i = 0; i < STALL_SEGMENTS; i++) {

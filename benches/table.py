@@ -1,4 +1,4 @@
-"""Prints the figures in the files named as the table of docs/performance.md, with the machine."""
+"""Reads figures from the given files, and prints the table of docs/performance.md and the machine's details."""
 
 import json
 import os

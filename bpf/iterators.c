@@ -1,4 +1,4 @@
-// Iterators: programs that run only while shmwarden reads them, and see only its PID namespace. They are in
+// Iterators: programs that run only while shmwarden reads them, and see only shmwarden's PID namespace. They are in
 // one object, so that the kernel's types are looked up only once.
 
 #include "kernel.h"

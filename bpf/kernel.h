@@ -166,7 +166,7 @@ static __always_inline int is_shared_memory(u64 file_system)
 }
 
 // For a file on the kernel's internal tmpfs: the IPC namespace of a System V segment, or 0 for other files.
-// Their names begin with "memfd:", "dev/zero" or a driver's name.
+// The other files' names begin with "memfd:", "dev/zero" or a driver's name.
 static __always_inline u32 ipc_namespace_of(struct file *file)
 {
     char name[4];
@@ -177,7 +177,7 @@ static __always_inline u32 ipc_namespace_of(struct file *file)
     return BPF_CORE_READ(attachment, ns, ns.inum);
 }
 
-// The task's process id in the PID namespace that is `level` deep, or 0 if it is outside.
+// The task's process id and PID namespace at depth `level`. Both are 0 if the task's namespace is not that deep.
 static __always_inline struct upid pid_at(struct task_struct *task, u32 level)
 {
     struct pid *pid = task->group_leader->thread_pid;

@@ -81,7 +81,7 @@ static long write_file(u32 index, struct output *output)
     return 0;
 }
 
-// A table's size is a multiple of 64.
+// A descriptor table's size is a multiple of 64, so reading LEAF_SLOTS entries never passes its end.
 static long next_descriptors(u32 step, struct output *output)
 {
     if (walk.next.fd >= walk.table_size || walk.bytes > MAX_BYTES_PER_RUN)
@@ -92,7 +92,7 @@ static long next_descriptors(u32 step, struct output *output)
     return 0;
 }
 
-// A slot's range ends at its pivot. The last slot in use may have none, and ends where its node does.
+// A slot's range ends at its pivot. The last slot in use may have no pivot, and then ends where its node does.
 static __always_inline u64 last_address(u32 slot, u32 slots)
 {
     return slot == slots - 1 || (slot && !walk.pivots[slot]) ? walk.node_last : walk.pivots[slot];

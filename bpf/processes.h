@@ -37,7 +37,7 @@ static __always_inline u64 resident_pages(struct mm_struct *mm)
     struct mm_struct___before_6_2 *old = (void *)mm;
     s64 pages = 0;
     if (bpf_core_field_exists(old->rss_stat.count)) {
-        // That kernel's verifier cannot follow a direct read into this array.
+        // Before Linux 6.2, the verifier cannot follow a direct read into this array.
         s64 counts[4] = {};
         bpf_core_read(counts, sizeof(counts), &old->rss_stat.count);
         pages = counts[0] + counts[1] + counts[3];

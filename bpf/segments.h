@@ -7,7 +7,7 @@
 
 // Since 6.13 the top bit of a change time's nanoseconds is a flag.
 #define NANOSECONDS_MASK 0x7fffffff
-// As deep as the listing of a mount goes.
+// The same maximum depth as in the listing of a mount.
 #define MAX_FOLDERS 32
 #define NANOSECONDS(time) ((time).tv_sec * 1000000000 + (time).tv_nsec)
 

@@ -13,7 +13,7 @@ use crate::producers::TORCH_MANAGER;
 
 /// The most leases in one of the agent's inventories. They take about a tenth of a second.
 const MAX_LEASES_PER_INVENTORY: usize = 5000;
-/// The most leases in one of the agent's passes. Removing that many objects takes about a second.
+/// The most leases in one of the collector's passes. Removing that many objects takes about a second.
 const MAX_LEASES_PER_PASS: usize = 20_000;
 
 pub struct Monitor {
@@ -89,7 +89,7 @@ impl Monitor {
         Ok(Analysis::new(self.scanner.read_limits(latest.snapshot.inventory.clone())?, latest.inventory.clone()))
     }
 
-    /// Judges a scan again, after the policy or the history has been replaced.
+    /// Analyses a scan again, after the policy or the history has been replaced.
     pub fn reconsider(&mut self, analysis: Analysis) -> Analysis {
         self.lease_checker.clear_cache();
         self.analyse(analysis.snapshot, usize::MAX)

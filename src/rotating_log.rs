@@ -23,7 +23,7 @@ impl RotatingLog {
             fs::rename(&self.current, &self.previous)?;
             (file, size) = (open_for_append(&self.current)?, 0);
         }
-        // End a line that a crash cut short, or it would spoil the next one.
+        // If a crash cut the last line short, end that line, so that the new one is not joined to it.
         let mut last_byte = [b'\n'];
         file.read_at(&mut last_byte, size.saturating_sub(1))?;
         let newline: &[u8] = if last_byte == *b"\n" { b"" } else { b"\n" };

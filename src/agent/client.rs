@@ -35,7 +35,7 @@ static TIMED_OUT: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
 pub struct NoAnswer(PathBuf);
 
 /// Whether an agent is running but did not answer a recent request.
-pub fn is_silent() -> bool {
+pub fn recently_timed_out() -> bool {
     !probe::lock(&TIMED_OUT).is_empty()
 }
 

@@ -10,7 +10,7 @@ pub fn configure_allocator() {
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
-        // A fixed threshold does not rise, so large tables go back to the kernel when they are freed.
+        // Setting the threshold stops glibc from raising it, so freed large tables go back to the kernel.
         libc::mallopt(libc::M_MMAP_THRESHOLD, 256 * 1024);
     }
 }

@@ -85,7 +85,7 @@ impl<K> Default for LogOnce<K> {
 
 impl<K: Eq + Hash> LogOnce<K> {
     /// Call this each time the condition holds. Returns whether to log it now.
-    pub fn is_news(&mut self, condition: K) -> bool {
+    pub fn should_log(&mut self, condition: K) -> bool {
         self.0.retain(|_, last_seen| last_seen.elapsed() < LOG_AGAIN_AFTER);
         self.0.insert(condition, Instant::now()).is_none()
     }

@@ -1,6 +1,6 @@
-//! The long-running agent. Each job has its own thread, so that none waits for another:
+//! The long-running agent. Each task has its own thread, so that none waits for another:
 //!
-//! | thread | job |
+//! | thread | task |
 //! | --- | --- |
 //! | main | serves HTTP, handles signals and pings systemd's watchdog |
 //! | `reporting` | reads the limits and publishes a report, once a second |

@@ -16,7 +16,7 @@ use super::shared::Shared;
 use crate::config::{Config, ConfigSource};
 use crate::export::web_config::WebConfigReloader;
 
-/// Polling finds what inotify misses: a folder created later, a network file system, or no watches left.
+/// Polling covers the cases where inotify fails: a folder created later, a network file system, or no watches left.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// The web config's files can be in any folder, so they are only polled. A removed user should lose access quickly.
 const POLL_INTERVAL_WITH_WEB_CONFIG: Duration = Duration::from_secs(1);
@@ -91,7 +91,7 @@ impl ConfigReloader {
 
     fn reload_if_changed(&mut self, shared: &Shared, forced: bool) {
         let mut content = self.read();
-        // The pause also limits the work that events in a busy folder can cause.
+        // Wait until the content stops changing. The pause also limits the work that events in a busy folder can cause.
         loop {
             std::thread::sleep(SETTLE_TIME);
             if content == self.content || std::mem::replace(&mut content, self.read()) == content {

@@ -45,7 +45,7 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
             Ok(analysis) => reporter.report(analysis, &monitor, &shared.config()),
             Err(error) => {
                 shared.health().errors.scan += 1;
-                if errors.is_news(error.to_string()) {
+                if errors.should_log(error.to_string()) {
                     tracing::error!("{error}; serving the last result until a scan succeeds");
                 }
             }
@@ -102,7 +102,7 @@ impl<'a> Reporter<'a> {
             tracing::info!("{}", ready_message(snapshot, config));
         }
         for (spot, count) in snapshot.blind_spots.iter() {
-            if spot != BlindSpot::PendingProcesses && self.blind_spots.is_news(spot) {
+            if spot != BlindSpot::PendingProcesses && self.blind_spots.should_log(spot) {
                 tracing::warn!("not visible: {}", spot.describe(count));
             }
         }

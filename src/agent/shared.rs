@@ -88,7 +88,7 @@ impl Shared {
 
     pub fn set_inventory(&self, analysis: Analysis) {
         let earlier = lock(&self.inventory).replace(analysis.into());
-        // As in `publish`.
+        // Free the old inventory after the lock is released, as in `publish`.
         drop(earlier);
     }
 

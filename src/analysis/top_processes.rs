@@ -4,7 +4,7 @@
 //! that churn:
 //!
 //! - A chosen process stays until it exits or a clearly higher score displaces it.
-//! - A process must outlive the short-lived earlier members of its family, unless it is near a limit.
+//! - If earlier members of its `Family` exited soon, a process must live twice as long, unless it is near a limit.
 //! - New processes are admitted at a limited rate.
 
 use std::sync::Arc;
@@ -15,19 +15,19 @@ use crate::model::{HashMap, Process, ProcessId, WorkloadId};
 
 /// A process that uses this fraction of a limit is ranked by that fraction, not by its bytes.
 const NEAR_LIMIT_RATIO: f64 = 0.5;
-/// To displace a chosen process, a new one needs this many times its bytes, or this much more of a limit. The margins
-/// keep two similar processes from swapping places repeatedly.
+/// To displace a chosen process, a new one needs this many times the bytes, or a usage ratio higher by this margin.
+/// This keeps two similar processes from swapping places repeatedly.
 const DISPLACING_BYTES_FACTOR: f64 = 2.0;
 const DISPLACING_RATIO_MARGIN: f64 = 0.1;
-/// Once the initial admissions are used up, this bounds the new series at 60 processes an hour.
+/// One admission is added per interval, so after an initial burst at most 60 new processes an hour get series.
 const ADMISSION_INTERVAL: Duration = Duration::from_secs(60);
 /// A process that lives longer than this causes no churn. An inactive family is also forgotten after this long.
-const SHORT_LIFE: Duration = Duration::from_secs(3600);
+const MAX_SHORT_LIFETIME: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct TopProcesses {
     chosen: HashMap<ProcessId, Arc<Process>>,
-    /// For each family with a short-lived chosen member: the longest such life, and when the family was last seen.
+    /// For each family whose chosen members exited soon: their longest lifetime, and when the family was last seen.
     short_lived: HashMap<Family, (Duration, Duration)>,
     /// How many processes may be admitted now.
     admissions: f64,
@@ -113,10 +113,10 @@ impl TopProcesses {
 
     fn record_exits(&mut self, analysis: &Analysis) {
         let now = analysis.snapshot.time.uptime;
-        self.short_lived.retain(|_, &mut (_, last_seen)| now < last_seen + SHORT_LIFE);
+        self.short_lived.retain(|_, &mut (_, last_seen)| now < last_seen + MAX_SHORT_LIFETIME);
         for process in self.chosen.values().filter(|process| analysis.snapshot.process(process.id).is_none()) {
             let life = now.saturating_sub(process.id.started());
-            if life < SHORT_LIFE {
+            if life < MAX_SHORT_LIFETIME {
                 let longest = self.short_lived.entry(Family::of(process)).or_default();
                 *longest = (longest.0.max(life), now);
             }

@@ -21,9 +21,9 @@ impl ConfigFlag {
         self.source().load().map_err(Failure::usage)
     }
 
-    /// For commands that barely use the config. An error in the system's file gives the defaults, while an error in
-    /// a file given with `--config` is reported.
-    pub fn load_if_given(&self) -> Result<Config, Failure> {
+    /// For commands that barely use the config. If the default file has an error, returns the default settings. An
+    /// error in a file given with `--config` is reported.
+    pub fn load_or_default(&self) -> Result<Config, Failure> {
         self.load().or_else(|failure| if self.config.is_some() { Err(failure) } else { Ok(Config::default()) })
     }
 }

@@ -20,7 +20,7 @@ use crate::monitor::Monitor;
 use crate::probe::host;
 use crate::text;
 
-const FOUND_SOMETHING_CRITICAL: u8 = 3;
+const EXIT_CRITICAL_FINDING: u8 = 3;
 /// Keeps several findings on one screen. `--json` has every fix.
 const FIXES_SHOWN: usize = 3;
 
@@ -80,12 +80,12 @@ pub fn run(args: Args) -> Outcome {
         out.flush()?;
     }
     let critical = report.findings.iter().any(|finding| finding.severity == Severity::Critical);
-    Ok(if critical { FOUND_SOMETHING_CRITICAL.into() } else { ExitCode::SUCCESS })
+    Ok(if critical { EXIT_CRITICAL_FINDING.into() } else { ExitCode::SUCCESS })
 }
 
 fn read_host() -> HostFacts {
     let facts = host::read();
-    // logind exempts root, but root runs the check on behalf of the node's users.
+    // logind's RemoveIPC does not apply to root, but root runs the check on behalf of the node's users.
     if facts.is_root { HostFacts { remove_ipc: host::remove_ipc(), ..facts } } else { facts }
 }
 
@@ -96,7 +96,7 @@ fn scan(mut monitor: Monitor) -> Result<(Analysis, TensorGrowth), Failure> {
         let analysis = monitor.scan().map_err(Failure::failed)?;
         growth.observe(&analysis.snapshot);
         if !growth.needs_another_reading() {
-            return Ok((ScanFlags::with_the_agents_help(&mut monitor, analysis), growth));
+            return Ok((ScanFlags::apply_agent_history(&mut monitor, analysis), growth));
         }
         std::thread::sleep(TensorGrowth::READ_INTERVAL);
     }
@@ -119,7 +119,7 @@ fn write(out: &mut impl Write, report: &DoctorReport, host: &HostFacts, analysis
     for missing in &report.missing_features {
         row("Kernel lacks", &format!("{} ({}): {}", missing.feature, missing.needs, missing.cost))?;
     }
-    let absent = if client::is_silent() { "does not answer" } else { "not running" };
+    let absent = if client::recently_timed_out() { "does not answer" } else { "not running" };
     let Some(agent) = &report.agent else {
         return row("Agent", &format!("{absent}, so there are no forecasts or incidents"));
     };
@@ -131,7 +131,7 @@ fn write(out: &mut impl Write, report: &DoctorReport, host: &HostFacts, analysis
         let hooks = agent.missing_hooks.join(", ");
         row(
             "",
-            &format!("the agent has no hooks for {hooks}, so such a limit hit between two readings can be missed"),
+            &format!("the agent has no hooks for {hooks}, so it can miss a limit that is hit between two readings"),
         )?;
     }
     agent.blind_spots.iter().try_for_each(|spot| row("", &format!("not visible to the agent: {spot}")))

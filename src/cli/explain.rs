@@ -19,7 +19,7 @@ use crate::model::{FileLookup, WallTime};
 use crate::probe::{self, host};
 use crate::{incidents, paths};
 
-const RECOGNISED_NOTHING: u8 = 3;
+const EXIT_NO_FINDING: u8 = 3;
 
 /// Explain why a job failed, from its error or its whole log, and suggest fixes
 ///
@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args.scan.config.load_if_given()?;
+    let config = args.scan.config.load_or_default()?;
     let Input { log, origin, cut_short } = read(&args)?;
     let evidence = gather_evidence(&log, origin, &args, &config)?;
     let mut diagnosis = diagnosis::diagnose(&log, &evidence);
@@ -64,7 +64,7 @@ pub fn run(args: Args) -> Outcome {
         findings::write_diagnosis(&mut out, &diagnosis, findings::width_of(&io::stdout()))?;
         out.flush()?;
     }
-    Ok(if diagnosis.findings.is_empty() { RECOGNISED_NOTHING.into() } else { ExitCode::SUCCESS })
+    Ok(if diagnosis.findings.is_empty() { EXIT_NO_FINDING.into() } else { ExitCode::SUCCESS })
 }
 
 fn gather_evidence(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -> Result<Evidence, Failure> {
@@ -82,7 +82,7 @@ fn gather_evidence(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -
         own: snapshot.process_with_pid(std::process::id()),
         shm: host.shm_device.and_then(|device| snapshot.mount(device)),
     };
-    let stored = || incidents::load(&paths::state_folder(), incidents::KEEP).incidents.into();
+    let stored = || incidents::load(&paths::state_folder(), incidents::MAX_KEPT_INCIDENTS).incidents.into();
     Ok(Evidence {
         settings,
         host,
@@ -129,7 +129,7 @@ fn read(args: &Args) -> Result<Input, Failure> {
 
 fn origin_of(input: BorrowedFd) -> LogOrigin {
     match rustix::fs::fstat(input).ok().filter(|status| FileType::from_raw_mode(status.st_mode).is_file()) {
-        // A second later, since some file systems round down.
+        // Add a second, since some file systems round the modification time down.
         Some(file) => LogOrigin { owner: file.st_uid, last_written: WallTime::new(file.st_mtime.saturating_add(1), 0) },
         None => LogOrigin { owner: rustix::process::geteuid().as_raw(), last_written: probe::now().wall },
     }

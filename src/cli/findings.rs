@@ -34,13 +34,13 @@ impl PlaceFlag {
     }
 }
 
-/// Where to wrap prose. In a file or a pipe a sentence stays on one line, so that grep finds it.
+/// The column at which to wrap prose. `None` for a file or a pipe, so that grep finds a whole sentence on one line.
 pub fn width_of(stream: &impl IsTerminal) -> Option<usize> {
     let columns = || ratatui::crossterm::terminal::size().map_or(0, |(columns, _)| usize::from(columns));
     stream.is_terminal().then(|| Some(columns()).filter(|&columns| columns >= 40).unwrap_or(80).min(MAX_PROSE_WIDTH))
 }
 
-/// Writes the likeliest cause in full, and the other causes with the commands that verify them.
+/// Writes the likeliest cause in full, and the other causes more briefly.
 pub fn write_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, width: Option<usize>) -> io::Result<()> {
     let mut page = Page { out, width };
     let mut findings = diagnosis.findings.iter();

@@ -18,10 +18,10 @@ impl InEffect {
     /// Without `--config`, a running agent's policy and producers replace those of the file.
     pub fn load(flag: &ConfigFlag) -> Result<Self, Failure> {
         let mut config = flag.load()?;
-        let (mut others, mut silent_agent, mut is_chosen) = (Vec::new(), None, flag.config.is_some());
+        let (mut others, mut silent_agent, mut has_main_policy) = (Vec::new(), None, flag.config.is_some());
         for answer in client::policies() {
             match answer {
-                Ok(agent) if !std::mem::replace(&mut is_chosen, true) => {
+                Ok(agent) if !std::mem::replace(&mut has_main_policy, true) => {
                     others.push((flag.source().path.display().to_string(), Policy::new(&config.gc)));
                     // The agent's `assume_full_view` describes the agent's view, not this command's.
                     config.gc = Gc { assume_full_view: config.gc.assume_full_view, ..agent.gc };

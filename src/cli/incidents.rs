@@ -35,7 +35,7 @@ pub struct Args {
     /// Only incidents of this process
     #[arg(long)]
     pid: Option<Pid>,
-    /// Show the largest holders and the preceding use for every incident, not only the latest
+    /// Show the largest holders and the usage history for every incident, not only the latest
     #[arg(long)]
     details: bool,
     #[command(flatten)]
@@ -88,7 +88,7 @@ impl Records {
             return Ok(Self { incidents, from_agent: true, notes: Vec::new() });
         }
         let folder = paths::state_folder();
-        let loaded = incidents::load(&folder, incidents::KEEP);
+        let loaded = incidents::load(&folder, incidents::MAX_KEPT_INCIDENTS);
         if let Some(error) = loaded.errors.last().filter(|_| loaded.incidents.is_empty()) {
             return Err(Failure::failed(format!("no agent answered, and {error}")));
         }
@@ -123,11 +123,11 @@ pub fn run(args: Args) -> Outcome {
         return Ok(ExitCode::SUCCESS);
     }
     let mut out = output::styled_stdout();
-    let shown = &matching[..matching.len().min(args.rows.most())];
+    let shown = &matching[..matching.len().min(args.rows.max_rows())];
     match (matching.len(), records.incidents.len()) {
         (0, 0) => writeln!(out, "No incidents are on record.")?,
         (0, all) => writeln!(out, "No incident matches the filters ({} on record).", text::number(all as u64))?,
-        _ => table(shown, now).write_top(&mut out, matching.len(), "--all")?,
+        _ => table(shown, now).write_truncated(&mut out, matching.len(), "--all")?,
     }
     for incident in shown.iter().take(if args.details { shown.len() } else { 1 }) {
         write_details(&mut out, incident)?;

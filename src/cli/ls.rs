@@ -119,7 +119,7 @@ fn print(rows: &[Row], args: &Args, analysis: &Analysis) -> io::Result<()> {
         Left("VERDICT"),
         Left("REASON"),
     ]);
-    for (segment, judgement) in rows.iter().take(args.rows.most()) {
+    for (segment, judgement) in rows.iter().take(args.rows.max_rows()) {
         let entry = SegmentEntry::new(segment, judgement, analysis);
         let verdict = Cell::from(entry.verdict.as_str());
         table.push([
@@ -140,7 +140,7 @@ fn print(rows: &[Row], args: &Args, analysis: &Analysis) -> io::Result<()> {
         (0, 0) => writeln!(out, "No segments.")?,
         (0, all) => writeln!(out, "No segment matches ({} in total).", text::number(all))?,
         (count, _) => {
-            table.write_top(&mut out, rows.len(), "--all")?;
+            table.write_truncated(&mut out, rows.len(), "--all")?;
             let bytes = rows.iter().map(|(segment, _)| segment.known_bytes()).sum();
             writeln!(out, "{}, {} allocated.", text::counted(count, "segment"), text::bytes(bytes))?;
         }

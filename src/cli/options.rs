@@ -28,7 +28,7 @@ pub struct RowFlags {
 }
 
 impl RowFlags {
-    pub fn most(&self) -> usize {
+    pub fn max_rows(&self) -> usize {
         if self.all { usize::MAX } else { self.limit }
     }
 }
@@ -58,11 +58,11 @@ impl ScanFlags {
     pub fn scan(&self) -> Result<Analysis, Failure> {
         let mut monitor = self.monitor(&InEffect::load(&self.config)?)?;
         let analysis = monitor.scan().map_err(Failure::failed)?;
-        Ok(Self::with_the_agents_help(&mut monitor, analysis))
+        Ok(Self::apply_agent_history(&mut monitor, analysis))
     }
 
     /// Judges the objects again with a running agent's history, if that could change a verdict.
-    pub fn with_the_agents_help(monitor: &mut Monitor, analysis: Analysis) -> Analysis {
+    pub fn apply_agent_history(monitor: &mut Monitor, analysis: Analysis) -> Analysis {
         let has = |verdict| analysis.inventory.breakdown.with_verdict(verdict).count > 0;
         let is_ambiguous = || {
             analysis.segments().any(|(_, judgement)| judgement.reason == Reason::Kernel(KernelAnswer::AmbiguousName))

@@ -10,7 +10,7 @@ pub const QUIET: Style = Style::new().dimmed();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const DANGER: Style = AnsiColor::Red.on_default().bold();
 
-/// The usage ratios from which a figure is yellow and red.
+/// At or above these usage ratios, a figure is shown in yellow and in red.
 pub const WARNING_RATIO: f64 = 0.75;
 pub const DANGER_RATIO: f64 = 0.9;
 

@@ -108,7 +108,7 @@ pub fn run(args: Args) -> Outcome {
             blind_spots: blind_spots::blind_spots(&analysis.snapshot),
         })?;
     } else {
-        print(&entries, args.rows.most(), &analysis)?;
+        print(&entries, args.rows.max_rows(), &analysis)?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -186,7 +186,7 @@ fn print(entries: &[Entry], max_rows: usize, analysis: &Analysis) -> io::Result<
         [] => {
             writeln!(out, "No process matches ({} in total).", text::number(analysis.snapshot.processes.len() as u64))?
         }
-        _ => table.write_top(&mut out, entries.len(), "--all")?,
+        _ => table.write_truncated(&mut out, entries.len(), "--all")?,
     }
     blind_spots::write(&mut out, &analysis.snapshot)?;
     out.flush()

@@ -25,12 +25,12 @@ use crate::text;
 
 /// Run a job, warn as it nears a limit, and explain its failure
 ///
-/// The job keeps its input, output, terminal and signals, and shmwarden ends the same way as the job.
+/// The job keeps its input, output, terminal and signals, and shmwarden exits with the job's status or signal.
 /// shmwarden's own messages go to standard error.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  shmwarden run -- python train.py --epochs 10")]
 pub struct Args {
-    /// Also write the findings, peaks and leftovers to FILE, as JSON
+    /// Also write the findings, peak usage and what the job left behind to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Print the JSON report on standard output, as one line after the job's output
@@ -52,7 +52,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args.config.load_if_given()?;
+    let config = args.config.load_or_default()?;
     let mut files = Vec::new();
     if let Some(path) = &args.report {
         let to_failure = |error| Failure::usage(format!("cannot write the report to {}: {error}", path.display()));
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Outcome {
             "{client} runs the job elsewhere, so only its output is read. For measurements, have {client} start `shmwarden run`."
         ));
     }
-    let job_is_here = elsewhere.is_none();
+    let job_is_local = elsewhere.is_none();
     let place = args.place.place().or(elsewhere.filter(|place| *place != Place::Unknown));
     let settings = UserSettings { place, gc_min_age: config.gc.min_age.0 };
     let reporter = Reporter { args: &args, files };
@@ -75,10 +75,10 @@ pub fn run(args: Args) -> Outcome {
         read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
         watch: &|context| {
             let options =
-                WatchOptions { settings: settings.clone(), job_is_here, on_event: &|event| reporter.handle(event) };
+                WatchOptions { settings: settings.clone(), job_is_local, on_event: &|event| reporter.handle(event) };
             observe::watch(context, config.catalogue(), options)
         },
-        watchers_files: reporter.files.iter().map(AsRawFd::as_raw_fd).collect(),
+        watcher_fds: reporter.files.iter().map(AsRawFd::as_raw_fd).collect(),
         unwatched: &|reason| {
             let errors = reporter.store(&RunReport::from_status(JobStatus::Running), [false; 2]);
             format!("{errors}shmwarden: the job runs unwatched: {reason}.\n")

@@ -59,7 +59,7 @@ impl Args {
         self.shm_size.map(|size| size.bytes)
     }
 
-    fn hint_at_units(&self) {
+    fn warn_of_missing_units(&self) {
         for (flag, size, plausible, unit) in
             [("--batch-bytes", Some(self.batch_bytes), 4096, "MiB"), ("--shm-size", self.shm_size, 1 << 20, "GiB")]
         {
@@ -67,7 +67,7 @@ impl Args {
             {
                 let _ = writeln!(
                     io::stderr(),
-                    "shmwarden: {flag} {bytes} is in bytes. For more, add a unit, such as {bytes}{unit}."
+                    "shmwarden: {flag} {bytes} is in bytes. For a larger size, add a unit, such as {bytes}{unit}."
                 );
             }
         }
@@ -93,10 +93,10 @@ struct Answer {
     /// The peak with `workers`.
     shm_bytes: u64,
     workers: u64,
-    /// `shm_bytes` with room to spare.
+    /// `shm_bytes` plus a quarter, rounded up.
     recommended_shm_bytes: u64,
     available_shm_bytes: Option<u64>,
-    /// Also false if not even one worker fits.
+    /// Whether the workers fit within the limits. False if not even one worker fits.
     fits: Option<bool>,
     /// The limit that is too low.
     short_of: Option<Bound>,
@@ -112,8 +112,8 @@ struct BoundEntry {
 }
 
 pub fn run(args: Args) -> Outcome {
-    args.config.load_if_given()?;
-    args.hint_at_units();
+    args.config.load_or_default()?;
+    args.warn_of_missing_units();
     let evidence = Evidence { settings: args.place.settings(), host: host::read(), ..Evidence::default() };
     let HostFacts { usage, limits, shm_is_missing, .. } = evidence.host;
     let free = FreeResources {
@@ -139,7 +139,7 @@ fn answer(args: &Args, loaders: Loaders, free: FreeResources, evidence: &Evidenc
     let bounds = free.workers(loaders, args.ranks, args.tensors);
     let workers = match (args.workers, args.shm_bytes()) {
         (Some(workers), _) => workers,
-        // The size may be for another machine, so this machine's other limits are only shown.
+        // The size may be for another machine, so this machine's other limits are shown but not applied.
         (None, Some(bytes)) => loaders.workers_within(bytes),
         (None, None) => bounds.iter().map(|&(_, workers)| workers).min().unwrap_or(0),
     };
@@ -150,7 +150,7 @@ fn answer(args: &Args, loaders: Loaders, free: FreeResources, evidence: &Evidenc
     let wanted = peak(args.workers.unwrap_or(workers.max(1))).ok_or_else(too_large)?;
     let recommended_shm_bytes = sizing::shm_size_for_peak(wanted);
     let is_here = args.shm_size.is_none();
-    // /dev/shm is stored in memory, so a larger mount cannot hold more than the memory.
+    // /dev/shm is stored in memory, so a larger mount does not help if the peak exceeds the memory limit.
     let memory = evidence.usage().memory_ceiling().filter(|&memory| is_here && wanted > memory);
     let allows_none = bounds.iter().find(|&&(_, allowed)| allowed == 0 && workers == 0 && args.workers.is_none());
     let short_of = match free.shm_bytes {
@@ -193,7 +193,7 @@ fn answer(args: &Args, loaders: Loaders, free: FreeResources, evidence: &Evidenc
 
 /// A fix for users who cannot change any limit. `workers` is how many fit with a prefetch of 1.
 fn unprivileged_fix(short_of: Bound, workers: u64, is_first: bool) -> Fix {
-    let lead = if is_first { "No limit can be raised there, so" } else { "Or" };
+    let lead = if is_first { "The limit cannot be raised where the job runs, so" } else { "Or" };
     match (short_of, workers) {
         (Bound::OpenFds, _) => {
             Fix::new("fewer_tensors", format!("{lead} stack each batch into fewer tensors, or use num_workers=0"))

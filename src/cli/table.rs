@@ -87,7 +87,7 @@ impl<const N: usize> Table<N> {
     }
 
     /// Writes the table. If it has fewer than `total` rows, also says how many are left out and which flag shows them.
-    pub fn write_top(&self, out: &mut impl Write, total: usize, flag_for_all: &str) -> io::Result<()> {
+    pub fn write_truncated(&self, out: &mut impl Write, total: usize, flag_for_all: &str) -> io::Result<()> {
         self.write(out)?;
         match total.saturating_sub(self.rows.len() - 1) {
             0 => Ok(()),
@@ -116,7 +116,7 @@ mod tests {
         table.push(["模型".into(), "10".into()]);
         table.push(["a\nb".into(), "5".into()]);
         let mut out = anstream::StripStream::new(Vec::new());
-        table.write_top(&mut out, 3, "--all").unwrap();
+        table.write_truncated(&mut out, 3, "--all").unwrap();
         assert_eq!(
             String::from_utf8(out.into_inner()).unwrap(),
             "NAME   N\n模型  10\na\\nb   5\n... and 1 more (--all)\n"

@@ -1,7 +1,7 @@
 //! `shmwarden top`, the live screen.
 //!
 //! Three threads send events to the main thread: `scanner` sends a `NodeState` for each scan, and `screen` sends
-//! keys and signals. The main thread applies each event to the `View`, which has `pages` build a `Table` from
+//! keys and signals. The main thread applies each event to the `View`, which calls `pages` to build a `Table` from
 //! the latest state. `draw` then paints that table.
 
 mod cells;

@@ -10,11 +10,11 @@ use crate::text;
 
 /// A config needs four levels. The toml crate allows 80, each with 80 dotted keys, which can overflow the stack.
 const MAX_NESTING: usize = 8;
-/// Each value may need a user lookup, or a pattern to be compiled.
+/// Limits the time to load a config: each value may need a user lookup, or a pattern to be compiled.
 const MAX_VALUES: u64 = 20_000;
 
 pub struct SyntaxError {
-    /// In bytes.
+    /// The error's byte offset in the text.
     pub offset: usize,
     pub message: String,
 }

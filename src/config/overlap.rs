@@ -14,7 +14,7 @@ use crate::model::HashSet;
 
 /// Compiling an expression is charged as this many steps of the caller's budget.
 const STEPS_TO_COMPILE: usize = 20_000;
-/// The memory for one expression. A config may have a thousand.
+/// The memory for one expression. It is small, since a config may have a thousand expressions.
 const MAX_AUTOMATON_BYTES: usize = 64 << 10;
 
 /// A regular expression that must match a whole text.
@@ -29,7 +29,7 @@ impl RegexMatcher {
         Self { regex: format!("(?:{regex})$"), automaton: None }
     }
 
-    /// Returns true when in doubt, including once `steps_left` is 0.
+    /// Whether some text matches both patterns. Also true if that is unknown, as when `steps_left` reaches 0.
     pub fn overlaps(&mut self, glob: &Glob, steps_left: &mut usize) -> bool {
         self.search(glob.as_str(), steps_left).unwrap_or(true)
     }

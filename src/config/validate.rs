@@ -82,7 +82,7 @@ impl Config {
 fn check_producer_name(name: &str, built_in: &Catalogue) -> Result<(), String> {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if name.is_empty() || name.len() > 40 || !name.chars().all(is_allowed) {
-        return Err("expected up to 40 letters, digits, dots and dashes".into());
+        return Err("expected 1 to 40 letters, digits, dots, dashes and underscores".into());
     }
     if built_in.iter().any(|producer| producer.name.eq_ignore_ascii_case(name)) {
         return Err(format!("\"{name}\" is a built-in producer; choose another name"));
@@ -91,7 +91,7 @@ fn check_producer_name(name: &str, built_in: &Catalogue) -> Result<(), String> {
 }
 
 fn check_producer_pattern(pattern: &str, max_compiled_bytes: usize) -> Result<(), String> {
-    // Folding the case of one Unicode class takes 30 ms.
+    // Refuse the flags u and i together, since folding the case of one Unicode class takes 30 ms.
     let groups = pattern.split("(?").skip(1);
     let flags: String = groups.flat_map(|group| group.chars().take_while(char::is_ascii_lowercase)).collect();
     if flags.contains('u') && flags.contains('i') {

@@ -39,7 +39,7 @@ fn as_texts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D
     items.into_iter().map(to_text).collect()
 }
 
-/// Like `serde_with::DeserializeFromStr`, which would refuse the number in `min_age = 0`.
+/// Like `serde_with::DeserializeFromStr`, but also accepts a number, as in `min_age = 0`.
 macro_rules! deserialize_from_text {
     ($($type:ty),+) => {$(
         impl<'de> Deserialize<'de> for $type {
@@ -223,7 +223,7 @@ impl User {
         Self { written: uid.to_string(), uid: Some(uid) }
     }
 
-    /// Compares by uid, or else by name. `None` if this user has no uid and the other has no name.
+    /// Compares by uid, or else by name. `None` if this user's uid is unknown and `name` is `None`.
     pub fn is(&self, uid: Uid, name: Option<&str>) -> Option<bool> {
         self.uid.map(|known| known == uid).or_else(|| Some(name? == self.written))
     }
@@ -233,8 +233,9 @@ impl FromStr for User {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
         let by_name = || Some(nix::unistd::User::from_name(text).ok()??.uid.as_raw());
-        match text.trim() {
+        match text {
             "" => Err("expected a user's name or number, not an empty string".into()),
             text => Ok(Self { written: text.into(), uid: text.parse().ok().or_else(by_name) }),
         }

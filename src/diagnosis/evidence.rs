@@ -104,7 +104,7 @@ impl WorstProcesses {
     }
 }
 
-/// One process against one of its own limits.
+/// One process's usage of one per-process limit.
 #[derive(Clone, Debug, Default)]
 pub struct ProcessUsage {
     pub pid: Pid,

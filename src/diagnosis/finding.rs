@@ -34,7 +34,7 @@ pub struct Finding {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Certainty {
-    /// By evidence from this machine.
+    /// Evidence from this machine confirms the cause.
     Confirmed,
     Likely,
     Possible,

@@ -10,7 +10,7 @@ use crate::incidents::{Incident, Source};
 use crate::model::{Cause, Mount, Pid, Process, Snapshot, Uid, WallTime, WorkloadId, WorkloadKind};
 
 /// The agent notices a limit at its next reading, which may come after the log's last write.
-const NOTICED_WITHIN: Duration = Duration::from_secs(10);
+const MAX_NOTICE_DELAY: Duration = Duration::from_secs(10);
 /// A job that has hit a limit usually stops writing within this time.
 pub const SAME_FAILURE_WITHIN: Duration = Duration::from_secs(300);
 /// Covers a job that hung overnight after its error. Older incidents are ignored.
@@ -24,7 +24,7 @@ pub struct LogOrigin {
 }
 
 /// Where the job that wrote a log is assumed to have run: in the workload that the user names, or else
-/// where shmwarden runs. Pids and uids repeat across containers, so they identify a job only within one.
+/// where shmwarden runs. Pids and uids repeat across containers, so each is unique only in its container.
 #[derive(Clone, Copy)]
 pub struct JobLocation<'a> {
     /// The value of `--workload`.
@@ -56,7 +56,7 @@ impl JobLocation<'_> {
                 let is_newer = shm.born.map_or_else(|| self.started_after(incident.time), |born| born > incident.time);
                 device == shm.device && !is_newer
             }
-            // Inside a container, its own mount has the same id as the host's.
+            // Seen from inside a container, the container's /dev/shm has the same id as the host's.
             None => {
                 incident.mount.as_ref() == Some(&shm.id)
                     && (self.snapshot.view.whole_node || self.has_process_of(incident))
@@ -88,7 +88,7 @@ pub fn match_incidents(
     let (mut of_this_job, mut with_equal_pid, mut others) = (Vec::new(), Vec::new(), Vec::new());
     for incident in incidents.iter().rev() {
         let (victim, before_log_end) = (&incident.resource_user, origin.last_written.since(incident.time));
-        if incident.time.since(origin.last_written) > NOTICED_WITHIN || before_log_end > MAX_INCIDENT_AGE {
+        if incident.time.since(origin.last_written) > MAX_NOTICE_DELAY || before_log_end > MAX_INCIDENT_AGE {
             continue;
         }
         let (is_here, same_mount) = (location.has_process_of(incident), location.has_mount_of(incident));
@@ -97,7 +97,7 @@ pub fn match_incidents(
         let equal_pid = victim.own_pid.or(victim.pid()).is_some_and(|pid| job_pids.contains(&pid));
         let same_process = equal_pid && is_here && (same_user || origin.owner == 0 || location.named.is_some())
             || victim.pid().is_some_and(|pid| kernel_pids.contains(&pid));
-        // Only the pid of an OOM kill must match. A full mount refuses every process, and a receiver's
+        // The pid must match only for an OOM kill. On a full mount every process fails, and a receiver's
         // error has the pid of the worker that sent the tensor.
         let is_oom_kill = matches!(incident.cause, Cause::MemoryLimit | Cause::NodeMemory);
         let pid_may_differ = !is_oom_kill || job_pids.is_empty() && kernel_pids.is_empty();

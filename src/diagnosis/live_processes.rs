@@ -6,6 +6,7 @@ use super::log::Log;
 use super::scoring::{self, FULL, NEARLY_FULL};
 use crate::model::{Device, HashMap, Process, ProcessId, Resource, ShmFile, Snapshot, WallTime};
 use crate::producers::torch_name::TorchName;
+use crate::producers::{Catalogue, TORCH_LIBRARY};
 
 /// Processes that hold no tensors are left out.
 pub fn tensors_by_process(snapshot: &Snapshot) -> HashMap<ProcessId, TensorCounts> {
@@ -44,7 +45,8 @@ pub fn usage_of(
 /// also have loaded PyTorch.
 fn named_in<'a>(log: &Log, snapshot: &'a Snapshot) -> Vec<&'a Process> {
     let pids = log.pids();
-    let has_torch = |id| snapshot.inventory.holder(id).is_some_and(|holder| holder.libraries != 0);
+    let torch = Catalogue::new([]).library_bits(&[TORCH_LIBRARY]).unwrap_or(0);
+    let has_torch = |id| snapshot.inventory.holder(id).is_some_and(|holder| holder.libraries & torch != 0);
     let processes = snapshot.processes.iter().map(|process| &**process);
     processes.filter(|process| pids.contains(&process.own_pid) && has_torch(process.id)).collect()
 }

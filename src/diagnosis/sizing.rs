@@ -6,12 +6,12 @@ const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
 /// Besides the prefetched batches, the training loop holds one batch while it receives the next.
-const BATCHES_IN_HAND: u64 = 2;
+const BATCHES_IN_LOOP: u64 = 2;
 
 /// For each worker, the rank keeps the pipes of a queue and of a process open.
 const FDS_PER_WORKER: u64 = 4;
 /// An allowance for the rank's own files, sockets and devices.
-const FDS_OF_THE_PROGRAM: u64 = 128;
+const RESERVED_FDS: u64 = 128;
 
 /// DataLoaders that share one /dev/shm.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +32,7 @@ impl Loaders {
     pub fn batches(self, workers: u64) -> Option<u64> {
         match workers {
             0 => Some(0),
-            _ => workers.checked_mul(self.prefetch)?.checked_add(BATCHES_IN_HAND)?.checked_mul(self.count),
+            _ => workers.checked_mul(self.prefetch)?.checked_add(BATCHES_IN_LOOP)?.checked_mul(self.count),
         }
     }
 
@@ -42,7 +42,7 @@ impl Loaders {
 
     /// The most workers that each loader can have within `bytes`.
     pub fn workers_within(self, bytes: u64) -> u64 {
-        (bytes / self.count / self.batch_bytes.max(1)).saturating_sub(BATCHES_IN_HAND) / self.prefetch
+        (bytes / self.count / self.batch_bytes.max(1)).saturating_sub(BATCHES_IN_LOOP) / self.prefetch
     }
 }
 
@@ -69,8 +69,8 @@ impl FreeResources {
     /// The most workers per loader that each bound allows. A batch has `tensors` tensors, each with a descriptor.
     pub fn workers(self, loaders: Loaders, ranks: u64, tensors: u64) -> Vec<(Bound, u64)> {
         let by_fds = |fds: u64| {
-            let per_loader = fds.saturating_sub(FDS_OF_THE_PROGRAM) / (loaders.count / ranks);
-            per_loader.saturating_sub(BATCHES_IN_HAND * tensors) / (loaders.prefetch * tensors + FDS_PER_WORKER)
+            let per_loader = fds.saturating_sub(RESERVED_FDS) / (loaders.count / ranks);
+            per_loader.saturating_sub(BATCHES_IN_LOOP * tensors) / (loaders.prefetch * tensors + FDS_PER_WORKER)
         };
         // Each rank needs a CPU of its own, but one worker still hides the wait for the disk.
         let by_cpus = |cpus: u64| (cpus.saturating_sub(ranks) / loaders.count).max(1);

@@ -39,7 +39,7 @@ pub struct Health {
     /// Why the config file was refused, while the previous config stays in effect.
     pub config_error: Option<String>,
     pub web_config_rejected: bool,
-    /// Since the Unix epoch.
+    /// When the TLS certificate expires, since the Unix epoch.
     pub certificate_expiry: Option<Duration>,
     pub collection: CollectorHealth,
 }

@@ -70,7 +70,7 @@ impl AuditLog {
 
 impl OpenLog<'_> {
     /// Records that these orphans are about to be removed, and waits until the records are on disk.
-    pub fn intend(&self, orphans: &[&Candidate], analysis: &Analysis) -> io::Result<Vec<Intent>> {
+    pub fn record_intents(&self, orphans: &[&Candidate], analysis: &Analysis) -> io::Result<Vec<Intent>> {
         let intents = orphans.iter().map(|orphan| Intent {
             target: Target::of(orphan, &analysis.snapshot),
             subject: subject(orphan, analysis),
@@ -85,7 +85,7 @@ impl OpenLog<'_> {
     }
 
     /// Records the outcome of each removal.
-    pub fn conclude<'a>(&self, outcomes: impl Iterator<Item = (&'a Value, &'a Outcome)>) -> io::Result<()> {
+    pub fn record_outcomes<'a>(&self, outcomes: impl Iterator<Item = (&'a Value, &'a Outcome)>) -> io::Result<()> {
         let records = outcomes.map(|(subject, outcome)| {
             self.record(
                 outcome.as_str(),

@@ -20,7 +20,7 @@ impl Lease {
     /// Fails with `AGAIN` if the file is open elsewhere.
     pub fn take(file: OwnedFd) -> Result<Self, Errno> {
         // The kernel signals the lease's holder when a process opens the file. The default, SIGIO, would kill
-        // shmwarden. SIGURG is ignored.
+        // shmwarden. SIGURG is ignored by default.
         fcntl(&file, F_SETSIG, libc::SIGURG)?;
         fcntl(&file, libc::F_SETLEASE, libc::F_WRLCK)?;
         ANY_LEASE_GRANTED.store(true, Ordering::Relaxed);

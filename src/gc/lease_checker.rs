@@ -1,5 +1,5 @@
-//! Runs test 7, the lease, on candidates without removing them. `orphan` then means the same in a listing or a dry run
-//! as before a removal.
+//! Runs test 7 of `docs/safety.md`, the lease, on candidates without removing them. So the verdict `orphan` has passed
+//! the same tests in a listing or a dry run as in a removal.
 
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -26,7 +26,7 @@ pub struct LeaseChecker {
 }
 
 impl LeaseChecker {
-    /// Drops the cached result of every object that may now be an orphan.
+    /// Drops every cached result except `ForeignContent`, which stays true while the file is unchanged.
     pub fn clear_cache(&mut self) {
         self.answers.retain(|_, (lease_result, _)| lease_result.answer == KernelAnswer::ForeignContent);
     }
@@ -70,7 +70,7 @@ impl LeaseChecker {
     }
 }
 
-/// Opens a mount's root. A System V segment has no mount, and its callers ignore the error.
+/// Opens a mount's root. A System V segment has no mount, so callers ignore the error for such a segment.
 pub fn open_root(mount: Option<&Mount>) -> Result<OwnedFd, KernelAnswer> {
     OpenTmpfs::reopen(mount.ok_or(KernelAnswer::Changed)?)
         .and_then(|tmpfs| tmpfs.root())

@@ -21,10 +21,11 @@ use crate::text;
 
 /// Intents are synced to disk this many at a time. One sync for each would take minutes for a large leak.
 const BATCH_SIZE: usize = 256;
-/// A batch is in one mount. Sorting this many orphans by mount fills the batches, and keeps the order roughly fair.
+/// A batch holds orphans of one mount. Sorting by mount in windows of this size gives full batches, and roughly keeps
+/// the round-robin order.
 const SORT_WINDOW: usize = BATCH_SIZE * 16;
-/// The most names restored in one mount in one pass. A killed collector leaves one reserved name, but any user can
-/// create more, and each costs an audit record.
+/// The most names restored in one mount in one pass. A killed collector leaves one reserved name (see `removal.rs`),
+/// but any user can create more, and each costs an audit record.
 const MAX_REPAIRS: usize = 16;
 
 /// The result of a pass, planned or applied.
@@ -34,8 +35,8 @@ pub struct Pass {
     outcomes: Vec<Option<Outcome>>,
     /// The error that ended the pass early.
     error: Option<GcError>,
-    /// Messages about the first objects whose names could not be restored. Any user can cause that, so it is not a
-    /// failure of the pass.
+    /// A message for each name that could not be restored, up to `MAX_REPAIRS`. Any user can make a restore fail, so
+    /// the pass does not count as failed.
     pub unrestored: Vec<String>,
 }
 
@@ -134,13 +135,13 @@ impl Collector {
         log: &AuditLog,
     ) -> (Vec<Outcome>, io::Result<()>) {
         let (log, intents) =
-            match log.open().and_then(|log| log.intend(orphans, analysis).map(|intents| (log, intents))) {
+            match log.open().and_then(|log| log.record_intents(orphans, analysis).map(|intents| (log, intents))) {
                 Ok(recorded) => recorded,
                 Err(error) => return (Vec::new(), Err(error)),
             };
         let subjects: Vec<_> = intents.iter().map(|intent| intent.subject().clone()).collect();
         let device = orphans[0].object.id.device;
-        // Leases and renames on tmpfs cannot hang.
+        // Only opening the mount needs a timeout: leases and renames on tmpfs cannot hang.
         let outcomes = self.open(device, analysis).and_then(|root| {
             let remove_all = || intents.iter().map(|intent| remove(&root, intent)).collect();
             match intents[0].target.contents {
@@ -151,9 +152,10 @@ impl Collector {
                 _ => Some(remove_all()),
             }
         });
-        let outcomes: Vec<_> =
-            outcomes.unwrap_or_else(|| vec![Outcome::Failed("opening its mount timed out".into()); orphans.len()]);
-        let recorded = log.conclude(subjects.iter().zip(&outcomes));
+        let outcomes: Vec<_> = outcomes.unwrap_or_else(|| {
+            vec![Outcome::Failed("opening its mount timed out, or a thread failed".into()); orphans.len()]
+        });
+        let recorded = log.record_outcomes(subjects.iter().zip(&outcomes));
         (outcomes, recorded)
     }
 

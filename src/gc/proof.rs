@@ -1,5 +1,5 @@
-//! Test 7: a write lease proves that the judged file is not open anywhere. Under the lease, a few bytes are read to
-//! check that the producer wrote the file.
+//! Test 7 of `docs/safety.md`: a write lease proves that the file is not open anywhere. Under the lease, a few bytes
+//! are read to check that the producer wrote the file.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -89,7 +89,7 @@ fn lease_file(folder: impl AsFd, entry: &Entry) -> Result<Lease, KernelAnswer> {
             OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
             Mode::empty(),
         )?;
-        if !is_as_judged(&FileStatus::of_open(&handle)?, entry) {
+        if !is_unchanged_since_scan(&FileStatus::of_open(&handle)?, entry) {
             return Err(Errno::NOENT.into());
         }
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -103,7 +103,7 @@ fn lease_file(folder: impl AsFd, entry: &Entry) -> Result<Lease, KernelAnswer> {
     })?;
     // A process may have written and closed the file between the check and the lease.
     FileStatus::of_open(&handle)
-        .is_ok_and(|status| is_as_judged(&status, entry))
+        .is_ok_and(|status| is_unchanged_since_scan(&status, entry))
         .then_some(lease)
         .ok_or(KernelAnswer::Changed)
 }
@@ -117,7 +117,7 @@ fn read_content(file: impl AsFd, entry: &Entry, test: ContentTest) -> io::Result
     Ok(test(&Sample { name: entry.name.bytes(), size, head: &head[..head_length], tail: &tail[..tail_length] }))
 }
 
-fn is_as_judged(status: &FileStatus, entry: &Entry) -> bool {
+fn is_unchanged_since_scan(status: &FileStatus, entry: &Entry) -> bool {
     let same_facts = FileFacts { allocated_bytes: entry.facts.allocated_bytes, ..status.facts() } == entry.facts;
     status.file_type() == FileType::RegularFile && status.id() == entry.id && !status.is_mount_point() && same_facts
 }

@@ -1,5 +1,6 @@
-//! Proves and removes System V segments. They have no file to lease, so test 7 uses the kernel's count of attachments.
-//! If a process attaches at the last instant, the kernel keeps the removed segment for it.
+//! Proves and removes System V segments. They have no file to lease, so test 7 of `docs/safety.md` uses the
+//! kernel's count of attachments. If a process attaches just before the removal, the kernel keeps the segment
+//! until that process detaches.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -32,7 +33,7 @@ pub fn prove(entry: &Entry, member: Option<Pid>) -> Result<(), KernelAnswer> {
     }
 }
 
-/// A segment's id includes a sequence number, so a newer segment does not get the same id.
+/// Removes the segment by its id. The id includes a sequence number, so it cannot refer to a newer segment.
 pub fn remove(entry: &Entry, member: Option<Pid>, _recorded: &Intent) -> Result<(), NotRemoved> {
     prove(entry, member).map_err(NotRemoved::Kept)?;
     shmctl(entry, libc::IPC_RMID).map(drop).map_err(NotRemoved::Failed)

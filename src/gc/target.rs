@@ -1,4 +1,4 @@
-//! An object as it was judged, with the facts needed to prove and remove it.
+//! An object as it was when it got its verdict, with the facts needed to prove it an orphan and remove it.
 
 use crate::analysis::verdicts::{Candidate, Shape};
 use crate::model::{FileFacts, Name, Pid, SegmentId, Snapshot};

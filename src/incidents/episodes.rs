@@ -30,7 +30,7 @@ impl<K> Default for Episodes<K> {
 }
 
 impl<K: Clone + Eq + Hash> Episodes<K> {
-    /// Returns whether this reading begins an episode. Only a reading at the limit can.
+    /// Returns whether this reading begins an episode. Only a reading at the limit can begin one.
     pub fn add_reading(&mut self, key: &K, now: Duration, usage: Usage, process: Option<ProcessId>) -> bool {
         if usage.ratio() < NEAR_LIMIT_RATIO {
             return false;

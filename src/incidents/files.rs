@@ -69,7 +69,7 @@ fn read(path: &Path, max_incidents: usize, loaded: &mut Loaded) -> io::Result<()
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    // The agent writes no file this large, but another program may have replaced it.
+    // Read only the end of an oversized file. The agent writes none, but another program may have.
     file.seek(SeekFrom::Start(metadata.len().saturating_sub(2 * MAX_FILE_BYTES)))?;
     for line in BufReader::new(file.take(2 * MAX_FILE_BYTES)).split(b'\n') {
         let line = line?;

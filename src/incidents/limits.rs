@@ -142,7 +142,7 @@ impl PendingIncident {
         let (scope, measure) = match self.owner {
             LimitOwner::Process(process) => {
                 incident.history = forecaster.process_history(process, resource);
-                // A refusal by an unknown mount is filed under the process too, but its usage is the mount's.
+                // A refusal by an unknown mount also comes here. It gets no holder, since its usage is the mount's.
                 if let (Resource::OpenFds | Resource::Mappings, Some(usage)) = (resource, incident.usage) {
                     incident.holders =
                         vec![Holding { resource_user: incident.resource_user.clone(), amount: usage.used }];

@@ -24,4 +24,4 @@ pub use files::load;
 pub use oom_cause::classify_oom;
 pub use record::{Incident, Source};
 pub use recorder::Recorder;
-pub use store::{KEEP, Store};
+pub use store::{MAX_KEPT_INCIDENTS, Store};

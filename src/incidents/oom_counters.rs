@@ -25,7 +25,7 @@ pub struct Burst {
 }
 
 impl Burst {
-    /// The kills of each cgroup, without those of its descendants. `None` has the kills that only the node counted.
+    /// The kills of each cgroup, without those of its descendants. The path is `None` if only the node counted them.
     pub fn kills(&self) -> Vec<(Option<Arc<str>>, u64)> {
         let mut counted: Vec<_> = self.by_cgroup.iter().collect();
         counted.sort_by_key(|(path, _)| (std::cmp::Reverse(path.len()), *path));
@@ -93,7 +93,7 @@ impl OomCounters {
     }
 
     fn burst_at(&mut self, time: Moment) -> &mut Burst {
-        // A node that is out of memory is read slowly, so the kill may have happened during the previous reading.
+        // Readings are slow on a node that is out of memory, so the kill may date from the previous reading.
         let since = self.read_at[0].min(time.uptime.saturating_sub(MAX_COUNT_LAG));
         let new = || Burst { began: time, since, latest: time.uptime, on_node: 0, by_cgroup: HashMap::default() };
         let burst = self.burst.get_or_insert_with(new);

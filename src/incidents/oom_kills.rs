@@ -39,7 +39,7 @@ type Victims<'a> = HashMap<&'a Arc<WorkloadId>, Victim<'a>>;
 
 /// For each workload, the largest process that exited around the time of the burst.
 fn largest_exited<'a>(burst: &Burst, snapshot: &'a Snapshot, forecaster: &Forecaster) -> Victims<'a> {
-    // The kernel may already have freed a victim's memory at its last reading.
+    // Use recent peaks too: at a victim's last reading, the kernel may already have freed its memory.
     let holders = forecaster.holders(Measure::Memory, snapshot).into_iter();
     let recent_peaks: HashMap<_, _> =
         holders.filter_map(|(resource_user, bytes)| Some((resource_user.process?, bytes))).collect();
@@ -66,6 +66,7 @@ impl OomDetector {
     pub fn add_hook_kill(&mut self, hit: &LimitHit, resource_user: ResourceUser) {
         self.last_hook_kill = Some(hit.time.uptime);
         // With `memory.oom.group`, or when one victim frees too little, one event has many victims.
+        // A process that started after the first kill is a new event. Start times are rounded down to 10 ms.
         let same_event = |kill: &&mut Kill| {
             kill.resource_user.workload == resource_user.workload
                 && hit.time.since(kill.time) < SETTLE_TIME
@@ -126,7 +127,7 @@ impl OomDetector {
                 continue;
             }
             suspects.retain(|id| kills.iter().all(|kill| kill.resource_user.workload.as_ref() != Some(id)));
-            // With more jobs than kills, naming one of them could blame a job that succeeded.
+            // With more suspects than kills, name none: the one chosen could be a job that succeeded.
             if suspects.len() as u64 > count && suspects.iter().any(|id| !id.same_job(suspects[0])) {
                 suspects.clear();
             }

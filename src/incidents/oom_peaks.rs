@@ -8,7 +8,7 @@ use crate::model::{HashMap, Snapshot, Uid, Usage, WorkloadId};
 
 /// A peak is kept for one or two periods. That covers the delay until a kill is counted.
 pub const PERIOD: Duration = Duration::from_secs(8);
-/// A node that is out of memory is read slowly, so a period also lasts at least this many readings.
+/// Readings are slow on a node that is out of memory, so a period also lasts at least this many readings.
 const MIN_READINGS_PER_PERIOD: u32 = 3;
 /// A period is longer while a kill is pending. It still ends, in case the kills never stop.
 const PERIOD_WHILE_PENDING: Duration = Duration::from_secs(80);
@@ -57,7 +57,7 @@ pub struct WorkloadMemory {
     pub last_seen: Duration,
     pub uid: Uid,
     pub cgroup: Option<Arc<str>>,
-    /// Against the workload's tightest limit. Empty if the workload has no limit.
+    /// The peak usage of the workload's tightest memory limit. Empty if the workload has no limit.
     pub peak: Peak,
 }
 

@@ -30,7 +30,7 @@ pub struct Incident {
     /// Unlike the id, the device is the same in every container.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mount_device: Option<Device>,
-    /// The resource at the event, or at the last reading before it.
+    /// The resource's usage at the event, or at the last reading before the event.
     pub usage: Option<Usage>,
     pub oom: Option<Oom>,
     /// Largest first.

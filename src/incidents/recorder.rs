@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::record::{Incident, Source};
-use super::store::{KEEP, Store};
+use super::store::{MAX_KEPT_INCIDENTS, Store};
 use crate::model::{Cause, HashMap, Moment, Snapshot, TokenBucket, WorkloadId};
 use crate::text;
 
 /// Limits how fast a workload that fails in a loop displaces other records. This many of its incidents are
 /// stored at once, and then one each [`REFILL_INTERVAL`]. The rest are only counted.
-const BURST: u32 = KEEP as u32 / 2;
+const BURST: u32 = MAX_KEPT_INCIDENTS as u32 / 2;
 const REFILL_INTERVAL: Duration = Duration::from_secs(10);
 /// The agent's first scans may not read every process. So a process that was already at its limit when the agent
 /// started can be found up to this long after the start.

@@ -11,7 +11,7 @@ use super::record::Incident;
 use crate::text;
 
 /// The most incidents that the agent keeps, to bound its memory.
-pub const KEEP: usize = 1000;
+pub const MAX_KEPT_INCIDENTS: usize = 1000;
 /// A hung disk delays the agent's start and exit by no more than this.
 const DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -51,7 +51,7 @@ impl Store {
 
     pub fn add(&self, incident: Incident) {
         let mut state = self.lock();
-        if state.incidents.len() >= KEEP {
+        if state.incidents.len() >= MAX_KEPT_INCIDENTS {
             state.incidents.pop_front();
         }
         state.incidents.push_back(Arc::new(incident));
@@ -109,7 +109,7 @@ impl Store {
     }
 
     fn load(&self, folder: &Path) {
-        let loaded = files::load(folder, KEEP);
+        let loaded = files::load(folder, MAX_KEPT_INCIDENTS);
         for error in &loaded.errors {
             tracing::warn!("{error}; earlier incidents are missing");
         }
@@ -122,7 +122,7 @@ impl Store {
         }
         let mut state = self.lock();
         state.errors += loaded.errors.len() as u64;
-        let free_slots = KEEP - state.incidents.len();
+        let free_slots = MAX_KEPT_INCIDENTS - state.incidents.len();
         for incident in loaded.incidents.into_iter().rev().take(free_slots) {
             state.incidents.push_front(Arc::new(incident));
         }

@@ -1,4 +1,4 @@
-//! The evidence that links a process to a job and to that job's custodians.
+//! The evidence that links a process to a job and to that job's custodians, as `docs/safety.md` defines them.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ pub struct Connections {
     /// The uptime just before the process was read.
     pub read_at: Duration,
     /// The last uptime at which these values were known to be current.
-    pub true_at: Duration,
+    pub valid_at: Duration,
     /// The users that the process runs as, can become, or can override with a capability.
     pub uids: Vec<RangeInclusive<Uid>>,
     pub shm: ShmMount,
@@ -41,7 +41,7 @@ pub enum Termination {
 pub struct Descriptors {
     /// The servers that the process's Unix sockets may be connected to. `None` if any server is possible.
     pub servers: Option<Vec<ProcessId>>,
-    /// The inodes of the pipes that the process can read and write, other than its standard streams.
+    /// The inodes of the pipes whose read end the process has. Both lists leave out the standard streams.
     pub read_pipes: Vec<u64>,
     pub write_pipes: Vec<u64>,
     /// The open files that have a producer's name, sorted.

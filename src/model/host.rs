@@ -10,7 +10,7 @@ use super::{Device, FileFacts, Usage, WallTime};
 #[derive(Clone, Debug, Default)]
 pub struct HostFacts {
     pub place: Place,
-    /// Suggested commands then need no `sudo`.
+    /// If true, suggested commands need no `sudo`.
     pub is_root: bool,
     pub limits: ProcessLimits,
     pub usage: SharedUsage,
@@ -124,7 +124,7 @@ pub struct MissingFeature {
     pub feature: &'static str,
     /// The kernel version or setting that provides the feature.
     pub needs: &'static str,
-    /// What shmwarden does worse without the feature.
+    /// The effect on shmwarden of lacking the feature.
     pub cost: &'static str,
 }
 

@@ -31,8 +31,8 @@ impl Usage {
     }
 
     /// For descriptors: whether the count exceeds the limit only because some were inherited with high
-    /// numbers, as after `exec 200>lock`. The kernel assigns the lowest free number. So if the limit was
-    /// instead lowered beneath the count, the descriptor whose number equals the limit is open.
+    /// numbers, as after `exec 200>lock`. The other cause is a limit lowered beneath the count. The kernel
+    /// assigns the lowest free number, so in that case the descriptor whose number equals the limit is open.
     pub fn has_inherited_high_fds(self, is_open: impl FnOnce(u64) -> bool) -> bool {
         self.used > self.limit && !is_open(self.limit)
     }
@@ -47,7 +47,7 @@ impl Usage {
     /// instead of being filled. The kernel does not record which happened, so this guesses from the
     /// numbers.
     pub fn is_lowered_fd_limit(self) -> bool {
-        // People choose 32, 50, 75, 127 or 65,535. A limit such as 43 is a count of what was open.
+        // People choose limits such as 32, 50, 75, 127 or 65,535. A limit such as 43 is probably a count of open files.
         let is_round = [8, 10, 25].into_iter().any(|unit| self.limit.is_multiple_of(unit));
         let chosen = is_round || self.limit >= 255 || (self.limit + 1).is_power_of_two();
         // Opening files never puts a process over its limit.
@@ -57,7 +57,7 @@ impl Usage {
     /// No job runs under a lower limit on descriptors. POSIX promises 20.
     pub const MIN_USABLE_FDS: u64 = 16;
 
-    /// For inodes: the mount's root uses the only inode, as in a mount with which a runtime masks a path.
+    /// For inodes: whether the mount's root uses the only inode. Container runtimes hide paths with such mounts.
     pub fn allows_no_files(self) -> bool {
         self.limit <= 1
     }
@@ -92,7 +92,7 @@ impl Resource {
 #[strum(serialize_all = "snake_case")]
 pub enum Scope {
     Node,
-    /// By the mount's id.
+    /// Holds the mount's id.
     Mount(Arc<str>),
     Workload(Arc<WorkloadId>),
 }
@@ -103,7 +103,7 @@ impl Scope {
     }
 }
 
-/// One resource of one node, mount or workload, against its limit.
+/// The usage and limit of one resource of one node, mount or workload.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limit {
     pub resource: Resource,

@@ -35,7 +35,7 @@ pub struct MountPath {
 /// Why a mount is watched.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum MountOrigin {
-    /// The mount is some process's /dev/shm, or a container runtime made it for that.
+    /// The mount is some process's /dev/shm, or a container runtime made it to be one.
     #[default]
     DevShm,
     /// A pod's memory `emptyDir`, which its containers may mount anywhere.
@@ -54,7 +54,7 @@ pub struct Mount {
     pub location: MountPath,
     /// The path follows a symbolic link, so it may end in a folder that is not meant for shared memory.
     pub behind_link: bool,
-    /// The host has this tmpfs under another path, as after `-v /tmp:/dev/shm`. Any user can arrange that.
+    /// The host may use this tmpfs for something else, as after `-v /tmp:/dev/shm`. Any user can make such a mount.
     pub borrowed: bool,
     /// The workload that the mount was made for. `None` for the host's mounts.
     pub workload: Option<Arc<WorkloadId>>,

@@ -42,7 +42,7 @@ impl ShmMount {
     }
 }
 
-/// A live user-space process. `None` always means that the figure could not be read.
+/// A live user-space process. `None` means that the figure could not be read, or that a limit is not set.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Process {
     pub id: ProcessId,
@@ -68,7 +68,7 @@ pub struct Process {
     pub open_fds: Option<u64>,
     pub open_fds_limit: Option<u64>,
     pub open_fds_hard_limit: Option<u64>,
-    /// True if the limit was seen lowered to the count, false if the count was seen rising. `None` if neither.
+    /// True if the limit was seen to drop to `open_fds`, false if `open_fds` was seen to rise. `None` if neither.
     pub fd_limit_lowered: Option<bool>,
     /// `open_fds` exceeds the limit only because the process inherited descriptors with higher numbers.
     pub inherited_high_fds: bool,
@@ -86,7 +86,7 @@ impl Process {
             || self.command_line.split(' ').enumerate().any(is_program)
     }
 
-    /// `None` also where the process has forbidden itself new descriptors, which is no risk.
+    /// `None` if unknown, or if the process lowered its limit to forbid new descriptors, which is no risk.
     pub fn fd_usage(&self) -> Option<Usage> {
         self.fds_as_read().filter(|usage| !self.fd_limit_lowered.unwrap_or_else(|| usage.is_lowered_fd_limit()))
     }
@@ -99,8 +99,8 @@ impl Process {
             open.zip(limit).is_some_and(|(used, limit)| Usage { used, limit }.has_inherited_high_fds(is_open));
         let Some((before, now)) = before.zip(self.fds_as_read()) else { return };
         if now.limit != before.limit {
-            let met_the_count = now.is_at_fd_limit() && Usage { used: before.used, ..now }.is_at_fd_limit();
-            self.fd_limit_lowered = (now.limit < before.limit && met_the_count).then_some(true);
+            let equals_count = now.is_at_fd_limit() && Usage { used: before.used, ..now }.is_at_fd_limit();
+            self.fd_limit_lowered = (now.limit < before.limit && equals_count).then_some(true);
         } else if now.used > before.used && !before.is_at_fd_limit() {
             self.fd_limit_lowered = Some(false);
         }
@@ -134,7 +134,7 @@ pub struct Holder {
     /// The uptime at which the read ended.
     pub read_at: Duration,
     /// The last uptime at which these values were known to be current.
-    pub true_at: Duration,
+    pub valid_at: Duration,
 }
 
 #[cfg(test)]

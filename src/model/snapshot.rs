@@ -21,7 +21,7 @@ pub struct Snapshot {
     pub processes: Vec<Arc<Process>>,
     /// The uptime of the oldest count of mappings that may have changed since. `None` if all are current.
     pub mappings_counted_at: Option<Duration>,
-    /// The same for the oldest reading of a process's limits and cgroup.
+    /// The uptime of the oldest reading of a process's limits and cgroup. `None` if all are current.
     pub details_read_at: Option<Duration>,
     /// The processes that were seen alive and have ended since the uptime `watched_since`.
     pub exited: Vec<Exit>,
@@ -114,7 +114,7 @@ impl Inventory {
     }
 }
 
-/// The collector renames an object to this prefix and its old name just before it removes the object.
+/// Just before removing an object, the collector adds this prefix to the object's name.
 pub const SET_ASIDE_PREFIX: &[u8] = b".shmwarden-removing.";
 
 /// What the listing of a mount found besides its segments.
@@ -177,7 +177,7 @@ pub struct ProbeInUse {
     pub kind: ProbeKind,
     /// A sentence, which may quote the kernel's verifier.
     pub reason: Arc<str>,
-    /// The same as one of a few fixed codes, such as `no_btf`, for a metric's label.
+    /// The reason as one of a few fixed codes, such as `no_btf`, for a metric's label.
     pub reason_code: &'static str,
     /// Each hook that reports limit hits, and whether it is attached.
     pub hooks: Vec<(&'static str, bool)>,

@@ -49,7 +49,7 @@ impl WorkloadId {
         Self { kind, name: name.into(), ..Self::default() }
     }
 
-    /// False while the name has not been found, and `name` holds an id instead.
+    /// False until the workload's name is found. Until then, `name` holds an id.
     pub fn is_named(&self) -> bool {
         match self.kind {
             WorkloadKind::Pod => !self.pod.is_empty(),

@@ -19,14 +19,14 @@ const GAP_PER_BURST: u32 = 5;
 pub struct LockPacer {
     pid: Pid,
     /// The process's CPU time at the start. `None` once the process has run, or if its clock cannot be read.
-    idle_at: Option<Duration>,
+    idle_cpu: Option<Duration>,
     burst_began: Instant,
 }
 
 impl LockPacer {
     pub fn new(pid: Pid) -> Self {
-        let idle_at = namespaces::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
-        Self { pid, idle_at, burst_began: Instant::now() }
+        let idle_cpu = namespaces::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
+        Self { pid, idle_cpu, burst_began: Instant::now() }
     }
 
     /// Reads once from a file that holds the lock only during a read.
@@ -35,15 +35,15 @@ impl LockPacer {
         file.read(buffer)
     }
 
-    /// A sleeping process needs no gaps.
+    /// Pauses at the end of a burst, unless the process has not run since the read began.
     fn pause_if_due(&mut self) {
         let burst = self.burst_began.elapsed();
         if burst < BURST {
             return;
         }
-        self.idle_at.take_if(|idle_at| sys::process_cpu(self.pid) != Some(*idle_at));
-        if self.idle_at.is_none() {
-            // A much longer burst was mostly a wait for the CPU.
+        self.idle_cpu.take_if(|idle_cpu| sys::process_cpu(self.pid) != Some(*idle_cpu));
+        if self.idle_cpu.is_none() {
+            // Cap the gap: a much longer burst was mostly a wait for the CPU.
             std::thread::sleep(burst.min(BURST * 4) * GAP_PER_BURST);
         }
         self.burst_began = Instant::now();

@@ -2,7 +2,8 @@
 //!
 //! /proc has no count, and reading a process's mappings costs over a microsecond for each. But a new
 //! mapping adds at least a page to the virtual size, which is cheap to watch. So a process is counted
-//! again when its virtual size reaches a new peak. A DataLoader's sawtooth soon stops making new peaks.
+//! again when its virtual size reaches a new peak. A DataLoader's size rises and falls,
+//! so it soon stops making new peaks.
 
 use std::time::Duration;
 

@@ -37,7 +37,7 @@ use std::time::Duration;
 pub use inventory::listing::list as list_mount;
 pub use inventory::sysv::in_ipc_namespace;
 pub use namespaces::{own_pid_namespace, own_time_namespace};
-pub use pacing::COLLECTORS_PART;
+pub use pacing::COLLECTOR_BUDGET_SHARE;
 pub use scanner::Scanner;
 pub use sys::now;
 pub use workloads::cgroups::{Cgroups, Hierarchy};

@@ -13,11 +13,11 @@ use super::{Depth, mount_table, sys};
 use crate::model::{Device, Mount, MountOrigin, MountPath, ShmMount, Usage, WorkloadId, WorkloadKind};
 
 const DEV_SHM: &str = "/dev/shm";
-/// The host's table is read less often than the limits, since a mount in use is found through its processes.
+/// The host's mount table is read less often than the limits, since a mount in use is found through its processes.
 const HOST_TABLE_INTERVAL: Duration = Duration::from_secs(5);
 /// A mount's id can change for this long, since a runtime may write a workload's name after starting it.
 const RENAME_PERIOD: Duration = Duration::from_secs(120);
-/// The process through whose root a mount is opened may be exiting, so a few are tried.
+/// A mount is opened through a process's root. That process may be exiting, so up to this many paths are tried.
 const MAX_LOCATIONS: usize = 4;
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub struct Mounts {
 struct HostMounts {
     /// The mounts that are watched even if no process has them as /dev/shm.
     mounts: Vec<HostMount>,
-    /// Every tmpfs in the host's table. Empty if that could not be read.
+    /// Every tmpfs in the host's mount table. Empty if the table could not be read.
     devices: Vec<Device>,
 }
 
@@ -215,7 +215,7 @@ impl HostMounts {
                 mounts.push(HostMount { device, location, origin, owner: Some(owner), label });
             }
         }
-        // Try the host's root first: in the service's own mount namespace the path is read-only or hidden.
+        // Try the host's root first: in shmwarden's own mount namespace the path is read-only or hidden.
         for path in configured {
             mounts.extend(at(host, path, MountOrigin::Configured).or_else(|| at(None, path, MountOrigin::Configured)));
         }

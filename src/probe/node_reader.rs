@@ -1,4 +1,4 @@
-//! Reads what is cheap and changes fast: processes, workloads and mounts against their limits.
+//! Reads the data that is cheap to read and changes fast: the usage and limits of processes, workloads and mounts.
 
 use std::sync::Arc;
 

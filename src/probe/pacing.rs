@@ -11,15 +11,15 @@ use std::time::Duration;
 
 use super::{Options, sys};
 
-/// With a large backlog, a round waits for this many times its fixed cost, so that most credit goes to processes.
+/// With a large backlog, a round needs credit of this many times its fixed cost, so that most goes to processes.
 const FIXED_COSTS_PER_ROUND: u32 = 5;
-/// The maximum that is saved up: enough to read a process with 50,000 segments twice.
+/// The most CPU time that is saved up: enough to read a process with 50,000 segments twice.
 const MAX_SAVED: Duration = Duration::from_millis(800);
 /// This fraction of the share is always earned, even if no data is about to go stale.
 const MIN_SHARE: f64 = 0.25;
 /// The collector may use this fraction of the share.
-pub const COLLECTORS_PART: f64 = 0.5;
-/// The data ages that the rest of the share maintains: a tenth below the documented 90 and 30 seconds.
+pub const COLLECTOR_BUDGET_SHARE: f64 = 0.5;
+/// Enough credit is earned to keep the data younger than these ages: 10% below the documented 90 and 30 seconds.
 const TARGET_HOLDERS_AGE: Duration = Duration::from_secs(81);
 const TARGET_LISTING_AGE: Duration = Duration::from_secs(27);
 /// A process that was read this long ago would be stale by the next round, so its read may use the reserve.
@@ -31,7 +31,7 @@ pub struct Demand {
     pub backlog: Duration,
     /// The same, with each process's cost multiplied by its urgency.
     pub weighted_backlog: Duration,
-    /// A quiet mount has changed, or a process has grown a lot. The round still needs credit.
+    /// Start the round early, if there is credit: a quiet mount has changed, or a process has grown a lot.
     pub skip_interval: bool,
     /// A mount is filling up, so the whole share is earned.
     pub is_filling: bool,
@@ -41,6 +41,7 @@ pub struct Demand {
 pub struct Pacing {
     /// Seconds of CPU time. Negative after a round that overspent.
     credit: f64,
+    /// Seconds of CPU time that the share allowed, but that were not needed as credit.
     reserve: f64,
     /// CPU time that the collector has spent, and that is still to be deducted from the inventory's share.
     collector_debt: f64,
@@ -52,14 +53,14 @@ pub struct Pacing {
 impl Pacing {
     /// The CPU time for reading processes, if a round is due.
     pub fn budget_if_due(&mut self, options: &Options, demand: Demand, now: Duration) -> Option<CpuBudget> {
-        let each_listing = demand.backlog.mul_f64(TARGET_LISTING_AGE.div_duration_f64(TARGET_HOLDERS_AGE));
-        let needed = (self.fixed_cost * FIXED_COSTS_PER_ROUND).min(self.fixed_cost + each_listing);
+        let backlog_per_round = demand.backlog.mul_f64(TARGET_LISTING_AGE.div_duration_f64(TARGET_HOLDERS_AGE));
+        let needed = (self.fixed_cost * FIXED_COSTS_PER_ROUND).min(self.fixed_cost + backlog_per_round);
         let max_credit = needed.max(self.fixed_cost + MAX_SAVED);
         let elapsed = self.earned_at.replace(now).map_or(Duration::MAX, |earlier| now - earlier);
         let to_stay_fresh = demand.weighted_backlog.div_duration_f64(TARGET_HOLDERS_AGE)
             + self.fixed_cost.div_duration_f64(TARGET_LISTING_AGE);
         let min_share = options.cpu_share * if demand.is_filling { 1.0 } else { MIN_SHARE };
-        let repaid = self.collector_debt.min(elapsed.as_secs_f64() * options.cpu_share * COLLECTORS_PART);
+        let repaid = self.collector_debt.min(elapsed.as_secs_f64() * options.cpu_share * COLLECTOR_BUDGET_SHARE);
         self.collector_debt -= repaid;
         let ceiling = options.cpu_share - repaid / elapsed.as_secs_f64().max(f64::MIN_POSITIVE);
         let share = to_stay_fresh.max(min_share).min(ceiling);

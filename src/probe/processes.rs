@@ -25,7 +25,7 @@ const MAX_DETAILS_AGE: Duration = Duration::from_secs(60);
 const SLEEPING_INTERVAL_FACTOR: u32 = 4;
 /// An exited process may still have to be matched to a file that no listing has shown yet.
 const EXITS_KEPT_FOR: Duration = Duration::from_secs(180);
-/// Bounds the memory that a storm of short processes can use.
+/// Bounds the memory used when many short-lived processes exit.
 const MAX_EXITS_KEPT: usize = 2048;
 
 #[derive(Clone)]
@@ -54,7 +54,7 @@ impl TrackedProcess {
         MappingCount { id: self.process.id, count, cost, at, cpu: self.cpu, virtual_bytes: self.process.virtual_bytes }
     }
 
-    /// When the mappings were counted, if the process has run since and so may have changed them.
+    /// The uptime of the last count of mappings, if the process has run since and so may have changed them.
     pub fn mappings_stale_since(&self) -> Option<Duration> {
         self.counts.stale_since(self.cpu).filter(|_| !self.is_from_bpf())
     }
@@ -72,7 +72,7 @@ impl TrackedProcess {
         let wait = self.details_read.saturating_sub(id.started()).min(max_wait);
         match has_run || self.stale_details {
             true => depth == Depth::Thorough || now >= self.details_read + wait,
-            // With BPF, the fingerprint shows such a change.
+            // With BPF, the fingerprint shows when a sleeping process is moved to another cgroup.
             false => !self.is_from_bpf() && now >= self.details_read + wait * SLEEPING_INTERVAL_FACTOR,
         }
     }

@@ -39,7 +39,7 @@ fn clock(id: ClockId) -> Option<Duration> {
     clock_gettime(id).ok().map(Duration::from)
 }
 
-/// Whether two threads have the same open file under this number. False if `kcmp` fails.
+/// Whether `descriptor` refers to the same open file in both threads. False if `kcmp` fails.
 pub fn is_same_open_file(threads: [Pid; 2], descriptor: u32) -> bool {
     const KCMP_FILE: nix::libc::c_long = 0;
     let [first, second, descriptor] = [threads[0], threads[1], descriptor].map(|number| number as nix::libc::c_long);

@@ -175,7 +175,7 @@ mod tests {
         for _ in 0..2 {
             assert_eq!(run(), [(1, Some(10)), (2, None), (3, Some(30))]);
         }
-        assert_eq!(tries.load(Ordering::SeqCst), 1, "a second worker was sent after the first");
+        assert_eq!(tries.load(Ordering::SeqCst), 1, "the hung read was started a second time");
         drop(release);
         assert!((0..10_000).any(|_| {
             thread::sleep(Duration::from_millis(1));

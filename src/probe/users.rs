@@ -8,11 +8,11 @@ use nix::unistd::User;
 
 use crate::model::{HashMap, HashSet, Uid};
 
-/// Half of a tick, so that a slow lookup does not make the limits late.
+/// Half of the time between two readings of the limits, so that a slow lookup does not delay the next reading.
 const LOOKUP_TIMEOUT: Duration = Duration::from_millis(500);
-/// A failed lookup is then retried: the server may have been down, or the user added since.
+/// A failed lookup is retried after this long: the server may have been down, or the user added since.
 const FAILURES_KEPT_FOR: Duration = Duration::from_secs(600);
-/// A user with a range of subordinate ids can own files under all of them.
+/// Bounds the cache. One user with a range of subordinate ids can own files under all of them.
 const MAX_USERS: usize = 4096;
 
 pub struct Users {

@@ -13,7 +13,7 @@ use super::tmpfs::OpenTmpfs;
 use super::{mount_table, sys};
 use crate::model::{Device, MountPath, ProcessId, View};
 
-/// Start times are rounded down to this, and birth times lag the clock by up to as much.
+/// Process start times are rounded down to a multiple of this, and file birth times lag the clock by up to this.
 const TICK: Duration = Duration::from_millis(10);
 
 pub fn read() -> View {

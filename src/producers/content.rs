@@ -18,9 +18,10 @@ impl Sample<'_> {
 pub enum Content {
     /// The content is what the producer writes.
     Genuine,
-    /// The content fits, but the name may be a word. The file counts as genuine only if the producer was seen to hold
-    /// it.
+    /// The content fits, but a person may have chosen the name. The file counts as genuine only if the producer was
+    /// seen to hold it.
     Ambiguous,
+    /// The producer does not write such content.
     Foreign,
 }
 
@@ -45,7 +46,7 @@ pub fn nccl(&Sample { name, size, tail, .. }: &Sample) -> Content {
     let has = |test: fn(&u8) -> bool, letters: &[u8]| letters.iter().any(test);
     let may_be_word = match tail.try_into().map(u32::from_ne_bytes) {
         Ok(1..=MAX_PEERS) if size % 8 == 4 => !has(u8::is_ascii_uppercase, suffix),
-        // An empty file can be judged only by its name, and `Output` and `README` are words too.
+        // An empty file can be judged only by its name. Suffixes like `Output` and `README` do not look random.
         _ if size == 0 => !has(u8::is_ascii_uppercase, &suffix[1..]) || !has(u8::is_ascii_lowercase, suffix),
         _ => return Content::Foreign,
     };

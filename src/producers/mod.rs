@@ -19,9 +19,9 @@ pub struct ProducerId(u16);
 /// Whether a producer's orphans may be removed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Collected {
-    /// Without any rule.
+    /// Removed even if no rule names the producer.
     ByDefault,
-    /// Only under a rule that names the producer.
+    /// Removed only under a rule that names the producer.
     OnRequest,
     #[default]
     Never,
@@ -30,7 +30,7 @@ pub enum Collected {
 /// The kernel's `PID_MAX_LIMIT`.
 const MAX_PID: Pid = 4_194_304;
 
-/// The size limit of one compiled pattern. Patterns come from the config, so this bounds the memory that it can cost.
+/// The size limit of one compiled pattern. Patterns can come from the config, so their memory needs a bound.
 pub const MAX_REGEX_BYTES: usize = 1 << 20;
 /// The size limit of one pattern's DFA cache. Past it, matching only gets slower.
 const MAX_REGEX_CACHE_BYTES: usize = 32 << 10;
@@ -93,7 +93,7 @@ pub struct Producer {
     pub content: Option<ContentTest>,
     /// Prefixes of library file names. Every creator maps at least one of these libraries.
     pub creator_libraries: Vec<String>,
-    /// A creator may link the library statically, so a missing library rules out only pid 1.
+    /// A creator may link the library statically. So a process without it can still be the creator, unless it is pid 1.
     pub links_statically: bool,
     /// The literal start of the pattern. Comparing it first means that most patterns are never compiled.
     prefix: String,
@@ -132,6 +132,7 @@ impl Producer {
         self.prefix.starts_with(text)
     }
 
+    /// Whether `name` matches the pattern.
     pub fn makes(&self, name: &[u8]) -> bool {
         // Most names differ in their first byte. Calling memcmp for each producer cost a third of a scan.
         !self.pattern.is_empty()
@@ -172,6 +173,7 @@ impl Catalogue {
                 libraries.push(library.clone());
             }
         }
+        // Each library is one bit of a `u32` mask.
         libraries.truncate(u32::BITS as usize);
         Self { producers, libraries }
     }

@@ -2,7 +2,8 @@
 
 use crate::model::Pid;
 
-/// Up to 1.9 the second number is random, and then almost never as small as a counter.
+/// Up to PyTorch 1.9 the second number is random. A random number is almost never below this, so a smaller one is
+/// taken to be a counter.
 const MAX_COUNTER: u64 = 5_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

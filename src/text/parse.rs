@@ -10,7 +10,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         return Err(format!("the comma in \"{text}\" could mark decimals or thousands; write it as 1.5GiB or 1500MiB"));
     }
     let invalid = || format!("expected a size such as 64MiB, 1.5G or 4096, not \"{text}\"");
-    // `parse_size` overflows when it rounds a 21st digit into the largest number.
+    // With more than 20 digits, `parse_size` can overflow by rounding up past `u64::MAX`.
     if text.bytes().filter(u8::is_ascii_digit).count() > 20 {
         return Err(invalid());
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use crate::support::agent::{ADDRESS, EAGER, get, request};
+use crate::support::agent::{ADDRESS, FAST_SCAN, get, request};
 use crate::support::product::BINARY;
 use crate::support::{Agent, Scrape, eventually, json, sandbox, scratch, sh, shm, shmwarden};
 
@@ -93,10 +93,10 @@ fn a_scrape_starts_no_scan_and_a_change_in_a_quiet_mount_does() {
 }
 
 #[test]
-fn the_listings_age_is_true_even_when_a_file_is_only_renamed() {
+fn the_reported_listing_age_is_correct_even_when_a_file_is_only_renamed() {
     sandbox::run(|| {
         shm::leave("file");
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         for (name, producer) in [("nccl-Ab12Cd", "nccl"), ("torch_77777_1_1", "torch"), ("file", "other")] {
             sh(&format!("mv /dev/shm/* /dev/shm/{name}"));
             // A reading that began before the change may end after it.

@@ -1,13 +1,13 @@
 //! The format and the levels of the agent's log.
 
-use crate::support::agent::EAGER;
+use crate::support::agent::FAST_SCAN;
 use crate::support::product::BINARY;
 use crate::support::{Agent, Job, json, sandbox, scratch, shmwarden};
 
 #[test]
 fn shmwarden_log_chooses_the_level() {
     sandbox::run(|| {
-        std::fs::write(scratch("config.toml"), EAGER).unwrap();
+        std::fs::write(scratch("config.toml"), FAST_SCAN).unwrap();
         let start =
             |filter| Agent::start_with(shmwarden(&["serve", "--config", "config.toml"]).env("SHMWARDEN_LOG", filter));
         let stop = |mut agent: Agent| {

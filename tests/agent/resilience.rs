@@ -5,7 +5,7 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::support::agent::{ADDRESS, EAGER, request};
+use crate::support::agent::{ADDRESS, FAST_SCAN, request};
 use crate::support::job::container;
 use crate::support::product::{as_user, shmwarden_as};
 use crate::support::shm::{self, PAGE};
@@ -42,7 +42,7 @@ os.chdir('/run/hung'); pause(); print(page[0])",
         // The process that could not be read might be a custodian.
         shm::leave("torch_77777_1_1");
         assert_eq!(json(&["gc", "--apply", "--min-age", "0s"])["segments"][0]["verdict"], "unknown");
-        let mut agent = Agent::start(EAGER);
+        let mut agent = Agent::start(FAST_SCAN);
         agent.wait_for("shmwarden_blind_spots", &[("reason", "stuck_processes")], 1.0);
         assert_still_scans(&agent);
         server.kill();
@@ -58,7 +58,7 @@ fn a_hung_user_lookup_falls_back_to_the_uid() {
         let _job = Job::python("create('file'); pause()");
         sh("mkfifo passwd; mount --bind passwd /etc/passwd");
         assert_eq!(entry(&json(&["ls"]), "segments", "name", "file")["user"], "0");
-        Agent::start(EAGER).wait_for("shmwarden_workload_shm_bytes", &[("user", "0")], PAGE as f64);
+        Agent::start(FAST_SCAN).wait_for("shmwarden_workload_shm_bytes", &[("user", "0")], PAGE as f64);
     });
 }
 
@@ -69,7 +69,7 @@ fn under_hidepid_a_users_agent_sees_their_jobs_and_says_what_it_misses() {
         shm::leave_as(1001, "nccl-unheld");
         shm::leave_as(1001, "held");
         let _job = Job::start(as_user(1001).args(["sh", "-c", "exec sleep 1000 </dev/shm/held"]));
-        std::fs::write(scratch("config.toml"), EAGER).unwrap();
+        std::fs::write(scratch("config.toml"), FAST_SCAN).unwrap();
         let agent = Agent::start_with(&mut shmwarden_as(1001, &["serve", "--config", "config.toml"]));
         let scrape = agent.wait_for("shmwarden_workload_shm_bytes", &[], PAGE as f64);
         assert_eq!(scrape.sum("shmwarden_blind_spots", &[("reason", "hidden_processes")]), 1.0);
@@ -91,7 +91,7 @@ fn a_stopped_process_is_read_and_a_stopped_agent_blocks_no_command() {
 fn the_agent_recovers_after_running_out_of_descriptors() {
     sandbox::run(|| {
         let _job = Job::python("create('steady'); pause()");
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         sh(&format!("prlimit --pid {} --nofile=4:", agent.job.pid()));
         agent.wait_for_log("Too many open files");
         sh(&format!("prlimit --pid {} --nofile=1000:", agent.job.pid()));
@@ -108,7 +108,7 @@ fn the_agent_runs_with_dev_shm_full_and_nowhere_to_write() {
     sandbox::run(|| {
         sh("head -c 100M /dev/zero >/dev/shm/filler || true");
         ["state", "run"].into_iter().for_each(|folder| mount_tmpfs(scratch(folder), "ro"));
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         agent.wait_for("shmwarden_incidents_total", &[("cause", "shm_full")], 1.0);
         agent.wait_for_log("cannot make a socket");
         assert_eq!(entry(&json(&["status"]), "mounts", "id", "/dev/shm")["named_bytes"], 64 << 20);
@@ -146,7 +146,7 @@ fn many_containers_are_folded_and_still_add_up() {
         };
         let _containers: Vec<_> =
             (1..=100).map(|pages| Job::start(container(&hold(pages)).args(["sleep", "1000"]))).collect();
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         let total = (5050 * PAGE) as f64;
         let scrape = agent.wait_for("shmwarden_workload_shm_bytes", &[], total);
         for name in ["shmwarden_mount_used_bytes", "shmwarden_mount_named_bytes", "shmwarden_segment_bytes"] {

@@ -65,7 +65,7 @@ def descriptors():
 
 
 def system_descriptors():
-    """Root is exempt from the limit, and the few other users are asleep."""
+    """Lowering fs.file-max is safe here: root is exempt, and the guest's other users are idle."""
     limit = os.open("/proc/sys/fs/file-max", os.O_WRONLY)
     os.pwrite(limit, b"10", 0)
     os.seteuid(1000)
@@ -120,7 +120,7 @@ def past_the_end(fd):
 
 
 def storm():
-    """More hits than the kernel keeps for a stopped agent. Each mount is a hit of its own."""
+    """More hits than the kernel keeps for a stopped agent. Each mount causes a separate hit."""
     own_mounts()
     for _ in range(700):
         assert libc.mount(b"storm", b"/run/scratch", b"tmpfs", 0, b"nr_inodes=1") == 0

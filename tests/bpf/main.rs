@@ -53,7 +53,7 @@ fn both_probes_agree_on_a_varied_node() {
     });
 }
 
-/// The comparison above would also pass if BPF quietly left everything to /proc.
+/// The comparison above would also pass if the BPF probe silently fell back to /proc for everything.
 #[test]
 fn bpf_sees_holders_that_proc_refuses_to_show() {
     sandbox::run_as_root(|| {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::doctor::{doctor, make_healthy};
-use super::support::agent::EAGER;
+use super::support::agent::FAST_SCAN;
 use super::support::job::container;
 use super::support::product::BINARY;
 use super::support::{Agent, Job, entry, eventually, json, mount_tmpfs, sandbox, scratch, sh};
@@ -13,7 +13,7 @@ use super::{assert_first, causes, json_from, shell, snippet};
 fn an_incident_confirms_what_the_machine_no_longer_shows() {
     sandbox::run(|| {
         mount_tmpfs("/dev/shm", "size=8m");
-        let mut agent = Agent::start(EAGER);
+        let mut agent = Agent::start(FAST_SCAN);
         let job = Job::python("fd = create('a', 8 * 2**20 // PAGE)\nos.unlink('/dev/shm/a')\npause()");
         eventually("the agent records an incident", || {
             shell("test -s state/incidents.jsonl").status.success().then_some(())
@@ -53,7 +53,7 @@ const OWN_SHM: &str = "mount -t tmpfs -o size=8m shm /dev/shm";
 #[test]
 fn an_incident_confirms_only_in_its_own_container() {
     sandbox::run(|| {
-        let _agent = Agent::start(EAGER);
+        let _agent = Agent::start(FAST_SCAN);
         let stranger = Job::python_under(container(OWN_SHM), "pause()");
         let mut job = Job::python_under(
             container(OWN_SHM),
@@ -82,10 +82,10 @@ pause()",
 }
 
 #[test]
-fn a_full_mount_confirms_only_where_it_is_dev_shm() {
+fn a_full_mount_confirms_the_cause_only_in_containers_that_share_it() {
     sandbox::run(|| {
         mount_tmpfs("/dev/shm", "size=8m");
-        let _agent = Agent::start(EAGER);
+        let _agent = Agent::start(FAST_SCAN);
         let [private, sharing] = [OWN_SHM, ""].map(|setup| Job::python_under(container(setup), "pause()"));
         sh("head -c 8M /dev/zero >/dev/shm/data");
         only_incident();
@@ -101,7 +101,7 @@ fn doctor_reports_the_agent_and_its_forecast() {
     sandbox::run(|| {
         make_healthy();
         assert!(doctor("", "").0["agent"].is_null());
-        let _agent = Agent::start(EAGER);
+        let _agent = Agent::start(FAST_SCAN);
         let (result, _) = doctor("", "");
         assert!(causes(&result).is_empty() && result["agent"]["gc_mode"] == "dry-run", "{result:#}");
         assert!(result["agent"]["probe_reason"].as_str().is_some_and(|reason| !reason.is_empty()));

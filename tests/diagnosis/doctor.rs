@@ -158,7 +158,7 @@ for batch in torch.utils.data.DataLoader([torch.zeros(4)] * 3000, num_workers=1)
 }
 
 #[test]
-fn a_full_extra_mount_drains_no_node() {
+fn a_full_extra_mount_is_only_a_warning() {
     sandbox::run(|| {
         make_healthy();
         mount_tmpfs("/run/extra", "size=1m");

@@ -180,7 +180,7 @@ fn the_reason_for_ruling_out_has_only_the_facts_against() {
 }
 
 #[test]
-fn fixes_fit_the_place_and_leave_a_way_without_privileges() {
+fn fixes_fit_the_place_and_include_one_that_needs_no_privileges() {
     const FULL: &str = "RuntimeError: unable to write to file </torch_18693_1954506624>\n";
     sandbox::run(|| {
         for (before, flags, first) in [
@@ -209,7 +209,7 @@ fn fixes_fit_the_place_and_leave_a_way_without_privileges() {
 }
 
 #[test]
-fn what_a_log_says_stays_text() {
+fn a_log_cannot_inject_escape_codes_paths_or_commands() {
     sandbox::run(|| {
         sh("touch outside");
         let text = format!(

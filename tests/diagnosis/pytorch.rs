@@ -35,7 +35,7 @@ fn the_three_causes_of_one_message_in_1_10_are_distinguished() {
         assert!(has_the_message());
         assert_first(&result, "fd_limit", "confirmed");
         assert_eq!(causes(&result), ["fd_limit"]);
-        // From a shell with another limit, the other causes can still be doubted.
+        // From a shell with another limit, fd_limit is not confirmed, but still ranks first.
         assert_first(&json_from(&shell("shmwarden explain --json job.log")), "fd_limit", "likely");
         assert_first(&json_from(&shell("shmwarden explain --json --offline job.log")), "stale_name", "likely");
 
@@ -160,7 +160,7 @@ fn files_removed_under_a_live_loader_are_blamed() {
 }
 
 #[test]
-fn a_job_that_hangs_is_examined_alive() {
+fn a_job_that_hangs_is_examined_while_it_still_runs() {
     let Some(python) = tools::torch_1_10() else { return };
     sandbox::run(|| {
         let code = format!(
@@ -187,7 +187,7 @@ fn too_many_workers_are_confirmed_after_the_mount_has_emptied() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         mount_tmpfs("/dev/shm", "size=13m");
-        // The loop waits for the first refusal, whose file keeps its name and gets no blocks.
+        // The loop waits for the first failed allocation, which leaves a named file with no blocks.
         let slowly = "import glob, time\n    seen = set()\n    while not seen & (now := set(glob.glob('/dev/shm/torch_*'))):\n        \
                       seen = now\n        time.sleep(0.5)";
         let job = Program { python: &python, setup: "" };

@@ -81,7 +81,7 @@ fn the_workers_that_fit_run_and_twice_as_many_fail() {
 }
 
 #[test]
-fn each_question_gets_its_answer() {
+fn size_gives_the_bytes_needed_or_the_workers_that_fit() {
     sandbox::run(|| {
         let needed = json(&["size", "--workers", "8", "--batch-bytes", "147MiB", "--ranks", "4"]);
         assert_eq!((&needed["shm_bytes"], &needed["workers"]), (&(4 * 18 * 147 * MIB).into(), &8.into()));

@@ -23,7 +23,7 @@ impl Collection {
         let (count, stopped) = (passes.clone(), stop.clone());
         let thread = std::thread::spawn(move || {
             while !stopped.load(Relaxed) {
-                // Only a pass that removes real garbage counts.
+                // A pass counts only if the orphan `nccl-Canary` is gone afterwards.
                 if !shm::exists("nccl-Canary") {
                     shm::leave("nccl-Canary");
                 }

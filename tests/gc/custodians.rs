@@ -1,4 +1,4 @@
-//! Jobs whose custodian is hard to identify. Each has an object that only the custodian keeps.
+//! Jobs whose custodian is hard to identify. Each has an object that is kept only because of its custodian.
 
 use std::path::Path;
 
@@ -93,12 +93,12 @@ fn one_thread_of_a_job_may_mount_a_dev_shm() {
 }
 
 #[test]
-fn a_job_may_wait_as_another_program() {
+fn a_job_keeps_its_tensor_after_it_executes_another_program() {
     survives_as_root("restarts_itself");
 }
 
 #[test]
-fn a_jobs_task_may_wait_with_no_connection() {
+fn a_jobs_child_keeps_its_tensor_without_a_connection_to_a_manager() {
     survives_as_root("runs_a_task");
 }
 
@@ -116,7 +116,7 @@ fn a_command_with_another_clock_does_not_use_the_agents_times() {
 }
 
 #[test]
-fn a_manager_counts_although_it_was_told_of_a_tensor_long_before_its_birth() {
+fn a_manager_protects_a_tensor_that_was_registered_long_before_its_file_was_created() {
     let (Some(python), Some(_)) = (tools::torch(), tools::program("strace")) else { return };
     under_collection(|collection| {
         let mut job = start(python, &["stalled_creator"]);
@@ -135,7 +135,7 @@ fn a_manager_counts_although_it_was_told_of_a_tensor_long_before_its_birth() {
 fn another_job_that_reads_a_queued_file_does_not_become_its_owner() {
     let Some(python) = tools::torch() else { return };
     under_collection(|collection| {
-        let job = Job::program(&python, "tensors.py", &["receive_from_the_dead"]);
+        let job = Job::program(&python, "tensors.py", &["receive_from_exited_sender"]);
         job.expect("paused");
         let queued = shm::names("torch_").into_iter().find(|name| !name.starts_with(&format!("torch_{}_", job.pid())));
         let mut bystander = start(&python, &["bystander", &queued.unwrap()]);
@@ -153,7 +153,7 @@ fn another_job_that_maps_a_queued_file_through_pytorch_does_not_become_its_owner
     under_collection(|collection| {
         let mut bystander = start(&python, &["torch_bystander"]);
         collection.wait_for_passes();
-        let job = Job::program(&python, "tensors.py", &["receive_from_the_dead"]);
+        let job = Job::program(&python, "tensors.py", &["receive_from_exited_sender"]);
         job.expect("paused");
         let is_queued =
             |name: &String| [&job, &bystander].iter().all(|job| !name.starts_with(&format!("torch_{}_", job.pid())));
@@ -189,7 +189,7 @@ fn a_lock_outlives_its_tracker_when_python_starts_another() {
 }
 
 #[test]
-fn a_tracker_counts_under_any_title() {
+fn a_tracker_is_recognised_under_any_process_title() {
     a_slow_worker_gets_its_lock("same_tracker", true);
 }
 

@@ -17,7 +17,7 @@ fn start_in_container(python: &Path) -> Job {
     Job::start(container("").arg(python).arg(program_path("tensors.py")).arg("hold"))
 }
 
-/// Kills the job with its manager, as killing a cgroup does. Returns the files that the job leaves.
+/// Kills the job and its torch_shm_manager, as killing a cgroup does. Returns the files that the job leaves.
 fn kill_whole_job(job: Job) -> Vec<String> {
     let (prefix, manager) = (format!("torch_{}_", job.pid()), job.child_pid());
     sh(&format!("kill -KILL {manager}"));
@@ -54,7 +54,7 @@ fn a_killed_jobs_files_are_removed_while_a_newer_job_of_its_user_runs() {
 }
 
 #[test]
-fn with_the_agent_an_older_job_in_another_workload_keeps_nothing() {
+fn with_the_agent_an_older_job_in_another_workload_does_not_prevent_removal() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let agent = Agent::start(&ENFORCE.replace("enforce", "dry-run"));
@@ -114,7 +114,7 @@ fn a_pytorch_1_10_job_that_fails_on_a_stale_name_runs_after_a_pass() {
 }
 
 #[test]
-fn the_hosts_pid_1_keeps_nothing_that_a_containers_pid_1_made() {
+fn files_of_a_containers_pid_1_are_removed_although_the_hosts_pid_1_runs() {
     sandbox::run(|| {
         sh("cd /dev/shm; leave __KMP_REGISTERED_LIB_1_0 sem.loky-1-abcd1234; mkdir joblib_memmapping_folder_1_0f_1");
         collect();
@@ -163,7 +163,7 @@ fn a_full_mount_is_freed_by_the_default_policy_without_waiting_ten_minutes() {
 }
 
 #[test]
-fn passes_share_one_lookup_of_users_while_that_hangs() {
+fn passes_share_one_thread_while_the_user_lookup_hangs() {
     sandbox::run(|| {
         sh("mkfifo passwd; mount --bind passwd /etc/passwd");
         let agent = Agent::start(ENFORCE);

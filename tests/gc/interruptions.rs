@@ -11,6 +11,7 @@ use crate::{APPLY, ENFORCE, assert_kept, audit_records, collect};
 
 const FOLDER: &str = "joblib_memmapping_folder_77777_0f_1";
 
+/// `gc --apply` under strace, which applies `injection` to the system call `call`. `only` has more strace options.
 fn traced(call: &str, injection: &str, only: &[&str]) -> Command {
     let mut command = Command::new("strace");
     command.args([
@@ -82,7 +83,7 @@ fn a_kill_at_any_step_loses_nothing_and_the_next_pass_finishes() {
     let Some(_) = tools::program("strace") else { return };
     sandbox::run(|| {
         let _job = Job::python("create_leftover('nccl-inUse1'); pause()");
-        let mut left_aside = 0;
+        let mut renamed_leftovers = 0;
         for (call, count) in [("flock", 1), ("write", 2), ("fdatasync", 1), ("renameat2", 2), ("unlinkat", 4)] {
             for nth in 1..=count {
                 shm::leave("nccl-Orphan");
@@ -92,12 +93,12 @@ fn a_kill_at_any_step_loses_nothing_and_the_next_pass_finishes() {
                 assert!(!killed.success(), "{call} {nth} was never reached");
                 let intended = |name: &str| audit_records().iter().any(|record| record["name"] == name);
                 assert!([FOLDER, "nccl-Orphan"].iter().all(|name| shm::exists(name) || intended(name)), "{call} {nth}");
-                left_aside += shm::names(".shmwarden").len();
+                renamed_leftovers += shm::names(".shmwarden").len();
                 json(&[&APPLY[..], &["--probe", "procfs"]].concat());
                 assert_eq!(shm::names(""), ["nccl-inUse1"], "{call} {nth}");
             }
         }
-        assert!(left_aside >= 4);
+        assert!(renamed_leftovers >= 4);
     });
 }
 
@@ -133,7 +134,7 @@ fn two_collectors_at_once_remove_each_orphan_once() {
 fn a_rule_that_is_added_in_mid_pass_stops_the_pass() {
     sandbox::run(|| {
         sh("seq -f /dev/shm/torch_77777_1_%g 2000 | (umask 077; xargs touch); mkdir -p state");
-        // The pass has chosen its objects, and waits for the log.
+        // The pass has chosen its objects, and waits for the audit log's lock.
         let lock = "import fcntl; fcntl.flock(log := open('state/audit.lock', 'a'), fcntl.LOCK_EX); pause()";
         let holder = Job::python(lock);
         let agent = Agent::start(ENFORCE);

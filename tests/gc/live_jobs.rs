@@ -35,7 +35,7 @@ fn spawned_data_loaders_finish() {
 fn a_queued_tensor_survives_its_sender_and_a_stop_of_its_job() {
     let Some(python) = tools::torch() else { return };
     under_collection(|collection| {
-        let job = Job::program(&python, "tensors.py", &["receive_from_the_dead"]);
+        let job = Job::program(&python, "tensors.py", &["receive_from_exited_sender"]);
         job.expect("paused");
         let queued = shm::names("torch_").into_iter().find(|name| !name.starts_with(&format!("torch_{}_", job.pid())));
         let manager = sh("pgrep torch_shm_manag");
@@ -94,7 +94,7 @@ print('done')";
 }
 
 #[test]
-fn a_folder_survives_whose_creator_has_the_mount_under_another_path() {
+fn a_folder_survives_if_its_creator_sees_the_mount_at_another_path() {
     under_collection(|collection| {
         let job = Job::python_under(
             container("mkdir /run/host; mount --bind /dev/shm /run/host; mount -t tmpfs own /dev/shm"),
@@ -108,7 +108,7 @@ assert os.wait()[1] == 0; print('done')",
 }
 
 #[test]
-fn a_folder_in_a_containers_mount_survives_whose_creator_has_that_under_another_path() {
+fn a_folder_in_a_container_survives_if_its_creator_sees_the_mount_at_another_path() {
     under_collection(|collection| {
         let job = Job::python_under(
             container("mount -t tmpfs first /dev/shm"),
@@ -123,7 +123,7 @@ assert os.wait()[1] == 0; print('done')",
 }
 
 #[test]
-fn open_mpi_ranks_keep_talking() {
+fn open_mpi_ranks_can_still_communicate() {
     let (Some(python), Some(mpirun)) = (tools::python_with("mpi4py"), tools::program("mpirun")) else { return };
     under_collection(|collection| {
         let script = "

@@ -3,7 +3,7 @@
 use crate::support::{Agent, Job, json, sandbox, sh, shm};
 use crate::{APPLY, ENFORCE};
 
-/// Puts this many empty files of user 1001 in each folder.
+/// Creates `count` empty files of user 1001 in each folder that matches the glob `folders`.
 fn create_files(folders: &str, name: &str, count: u32) {
     let script = format!(
         "import glob; os.seteuid(1001)
@@ -15,7 +15,7 @@ pause()"
 }
 
 #[test]
-fn a_data_set_past_the_limit_hides_none_of_its_owners_orphans() {
+fn a_data_set_over_max_files_per_user_hides_none_of_its_owners_orphans() {
     sandbox::run_as_root(|| {
         let leave = |numbers: std::ops::Range<u32>| {
             numbers.for_each(|number| shm::leave_as(1001, &format!("torch_77777_1_{number}")))

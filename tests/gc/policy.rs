@@ -34,7 +34,7 @@ fn the_agent_removes_only_in_enforce_and_a_dry_run_logs_each_orphan_once() {
 }
 
 #[test]
-fn rules_protect_opt_in_and_add_producers_but_skip_no_test() {
+fn protect_rules_collect_rules_and_custom_producers_skip_no_safety_test() {
     sandbox::run(|| {
         ["nccl-KeepMe", "nccl-goAway", "psm_0123abcd", "feeder_77777", "feeder_1"].into_iter().for_each(shm::leave);
         let _holder = Job::python("create('psm_00000000'); libc.shmat(libc.shmget(1, PAGE, 0o1600), None, 0); pause()");

@@ -43,7 +43,7 @@ torch.from_file('/dev/shm/torch_1000_64', shared=True, size=64)[32:] = 1";
 fn a_leftover_whose_name_may_be_a_word_is_removed_once_its_producer_was_seen_to_hold_it() {
     sandbox::run(|| {
         let agent = Agent::start(ENFORCE);
-        // A stand-in for the library, since only its name counts.
+        // A stand-in for the library, since shmwarden checks only its name.
         sh("head -c 4096 /dev/zero >libnccl.so.2");
         let nccl = Job::python("map_fd(os.open('libnccl.so.2', os.O_RDWR)); create_leftover('nccl-k3jq9z'); pause()");
         let other = Job::python("create_leftover('nccl-commid'); pause()");

@@ -1,4 +1,4 @@
-//! A collector removes only what its view of the processes and its privileges allow.
+//! A collector removes an object only if it can see every process that may need it, and has permission.
 
 use crate::support::job::container;
 use crate::support::product::{BINARY, as_user, shmwarden_as};
@@ -33,7 +33,7 @@ fn a_container_collects_in_a_mount_of_its_own() {
 }
 
 #[test]
-fn without_root_it_collects_the_callers_own() {
+fn without_root_gc_removes_only_the_callers_orphans() {
     sandbox::run_as_root(|| {
         shm::leave_as(1001, "nccl-Mine01");
         shm::leave_as(1002, "nccl-Theirs");
@@ -51,9 +51,9 @@ fn under_hidepid_only_root_collects() {
             sh(&format!("mount -o remount,hidepid={hidepid} /proc"));
             assert_kept(&json_of(&mut shmwarden_as(1001, &APPLY)), "nccl-Mine01", "the view is partial");
             assert!(stdout_of(&mut shmwarden_as(1001, &["status"])).contains("hidepid"));
-            let mut seeming_root = as_user(1001);
-            seeming_root.args(["unshare", "--map-root-user", "./shmwarden"]).args(APPLY);
-            assert_kept(&json_of(&mut seeming_root), "nccl-Mine01", "the view is partial");
+            let mut user_namespace_root = as_user(1001);
+            user_namespace_root.args(["unshare", "--map-root-user", "./shmwarden"]).args(APPLY);
+            assert_kept(&json_of(&mut user_namespace_root), "nccl-Mine01", "the view is partial");
         }
         assert_eq!(crate::collect()["freed_bytes"], shm::PAGE);
     });
@@ -120,7 +120,7 @@ fn removing_system_v_segments_asks_for_the_drop_in_that_allows_it() {
 #[test]
 fn a_mount_that_is_served_to_a_virtual_machine_is_not_collected() {
     sandbox::run(|| {
-        // Stand-ins, since only the name and the mounts count.
+        // Stand-ins for virtiofsd, since shmwarden checks only a process's name and mounts.
         let server = "rename_self('virtiofsd'); pause()";
         let _without_the_mount = Job::python_under(container("umount -l /dev/shm; umount -l /dev/shm || :"), server);
         let with_it = Job::python(server);
@@ -132,7 +132,7 @@ fn a_mount_that_is_served_to_a_virtual_machine_is_not_collected() {
 }
 
 #[test]
-fn a_users_file_server_keeps_no_other_users_orphans() {
+fn a_users_file_server_does_not_prevent_removal_of_another_users_orphans() {
     sandbox::run_as_root(|| {
         let _server = Job::python_under(as_user(1002), "rename_self('virtiofsd'); pause()");
         shm::leave_as(1001, "torch_77777_1_1");

@@ -22,9 +22,9 @@ fn start(python: &Path, job: &str) -> Job {
 
 /// Kills the job with its workers and custodians, as killing a cgroup does.
 fn kill_whole_job(job: Job) {
-    let family = |parents: &str| sh(&format!("pgrep -d, -P {parents} || echo {parents}"));
-    let children = family(&job.pid().to_string());
-    let all = format!("{} {children} {}", job.pid(), family(&children)).replace(',', " ");
+    let children_of = |parents: &str| sh(&format!("pgrep -d, -P {parents} || echo {parents}"));
+    let children = children_of(&job.pid().to_string());
+    let all = format!("{} {children} {}", job.pid(), children_of(&children)).replace(',', " ");
     sh(&format!("kill -STOP {all}; kill -KILL {all}"));
     job.kill();
 }
@@ -49,7 +49,7 @@ fn finish(mut job: Job) {
 }
 
 #[test]
-fn an_older_job_that_keeps_making_tensors_keeps_nothing() {
+fn an_older_job_that_keeps_making_tensors_does_not_prevent_removal() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let agent = start_agent("procfs");
@@ -76,7 +76,7 @@ fn batches_that_no_scan_saw_held_are_removed_while_an_older_job_is_busy() {
 }
 
 #[test]
-fn an_idle_notebook_keeps_nothing_of_a_job_that_no_scan_saw() {
+fn files_of_a_job_that_no_scan_saw_are_removed_despite_an_idle_notebook() {
     let Some(python) = tools::torch() else { return };
     sandbox::run(|| {
         let agent = start_agent("auto");
@@ -90,7 +90,7 @@ fn an_idle_notebook_keeps_nothing_of_a_job_that_no_scan_saw() {
 
 /// Each pod has its own network namespace, whose sockets `sock_diag` does not show to the agent.
 #[test]
-fn a_restarted_pod_is_freed_while_another_pod_is_busy() {
+fn a_restarted_pods_orphans_are_removed_while_another_pod_is_busy() {
     let Some(python) = tools::torch() else { return };
     sandbox::run_as_root(|| {
         let pod = |number: u32| {
@@ -135,12 +135,12 @@ fn a_users_locks_are_removed_although_root_has_a_tracker() {
     sandbox::run_as_root(|| {
         let agent = start_agent("auto");
         let with_lock = "import multiprocessing; lock = multiprocessing.get_context('spawn').Lock(); pause()";
-        let _roots = Job::python(with_lock);
+        let _roots_job = Job::python(with_lock);
         let killed = Job::python_under(as_user(1001), with_lock);
         agent.wait_for_inventory();
         kill_whole_job(killed);
         assert_removed_because(&agent, "python-semaphore", 1.0, "not_connected");
-        assert_eq!(shm::names("sem.mp-").len(), 1, "root's job still has its own");
+        assert_eq!(shm::names("sem.mp-").len(), 1, "root's job must keep its lock");
     });
 }
 

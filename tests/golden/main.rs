@@ -10,7 +10,7 @@ mod support;
 mod node;
 
 use node::{Node, printed};
-use support::agent::{ADDRESS, EAGER, get};
+use support::agent::{ADDRESS, FAST_SCAN, get};
 use support::{Agent, Job, eventually, json, sandbox, scratch, sh};
 
 const LOG: &str = "\
@@ -76,7 +76,7 @@ fn run() {
 fn scrape_and_incidents() {
     sandbox::run_as_root(|| {
         let _node = Node::start();
-        std::fs::write(scratch("config.toml"), format!("{EAGER}[gc]\nmin_age = 0")).unwrap();
+        std::fs::write(scratch("config.toml"), format!("{FAST_SCAN}[gc]\nmin_age = 0")).unwrap();
         let agent =
             Agent::start_with(&mut support::shmwarden(&["serve", "--config", "config.toml", "--probe", "procfs"]));
         agent.wait_for("shmwarden_orphans", &[], 1.0);

@@ -30,7 +30,7 @@ pause()",
     }
 }
 
-/// Covers the machine's own figures with fixed ones, in this sandbox only.
+/// Replaces the machine's limits and memory figures with constant values, in this sandbox only.
 pub fn fix_limits() {
     sh(r"cover() { printf %b $2 >figure.$$ && mount --bind figure.$$ $1 && rm figure.$$; }
         cover /proc/sys/vm/max_map_count '65530\n'
@@ -78,7 +78,7 @@ fn without_changing_figures(text: &str) -> String {
             (r"(mappings  root|600  58%)  \d+", "$1  N"),
             // An incident's history is drawn only once it has two readings.
             (r"(?m)^  the N_s before.*\n", ""),
-            // What `run` samples of a job that ends at once.
+            // `run` may or may not sample a job that ends at once.
             (r"(?m)^  (open files|mappings)  .*\n", ""),
         ],
     )

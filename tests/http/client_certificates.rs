@@ -8,7 +8,7 @@ fn with_client_certificate(name: &str) -> String {
 }
 
 /// Creates `expired.crt`: `name`'s certificate, expired yesterday. `signer` has options for `openssl x509`.
-fn expire(name: &str, signer: &str) {
+fn create_expired(name: &str, signer: &str) {
     sh(&format!(
         "openssl req -new -key {name}.key -subj /CN={name} -addext subjectAltName=DNS:{name} |
          openssl x509 -req -copy_extensions copy -days -1 {signer} -out expired.crt && cp {name}.key expired.key"
@@ -21,7 +21,7 @@ fn each_client_auth_type_admits_the_same_clients_as_go() {
         issue("member", "ca", "DNS:member");
         certificate("other-ca", "");
         issue("stranger", "other-ca", "DNS:member");
-        expire("member", "-CA ca.crt -CAkey ca.key");
+        create_expired("member", "-CA ca.crt -CAkey ca.key");
         let clients = [
             String::new(),
             with_client_certificate("member"),
@@ -82,7 +82,7 @@ fn a_self_signed_client_must_be_listed_unexpired_and_valid_for_clients() {
         certificate("listed", "");
         certificate("unlisted", "");
         certificate("for-servers", "-addext extendedKeyUsage=serverAuth");
-        expire("listed", "-signkey listed.key");
+        create_expired("listed", "-signkey listed.key");
         sh("cat listed.crt expired.crt for-servers.crt > clients.crt");
         let _server = Server::start(format!(
             "{TLS}  client_auth_type: RequireAndVerifyClientCert\n  client_ca_file: clients.crt"

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::server::{HASH, PASSWORD, write_web_config};
-use crate::support::agent::EAGER;
+use crate::support::agent::FAST_SCAN;
 use crate::support::job::container;
 use crate::support::product::{as_user, shmwarden_as};
 use crate::support::{Agent, Job, Scrape, eventually, sandbox, scratch, sh, shmwarden, stdout_of, tools};
@@ -52,7 +52,7 @@ fn start_owners_container() -> Job {
 
 /// Starts an agent under `wrapper`, waits until it has seen everything that the owner's job does, and runs `test`.
 fn with_agent_under(mut wrapper: Command, test: impl FnOnce(&Agent)) {
-    std::fs::write(scratch("config.toml"), EAGER).unwrap();
+    std::fs::write(scratch("config.toml"), FAST_SCAN).unwrap();
     let agent = Agent::start_with(wrapper.arg(shmwarden(&[]).get_program()).args(SERVE));
     let _job = start_owners_container();
     agent.wait_for("shmwarden_incidents_total", &[("cause", "fd_limit")], 1.0);
@@ -145,7 +145,7 @@ fn system_accounts_and_the_agents_user_get_everything() {
 }
 
 #[test]
-fn the_hosts_proc_decides_although_the_agent_has_its_own() {
+fn hidepid_on_the_hosts_proc_applies_although_the_agent_has_its_own_proc() {
     sandbox::run_as_root(|| {
         let mut own_proc = Command::new("unshare");
         own_proc.arg("--mount-proc");
@@ -188,7 +188,7 @@ fn another_machine_gets_everything() {
 fn an_ordinary_users_agent_gives_everything_only_to_that_user_and_to_other_machines() {
     sandbox::run_as_root(|| {
         sh("mount -o remount,hidepid=2 /proc");
-        std::fs::write(scratch("config.toml"), EAGER).unwrap();
+        std::fs::write(scratch("config.toml"), FAST_SCAN).unwrap();
         let _agent = Agent::start_with(&mut shmwarden_as(OWNER, &SERVE));
         assert_complete(&scrape_as(OWNER));
         assert_complete(&scrape_with(other_network(), "192.0.2.1", ""));
@@ -201,7 +201,7 @@ fn an_agent_in_a_pod_gives_the_nodes_users_limited_metrics() {
     sandbox::run_as_root(|| {
         sh("mount -o remount,hidepid=2 /proc");
         let _job = start_owners_container();
-        std::fs::write(scratch("config.toml"), EAGER).unwrap();
+        std::fs::write(scratch("config.toml"), FAST_SCAN).unwrap();
         let _agent = Job::start(other_network().arg(shmwarden(&[]).get_program()).args(SERVE));
         eventually("the agent has seen the job", || {
             let output = other_network().args([tools::PYTHON, "-c", SCRAPE, "127.0.0.1", ""]).output().unwrap();

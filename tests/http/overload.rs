@@ -1,4 +1,4 @@
-//! Clients that misbehave must not keep Prometheus out.
+//! Clients that misbehave must not block Prometheus's scrapes.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -67,7 +67,7 @@ fn a_client_that_does_not_read_costs_little_kernel_memory_and_none_once_closed()
             sockets.filter(|socket| socket.remote_address == address).map(|socket| socket.tx_queue).sum()
         };
         eventually("answers pile up", || (unsent() > 32 << 10).then_some(()));
-        // Scrapes take turns, so with each of these the reader gets one more response if it has room.
+        // The agent serves connections in turn, so each scrape lets it queue one more response for `reader`.
         let sent: usize = (0..100).map(|_| agent.scrape().text.len()).sum();
         assert!(sent > 512 << 10 && unsent() < 256 << 10, "{} of {sent} bytes wait", unsent());
         let _connections = connect_many(b"");

@@ -80,7 +80,8 @@ fn a_scrape_does_not_queue_behind_password_guesses() {
 
         let guesses: Vec<_> = (0..100).map(|guess| send_login(&format!("ada:{guess}"))).collect();
         eventually("a guess is answered", || (answered(&guesses) > 0).then_some(()));
-        // A cached login does not queue, even from the guesser's address. A first login from another address is next.
+        // A cached login does not queue, even from the guesser's address.
+        // An uncached login from another address is checked before the queued guesses.
         scrape(&login("ada", PASSWORD));
         scrape(&format!("--interface 10.0.0.7 {}", login("bob", PASSWORD)));
         assert!(answered(&guesses) < guesses.len() / 2, "the scrapes waited behind the guesses");

@@ -19,7 +19,7 @@ pub const SLOW_HASH: &str = "$2y$08$BvhdVE2/i4o0DJ7LGnRTEOxjbplq/YiAGQxqfOjo.jcR
 /// The hash of the password `second`.
 pub const SECOND_HASH: &str = "$2y$04$AXCUs1nXMC822gXw4VIWkugRf7POTUaxCJE6rA1V5PEKLVe3AzrIO";
 
-/// Runs `test` in a sandbox that has the authority `ca.crt`, and `server.crt` from it.
+/// Runs `test` in a sandbox that has the authority `ca.crt`, and `server.crt` signed by that authority.
 pub fn with_certificates(test: impl FnOnce()) {
     if tools::program("openssl").and(tools::program("curl")).is_some() {
         sandbox::run(|| {
@@ -108,7 +108,7 @@ pub fn curl(scheme: &str, path: &str, options: &str) -> Response {
     Response { status, text }
 }
 
-/// The status of a request over TLS.
+/// The HTTP status of a request over TLS, or 0 if there was no response.
 pub fn https(options: &str) -> u16 {
     curl("https", "/-/healthy", options).status
 }

@@ -1,4 +1,4 @@
-//! Jobs that reach a limit, and ways to read and plant incidents.
+//! Jobs that reach a limit, and helpers that read and write incident records.
 
 use nix::sys::signal::Signal;
 use serde_json::Value;

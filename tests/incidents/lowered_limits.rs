@@ -49,6 +49,7 @@ fn a_process_that_forbids_itself_new_descriptors_is_no_risk() {
             let text = stdout_of(&mut shmwarden(&[command]));
             assert!(!text.contains("100%") && !text.contains("98%"), "{text}");
         }
+        // The first job has a limit of 1, as in OpenSSH's sandbox.
         let openssh = entry(&json(&["ps"]), "processes", "pid", jobs[0].pid());
         assert_eq!([&openssh["open_fds"], &openssh["open_fds_limit"]], [3, 1]);
         stop(agent);

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::helpers::{FILL_DESCRIPTORS, list, old_record, wait_for_incidents, write_state};
-use crate::support::agent::EAGER;
+use crate::support::agent::FAST_SCAN;
 use crate::support::product::{as_user, shmwarden_as};
 use crate::support::{Agent, Job, eventually, json, json_of, sandbox, sh};
 
@@ -90,7 +90,7 @@ print(json.loads(ask(b'{"ask":"agent_status"}\n'))['gc_mode'], flush=True)"#;
 fn no_answer_reveals_the_processes_or_objects_of_another_user() {
     sandbox::run_as_root(|| {
         let _agent =
-            Agent::start(&format!("{EAGER}[[gc.rules]]\naction = 'protect'\nuser = 1001\nworkload = 'secretive'"));
+            Agent::start(&format!("{FAST_SCAN}[[gc.rules]]\naction = 'protect'\nuser = 1001\nworkload = 'secretive'"));
         let script =
             format!("rename_self('secretive'); create(f'torch_{{os.getpid()}}_1_1', 10_000){FILL_DESCRIPTORS}");
         let owner = Job::python_under(as_user(1001), &script);

@@ -46,9 +46,9 @@ fn filters_and_orders_choose_the_rows() {
 fn bad_usage_and_a_bad_config_give_status_2_and_name_the_cause() {
     sandbox::run(|| {
         std::fs::write(scratch("bad.toml"), "[gc]\nmin_agee = '1m'").unwrap();
-        let of_config = "bad.toml:2: gc.min_agee: unknown key; did you mean \"min_age\"?";
+        let config_error = "bad.toml:2: gc.min_agee: unknown key; did you mean \"min_age\"?";
         let with_config = ["status", "ls", "ps", "gc", "serve", "check-config"]
-            .map(|command| (vec![command, "--config", "bad.toml"], of_config));
+            .map(|command| (vec![command, "--config", "bad.toml"], config_error));
         for (args, expected) in with_config.into_iter().chain([
             (vec!["ls", "--config", "missing.toml"], "cannot read the config missing.toml"),
             (vec!["gc", "--producer", "troch"], "did you mean \"torch\"?"),

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 /// Checks that a mount's parts add up to its used bytes, and returns those bytes.
 #[track_caller]
-fn adds_up(mount: &Value) -> u64 {
+fn checked_used_bytes(mount: &Value) -> u64 {
     let bytes = |field: &str| mount[field].as_u64().unwrap();
     assert_eq!(bytes("named_bytes") + bytes("unlinked_bytes") + bytes("unattributed_bytes"), bytes("used_bytes"));
     bytes("used_bytes")

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::adds_up;
-use crate::support::agent::EAGER;
+use crate::checked_used_bytes;
+use crate::support::agent::FAST_SCAN;
 use crate::support::job::container;
 use crate::support::shm::{self, PAGE};
 use crate::support::{Agent, Job, entries, entry, eventually, json, mount_tmpfs, sandbox, scratch, sh};
@@ -20,7 +20,7 @@ fn a_containers_own_mount_is_found_and_a_shared_one_counts_once() {
         let status = json(&["status"]);
         assert_eq!(status["mounts"].as_array().unwrap().len(), 2);
         let mount = entry(&status, "mounts", "size_bytes", 8 << 20);
-        assert_eq!(adds_up(&mount), 3 * PAGE);
+        assert_eq!(checked_used_bytes(&mount), 3 * PAGE);
         let listing = json(&["ls"]);
         let inside = entry(&listing, "segments", "name", "inside");
         assert_eq!((&inside["mount"], &inside["holders"]), (&mount["id"], &json!([private.child_pid()])));
@@ -31,11 +31,11 @@ fn a_containers_own_mount_is_found_and_a_shared_one_counts_once() {
 #[test]
 fn the_agent_releases_a_containers_mount_when_the_container_ends() {
     sandbox::run(|| {
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         let job = Job::python_under(container(OWN_SHM), "create('inside', 3); pause()");
         let scrape = agent.wait_for("shmwarden_mount_named_bytes", &[], 3.0 * PAGE as f64);
         assert_eq!(scrape.matching("shmwarden_mount_size_bytes", &[]).len(), 2);
-        // The kernel ends a watch when it frees the file system. A single open descriptor would prevent that.
+        // The kernel sends IN_UNMOUNT when it frees the file system. One open descriptor would prevent that.
         let freed = Job::python(&format!(
             "import struct
 watch = libc.inotify_init(); libc.inotify_add_watch(watch, b'/proc/{}/root/dev/shm', 0x400); print('paused', flush=True)
@@ -56,7 +56,7 @@ fn a_pods_volume_is_watched_while_no_container_runs() {
         mount_tmpfs(&volume, "size=4m");
         sh(&format!("mkdir -p /var/log/pods/vision_train-7_{uid}; echo x >{volume}/left"));
         let mount = entry(&json(&["status"]), "mounts", "id", "vision/train-7:dshm");
-        assert_eq!((adds_up(&mount), &mount["workload"]), (PAGE, &json!("vision/train-7")));
+        assert_eq!((checked_used_bytes(&mount), &mount["workload"]), (PAGE, &json!("vision/train-7")));
     });
 }
 
@@ -75,7 +75,7 @@ fn a_configured_mount_without_a_limit_has_no_size_and_still_has_usage() {
 fn storms_of_forks_and_containers_hide_no_lasting_segment() {
     sandbox::run(|| {
         let steady = Job::python("create('steady', 5); pause()");
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         let containers = format!(
             "unshare --mount --pid --ipc --fork sh -c '{OWN_SHM}; echo x >/dev/shm/f; exec 3</dev/shm/f; sleep 0.02'"
         );
@@ -86,7 +86,7 @@ fn storms_of_forks_and_containers_hide_no_lasting_segment() {
         eventually("a scan has found a container", || {
             let probe = ["procfs", "procfs", "auto"][scans % 3];
             let status = json(&["status", "--probe", probe]);
-            status["mounts"].as_array().unwrap().iter().for_each(|mount| _ = adds_up(mount));
+            status["mounts"].as_array().unwrap().iter().for_each(|mount| _ = checked_used_bytes(mount));
             with_container += entries(&status, "mounts", "size_bytes", 8 << 20).len();
             assert_eq!(
                 entry(&json(&["ls", "--probe", probe]), "segments", "name", "steady")["holders"],

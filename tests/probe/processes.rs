@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::agent::EAGER;
+use crate::support::agent::FAST_SCAN;
 use crate::support::product::{as_user, shmwarden_as};
 use crate::support::shm::PAGE;
 use crate::support::{Agent, Job, entries, entry, eventually, json, json_of, sandbox, sh, stdout_of};
@@ -62,7 +62,7 @@ print('paused', flush=True); libc.pthread_exit(0)",
 #[test]
 fn a_reused_pid_inherits_nothing() {
     sandbox::run(|| {
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         let mut job = Job::python(
             "import time
 def start(command, pages, wanted=None):

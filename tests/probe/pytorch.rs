@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 
 use serde_json::Value;
 
-use crate::adds_up;
-use crate::support::agent::EAGER;
+use crate::checked_used_bytes;
+use crate::support::agent::FAST_SCAN;
 use crate::support::{Agent, Job, Prometheus, entries, entry, eventually, json, sandbox, scratch, sh, shm, tools};
 
 const BATCH_BYTES: u64 = 4 * 16_384 * 4;
@@ -52,7 +52,7 @@ fn from_the_product(listed: &[Value]) -> Segments {
 fn is_reported_correctly(strategy: &str, kind: &str) {
     let (Some(python), Some(_)) = (tools::torch(), tools::program("prometheus")) else { return };
     sandbox::run(|| {
-        let (agent, prometheus) = (Agent::start(EAGER), Prometheus::scraping_agent());
+        let (agent, prometheus) = (Agent::start(FAST_SCAN), Prometheus::scraping_agent());
         let mut job = Job::program(&python, "loader.py", &[strategy, "fork"]);
         job.expect("paused");
         // The weight, the bias, three batches that are kept, and two for each worker in the queue.
@@ -64,7 +64,7 @@ fn is_reported_correctly(strategy: &str, kind: &str) {
         assert!(listed.iter().all(|segment| segment["kind"] == kind), "{listed:#?}");
         let bytes: u64 = truth.values().map(|(bytes, _)| bytes).sum();
         assert!(bytes > 8 * BATCH_BYTES);
-        assert_eq!(adds_up(&entry(&json(&["status"]), "mounts", "id", "/dev/shm")), shm::used_bytes());
+        assert_eq!(checked_used_bytes(&entry(&json(&["status"]), "mounts", "id", "/dev/shm")), shm::used_bytes());
 
         let held = entry(&json(&["ps"]), "processes", "pid", job.pid())["shm_bytes"].as_u64().unwrap();
         assert!(held > 4 * BATCH_BYTES);

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde_json::{Value, json};
 
-use crate::adds_up;
-use crate::support::agent::EAGER;
+use crate::checked_used_bytes;
+use crate::support::agent::FAST_SCAN;
 use crate::support::job::container;
 use crate::support::shm::{self, PAGE};
 use crate::support::{Agent, Job, entries, entry, eventually, json, sandbox, sh, shmwarden, stdout_of};
@@ -41,7 +41,7 @@ pause()",
             }
         }
         let mount = entry(&json(&["status"]), "mounts", "id", "/dev/shm");
-        assert_eq!(adds_up(&mount), shm::used_bytes());
+        assert_eq!(checked_used_bytes(&mount), shm::used_bytes());
         assert_eq!([&mount["named_bytes"], &mount["unlinked_bytes"]], [PAGE, 5 * PAGE]);
     });
 }
@@ -69,7 +69,7 @@ ends, fd = socket.socketpair(), create('in-flight', 7)
 socket.send_fds(ends[0], [b'x'], [fd]); os.close(fd); os.unlink('/dev/shm/in-flight'); pause()",
         );
         let mount = entry(&json(&["status"]), "mounts", "id", "/dev/shm");
-        assert_eq!([adds_up(&mount), mount["unattributed_bytes"].as_u64().unwrap()], [7 * PAGE; 2]);
+        assert_eq!([checked_used_bytes(&mount), mount["unattributed_bytes"].as_u64().unwrap()], [7 * PAGE; 2]);
     });
 }
 
@@ -128,7 +128,7 @@ pause()"#,
                 "{screen}"
             );
         }
-        let scrape = Agent::start(EAGER).scrape();
+        let scrape = Agent::start(FAST_SCAN).scrape();
         assert_eq!(scrape.matching("shmwarden_process_shm_bytes", &[])[0].labels["command"], r#"a"\\n\u{1b}[2J\xff"#);
         assert!(!scrape.text.contains("break"), "a file name reached HTTP");
     });
@@ -156,7 +156,7 @@ fn shared_huge_pages_are_listed_and_private_ones_are_not() {
         return sandbox::cannot_run("the kernel has no huge pages of 2 MiB");
     }
     sandbox::run_as_root(|| {
-        // Nothing is reserved or touched, so the machine needs no pool.
+        // Nothing is reserved or touched, so the machine needs no pool of huge pages.
         let job = Job::python(
             "size, flags = 2 << 20, 0x40000 | 0x4000 | mmap.MAP_ANONYMOUS
 os.ftruncate(os.memfd_create('pool', os.MFD_HUGETLB), size)
@@ -182,7 +182,7 @@ pause()",
 #[test]
 fn a_segment_that_a_child_fills_is_sized_again_although_its_holder_sleeps() {
     sandbox::run_as_root(|| {
-        let agent = Agent::start(EAGER);
+        let agent = Agent::start(FAST_SCAN);
         for (make, kind) in [("create('a', 0); os.unlink('/dev/shm/a')", "unlinked"), ("os.memfd_create('a')", "memfd")]
         {
             let mut job = Job::python(&format!(

@@ -1,7 +1,7 @@
 #!/usr/bin/python3
 """Runs in the guest, on cgroup v1 or v2. Causes quick OOM kills, each under a different arrangement of limits.
 
-A second agent reads only /proc, to show what is recorded without the kernel's hooks.
+A second agent reads only /proc, to show what is recorded without the BPF probe.
 """
 
 import json

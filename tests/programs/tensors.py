@@ -23,8 +23,8 @@ def hold():
     assert [tensor[0].item() for tensor in tensors] == list(range(5))
 
 
-def receive_from_the_dead():
-    """Pauses while a tensor is queued whose sender has exited."""
+def receive_from_exited_sender():
+    """Pauses with a tensor in the queue, after its sender has exited."""
     _starts_the_manager = torch.ones(1).share_memory_()
     queue = torch.multiprocessing.SimpleQueue()
     if os.fork() == 0:

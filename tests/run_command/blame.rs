@@ -1,4 +1,4 @@
-//! `run` blames a cause only as far as its evidence goes.
+//! `run` reports a cause with no more certainty than its evidence supports.
 
 use std::process::Command;
 
@@ -8,7 +8,7 @@ use crate::support::job::PRELUDE;
 use crate::support::{entries, mount_tmpfs, sandbox, scratch, sh, shmwarden};
 use crate::{BINARY, PYTHON, Run, said};
 
-/// `run` of a shell script that has `$PYTHON`.
+/// `shmwarden run` on a shell script. `$PYTHON` is set for the script.
 fn command(script: &str) -> Command {
     let mut command = shmwarden(&["run", "--place", "docker", "--report", "report.json", "--", "sh", "-c", script]);
     command.env("PYTHON", PYTHON);
@@ -49,7 +49,7 @@ fn findings(run: &Run) -> Vec<String> {
 }
 
 #[test]
-fn a_missing_file_was_removed_only_if_it_is_known_to_have_existed() {
+fn removal_of_a_missing_file_is_confirmed_only_if_the_file_is_known_to_have_existed() {
     sandbox::run(|| {
         assert_eq!(findings(&run("rm /dev/shm/torch_*; $PYTHON -c 'raise KeyError(1)'")), [""; 0]);
         for typo in ["open('/dev/shm/typo.npy')", "import multiprocessing.shared_memory as m\nm.SharedMemory('typo')"] {
@@ -113,7 +113,7 @@ fn a_refused_allocation_is_blamed_on_a_low_limit_on_address_space() {
 }
 
 #[test]
-fn the_job_is_not_measured_before_it_has_replaced_the_supervisors_copy() {
+fn the_job_is_not_measured_between_fork_and_exec() {
     sandbox::run(|| {
         // A long search of PATH delays the exec.
         let path = format!("{}$PATH", "/no:".repeat(20_000));
@@ -128,12 +128,12 @@ fn the_advised_gc_follows_the_configured_age() {
         sh("leave /dev/shm/torch_812_16; sleep 1.1");
         let error =
             "RuntimeError: unable to open shared memory object </torch_812_16> in read-write mode: File exists (17)";
-        for (min_age, is_shortened) in [("1h", true), ("1s", false)] {
+        for (min_age, overrides_min_age) in [("1h", true), ("1s", false)] {
             std::fs::write(scratch("config.toml"), format!("[gc]\nmin_age = '{min_age}'")).unwrap();
             let flags = ["run", "--config", "config.toml", "--report", "report.json", "--"];
             let run = Run::of(shmwarden(&flags).args(["sh", "-c", "echo \"$0\" >&2; exit 1", error]));
             assert!(run.said.contains("gc --apply"));
-            assert_eq!(run.said.contains("--min-age 0s"), is_shortened);
+            assert_eq!(run.said.contains("--min-age 0s"), overrides_min_age);
         }
     });
 }

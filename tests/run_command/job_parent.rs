@@ -70,7 +70,7 @@ job.wait(60)",
 #[test]
 fn sigkill_and_sigstop_reach_the_same_processes_as_without_run() {
     sandbox::run(|| {
-        // The second job does what `timeout` does, which changes nothing for a group's leader.
+        // The second job calls setpgid as `timeout` does. That call changes nothing for a group's leader.
         let printed = compare_python(
             "
 for before in ['pass', 'os.setpgid(0, 0)']:

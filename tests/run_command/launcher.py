@@ -1,4 +1,4 @@
-"""Helpers for tests that act as a job's launcher. The job gets them too."""
+"""Helpers for tests that act as a job's launcher. The job can call them too."""
 
 import ctypes
 import fcntl
@@ -57,6 +57,7 @@ def wait_for(name):
 
 
 def state(pid):
+    """The state letter in /proc/PID/stat. A process that is gone also gives "Z"."""
     try:
         with open(f"/proc/{pid}/stat") as file:
             return file.read().rsplit(") ")[-1][0]

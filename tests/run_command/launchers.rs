@@ -6,7 +6,7 @@ use crate::support::job::program_path;
 use crate::support::{Job, eventually, sandbox, scratch, sh, stdout_of, tools};
 use crate::{BINARY, PYTHON, Run, said};
 
-/// Rank 1 runs out of descriptors once rank 0 is ready. Rank 0 says how often it was told to stop.
+/// Rank 1 runs out of descriptors once rank 0 is ready. Rank 0 prints whether it got a second SIGTERM.
 const RANKS: &str = "
 import os, resource, signal, sys, time
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

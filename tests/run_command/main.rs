@@ -27,7 +27,7 @@ use support::product::BINARY;
 use support::tools::PYTHON;
 use support::{Job, eventually, scratch, shmwarden};
 
-/// `shmwarden run -- python -c SCRIPT`, with the prelude of the short scripts.
+/// `shmwarden run -- python -c SCRIPT`, with `support/prelude.py` before the script.
 fn watched_python(script: &str) -> Command {
     shmwarden(&["run", "--", PYTHON, "-c", &format!("{}\n{script}", support::job::PRELUDE)])
 }
@@ -45,7 +45,7 @@ fn compare_bash(script: &str) -> String {
         assert!(output.status.success(), "{}", output.status);
         String::from_utf8_lossy(&output.stdout).into_owned()
     });
-    assert_eq!(watched, alone, "watched, and alone");
+    assert_eq!(watched, alone, "the output under `run` (left) differs from the output without it (right)");
     watched
 }
 

@@ -6,7 +6,7 @@ import os, signal, sys, time
 if sys.argv[1] == "kill":
     os.kill(os.getpid(), signal.SIGKILL)
 segment = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)
-# The kernel picks this process, as it would a real job, which is far larger than shmwarden.
+# Make the OOM killer pick this process. It would pick a real job anyway, which is far larger than shmwarden.
 with open("/proc/self/oom_score_adj", "w") as score:
     score.write("1000")
 while True:

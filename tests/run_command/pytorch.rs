@@ -63,7 +63,7 @@ fn keeping_a_pools_results_runs_out_of_mappings_and_hangs() {
     if !(65_530..=2 << 20).contains(&limit) {
         return sandbox::cannot_run("vm.max_map_count is below the kernel's default, or too high to reach");
     }
-    // The job runs fix.py first, so this leaves it the kernel's default on any machine.
+    // The job runs fix.py first, which uses up every mapping above the kernel's default limit of 65,530.
     let fill = format!("import mmap\nspare = [mmap.mmap(-1, 4096) for _ in range({})]\n", limit - 65_530);
     sandbox::run(|| {
         std::fs::write(scratch("fix.py"), &fill).unwrap();
@@ -111,8 +111,8 @@ fn a_data_loader_fills_a_containers_shm() {
     });
 }
 
-/// PyTorch 1.10 gives this for every reason that it cannot create a segment.
-const ONE_MESSAGE: &str = "please report a bug to PyTorch. unable to open shared memory object";
+/// PyTorch 1.10 prints this message whenever it cannot create a segment, whatever the cause.
+const GENERIC_ERROR: &str = "please report a bug to PyTorch. unable to open shared memory object";
 
 #[test]
 fn pytorch_1_10_fails_on_the_names_that_a_killed_job_left() {
@@ -123,7 +123,7 @@ fn pytorch_1_10_fails_on_the_names_that_a_killed_job_left() {
         let killed = in_container("leak_names 3");
         assert_eq!(entries(&killed.report["left_behind"], "files", "producer", "torch").len(), 3);
         let failed = in_container("share_tensors 5");
-        assert!(failed.said.contains(ONE_MESSAGE));
+        assert!(failed.said.contains(GENERIC_ERROR));
         failed.assert_confirms("stale_name");
 
         apply_python_fix(&failed, "skip_stale_names");
@@ -139,7 +139,7 @@ fn pytorch_1_10_prints_one_message_for_descriptors_and_for_inodes() {
             [("ulimit -Sn 256", "fd_limit"), ("mount -t tmpfs -o nr_inodes=200 shm /dev/shm", "shm_inodes")]
         {
             let failed = run(&python, setup, "share_tensors 300");
-            assert!(failed.said.contains(ONE_MESSAGE));
+            assert!(failed.said.contains(GENERIC_ERROR));
             failed.assert_confirms(cause);
             assert_eq!(failed.report["findings"].as_array().unwrap().len(), 1);
         }

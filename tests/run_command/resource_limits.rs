@@ -10,9 +10,9 @@ fn a_job_that_uses_its_whole_process_limit_passes() {
     sandbox::run_as_root(|| {
         // Copies the binary to where another user can run it.
         stdout_of(&mut shmwarden_as(1000, &["--version"]));
-        // The kernel counts a user's processes on the whole machine, so the uid is one that nothing else has.
+        // The kernel counts a user's processes on the whole machine, so use a uid that no other process has.
         let uid = fastrand::u32(1 << 20..1 << 30);
-        // Each entry is the job's processes, the soft limit and, if it is higher, the hard limit.
+        // Each entry is PROCESSES:SOFT_LIMIT[:HARD_LIMIT], where PROCESSES is how many the job needs.
         let printed = compare_bash(&format!(
             r#"for pair in 4:4 4:5 4:6 4:7 4:8 60:60 252:256 4:1024 4:2048 4:4:12 60:60:100; do
                 prlimit --nproc=${{pair#*:}} setpriv --reuid={uid} --regid={uid} --clear-groups \
@@ -40,7 +40,7 @@ fn a_job_runs_unwatched_in_a_cgroup_with_room_for_few_processes() {
         let run = format!("exec {BINARY} run --report report.json -- sh -c 'echo $$' 2>said");
         for (max, current, is_watched) in [("max", 2, true), ("4096", 2, true), ("8", 2, false), ("4096", 4090, false)]
         {
-            // The sandbox has a tmpfs there. Cgroup v1 has the files in a folder of their own.
+            // In the sandbox, /sys/fs/cgroup is a tmpfs. The link `pids` gives the path that cgroup v1 uses.
             sh(&format!("cd /sys/fs/cgroup; ln -sfn . pids; echo {max} >pids.max; echo {current} >pids.current"));
             let pids = sh(&format!("echo $$; {run}"));
             let (launched, job) = pids.split_once('\n').unwrap();

@@ -23,7 +23,7 @@ fn echoing_job(before: &str) -> Job {
     job
 }
 
-/// Signals are passed on in order, so a second copy would arrive before the marker.
+/// Signals are passed on in order, so a second copy would arrive before SIGPWR, which serves as a marker.
 #[track_caller]
 fn expect_once(job: &Job, signal: Signal) {
     job.expect(&(signal as i32).to_string());
@@ -47,7 +47,7 @@ fn a_signal_to_run_alone_is_passed_on() {
 #[test]
 fn a_signal_to_the_process_group_is_not_doubled() {
     sandbox::run(|| {
-        // The second job does what `timeout` does, which changes nothing for a group's leader.
+        // The second job calls setpgid as `timeout` does. That call changes nothing for a group's leader.
         for before in ["", "os.setpgid(0, 0)"] {
             let job = echoing_job(before);
             for signal in [SIGINT, SIGTERM, SIGUSR1, SIGINT] {
@@ -74,7 +74,7 @@ fn a_signal_to_each_process_in_turn_is_not_doubled() {
 }
 
 #[test]
-fn a_signal_to_the_parent_reaches_the_real_one() {
+fn a_signal_to_the_jobs_parent_reaches_the_launcher() {
     sandbox::run(|| {
         let printed = compare_bash(
             r#"rm -f told; trap 'echo the shell was told; touch told' USR1
@@ -106,7 +106,7 @@ fn run_stops_and_continues_with_the_job() {
 }
 
 #[test]
-fn as_a_containers_first_process_it_reaps_orphans_and_passes_on_sigterm() {
+fn as_a_containers_first_process_run_reaps_orphans_and_passes_on_sigterm() {
     sandbox::run(|| {
         let script = "
 import os, time
@@ -128,7 +128,7 @@ time.sleep(600)";
 #[test]
 fn a_handler_runs_before_a_sigkill_that_follows_soon() {
     sandbox::run(|| {
-        // A loaded machine may not run the handler in time, with or without `run`, so one success counts.
+        // A loaded machine may not run the handler in time, with or without `run`, so one success is enough.
         let printed = compare_python(
             "
 def is_handled(send):

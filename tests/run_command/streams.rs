@@ -185,7 +185,7 @@ for ours, theirs in [tcp, channel('socket'), (both, both)]:
 #[test]
 fn the_job_reads_from_the_terminal_that_is_its_standard_error() {
     sandbox::run(|| {
-        // The count is that of the terminal's echoes.
+        // The last number printed is how often the terminal echoed the input.
         let printed = crate::compare_python(
             r#"
 read = 'publish("ready"); print(b"".join(iter(lambda: os.read(2, 99), b"")))'

@@ -229,7 +229,7 @@ fn a_broken_config_of_the_node_does_not_keep_a_job_from_starting() {
 }
 
 #[test]
-fn a_report_on_standard_output_follows_the_jobs_own() {
+fn a_report_on_standard_output_follows_the_jobs_output() {
     sandbox::run(|| {
         for flag in ["--json", "--report /dev/stdout"] {
             let printed = sh(&format!("echo before >out; {BINARY} run {flag} -- echo job >>out; cat out"));

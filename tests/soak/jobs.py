@@ -1,8 +1,8 @@
-"""Starts a PyTorch job every few seconds until its input ends, then prints how they went, as JSON.
+"""Starts a PyTorch job every few seconds until its input ends, then prints the results as JSON.
 
 Each job is a fork of this process, since importing PyTorch costs far more than the job itself. Each
-has a user of its own, so that the agent never sees the same workload twice. The jobs that change their
-user or mount, or that come in pairs, are those of `tests/programs/handovers.py`.
+has a user of its own, so that the agent never sees the same workload twice. The exceptions are the jobs from
+`tests/programs/handovers.py`, which start as root in a new interpreter.
 """
 
 import ctypes

@@ -15,7 +15,7 @@ use super::sandbox::{eventually, scratch};
 pub const ADDRESS: &str = "127.0.0.1:10746";
 
 /// Config for an inventory every second. The default CPU budget would make a debug build scan rarely.
-pub const EAGER: &str = "[scan]\ninventory_interval = \"1s\"\ncpu_percent = 100\n";
+pub const FAST_SCAN: &str = "[scan]\ninventory_interval = \"1s\"\ncpu_percent = 100\n";
 
 pub struct Agent {
     pub job: Job,

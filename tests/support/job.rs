@@ -29,7 +29,7 @@ impl Job {
         Self { child, lines }
     }
 
-    /// Runs `script` after [`PRELUDE`], and returns once it has first called `pause()`.
+    /// Runs `script` after [`PRELUDE`], and returns at the script's first `pause()`.
     pub fn python(script: &str) -> Self {
         Self::python_under(Command::new("env"), script)
     }

@@ -41,4 +41,5 @@ def map_fd(fd, pages=1):
 
 
 def rename_self(command):
+    """Sets the name in /proc/PID/comm, with PR_SET_NAME."""
     libc.prctl(15, os.fsencode(command), 0, 0, 0)

@@ -28,7 +28,7 @@ pub fn python_with(module: &str) -> Option<PathBuf> {
     skip_if_missing(module, has_module.then(|| PYTHON.into()))
 }
 
-/// A Python with a current PyTorch or, failing that, with Debian's.
+/// A Python with a current PyTorch from conda, or else Debian's Python with Debian's PyTorch.
 pub fn torch() -> Option<PathBuf> {
     conda_python("torch-current").or_else(|| python_with("torch"))
 }

@@ -6,7 +6,7 @@ use crate::analysis::verdicts::Candidate;
 use crate::analysis::{Amount, Analysis, Origin};
 use crate::text;
 
-/// Keeps many owners from flooding the journal. One more line sums up the rest.
+/// Keeps a pass with many owners from flooding the journal. One more line counts the remaining orphans.
 const MAX_LINES_PER_PASS: usize = 20;
 
 /// Logs one line for each mount, producer and owner, since one leak can be thousands of files.

@@ -75,6 +75,7 @@ struct Passes<'a> {
 }
 
 impl Passes<'_> {
+    /// Runs once per `gc.interval`: logs a dry run's new orphans, updates the failure state and counts a pass.
     fn each_interval(&mut self, latest: &Analysis, config: &Config) {
         if config.gc.mode == GcMode::DryRun {
             let key = |orphan: &Candidate| (orphan.object.id, orphan.object.facts.born);
@@ -121,7 +122,7 @@ impl Passes<'_> {
         true
     }
 
-    /// `None` if a routine scan finds nothing to remove.
+    /// Removes the batch's orphans. Returns `None` if a routine scan finds nothing to remove.
     fn collect(&mut self, batch: &Batch, config: &Config, began: Duration) -> Result<Option<Pass>, GcError> {
         let capabilities = self.capabilities;
         let may_remove = |orphan: &Candidate| capabilities.may_remove(&orphan.object);
@@ -148,7 +149,7 @@ impl Passes<'_> {
     fn record_removals(&mut self, pass: &Pass) {
         let removed = || pass.outcomes().filter(|(_, outcome)| **outcome == Outcome::Removed).map(|(orphan, _)| orphan);
         log_orphans("removed", removed(), &pass.analysis);
-        if let Some(note) = pass.unrestored.first().filter(|_| self.restore_warnings.is_news(())) {
+        if let Some(note) = pass.unrestored.first().filter(|_| self.restore_warnings.should_log(())) {
             tracing::warn!("{note}");
         }
         let mut totals = self.shared.health().collection.removed.clone();
@@ -162,7 +163,7 @@ impl Passes<'_> {
     fn report_result(&mut self, result: Result<(), Failure>, config: &Config) {
         let missing = self.capabilities.missing(&config.gc).filter(|_| config.gc.mode == GcMode::Enforce);
         let failure = result.err().or(missing.map(|missing| (GcStage::Permission, missing.problem())));
-        match failure.as_ref().filter(|(stage, _)| self.failures.is_news(*stage)).map(|failure| (failure, missing)) {
+        match failure.as_ref().filter(|(stage, _)| self.failures.should_log(*stage)).map(|failure| (failure, missing)) {
             Some(((GcStage::Permission, message), Some(missing))) => {
                 tracing::error!("{message}; under systemd, run: {}", missing.command());
             }

@@ -10,9 +10,9 @@ use crate::analysis::verdicts::{Candidate, Reason};
 use crate::analysis::{Analysis, policy};
 use crate::config::Config;
 use crate::model::{Device, HashMap, HashSet, Mount, WallTime};
-use crate::probe::COLLECTORS_PART;
+use crate::probe::COLLECTOR_BUDGET_SHARE;
 
-/// A nearly full mount is scanned this often, even if `gc.interval` is longer.
+/// A mount under pressure is scanned this often, even if `gc.interval` is longer.
 const INTERVAL_UNDER_PRESSURE: Duration = Duration::from_secs(5);
 /// A pass with known work may overdraw the budget by this much CPU time, so that searching for work delays no removal.
 const MAX_OVERDRAFT: Duration = Duration::from_millis(300);
@@ -34,7 +34,9 @@ pub struct Schedule {
 
 struct LastScan {
     at: Duration,
+    /// The mount's change time at that scan.
     changed: WallTime,
+    /// The mount had files with a producer's name, or was not listed.
     has_objects: bool,
     /// When the first object that was too young becomes old enough.
     old_enough_at: Option<Duration>,
@@ -112,7 +114,7 @@ impl Schedule {
         batches.into_values().next()
     }
 
-    /// Records what a scan of these mounts found.
+    /// Records what a scan of these mounts found. `found` is `None` before the scan, so that a failed scan counts too.
     pub fn record_scan(&mut self, devices: &[Device], found: Option<&Analysis>, is_unfinished: bool, began: Duration) {
         let mut old_enough_at: HashMap<Device, Duration> = HashMap::default();
         for (found, (segment, judgement)) in
@@ -154,10 +156,10 @@ impl Schedule {
 }
 
 fn pause_after(cost: Duration, config: &Config) -> Duration {
-    cost.div_f64(config.scan.cpu_percent / 100.0 * COLLECTORS_PART)
+    cost.div_f64(config.scan.cpu_percent / 100.0 * COLLECTOR_BUDGET_SHARE)
 }
 
-/// The devices with orphans, or with a reserved name that a killed collector left.
+/// The devices with orphans, or with a file that a killed collector renamed but did not remove.
 pub fn devices_with_work(analysis: &Analysis, may_remove: impl Fn(&Candidate) -> bool) -> HashSet<Device> {
     let orphans = analysis.inventory.verdicts.orphans.iter().filter(|orphan| may_remove(orphan));
     let listings = analysis.snapshot.inventory.listings.iter();
@@ -176,6 +178,7 @@ fn may_have_unseen_work(
     let inventory = &latest.snapshot.inventory;
     let listing = inventory.listings.get(&mount.device);
     let objects = listing.map_or(0, |listing| listing.producer_entries);
+    // A separate scan is worthwhile only if this mount has a small part of the node's segments.
     let is_quicker_alone = objects * 4 < inventory.segments.len();
     let may_have_objects =
         last_scan.is_none_or(|last_scan| last_scan.has_objects || last_scan.changed != mount.changed);

@@ -23,7 +23,7 @@ impl SystemAccounts {
         }
     }
 
-    /// Includes root and the agent's own user. Also includes `nobody`, as whom Prometheus's container image runs.
+    /// Includes root and the agent's own user. Also includes `nobody`, the user of Prometheus's container image.
     pub fn contains(&self, uid: Uid) -> bool {
         if uid == NOBODY {
             return self.all_uids_are_mapped;
@@ -36,7 +36,7 @@ fn uid_min(login_defs: &str) -> Option<Uid> {
     login_defs.lines().rev().find_map(|line| line.trim().strip_prefix("UID_MIN")?.trim().parse().ok())
 }
 
-/// Checks for systemd's lock file. The uid range would not do, since LDAP can assign those uids to people.
+/// Checks for systemd's lock file. The uid range is not enough, since LDAP can assign those uids to people.
 fn is_dynamic_user(uid: Uid) -> bool {
     Path::new(&format!("/run/systemd/dynamic-uid/{uid}")).exists()
 }

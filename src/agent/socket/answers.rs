@@ -26,10 +26,10 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a AgentReport, shared:
         })),
         Request::Incidents => encoded(visibility::incidents(viewer, report)),
         Request::ObjectHistory { pid_namespace, time_namespace } => {
-            let same_pids =
+            let same_namespaces =
                 (probe::own_pid_namespace(), probe::own_time_namespace()) == (Some(pid_namespace), time_namespace);
-            let records =
-                report.analysis.inventory.history.records_of(move |uid| same_pids && [ROOT, uid].contains(&viewer));
+            let history = &report.analysis.inventory.history;
+            let records = history.records_of(move |uid| same_namespaces && [ROOT, uid].contains(&viewer));
             let is_hidden = viewer != ROOT && http_viewer::proc_hides_processes();
             encoded(records.map(move |(id, record)| (id, if is_hidden { record.without_processes() } else { record })))
         }

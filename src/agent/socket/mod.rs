@@ -105,7 +105,7 @@ async fn accept(listener: UnixListener, shared: Arc<Shared>) {
         let Ok(uid) = stream.peer_cred().map(|peer| peer.uid()) else { continue };
         connections.retain(|(_, task)| !task.is_finished());
         let count = |user: Uid| connections.iter().filter(|(uid, _)| *uid == user).count();
-        // Close at once. Answering a flood would keep other users waiting in the backlog.
+        // Close the connection at once. Answering a flood would keep other users waiting in the backlog.
         if count(uid) >= MAX_CONNECTIONS_PER_USER {
             continue;
         }
@@ -121,7 +121,7 @@ async fn accept(listener: UnixListener, shared: Arc<Shared>) {
 }
 
 async fn serve_connection(mut stream: UnixStream, peer: Uid, shared: Arc<Shared>) -> io::Result<()> {
-    // The agent's own user can read its memory and its state folder anyway.
+    // The agent's own user sees what root sees, since that user can read the agent's memory and state folder anyway.
     let viewer = if peer == rustix::process::geteuid().as_raw() { ROOT } else { peer };
     let mut line = Vec::new();
     timeout(REQUEST_TIMEOUT, BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line))

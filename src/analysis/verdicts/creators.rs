@@ -6,19 +6,19 @@ use super::{Object, Shape};
 use crate::model::{HashMap, MountOrigin, Pid, Process, Snapshot};
 use crate::producers::Catalogue;
 
-/// A process counts as newer than an object only by this margin, since Python starts its tracker just after it creates
-/// its first object.
+/// A process counts as newer than an object only if it started more than this much later. Python starts its resource
+/// tracker just after it creates its first object.
 const NEWER_MARGIN: Duration = Duration::from_secs(2);
 
 pub fn is_newer(process: &Process, born: Duration) -> bool {
     process.id.started() > born + NEWER_MARGIN
 }
 
-/// Whether the process has the object's mount. If that is unknown, the answer is yes.
+/// Whether the object's mount is visible to the process. If that is unknown, the answer is yes.
 pub fn has_mount_of(process: &Process, object: &Object, snapshot: &Snapshot) -> bool {
     let (device, connections) = (object.id.device, snapshot.inventory.connections.get(&process.id));
     // A program chooses the path of a folder, and a container may have the mount under any path.
-    let has_it_elsewhere = || {
+    let has_mount_at_other_path = || {
         connections.is_some_and(|connections| connections.mounts.as_ref().is_none_or(|mounts| mounts.contains(&device)))
     };
     let may_have_host_mount = || {
@@ -28,7 +28,7 @@ pub fn has_mount_of(process: &Process, object: &Object, snapshot: &Snapshot) -> 
     };
     snapshot.mount(device).is_none_or(|mount| mount.may_be_used_by(process))
         || connections.is_some_and(|connections| connections.shm.may_be(device))
-        || (matches!(object.shape, Shape::Folder(_)) && (has_it_elsewhere() || may_have_host_mount()))
+        || (matches!(object.shape, Shape::Folder(_)) && (has_mount_at_other_path() || may_have_host_mount()))
 }
 
 /// Whether the process has permission to open the object. `None` if its credentials were not read.
@@ -84,8 +84,8 @@ impl<'a> Creators<'a> {
         by_name.into_iter().flatten().copied().chain(by_kernel).filter(may_have_created).collect()
     }
 
-    /// Whether the process may map the producer's library. Without this test, the host's init would keep every
-    /// container's `torch_1_…` for ever.
+    /// Whether the process may map the producer's library. Without this test, the host's init (pid 1) would count as
+    /// the creator of every container's `torch_1_…`, which would never be removed.
     fn may_map_library(&self, process: &Process, object: &Object, born: Duration) -> bool {
         let producer = self.catalogue.get(object.producer);
         let is_decisive = !producer.links_statically || process.id.pid == 1;
@@ -94,6 +94,6 @@ impl<'a> Creators<'a> {
         };
         // Mappings read before the object was born prove nothing.
         let holder = self.snapshot.inventory.holder(process.id);
-        holder.is_none_or(|holder| holder.libraries & bits != 0 || holder.true_at < born)
+        holder.is_none_or(|holder| holder.libraries & bits != 0 || holder.valid_at < born)
     }
 }

@@ -1,7 +1,7 @@
-//! Test 5: a custodian keeps an object until there is evidence that it cannot know the object.
+//! Test 5: an object is kept until there is evidence that no live custodian can know its name.
 //!
 //! A custodian is a live process that does not hold an object but may still pass its name to another process, such as
-//! `torch_shm_manager`. Its own uid, mount and workload are not evidence, since real jobs change each of them.
+//! `torch_shm_manager`. Its own uid, mount and workload are not evidence, since each can differ from its clients'.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -18,7 +18,7 @@ use super::{Object, Shape};
 use crate::model::{Device, HashMap, HashSet, Holder, Process, ProcessId, Snapshot, Uid};
 use crate::producers::{Catalogue, Custodians, ProducerId};
 
-/// The largest error of a birth time: a smaller step of the wall clock is not detected.
+/// A birth time can be wrong by this much, since a smaller step of the wall clock is not detected.
 const MAX_BIRTH_ERROR: Duration = Duration::from_millis(500);
 
 /// Why a custodian cannot know an object.
@@ -73,7 +73,7 @@ impl<'a> CustodianCheck<'a> {
             Role::Manager => is_newer(job.custodian, record.born_uptime),
             // Once no process knows an object's name, no later process can learn it.
             _ if record.unneeded_since.is_some_and(|since| id.started() > since) => true,
-            // A job starts a new tracker if its tracker is killed, so the whole job must be newer.
+            // A job restarts a killed tracker, so every member must be newer than the object, not only the tracker.
             _ => {
                 matches!(self.catalogue.get(object.producer).custodians, Custodians::PythonTracker { inherited: true })
                     && job.members.len() > 1
@@ -95,7 +95,7 @@ impl<'a> CustodianCheck<'a> {
 
     /// Adds what this snapshot shows to the object's evidence.
     pub fn observe(&self, object: &Object, record: &mut ObjectRecord, holders: &[&Holder], creators: &[Creator]) {
-        // Any program may open the other producers' objects by name without telling a custodian.
+        // For other producers, connections prove nothing: any program may open their objects without a custodian.
         let custodians = &self.catalogue.get(object.producer).custodians;
         if !matches!(custodians, Custodians::TorchManager | Custodians::PythonTracker { inherited: true }) {
             return;
@@ -155,7 +155,7 @@ impl<'a> CustodianCheck<'a> {
     }
 
     /// The object's creator, if it is certain. The creator has held the object, so its connections count as a holder's.
-    /// It is not certain if a short-lived, unseen process in another PID namespace can have had the same pid.
+    /// `None` if a short-lived, unseen process in another PID namespace may have had the same pid.
     fn certain_creator(&self, object: &Object, record: &ObjectRecord, creators: &[Creator]) -> Option<ProcessId> {
         let &[Creator { process, ended: None }] = creators else { return None };
         let (snapshot, born) = (self.snapshot, record.born_uptime);
@@ -170,7 +170,7 @@ impl<'a> CustodianCheck<'a> {
         let is_certain = record.is_birth_certain
             && born >= snapshot.watched_since
             && process.id.started() < born
-            && connections.true_at > born + MAX_BIRTH_ERROR
+            && connections.valid_at > born + MAX_BIRTH_ERROR
             && *self.has_unique_pids.borrow_mut().entry(object.id.device).or_insert_with(has_unique_pids);
         is_certain.then_some(process.id)
     }

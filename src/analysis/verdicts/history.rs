@@ -26,7 +26,7 @@ pub struct ObjectRecord {
     /// A new mount reuses device and inode numbers. The birth time distinguishes the objects.
     born: WallTime,
     pub uid: Uid,
-    /// The birth on the clock of process start times. It is computed once, so a later clock step does not move it.
+    /// `born` as an uptime, to compare with process start times. Computed once, so a later clock step does not move it.
     pub born_uptime: Duration,
     /// False if the wall clock was stepped around the birth. `born_uptime` is then the latest possible value.
     pub is_birth_certain: bool,
@@ -40,7 +40,7 @@ pub struct ObjectRecord {
     pub own_access: Option<WallTime>,
     /// When the object was last seen with a holder, a creator or a custodian.
     needed_at: Option<Duration>,
-    /// When the object was first seen without them, after `needed_at`.
+    /// When the object was first seen with no holder, creator or custodian, after `needed_at`.
     waiting_since: Option<Duration>,
     /// Since when a full view has shown no holder, creator or custodian. Unlike `waiting_since`, it survives a reload.
     pub unneeded_since: Option<Duration>,
@@ -111,7 +111,7 @@ impl ObjectRecord {
         self.waiting_since.get_or_insert(now);
     }
 
-    /// The age for test 6. The agent counts only the time that it has observed. A command counts from the newest
+    /// The age for test 6. The agent counts only the time that it has observed. A command counts from the file's newest
     /// timestamp, or from when the agent last saw the object needed, whichever is later.
     pub(super) fn age(&self, now: Moment, by_agent: bool) -> Duration {
         // Count from the birth, so that a later clock step has no effect.
@@ -179,8 +179,8 @@ impl ObjectHistory {
         }
         let mut records = lock(&self.records);
         for object in objects {
-            // An object created since the mount's last listing may be from before or after a clock step. The latest
-            // possible birth keeps the most objects.
+            // An object created since the mount's last listing may be from before or after a clock step. Assume the
+            // latest possible birth, which is the safe choice: it removes the fewest objects.
             let listed_before = clock.listed_at.get(&object.id.device).copied().or(last_seen);
             let is_birth_certain = clock.last_step_at.is_zero() || listed_before > Some(clock.last_step_at);
             let new = || ObjectRecord::new(object, now, is_birth_certain);
@@ -204,7 +204,7 @@ impl ObjectHistory {
             None if id.ipc_namespace == 0 => snapshot.mount(id.device).is_some(),
             None => is_recent(record),
         });
-        // On a busy mount, the table had to hold both the removed objects and the new ones.
+        // Until `retain`, the map held both the removed objects and the new ones. Release that capacity.
         records.shrink_to_fit();
         clock.listed_at.retain(|&device, _| snapshot.mount(device).is_some());
         for mount in &snapshot.mounts {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::model::{Descriptors, HashMap, HashSet, Pid, Process, ProcessId, Snapshot, Termination};
 use crate::producers::{Catalogue, Custodians, PYTHON_LIBRARIES, TORCH_LIBRARY};
 
-/// If a process's mappings cannot be read, it counts as PyTorch from this much code. PyTorch's libraries are several
-/// times larger.
+/// A process whose mappings cannot be read counts as PyTorch if it has at least this much code. PyTorch's libraries are
+/// several times larger.
 const MIN_TORCH_CODE_BYTES: u64 = 32 << 20;
 
 /// The kind of a custodian.
@@ -29,7 +29,7 @@ pub struct Job<'a> {
     pub members: Vec<&'a Process>,
     /// The members' descendants. A child may close its descriptors and connect again later.
     pub descendants: Vec<&'a Process>,
-    /// No member reads a pipe whose writer has exited, as the child of a dead parent does.
+    /// No member has lost its parent. A child that has lost its parent reads a pipe with no writer.
     pub has_no_dead_parent: bool,
     /// The tracker's pipes.
     pub pipes: Vec<u64>,
@@ -108,7 +108,7 @@ impl<'a> JobFinder<'a, '_> {
             job.has_no_dead_parent = job.members.iter().all(|member| is_read(member) && !has_dead_parent(member));
         }
         for &process in pythons.iter().filter(|process| has_dead_parent(process)) {
-            // Such a child has one pipe to its parent or fork server, and one to its dead tracker, which has no reader.
+            // An untracked child has a pipe to its parent or fork server, and a readerless pipe to its dead tracker.
             let pipes: Vec<_> = write_pipes(process).into_iter().filter(|pipe| !with_reader.contains(pipe)).collect();
             if write_pipes(process).len() >= 2 && !pipes.is_empty() {
                 jobs.push(self.job(process, Role::Untracked, pipes, &[]));

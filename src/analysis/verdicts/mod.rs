@@ -67,7 +67,7 @@ pub struct Candidate {
 #[derive(Clone, Copy)]
 pub struct LeaseResult {
     pub answer: KernelAnswer,
-    /// The file's new access time, if reading its content changed that.
+    /// The file's new access time, if shmwarden changed it by reading the content.
     pub accessed: Option<WallTime>,
 }
 
@@ -139,7 +139,7 @@ pub fn judge(
     let unchecked = answers.iter().filter(|lease_result| lease_result.answer == KernelAnswer::NotAsked).count();
     let (mut orphans, mut refused) = (Vec::new(), Vec::new());
     for (candidate, lease_result) in candidates.into_iter().zip(answers) {
-        match history.update(&candidate.object, |record| kernel_agrees(&candidate, lease_result, record, snapshot)) {
+        match history.update(&candidate.object, |record| check_lease(&candidate, lease_result, record, snapshot)) {
             Some(Ok(())) => orphans.push(candidate),
             refusal => {
                 let reason = refusal.and_then(Result::err).unwrap_or(Reason::Kernel(KernelAnswer::Changed));
@@ -157,7 +157,7 @@ pub fn judge(
 }
 
 /// Test 7. A holder that only the kernel can see restarts the minimum age, like any other holder.
-fn kernel_agrees(
+fn check_lease(
     candidate: &Candidate,
     lease_result: LeaseResult,
     record: &mut ObjectRecord,

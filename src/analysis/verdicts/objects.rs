@@ -10,7 +10,7 @@ use crate::producers::{Catalogue, Collected, Producer, ProducerId};
 /// A name has at most 255 bytes, and a removal renames the object with a prefix of up to 41.
 const MAX_NAME_BYTES: usize = 214;
 
-/// How an object with a producer's name differs from what that producer creates.
+/// How an object whose name matches a producer's pattern differs from what that producer creates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mismatch {
     /// It is not a file or a plain folder at the root of a mount.
@@ -72,7 +72,7 @@ impl Object {
         let is_folder = matches!(shape, Shape::Folder(_));
         // A folder inherits the set-group-id bit.
         let has_producers_mode = facts.mode & !producer.mode & if is_folder { 0o777 } else { 0o7777 } == 0;
-        // A umask does not clear the owner's permissions. A person who wants to keep the file does.
+        // A umask leaves the owner's permissions alone, so a person must have cleared them to keep the file.
         let is_write_protected = producer.mode & if is_folder { 0o700 } else { 0o600 } & !facts.mode != 0;
         let mismatch = match () {
             _ if parts.is_none() || name.bytes().len() > MAX_NAME_BYTES => Some(Mismatch::Name),
@@ -139,7 +139,7 @@ fn folder_object(
         facts.touched = facts.touched.max(file.touched);
         has_only_producers_files &= file.uid == facts.uid && file.links == 1 && file.mode & 0o600 == 0o600;
     }
-    // A person may have chosen a name that has no long number.
+    // A person may have chosen a folder name with no long number, so its files must have the producer's extension.
     let has_long_number = name.bytes().split(|byte| !byte.is_ascii_hexdigit()).any(|digits| digits.len() >= 8);
     let fits = |&member: &u32| segments[member as usize].name.text().contains(producer.1.file_extension);
     has_only_producers_files &= has_long_number || members.iter().all(fits);

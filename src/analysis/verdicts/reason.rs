@@ -46,7 +46,7 @@ pub enum KernelAnswer {
     Changed,
     /// No process has the file open, but its content is not what the producer writes.
     ForeignContent,
-    /// The content fits, but a person may have chosen the name, and the producer was not seen to hold the file.
+    /// The content matches, but a person may have chosen the name, and the producer was not seen to hold the file.
     AmbiguousName,
     #[strum(serialize = "lease_denied")]
     Denied,
@@ -79,7 +79,7 @@ pub enum Reason {
     SharedWithGuest(ProcessId),
     #[strum(serialize = "creator_alive")]
     Creator(ProcessId),
-    /// `is_watched` is false without an agent, which leaves less evidence to exclude a custodian.
+    /// `is_watched` is false if no agent runs. There is then less evidence to exclude a custodian.
     #[strum(serialize = "custodian_alive")]
     Custodian {
         process: ProcessId,
@@ -232,7 +232,7 @@ mod tests {
         let section = docs.split("\n## ").find(|section| section.starts_with("Why was this segment kept?")).unwrap();
         let mut documented: Vec<_> =
             section.lines().filter_map(|row| Some(row.strip_prefix("| `")?.split_once('`')?.0)).collect();
-        // `Kernel` has the code of its answer, and the answer `Unheld` gives `Orphan`.
+        // Two variants are never a code: `Kernel` uses its answer's code, and the answer `Unheld` becomes `Orphan`.
         let mut codes = [Reason::VARIANTS, KernelAnswer::VARIANTS].concat();
         codes.retain(|code| !["kernel", "unheld"].contains(code));
         documented.sort_unstable();

@@ -82,7 +82,7 @@ impl SimulatedNode {
         self.time.wall.0 += seconds * 1_000_000_000;
     }
 
-    /// Makes the next analysis that of a new command with no agent.
+    /// The next analysis runs as a new command does when there is no agent.
     pub fn forget_history(&mut self) {
         self.analyser.history = Arc::default();
         self.seen_connections.clear();
@@ -180,7 +180,7 @@ impl SimulatedNode {
             let connections = self.connections.get_mut(pid).unwrap();
             connections.idle_since.get_or_insert(now);
             let uids = vec![process.uid..=if process.uid == 0 { Uid::MAX } else { process.uid }];
-            let read = Connections { read_at: now, true_at: now, uids, shm: process.shm, ..connections.clone() };
+            let read = Connections { read_at: now, valid_at: now, uids, shm: process.shm, ..connections.clone() };
             self.seen_connections.insert(process.id, read);
         }
         let bits = |libraries: &[&str]| self.analyser.catalogue.library_bits(libraries).unwrap();
@@ -189,7 +189,7 @@ impl SimulatedNode {
             id: process.id,
             workload: process.workload.clone(),
             libraries: if self.without_torch.contains(&process.id.pid) { python } else { python | torch },
-            true_at: self.time.uptime,
+            valid_at: self.time.uptime,
             ..Holder::default()
         };
         let segment = |file: &File| Segment {

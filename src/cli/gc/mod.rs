@@ -103,7 +103,7 @@ pub fn run(args: Args) -> Outcome {
             notes: &notes,
             blind_spots: blind_spots::blind_spots(&pass.analysis.snapshot),
         }),
-        false => screen::print(&pass, &rows, args.rows.most(), apply.then_some(&log), notes),
+        false => screen::print(&pass, &rows, args.rows.max_rows(), apply.then_some(&log), notes),
     };
     // A failed removal matters more than a closed pipe, so report it first.
     pass.failure().map_or(Ok(()), |(_, message)| Err(Failure::Failed(message)))?;

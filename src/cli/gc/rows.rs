@@ -26,7 +26,7 @@ pub struct Entry<'a> {
     pub outcome: &'static str,
 }
 
-/// Orphans come first. Within each part, the largest comes first.
+/// The orphans, and then the kept segments. Each group is sorted by size, largest first.
 pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
     let analysis = &pass.analysis;
     let mut rows = Vec::new();

@@ -37,7 +37,7 @@ pub fn print(pass: &Pass, rows: &[Row], max_rows: usize, log: Option<&AuditLog>,
     }
     let mut out = output::styled_stdout();
     if !rows.is_empty() {
-        table.write_top(&mut out, rows.len(), "--all")?;
+        table.write_truncated(&mut out, rows.len(), "--all")?;
         writeln!(out)?;
     }
     output::write_lines(&mut out, summary(pass, rows, log).into_iter().chain(notes))?;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::model::Place;
 
-/// These programs ask a server to run the job, so the job's processes are not their descendants.
+/// These programs ask a server to run the job, so the job's processes are not descendants of `shmwarden run`.
 const CLIENTS: [(&str, Place); 6] = [
     ("docker", Place::Docker),
     ("nerdctl", Place::Docker),
@@ -19,7 +19,8 @@ const SHELLS: [&str; 8] = ["sh", "ash", "bash", "dash", "fish", "ksh", "tcsh", "
 
 /// The client that `command` runs, and the place where the job then runs.
 pub fn client_in(command: &[OsString]) -> Option<(&'static str, Place)> {
-    let program = command.iter().filter_map(|word| Path::new(word).file_name()).find(|name| *name != "sudo")?;
+    let mut words = command.iter().filter_map(|word| Path::new(word).file_name());
+    let program = words.find(|word| *word != "sudo" && !word.as_encoded_bytes().starts_with(b"-"))?;
     CLIENTS.into_iter().find(|(name, _)| program == *name)
 }
 

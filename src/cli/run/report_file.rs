@@ -11,7 +11,7 @@ use crate::run::{JobState, RunReport, launch};
 /// Opened before the job starts, so that a bad path is reported at once.
 pub struct ReportFile {
     file: File,
-    /// A regular file gets a first report while the job hangs, which the final report replaces.
+    /// True for a regular file. It can get an early report while the job still runs, which the final report replaces.
     rewritable: bool,
     /// 0 for standard output and 1 for standard error.
     stream: Option<usize>,
@@ -35,7 +35,7 @@ impl ReportFile {
         Ok(Self { file: io::stdout().as_fd().try_clone_to_owned()?.into(), rewritable: false, stream: Some(0) })
     }
 
-    /// `mid_line` says which of the two streams the job left in the middle of a line.
+    /// `mid_line` says whether the job left its standard output, and its standard error, in the middle of a line.
     pub fn write(&self, report: &RunReport, mid_line: [bool; 2]) -> io::Result<()> {
         if self.rewritable {
             let json = serde_json::to_string_pretty(report)? + "\n";

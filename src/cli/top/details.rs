@@ -8,7 +8,7 @@ use crate::forecast::{LimitStatus, amount_text};
 use crate::model::{Resource, Scope, Usage, WorkloadKind};
 use crate::text;
 
-/// The row's name in the path above an opened table.
+/// The row's name, as shown in the breadcrumb path above a table that was opened from the row.
 pub fn title(state: &NodeState, key: &RowKey) -> String {
     let snapshot = state.snapshot();
     let title = match key {

@@ -101,7 +101,7 @@ fn node_line(state: &NodeState, paused: bool) -> Line<'static> {
     }
     spans.extend(snapshot.node.shared_bytes.map(|bytes| format!(", {} shared", text::bytes(bytes)).into()));
     spans.extend(state.node_warning().map(|warning| format!("  {warning}").red().bold()));
-    // A busy node always has a process that is not read yet, which would make this warning flicker.
+    // Ignore processes that are not read yet. A busy node often has some, so this warning would flicker.
     if snapshot.blind_spots.iter().any(|(spot, _)| spot != BlindSpot::PendingProcesses) {
         spans.push("  partial view (press ?)".yellow());
     }
@@ -162,7 +162,7 @@ struct Position {
     cursor: Option<usize>,
 }
 
-/// Paints only the visible rows, so that a long table costs no more.
+/// Paints only the visible rows, so that a long table is as fast to draw as a short one.
 fn draw_table(frame: &mut Frame, area: Rect, table: &Table, position: Position, glyphs: &Glyphs) {
     let shown = || table.columns.iter().enumerate().filter(|(_, column)| column.min_screen_width <= area.width);
     let fixed: u16 = shown().filter_map(|(_, column)| Some(column.width? + GAP)).sum();

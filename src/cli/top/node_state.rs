@@ -25,9 +25,9 @@ pub struct LimitTrend {
 }
 
 impl LimitTrend {
-    /// Uses the agent's trend if that is longer, and the agent's forecast if there is no other.
+    /// Uses the agent's trend if that is longer, and the agent's forecast if `top` has none of its own.
     pub fn fill_from_agent(&mut self, from_agent: &Self) {
-        // In a container, the same name may refer to another mount than on the host.
+        // A different limit suggests a different mount: in a container, /dev/shm need not be the host's.
         if from_agent.status.usage.limit != self.status.usage.limit {
             return;
         }

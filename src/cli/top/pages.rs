@@ -213,7 +213,7 @@ fn segment_row(state: &NodeState, segment: &Segment, judgement: &Judgement) -> R
 
 fn mount_row(state: &NodeState, mount: &Mount) -> Row {
     let split = state.analysis.split(mount);
-    // The bar shows bytes. It shows inodes only if they are more urgent, and are growing or a quarter used.
+    // The bar shows bytes. It shows inodes only if they are more urgent, and are growing or at least a quarter used.
     let is_worth_showing = |LimitTrend { status, .. }: &&LimitTrend| {
         status.resource == Resource::ShmBytes || status.forecast.is_some() || status.usage.ratio() >= 0.25
     };

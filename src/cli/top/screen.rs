@@ -33,7 +33,7 @@ impl Screen {
         Ok(screen)
     }
 
-    /// Enters raw mode and the alternate screen, also after another program has used the terminal. The next frame is
+    /// Enters raw mode and the alternate screen, even if another program has changed the terminal. The next frame is
     /// painted in full.
     pub fn enter(&mut self) -> io::Result<()> {
         terminal::disable_raw_mode()?;
@@ -50,7 +50,7 @@ impl Screen {
     /// Restores the terminal, and stops until the shell continues this process.
     pub fn suspend(&mut self) -> io::Result<()> {
         restore_terminal();
-        // Unlike SIGSTOP, the kernel discards SIGTSTP if no shell could continue the process.
+        // Use SIGTSTP, not SIGSTOP: the kernel discards SIGTSTP if no shell could continue the process.
         let stop = SigSet::from(SIGTSTP);
         raise(SIGTSTP)?;
         stop.thread_unblock()?;

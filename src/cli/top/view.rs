@@ -58,7 +58,7 @@ pub struct View {
     pub typing_filter: bool,
     pub showing_help: bool,
     pub paused: bool,
-    /// In the last frame.
+    /// The screen's width in the last frame.
     pub screen_width: u16,
     /// The rows that fit on the screen in the last frame.
     pub table_height: usize,

@@ -87,7 +87,7 @@ pub fn file_descriptor_strategy() -> Fix {
 pub fn fewer_workers(batch_bytes: Option<u64>, free: Option<u64>, workers_now: Option<u64>) -> Option<Fix> {
     const OPENING: &str = "If you cannot change /dev/shm,";
     let Some((batch_bytes, free)) = batch_bytes.zip(free) else {
-        let summary = format!("{OPENING} use fewer workers; given your batch size, this prints how many fit");
+        let summary = format!("{OPENING} use fewer workers; given your batch size, this command prints how many fit");
         return Some(Fix::new("size", summary).shell("shmwarden size --batch-bytes 147MiB"));
     };
     // The job failed with `workers_now`, so advise fewer even if the estimate says that they fit.

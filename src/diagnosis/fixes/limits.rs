@@ -6,11 +6,11 @@ use crate::diagnosis::{Fix, Language};
 use crate::model::Place;
 use crate::text;
 
-/// The lowest limit that a fix advises. With more tensors, the default `vm.max_map_count` is reached first.
+/// The lowest descriptor limit that a fix advises. Above it, tensors reach the default `vm.max_map_count` first.
 const ADVISED_FDS: u64 = 65_536;
 /// The default of `fs.nr_open`, which caps even root's limit.
 const MAX_FDS: u64 = 1 << 20;
-/// The lowest limit that a fix advises: sixteen times the kernel's default.
+/// The lowest `vm.max_map_count` that a fix advises: sixteen times the kernel's default.
 const ADVISED_MAPPINGS: u64 = 1 << 20;
 
 impl FixContext<'_> {
@@ -180,7 +180,7 @@ impl FixContext<'_> {
     /// Advises about twice the current limit, or 32 GiB if the current limit is unknown.
     pub fn more_memory(&self) -> Vec<Fix> {
         let now = self.evidence.usage().cgroup_memory.filter(|_| self.is_here).map(|memory| memory.limit);
-        // `shm_size_for_peak` rounds, and adds the quarter that turns 8/5 into 2.
+        // `shm_size_for_peak` adds a quarter and rounds up, so 8/5 of the limit becomes twice the limit.
         let bytes = now.map_or(32 << 30, |now| sizing::shm_size_for_peak(now / 5 * 8));
         let (size, capitals) = (flag_size(bytes), flag_size(bytes).to_uppercase());
         let from = now.map_or(", such as".into(), |now| format!(" than {}", text::bytes(now)));
@@ -215,7 +215,7 @@ impl FixContext<'_> {
         self.places(&[Place::Docker, Place::Kubernetes, Place::Slurm]).into_iter().filter_map(for_place).collect()
     }
 
-    pub fn keep_ipc(&self) -> Vec<Fix> {
+    pub fn disable_remove_ipc(&self) -> Vec<Fix> {
         let write = self.as_root("tee /etc/systemd/logind.conf.d/zz-keep-ipc.conf >/dev/null");
         let commands = [
             self.as_root("mkdir -p /etc/systemd/logind.conf.d"),
@@ -231,7 +231,7 @@ impl FixContext<'_> {
         ]
     }
 
-    pub(super) fn open_shm(&self) -> Vec<Fix> {
+    pub(super) fn allow_shm_access(&self) -> Vec<Fix> {
         if self.named_files().any(|file| file.denied_by.is_some()) {
             return vec![Fix::new(
                 "same_user",

@@ -37,7 +37,7 @@ impl<'a> FixContext<'a> {
         Self { evidence, place, log: None, matches: &[], is_here: true }
     }
 
-    /// Unless this host confirms the cause, the log may come from any other host.
+    /// The log may come from another host, unless this host confirms the cause or `run` watched the job.
     pub fn for_failure(evidence: &'a Evidence, log: &'a Log, matches: &'a [&'a LogMatch], confirmed: bool) -> Self {
         let is_here = confirmed || evidence.job.is_some();
         let hinted = Place::NAMED.into_iter().rfind(|(name, _)| log.hints.contains(name)).map(|(_, place)| place);
@@ -70,7 +70,7 @@ impl<'a> FixContext<'a> {
             Cause::StaleName if self.is_pytorch() => for_stale_torch_names(self.names_a_young_torch_file()),
             Cause::StaleName => vec![code::unique_name(), self.gc()],
             Cause::RemovedExternally => self.for_removal(),
-            Cause::Permission => self.open_shm().into_iter().chain([self.do_without_shm()]).collect(),
+            Cause::Permission => self.allow_shm_access().into_iter().chain([self.do_without_shm()]).collect(),
             Cause::ShmMissing => vec![self.do_without_shm(), self.mount_shm()],
             Cause::EmptyTensor => code::for_empty_tensor(),
             Cause::SysvLimit => self.sysv_limits(),
@@ -83,7 +83,7 @@ impl<'a> FixContext<'a> {
         fixes
     }
 
-    /// The fix that `messages.toml` gives for this very error.
+    /// The fix that `messages.toml` gives for the matched error text.
     fn message_fix(&self, cause: Cause) -> Option<Fix> {
         let mut messages = self.matches.iter().map(|found| found.message);
         let entry =
@@ -169,6 +169,7 @@ impl<'a> FixContext<'a> {
     pub fn fit_shm_to_memory(&self, memory: u64) -> Vec<Fix> {
         let half = (memory / 2 / MIB).max(1) * MIB;
         let summary = "Keep the loaders well under the limit; given your batch size, this prints how many workers fit";
+        // 147MiB is only an example, which the user replaces.
         let command = format!("shmwarden size --batch-bytes 147MiB --shm-size {}", sizing::flag_size(half));
         let more = self.evidence.usage().cgroup_memory.map(|_| self.more_memory()).unwrap_or_default();
         let shrink = format!(
@@ -235,7 +236,7 @@ impl<'a> FixContext<'a> {
             "Look for a cron job, a Slurm epilog or another job's script that empties /dev/shm. Have it run `shmwarden gc --apply` instead, which keeps the files in use",
         )];
         others.extend(self.is_pytorch().then(code::file_descriptor_strategy));
-        let mut logind = self.keep_ipc();
+        let mut logind = self.disable_remove_ipc();
         logind.push(Fix::new(
             "stay_logged_in",
             "If logind is the cause and you are not root, keep one login to the node open while the job runs",
@@ -273,8 +274,8 @@ pub fn gc() -> Fix {
     gc_command(false)
 }
 
-/// A live creator or manager keeps a PyTorch file at any age. For producers such as NCCL, age is all
-/// that protects a file which a peer has yet to open, so the minimum age is never lowered for them.
+/// Lowers the minimum age for PyTorch only: `gc` keeps its files at any age while their creator or manager runs.
+/// For producers such as NCCL, only the minimum age protects a file that a peer has not opened yet.
 fn gc_command(young_torch_files: bool) -> Fix {
     let flags = if young_torch_files { " --producer torch --min-age 0s" } else { "" };
     let command = format!("shmwarden gc --apply{flags}");

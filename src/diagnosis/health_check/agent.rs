@@ -11,11 +11,11 @@ const MAX_DATA_AGE_SECONDS: u64 = 60;
 /// A privilege that removal needs and that this process lacks.
 pub struct MissingPrivilege {
     pub problem: String,
-    /// Grants the privilege under systemd.
+    /// The shell command that grants the privilege under systemd.
     pub command: String,
 }
 
-/// `gc_mode` and `privilege` describe this command. They are used only if no agent answers.
+/// `gc_mode` and `privilege` come from this command's own config and process, and are used only if no agent answers.
 pub fn check_agent(
     agent: Option<&AgentStatus>,
     gc_mode: GcMode,

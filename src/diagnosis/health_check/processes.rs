@@ -9,9 +9,9 @@ use crate::diagnosis::{
 };
 use crate::model::{Cause, HashMap, HashSet, Process, ProcessId, Resource, Scope, Snapshot};
 
-/// Fewer tensors may be just the batches in flight.
+/// A process with fewer tensors than this may hold only the batches in flight.
 const MIN_TENSORS: u64 = 100;
-/// The number of batches in flight rises and falls. It seldom only rises over this many readings.
+/// The number of batches in flight rises and falls, so this many readings without a fall suggest a leak.
 const READINGS: usize = 5;
 /// Keeps the report short on a node with many jobs.
 const MAX_FINDINGS: usize = 5;
@@ -46,7 +46,7 @@ impl TensorGrowth {
         self.times.len() < READINGS && !self.counts.is_empty()
     }
 
-    /// TensorCounts gained per second. A single increase does not count: it may be a shared model or a large batch.
+    /// Tensors gained per second. A single increase does not count: it may be a shared model or a large batch.
     fn growth(&self, id: ProcessId) -> Option<f64> {
         let counts =
             self.counts.get(&id).filter(|counts| counts.windows(2).filter(|pair| pair[0] < pair[1]).count() > 1)?;

@@ -6,7 +6,7 @@ use crate::diagnosis::{Finding, FixContext};
 use crate::model::{Cause, Limit, Resource, Scope};
 use crate::text;
 
-/// A few shared models have more tensors than the usual limit of 1,024, and each tensor needs a descriptor.
+/// Each tensor of a shared model needs a descriptor, so a few models can exceed the usual limit of 1,024.
 const MIN_ADVISED_FDS: u64 = 4096;
 /// The kernel's default. Only a job that keeps its tensors outgrows it.
 const DEFAULT_MAX_MAP_COUNT: u64 = 65_530;
@@ -91,6 +91,6 @@ impl HealthCheck<'_> {
         let source = self.here.host.remove_ipc.as_ref()?;
         let summary = "logind deletes a user's files in /dev/shm at their last logout, even while their job runs.";
         let evidence = vec![format!("RemoveIPC is on ({source}), and a batch job often does not count as a login.")];
-        Some(warning(Cause::RemovedExternally, summary, evidence, FixContext::new(self.here).keep_ipc()))
+        Some(warning(Cause::RemovedExternally, summary, evidence, FixContext::new(self.here).disable_remove_ipc()))
     }
 }

@@ -41,7 +41,7 @@ pub struct Spelling {
     /// In lower case and without spaces.
     pub text: String,
     pub errno: Errno,
-    /// The spelling means an errno anywhere, not only right after a known error.
+    /// Whether the spelling counts as an errno anywhere. If not, it counts only right after a known error text.
     pub stands_alone: bool,
 }
 
@@ -51,7 +51,7 @@ pub fn spellings() -> Vec<Spelling> {
         let numbered = ["errno", "errno=", "errno:", "oserror"].map(|word| format!("{word}{number}"));
         let worded = texts.iter().map(|text| text.replace(' ', "")).chain([format!("{errno:?}").to_lowercase()]);
         all.extend(worded.chain(numbered).map(|text| Spelling { text, errno, stands_alone: true }));
-        // In a locale without ASCII letters, only the number remains of PyTorch's "TEXT (NUMBER)".
+        // PyTorch prints "TEXT (NUMBER)". Matching drops non-ASCII text, so in some locales only the number is left.
         all.push(Spelling { text: format!("({number})"), errno, stands_alone: false });
     }
     all

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-/// Prefixes that name the writer, and that a launcher puts before every line.
+/// Prefixes that a launcher puts before every line, to name its writer: the rank, container or host.
 const WRITERS: &[&str] = &[
     r"\[(rank|default|worker|node|gpu|pod/)[^\]]{0,80}\]:?", // torchrun, kubectl --prefix
     r"\[\d+(,\d+)?\](<std(out|err)>)?:?",                    // mpirun --tag-output, Horovod
@@ -116,7 +116,7 @@ fn unescape(mut raw: &[u8], plain: &mut Vec<u8>) {
             escape.len()
         } else if let Some(character) = json_character(raw) {
             plain.extend(character.encode_utf8(&mut [0; 4]).bytes().filter(|&byte| byte != 0));
-            6
+            6 // The length of `\uXXXX`.
         } else {
             match raw[0] {
                 b'\t' => plain.push(b' '),
@@ -173,7 +173,7 @@ fn strip_prefixes(mut line: &[u8]) -> (Option<u64>, &[u8]) {
     }
 }
 
-/// Drops spaces, a byte-order mark and the sides of a box from both ends.
+/// Drops spaces, `|` and box-drawing characters from both ends, and a byte-order mark from the start.
 fn trim_frame(mut line: &[u8]) -> &[u8] {
     loop {
         line = match line {

@@ -91,7 +91,7 @@ impl PathKind {
 }
 
 impl Message {
-    /// The likeliest first, each with the certainty that the text alone gives.
+    /// The causes, likeliest first, each with the certainty that the text alone gives.
     pub fn causes(&self) -> impl Iterator<Item = (Cause, Certainty)> + '_ {
         let first = self.certain.or(self.likely).map(|cause| (cause, Certainty::Likely));
         first.into_iter().chain(self.possible.iter().map(|&cause| (cause, Certainty::Possible)))
@@ -136,7 +136,7 @@ impl Pattern {
         self.compiled.get_or_init(|| compile(&format!("^(?:{})", self.source)))
     }
 
-    /// Matches anywhere.
+    /// Matches anywhere. Both forms share one cache, so call only one of them on a pattern.
     pub fn floating(&self) -> &Regex {
         self.compiled.get_or_init(|| compile(&self.source))
     }
@@ -158,7 +158,7 @@ pub(super) fn compile(pattern: &str) -> Regex {
 pub(super) struct Trigger {
     pub words: Vec<u8>,
     pub message: &'static Message,
-    /// `None` for a message that is an errno and its surroundings.
+    /// `None` for a message without `text`, which is recognised by its errno.
     pub pattern: Option<&'static Pattern>,
 }
 

@@ -24,13 +24,13 @@ use crate::model::{Cause, Pid};
 use lines::Cleaner;
 use search::Searcher;
 
-// These three keep the memory constant for a log of any size.
+// The next three limits keep memory use bounded for a log of any size.
 /// A longer line is cut into pieces, which are matched like a wrapped line.
 const MAX_LINE_BYTES: usize = 8 << 10;
-/// Further writers share a searcher, which matters only if their wrapped lines interleave. A prime
+/// Writers may share a searcher, which matters only if their wrapped lines interleave. A prime
 /// spreads the writers' hashes evenly.
 const MAX_SEARCHERS: usize = 61;
-/// The names, and the pids, that are kept for each kind of error.
+/// The maximum number of names, and of pids, kept for each kind of error.
 const MAX_DETAILS: usize = 16;
 
 /// What was found in a log. The size is bounded, because each kind of error has one match.

@@ -49,7 +49,7 @@ static CONTEXT: LazyLock<ContextPatterns> = LazyLock::new(|| ContextPatterns {
         r##"(?:^|\s)raise [\w.]+\(|errno\.$|^(?:-+>|\xe2\x9d\xb1) *\d+ |^\d+ (?:\W*#|[^:]*["'][^:]*$)"##,
     ),
     carried_on: compile(r"(?i)retrying|trying again|skipping|falling back|reducing (the )?batch|Warning: "),
-    // A retry has a number, because a fatal error is often followed by the advice to try a smaller batch.
+    // The pattern requires a number, because a fatal error is often followed by advice to try a smaller batch.
     retry: compile(
         r"(?:trying|reducing|halving|decreasing|lowering)(?:again|with|the|a|smaller)*batch_?size(?:to|of|from|[=:])?\d",
     ),
@@ -174,7 +174,7 @@ impl DenseText<'_> {
         &self.window.text[at.checked_sub(1).map_or(0, |last| self.origins[last] + 1)..self.origins[at]]
     }
 
-    /// A captured number, without the digits that a space separates from it in the original text.
+    /// Parses a captured number. It ends at the first space in the original text, which `dense` has lost.
     fn number(&self, offset: usize, digits: Range<usize>) -> Option<u64> {
         let (start, end) = (offset + digits.start, offset + digits.end);
         let end = (start + 1..end).find(|&at| self.gap(at).contains(&b' ')).unwrap_or(end);
@@ -236,7 +236,7 @@ impl DenseText<'_> {
             let has_name = self.dense.get(slash) == Some(&b'/');
             return Some(ErrorPath { kind: PathKind::Shm, name: has_name.then(|| self.word(slash + 1)).flatten() });
         }
-        // After a line break this may be the middle of a wrapped path, whose start then decides.
+        // After a line break this may be the middle of a wrapped path, which is classified by its start.
         let before = &self.window.text[..self.origins[at]];
         let last_word = before.strip_suffix(b"\n").and_then(|lines| lines.rsplit(u8::is_ascii_whitespace).next());
         let wrapped = last_word.is_some_and(|word| word.contains(&b'/'));
@@ -292,11 +292,11 @@ impl DenseText<'_> {
     }
 }
 
-/// Programs catch some errors and continue, such as a search for the largest batch that fits the GPU.
+/// An error that the program caught is only a warning, as in a search for the largest batch that fits the GPU.
 fn role_of(message: &Message, quote: &str, ahead: &[u8]) -> Role {
-    let is_elsewhere = message.proves(Cause::NotSharedMemory);
-    let caught = (message.is_errno() || is_elsewhere) && CONTEXT.carried_on.is_match(quote.as_bytes())
-        || is_elsewhere && CONTEXT.retry.is_match(ahead);
+    let is_not_shm = message.proves(Cause::NotSharedMemory);
+    let caught = (message.is_errno() || is_not_shm) && CONTEXT.carried_on.is_match(quote.as_bytes())
+        || is_not_shm && CONTEXT.retry.is_match(ahead);
     if message.role == Role::Error && caught {
         return Role::Warning;
     }

@@ -12,7 +12,7 @@ fn ids(log: &Log) -> Vec<&'static str> {
     log.matches.iter().map(|found| found.message.id.as_str()).collect()
 }
 
-/// An example has a spelling on each line, unless it is a traceback, which starts indented.
+/// Each line of `example` is a separate example, unless it starts indented: then all lines are one example.
 fn examples(message: &Message) -> Vec<&str> {
     if message.example.starts_with(' ') { vec![&message.example] } else { message.example.lines().collect() }
 }
@@ -33,7 +33,7 @@ fn every_example_is_its_own_entry() {
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
-/// What a diagnosis depends on.
+/// The id, size and counter of the most important match. A diagnosis depends on these.
 fn first_match(text: &str) -> Vec<(&'static str, Option<u64>, Option<u64>)> {
     let log = scan(text);
     let first = log.matches.iter().min_by_key(|found| found.role);

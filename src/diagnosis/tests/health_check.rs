@@ -7,7 +7,7 @@ use crate::config::{Config, GcMode};
 use crate::diagnosis::{HealthCheck, MissingPrivilege, TensorGrowth, check_agent};
 use crate::model::{AgentStatus, MissingFeature, Mount, MountOrigin, Snapshot, WorkloadId, WorkloadKind};
 
-/// Such as `shm_full critical`, for a node with the host's /dev/shm and `other_mount`.
+/// The findings as text, such as `shm_full critical`, for a node with the host's /dev/shm and `other_mount`.
 fn findings(here: &Evidence, other_mount: Option<Mount>) -> String {
     let own =
         Mount { device: Device(1), bytes: here.usage().shm_bytes, inodes: here.usage().shm_inodes, ..Mount::default() };

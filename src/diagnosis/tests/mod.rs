@@ -55,7 +55,7 @@ fn on_host(change: Change) -> Evidence {
     evidence
 }
 
-/// Makes the evidence that of a watched job, whose peaks start as the host's usage.
+/// Adds a watched job to the evidence. The job's peaks start as the host's usage.
 fn watch(evidence: &mut Evidence, status: JobStatus) -> &mut JobFacts {
     let peaks = evidence.host.usage;
     evidence.job.insert(JobFacts { status, peaks, shm_bytes_of_others: Some(0), ..JobFacts::default() })

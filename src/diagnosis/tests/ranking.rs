@@ -3,7 +3,7 @@
 use super::*;
 use crate::diagnosis::diagnose;
 
-/// Such as `fd_limit likely, shm_full ruled out`.
+/// The diagnosis as text, such as `fd_limit likely, shm_full ruled out`.
 fn conclusions(text: &str, evidence: &Evidence) -> String {
     let diagnosis = diagnose(&log(text), evidence);
     let found = diagnosis.findings.iter().map(|finding| (finding.cause, finding.certainty.into()));

@@ -39,7 +39,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Limits are shared fairly among origins. Local users have the same address, so the uid distinguishes them.
+    /// An origin is an address and, for a local client, a uid. Limits are shared fairly among origins.
     fn origin(&self) -> (IpAddr, Option<Uid>) {
         (self.address, self.local_user)
     }
@@ -114,7 +114,7 @@ fn capacity() -> usize {
     getrlimit(Resource::Nofile).current.map_or(MAX_CONNECTIONS, |limit| MAX_CONNECTIONS.min(limit / 4)) as usize
 }
 
-/// Finds the origin with the most candidates, and closes its longest idle one. Returns false without a candidate.
+/// Finds the origin with the most candidates, and closes the one idle longest. Returns false if there is none.
 fn close_one(connections: &mut Vec<Connection>, is_candidate: impl Fn(&Client) -> bool) -> bool {
     let clients = connections.iter().map(|connection| &connection.client).enumerate();
     let candidates: Vec<_> = clients.filter(|(_, client)| is_candidate(client)).collect();

@@ -1,6 +1,6 @@
 //! The HTTP server: metrics, health checks and a landing page. No request changes anything.
 //!
-//! A full server never refuses a new connection, because that may be Prometheus. It closes an older one instead.
+//! A full server never refuses a new connection, which may come from Prometheus. It closes an older one instead.
 
 mod connection;
 mod connection_table;

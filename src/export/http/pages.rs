@@ -92,7 +92,7 @@ async fn metrics(compress: bool, client: &Client, server: &Server, settings: &Se
     // Encode once per turn of the event loop, so that a flood of scrapes does not block other tasks.
     let _encoder = server.encoder.lock().await;
     tokio::task::yield_now().await;
-    // An authenticated client gets everything, since it could also connect from another machine.
+    // An authenticated client sees all users' metrics, as it would if it connected from another machine.
     let viewer = if settings.authenticates_clients() { ROOT } else { server.backend.viewer(client.endpoints) };
     let plain = server.backend.metrics(viewer);
     let page = |bytes| {

@@ -25,7 +25,7 @@ impl Labels {
 
     /// Adds a label. An empty value is left out, which means the same to Prometheus.
     pub fn and(mut self, name: &'static str, value: &str) -> Self {
-        // The format can escape a newline, but would carry other control characters raw.
+        // The format can escape a newline, but no other control character.
         let is_plain = !value.contains(|c: char| c.is_control() && c != '\n');
         if !value.is_empty() {
             self.0.push((name, if is_plain { value.into() } else { text::printable(value).into() }));

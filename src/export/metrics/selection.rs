@@ -21,8 +21,8 @@ impl Selection {
 
     pub fn among(report: &AgentReport, is_candidate: impl Fn(&Scope) -> bool) -> Self {
         let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
-        // Risk ranks a limit that runs out within an hour first (20), then by tenths of usage above a half (5 to 10).
-        // A later forecast counts as 60% used.
+        // The risk is 20 for a limit forecast to run out within an hour, and 6 for a later forecast.
+        // A limit whose peak is over half has a risk of at least 5 to 10: its peak usage in tenths.
         let mut risks: HashMap<&Scope, u32> = HashMap::default();
         for limit_status in &report.limit_statuses {
             let forecast_risk =

@@ -103,7 +103,7 @@ metrics! {
         "Time of the latest incident for each cause, mount and workload. Present for one hour after the incident.";
 
     GC_MODE = "gc_mode", "mode", Max, "1 for the gc.mode in effect, 0 for the other modes.";
-    GC_PASSES = "gc_passes_total", "", Sum, "Number of collector passes, including dry runs.";
+    GC_PASSES = "gc_passes_total", "", Sum, "Number of intervals (gc.interval) in which the collector has run.";
     GC_REMOVED = "gc_removed_total", "producer", Sum, "Number of orphans that the agent removed.";
     GC_FREED = "gc_freed_bytes_total", "producer", Sum, "Bytes allocated to the orphans that the agent removed.";
     GC_ERRORS = "gc_errors_total", "stage", Sum, "Number of collector passes that failed, by the stage that failed.";

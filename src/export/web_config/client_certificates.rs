@@ -65,7 +65,7 @@ impl ClientCertificates {
         let required = policy.is_some_and(|policy| policy.required) || file.client_allowed_sans.is_some();
         let authorities = match (policy.is_some_and(|policy| policy.verified), authorities) {
             (true, Some(certificates)) => Some(Authorities::new(certificates, provider)?),
-            // The toolkit's own examples use this. No certificate is trusted, and none is required.
+            // The toolkit's examples use VerifyClientCertIfGiven without a CA: no certificate is trusted or required.
             (true, None) if !required => Some(Authorities::new(Vec::new(), provider)?),
             (true, None) => return Err(format!("{} needs client_ca_file or client_ca", file.client_auth_type)),
             (false, Some(_)) => {

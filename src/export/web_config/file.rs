@@ -1,4 +1,4 @@
-//! The web config's keys, before validation. They match the toolkit's `web/tls_config.go`.
+//! The web config's keys, before validation. They match `web/tls_config.go` in Prometheus's exporter toolkit.
 
 use serde::{Deserialize, Deserializer, de};
 
@@ -25,7 +25,7 @@ pub struct Tls {
     pub client_ca: String,
     pub client_ca_file: String,
     pub client_auth_type: String,
-    /// The exception: in the toolkit, an empty list here admits nobody.
+    /// An `Option`, because an empty list here differs from an omitted key: in the toolkit it admits nobody.
     pub client_allowed_sans: Option<Vec<String>>,
     pub min_version: Option<String>,
     pub max_version: Option<String>,

@@ -51,7 +51,7 @@ impl WebConfig {
         Ok((web_config, reloader))
     }
 
-    /// False while the files on disk are refused.
+    /// False while the files on disk are refused and the previous web config stays in effect.
     pub fn last_reload_successful(&self) -> bool {
         self.up_to_date.load(Ordering::Relaxed)
     }

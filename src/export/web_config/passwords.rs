@@ -16,10 +16,10 @@ use ring::hmac;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-/// Also htpasswd's maximum. Each step doubles the time of a hash, and first logins wait for each other.
+/// The maximum bcrypt cost, as in htpasswd. Each step doubles the time of a hash, and uncached logins wait in turn.
 const MAX_COST: u32 = 17;
 
-/// After a wrong password, hashing pauses for this multiple of the hash's CPU time. That leaves a tenth of one core.
+/// After a wrong password, hashing pauses for this multiple of the hash's CPU time, so it uses a tenth of a core.
 const PAUSE_FACTOR: u32 = 9;
 
 /// The minimum time to refuse a login, so that the timing does not show whether the user exists.
@@ -97,7 +97,7 @@ impl PasswordChecker {
     }
 
     /// Whether a request with this `Authorization` header is allowed. `turn` is a semaphore with one permit, shared
-    /// by all connections from the client's address.
+    /// by all connections from the client's address (for a local client, from its uid).
     pub async fn admit(self: &Arc<Self>, users: &Users, header: Option<&HeaderValue>, turn: &Semaphore) -> bool {
         let Some(header) = header.filter(|_| !users.is_empty()) else {
             return users.is_empty();

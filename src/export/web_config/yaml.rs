@@ -48,7 +48,8 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     })
 }
 
-/// YAML treats these characters as part of an unquoted word, so `“ada”` would define a user who cannot log in.
+/// Refuses curly quotes and invisible characters. YAML treats them as part of an unquoted word, so `“ada”` would
+/// define a user who cannot log in.
 fn refuse_pasted_characters(text: &str) -> Result<(), String> {
     let is_pasted = |word: &str| word.starts_with(text::CURLY_QUOTES) || word.contains(text::INVISIBLE_CHARACTERS);
     let mut events = Parser::new_from_str(text).map_while(Result::ok);

@@ -8,7 +8,7 @@ use crate::forecast::History;
 use crate::forecast::testing::{FakeNode, workload};
 use crate::incidents::files::{self, CURRENT};
 use crate::incidents::record::Holding;
-use crate::incidents::store::KEEP;
+use crate::incidents::store::MAX_KEPT_INCIDENTS;
 use crate::incidents::{Incident, Recorder, Source, Store};
 use crate::model::{Cause, Mount, ProcessId, ResourceUser, Usage, WallTime};
 
@@ -33,7 +33,11 @@ fn incident(pid: u32) -> Incident {
 }
 
 fn pids_in(folder: &Path) -> Vec<u32> {
-    files::load(folder, KEEP).incidents.iter().map(|incident| incident.resource_user.pid().unwrap()).collect()
+    files::load(folder, MAX_KEPT_INCIDENTS)
+        .incidents
+        .iter()
+        .map(|incident| incident.resource_user.pid().unwrap())
+        .collect()
 }
 
 fn wait_until(condition: impl Fn() -> bool) {
@@ -45,11 +49,11 @@ fn wait_until(condition: impl Fn() -> bool) {
 }
 
 #[test]
-fn records_of_release_0_1_0_open_whole() {
+fn records_of_release_0_1_0_load_without_loss() {
     let written = include_str!("release-0.1.0.jsonl");
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(CURRENT), written).unwrap();
-    let loaded = files::load(folder.path(), KEEP).incidents;
+    let loaded = files::load(folder.path(), MAX_KEPT_INCIDENTS).incidents;
     let served = Vec::from_iter(loaded.iter().map(|incident| serde_json::to_string(incident).unwrap()));
     assert_eq!(served, Vec::from_iter(written.lines()));
     for source in [Source::Hook, Source::Reading, Source::Counter, Source::Inferred] {
@@ -60,7 +64,7 @@ fn records_of_release_0_1_0_open_whole() {
 }
 
 #[test]
-fn a_write_torn_anywhere_costs_only_its_own_record() {
+fn a_write_torn_anywhere_loses_only_its_own_record() {
     let folder = tempfile::tempdir().unwrap();
     files::append(folder.path(), &[incident(1), incident(2)], || ()).unwrap();
     let whole = fs::read(folder.path().join(CURRENT)).unwrap();
@@ -74,12 +78,12 @@ fn a_write_torn_anywhere_costs_only_its_own_record() {
 }
 
 #[test]
-fn garbage_and_records_of_a_later_version_are_skipped_and_left() {
+fn garbage_and_records_of_a_later_version_are_skipped_but_stay_in_the_file() {
     let folder = tempfile::tempdir().unwrap();
     let foreign = b"\xff\xfe garbage\n[]\n{\"version\":2,\"cause\":\"new\"}\n";
     fs::write(folder.path().join(CURRENT), foreign).unwrap();
     files::append(folder.path(), &[incident(1)], || ()).unwrap();
-    let loaded = files::load(folder.path(), KEEP);
+    let loaded = files::load(folder.path(), MAX_KEPT_INCIDENTS);
     assert_eq!((loaded.incidents.len(), loaded.damaged, loaded.newer), (1, 2, 1));
     assert!(fs::read(folder.path().join(CURRENT)).unwrap().starts_with(foreign));
 }
@@ -115,7 +119,7 @@ fn a_flood_from_one_workload_is_counted_but_cannot_displace_other_records() {
     recorder.record([other.clone()].into_iter().chain((1..=3000).map(incident)).collect(), &node.snapshot);
     assert_eq!((recorder.counts()[&Cause::ShmFull], store.all().len()), (3001, 501));
     assert_eq!(*store.all()[0], other);
-    wait_until(|| files::load(folder.path(), KEEP).incidents.len() == 501);
+    wait_until(|| files::load(folder.path(), MAX_KEPT_INCIDENTS).incidents.len() == 501);
 }
 
 #[test]

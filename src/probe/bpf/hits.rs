@@ -39,7 +39,7 @@ pub struct Hit {
 }
 
 impl Hit {
-    /// Also returns the cgroup's path from the hierarchy's real root, even if shmwarden is in a cgroup namespace.
+    /// Returns the hit and its cgroup's path. The path starts at the host's root cgroup, even in a cgroup namespace.
     pub(super) fn read(mut report: &[u8]) -> Option<(Self, String)> {
         let hit: Self = take(&mut report)?;
         let names = report.get(..hit.cgroup_length.into())?.rsplit(|&byte| byte == 0).skip(1);
@@ -68,7 +68,7 @@ impl Hit {
         self.mounted_as_shm != 0
     }
 
-    /// The limit that was hit. `None` for a mapping that failed at no limit, as when a program probes the
+    /// The limit that was hit. `None` for a mapping that failed for another reason, as when a program probes the
     /// size of the address space. Also `None` for a limit so low that only a sandbox would set it.
     pub fn limit(&self, max_map_count: Option<u64>) -> Option<(Cause, Option<Usage>)> {
         let page = rustix::param::page_size() as u64;

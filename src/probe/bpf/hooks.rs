@@ -14,7 +14,7 @@ use super::sys::{self, Attachment};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/hooks.o");
 
-/// Each program with the kernel functions that it can attach to, best first. A function may have been inlined.
+/// Each program with the kernel functions that it can attach to, best first. A kernel may have inlined the first.
 const HOOKS: [(&str, Attachment, &[&str]); 9] = [
     ("descriptor", Attachment::Exit, &["alloc_fd", "get_unused_fd_flags"]),
     ("open_file", Attachment::Exit, &["alloc_empty_file"]),

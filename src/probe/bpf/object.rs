@@ -13,6 +13,7 @@ use crate::model::HashMap;
 
 pub struct Object {
     parsed: aya_obj::Object,
+    /// The object's own BTF, loaded into the kernel.
     own_types: OwnedFd,
     maps: HashMap<String, MapData>,
     kernel: KernelTypes,

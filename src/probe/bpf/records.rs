@@ -105,7 +105,7 @@ pub(super) struct UnixSocket {
     pub peer_inode: u64,
 }
 
-/// How one run of the lockless walk ended.
+/// How one run of the walk in `bpf/lockless_walk.h` ended.
 #[derive(FromBytes)]
 #[repr(C, packed(4))]
 pub(super) struct WalkEnd {
@@ -132,7 +132,7 @@ pub(super) struct MemoryState {
     pub mappings: u32,
 }
 
-/// `struct process`.
+/// One process, as `struct process` in `bpf/records.h` describes it.
 #[derive(Clone, Default, FromBytes)]
 #[repr(C, packed(4))]
 pub struct Task {

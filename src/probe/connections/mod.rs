@@ -53,7 +53,7 @@ pub fn read(
     runner: &mut TimeoutRunner<ProcessId>,
 ) -> Vec<(ProcessId, Connections)> {
     let read_at = sys::now().uptime;
-    // Read servers first: a client that is alive after its own read was connected while they were read.
+    // Read servers first. A client that is alive after its own read was still connected when the servers were read.
     let servers = requests.iter().filter(|request| request.is_server).map(|request| (request.id, request.id));
     let sockets_of = |id| list_open(&ProcessFolder::open_exactly(id)?, &|_| false).map(|open| open.sockets);
     let servers = runner.run(servers, sockets_of).into_iter().filter_map(|(id, sockets)| match sockets {
@@ -94,7 +94,7 @@ fn read_one(
     // Read the status last: it fails for an exiting process, which may already have closed descriptors.
     let Status { uids, is_asleep, termination, code_bytes } = Status::read(&process)?;
     let idle_since = is_asleep.then_some(read_at);
-    Ok(Connections { read_at, true_at: read_at, idle_since, uids, shm, mounts, termination, code_bytes, descriptors })
+    Ok(Connections { read_at, valid_at: read_at, idle_since, uids, shm, mounts, termination, code_bytes, descriptors })
 }
 
 fn tmpfs_devices(process: &ProcessFolder, known: &MountTables) -> Option<Arc<[Device]>> {
@@ -125,7 +125,7 @@ fn list_open(process: &ProcessFolder, is_producer_name: &dyn Fn(&[u8]) -> bool) 
                 let Descriptors { read_pipes, write_pipes, .. } = &mut open.descriptors;
                 if can_read { read_pipes } else { write_pipes }.push(inode);
             } else {
-                open.descriptors.files.extend(producers_file(&folder, name, target, is_producer_name)?);
+                open.descriptors.files.extend(producer_file_id(&folder, name, target, is_producer_name)?);
             }
             Ok(())
         });
@@ -135,7 +135,7 @@ fn list_open(process: &ProcessFolder, is_producer_name: &dyn Fn(&[u8]) -> bool) 
     failure.map_or(Ok(open), Err)
 }
 
-fn producers_file(
+fn producer_file_id(
     folder: impl AsFd,
     link: &std::ffi::CStr,
     path: &[u8],

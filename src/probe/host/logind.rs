@@ -18,7 +18,7 @@ impl RootFs {
         if let Some((on, file)) = main.clone().into_iter().chain(self.drop_ins()).filter_map(set_in).next_back() {
             return on.then(|| format!("/{file}"));
         }
-        // A default only matters where logind runs, and many container images only have logind's files.
+        // The default matters only where logind runs. Many container images have its files but do not run it.
         if !self.path("run/systemd/users").is_dir() {
             return None;
         }

@@ -62,7 +62,7 @@ fn tightest_cgroup(node: &Node) -> Option<Arc<CgroupMemory>> {
     cgroups.hierarchy = Hierarchy::find(None);
     let path = ProcessFolder::open(std::process::id()).and_then(|own| own.cgroup()).ok()?;
     let path = cgroups.hierarchy.as_ref()?.absolute(&path);
-    cgroups.limited_above(&path).into_iter().min_by_key(|memory| memory.usage(node).map(|usage| usage.free()))
+    cgroups.limiting_cgroups(&path).into_iter().min_by_key(|memory| memory.usage(node).map(|usage| usage.free()))
 }
 
 impl RootFs {

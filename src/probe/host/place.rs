@@ -29,7 +29,7 @@ impl RootFs {
     }
 }
 
-/// Only system services count. A desktop's terminal is a service too, under the user's own manager.
+/// Only system services count, because a desktop's terminal runs as a service of the user's own systemd.
 fn service_of(cgroups: &str) -> Option<&str> {
     let path = cgroups.lines().find_map(|line| line.split_once(":/system.slice/"))?.1;
     path.split('/').find(|name| name.ends_with(".service"))

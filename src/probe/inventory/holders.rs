@@ -17,8 +17,8 @@ use crate::probe::{Options, sys};
 
 /// A process that is growing or near a limit is read this many times as often as the rest.
 const URGENCY: u32 = 8;
-/// A process that has gained this many descriptors and mappings does not wait for the interval, since reading
-/// it without slowing it takes seconds.
+/// If a process gains this many descriptors and mappings, the next round starts before the inventory interval is
+/// over. Reading such a process without slowing it takes seconds.
 const LARGE_GROWTH: u64 = 10_000;
 /// A process may open a file on a new mount, and be read, up to this long before the mount is found.
 const DISCOVERY_LAG: Duration = Duration::from_secs(10);
@@ -58,7 +58,7 @@ pub struct LastRead {
     pub over_quota: u64,
 }
 
-/// Which processes are read.
+/// Limits which processes a round reads.
 pub struct ReadPlan {
     pub budget: CpuBudget,
     pub only_new: bool,
@@ -70,7 +70,7 @@ pub struct HoldingsRequest {
     pub ipc_namespace: Option<u32>,
     /// How many segments the last read of the process found.
     pub held_before: usize,
-    /// The process is about to go stale, so the read may use the budget's reserve.
+    /// The process's data is about to go stale, so the read may use the budget's reserve.
     pub may_use_reserve: bool,
 }
 
@@ -88,7 +88,7 @@ impl LastRead {
     }
 
     fn urgency(&self, tracked: &TrackedProcess, max_map_count: Option<u64>) -> u32 {
-        // Growth counts above 5% plus 16, so that the noise of a small process does not.
+        // Only growth above 5% plus 16 counts, to ignore noise in a small process.
         let grown = fds_and_mappings(tracked) > self.fds_and_mappings + self.fds_and_mappings / 20 + 16;
         if grown || tracked.process.nearest_limit_ratio(max_map_count) >= 0.5 { URGENCY } else { 1 }
     }
@@ -146,7 +146,7 @@ impl Holders {
             let mut overdue = Duration::MAX;
             if let Some(known) = self.by_process.get_mut(&process.id) {
                 if !known.has_run(tracked) {
-                    known.holder.iter_mut().for_each(|holder| holder.true_at = holder.true_at.max(now));
+                    known.holder.iter_mut().for_each(|holder| holder.valid_at = holder.valid_at.max(now));
                 }
                 if plan.only_new || !known.is_due(tracked, now) || !is_covered(process) {
                     continue;
@@ -188,7 +188,7 @@ impl Holders {
                         shm_mappings: holdings.shm_mappings,
                         libraries: holdings.libraries,
                         read_at: ended.uptime,
-                        true_at: now,
+                        valid_at: now,
                     });
                     known.fds_and_mappings = tracked.process.open_fds.unwrap_or(0) + holdings.mappings;
                     (known.segments, known.over_quota, known.cost) = (holdings.segments, holdings.over_quota, cost);
@@ -283,9 +283,9 @@ impl Holders {
         self.connections.retain(|id, _| !processes.has_ended(*id) || exited.contains(id));
         let up_to_date = |(&id, (known, cpu)): (_, &(Connections, Option<Duration>))| {
             let unchanged = processes.get(id).filter(|tracked| cpu.is_some() && tracked.cpu == *cpu);
-            let true_at = unchanged.map_or(known.true_at, |_| known.true_at.max(processes.read_at));
+            let valid_at = unchanged.map_or(known.valid_at, |_| known.valid_at.max(processes.read_at));
             let idle_since = unchanged.filter(|_| known.idle_since.is_some()).map(|tracked| tracked.ran_at);
-            (id, Connections { true_at, idle_since, ..known.clone() })
+            (id, Connections { valid_at, idle_since, ..known.clone() })
         };
         self.connections.iter().map(up_to_date).collect()
     }

@@ -40,7 +40,7 @@ pub struct OpenFds {
 pub struct Holdings {
     /// Sorted and without duplicates once the read has finished.
     pub segments: Vec<SegmentId>,
-    /// The segments without a name in a mount that this read was the first to describe.
+    /// The unnamed segments that this read was the first to describe.
     pub described: Vec<Segment>,
     pub shm_fds: u32,
     pub shm_mappings: u32,

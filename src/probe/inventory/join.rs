@@ -5,7 +5,7 @@ use super::{Round, quota};
 use crate::model::{BlindSpot, Device, HashMap, Holder, Inventory, Kind, SegmentId, Snapshot};
 use crate::probe::processes::ProcessTable;
 
-/// Smaller changes in the node's shared memory are ignored. It includes every unwatched tmpfs, such as /run.
+/// Smaller changes in the node's shared memory are ignored: that total includes every unwatched tmpfs, such as /run.
 const NODE_NOISE_BYTES: u64 = 1 << 20;
 
 pub fn join(round: Round, cache: &mut Holders, processes: &ProcessTable, node: &Snapshot) -> Inventory {
@@ -25,6 +25,7 @@ pub fn join(round: Round, cache: &mut Holders, processes: &ProcessTable, node: &
             if let Some(&at) = index.get(id) {
                 holdings.push((at, holders.len() as u32));
             } else if !is_whole_node {
+                // A round for the collector covers only the listed segments.
             } else if segments.len() >= max_segments {
                 blind_spots.add(BlindSpot::UnlistedFiles, 1);
             } else if let Some(unnamed) = cache.unnamed.get(id) {
@@ -57,11 +58,11 @@ pub fn join(round: Round, cache: &mut Holders, processes: &ProcessTable, node: &
     blind_spots
         .add(BlindSpot::UnsizedSegments, segments.iter().filter(|segment| segment.facts.is_none()).count() as u64);
     let pending = processes.iter().filter(|tracked| !cache.by_process.contains_key(&tracked.process.id));
-    let true_at =
-        holders.iter().map(|holder| holder.true_at).chain(pending.map(|tracked| tracked.process.id.started()));
+    let valid_at =
+        holders.iter().map(|holder| holder.valid_at).chain(pending.map(|tracked| tracked.process.id.started()));
     Inventory {
         listed: began,
-        holders_read_at: true_at.fold(sized_at, Ord::min),
+        holders_read_at: valid_at.fold(sized_at, Ord::min),
         connections: cache.connections(processes, node),
         segments,
         holders,
@@ -89,7 +90,7 @@ impl UnexplainedBytes {
         let used = node.mounts.iter().map(|mount| (mount.device, mount.bytes.map(|bytes| bytes.used)));
         let in_mounts = used.clone().map(|(device, used)| used.unwrap_or(explained(device))).sum();
         let outside_mounts = node.node.shared_bytes.map(|shared| shared.saturating_sub(in_mounts));
-        // A mount without a limit has no total of its own, so only the node's shows its growth.
+        // A mount without a limit has no total of its own, so only the node's total shows its growth.
         let (limited, unlimited): (Vec<_>, Vec<_>) = used.partition(|(_, used)| used.is_some());
         let used = limited.into_iter().chain(internal.map(|device| (device, outside_mounts)));
         let unexplained = used.filter_map(|(device, used)| Some((device, used?.abs_diff(explained(device)))));

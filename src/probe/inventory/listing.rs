@@ -23,7 +23,7 @@ pub struct Listed {
     pub files: Vec<Segment>,
     pub listing: Listing,
     pub blind_spots: BlindSpots,
-    /// Read right after the files, so that the two agree as far as a busy mount allows.
+    /// Read right after the listing, so that the totals match the files as far as a busy mount allows.
     pub totals: BytesAndInodes,
 }
 
@@ -34,6 +34,7 @@ pub struct Listed {
 pub(super) struct ListingQuota {
     is_producer_name: NameTest,
     only_producers: bool,
+    /// The maximum for each user in one mount.
     max_files_per_mount: usize,
     /// For other names, and for producers' names.
     quotas: [Quota; 2],

@@ -13,7 +13,7 @@ use crate::probe::{Options, sys};
 /// A write in place, or a rename in a subfolder, changes neither the totals nor the root. So a mount that
 /// seems unchanged is still listed at least this often.
 const MAX_LISTING_AGE: Duration = Duration::from_secs(30);
-/// An unchanged mount that is cheap to list is listed sooner, for at most a 2,000th of a core.
+/// An unchanged mount is listed again after this many times the listing's CPU time, if that is before the maximum age.
 const UNCHANGED_WAIT_PER_COST: u32 = 2000;
 /// One mount may use at most this fraction of the budget, so that a flood in it delays no other mount.
 const BUDGET_PER_MOUNT: f64 = 0.25;
@@ -30,7 +30,7 @@ struct LastListing {
     born: Option<WallTime>,
     /// The root's change time. It moves even if files are replaced one for one and the totals stay the same.
     changed: WallTime,
-    /// `changed` differed from the listing before.
+    /// `changed` differed from its value at the previous listing.
     had_changed: bool,
     totals: BytesAndInodes,
     /// The totals changed during or just before the listing, so equal totals may hide a change.

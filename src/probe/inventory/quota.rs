@@ -7,12 +7,13 @@ const MAX_SEGMENTS: usize = 400_000;
 /// A holding is one process holding one segment.
 pub const MAX_HOLDINGS: usize = 4_000_000;
 
+/// `MAX_SEGMENTS`, or more if needed: a [`Quota`] gives one user at most half of its slots.
 pub fn max_segments(max_files_per_user: usize) -> usize {
     max_files_per_user.saturating_mul(2).max(MAX_SEGMENTS)
 }
 
-/// Slots that many users or processes share. Each may have at most as many as remain free. So a flood gets
-/// half of the slots, a second flood gets a quarter, and a small user still gets some after a dozen floods.
+/// Slots that many users or processes share. Each may hold at most as many slots as remain free. So the first
+/// user with a flood of files gets half, the second a quarter, and some slots are left after a dozen such users.
 pub struct Quota(AtomicUsize);
 
 impl Quota {

@@ -117,7 +117,7 @@ impl HoldingsReader {
                     self.note_mapping(process, mapping, id, holdings);
                 }
             }
-            // A library may be in a watched mount too.
+            // Check every mapped file, since a library may be in a watched mount too.
             if last_file.replace((mapping.device, mapping.inode)) != Some((mapping.device, mapping.inode)) {
                 holdings.libraries |= self.libraries_in(mapping.path);
             }

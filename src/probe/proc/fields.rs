@@ -62,7 +62,7 @@ impl Status {
     }
 }
 
-/// `None` is unlimited.
+/// A process's resource limits. `None` means unlimited.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Limits {
     pub open_fds: Option<u64>,

@@ -15,7 +15,7 @@ pub struct Mapping<'a> {
     pub is_shared: bool,
     pub device: Device,
     pub inode: u64,
-    /// A hint only: a name may itself end in ` (deleted)`, or hold `\012`.
+    /// A hint only: a name may itself end in ` (deleted)`, or contain `\012`.
     pub path: &'a [u8],
 }
 

@@ -32,7 +32,7 @@ const MAX_GAP: u32 = 4;
 /// whether the descriptor was open.
 pub fn each_descriptor(folder: impl AsFd, mut visit: impl FnMut(u32, &CStr) -> bool) -> io::Result<()> {
     // The kernel assigns the lowest free number, so counting up finds nearly all descriptors. That saves
-    // the lookup that listing the folder does for each.
+    // the lookup that listing the folder does for each. Stop if over a 16th of the numbers are closed.
     let (mut number, mut misses, mut last_found) = (0, 0, 0);
     while misses <= number / 16 && number <= last_found + MAX_GAP {
         match visit(number, DecInt::new(number).as_c_str()) {
@@ -69,7 +69,7 @@ impl ProcessFolder {
         if !stat.is_dead() {
             return Ok(Self { folder, id, thread: pid, stat });
         }
-        // An exited main thread shows no descriptors or mappings, though the others hold them all.
+        // An exited main thread shows no descriptors or mappings, though the other threads still hold them all.
         for thread in numbered_entries(sys::open_folder(&folder, c"task")?)? {
             match open_thread(thread) {
                 Ok((folder, live)) if !live.is_dead() => {

@@ -9,9 +9,9 @@ use super::numbered_entries;
 use crate::model::Pid;
 use crate::probe::sys;
 
-/// /proc is listed at least this often. A restored process chooses its pid, and does not change the latest pid.
+/// /proc is listed at least this often. A process restored from a checkpoint does not change the latest pid.
 const MAX_LIST_AGE: Duration = Duration::from_secs(10);
-/// If more pids than this were assigned since, /proc is listed instead.
+/// If more pids than this were assigned since the last read, /proc is listed instead of trying each pid.
 const MAX_PIDS_TRIED: Pid = 1024;
 
 /// Every process that /proc lists, in order of pid.

@@ -92,7 +92,7 @@ impl Hierarchy {
             let limit_bytes = limit("memory.limit_in_bytes");
             let swap_limit_bytes =
                 limit("memory.memsw.limit_in_bytes").zip(limit_bytes).map(|(both, memory)| both.saturating_sub(memory));
-            // On v1 one limit covers memory and swap, so swap beyond its part counts as memory.
+            // On v1 one limit covers memory plus swap, so swap above `swap_limit_bytes` counts as memory.
             let swap = sum(&["total_swap "]);
             let excess = swap_limit_bytes.map_or(0, |allowed| swap.saturating_sub(allowed));
             CgroupMemory {
@@ -121,7 +121,7 @@ impl Hierarchy {
                 oom_kills_are_local: self.local_events,
             }
         };
-        // With a swappiness of 0, a cgroup at its limit is killed however much swap is free.
+        // With a swappiness of 0, a cgroup at its limit has an OOM kill however much swap is free.
         let swappiness = if self.v1 { "memory.swappiness" } else { "/proc/sys/vm/swappiness" };
         if memory.limit_bytes.is_some() && limit(swappiness) == Some(0) {
             memory.swap_limit_bytes = Some(memory.swap_used_bytes);
@@ -147,6 +147,7 @@ fn search(folder: &Path, depth: usize, wanted: &impl Fn(&Path) -> bool) -> Optio
 pub struct Cgroups {
     pub hierarchy: Option<Hierarchy>,
     cached: HashMap<Arc<str>, Cached>,
+    /// The uptime at which the current pass began, which identifies the pass.
     pass: Duration,
     read_all: bool,
 }
@@ -179,7 +180,7 @@ impl Cgroups {
 
     /// The cgroups from `path` up to the root that have a limit. An ancestor's swap limit also applies, so
     /// each result has the tightest swap limit above it.
-    pub fn limited_above(&mut self, path: &str) -> Vec<Arc<CgroupMemory>> {
+    pub fn limiting_cgroups(&mut self, path: &str) -> Vec<Arc<CgroupMemory>> {
         let chain: Vec<_> =
             Path::new(path).ancestors().filter_map(|ancestor| self.memory(ancestor.to_str()?)).collect();
         let mut swap_left = None;
@@ -241,7 +242,7 @@ mod tests {
             oom_kills: Some(2),
             oom_kills_are_local: false,
         };
-        assert_eq!(cgroups.limited_above("/a/b/c"), [Arc::new(expected)]);
+        assert_eq!(cgroups.limiting_cgroups("/a/b/c"), [Arc::new(expected)]);
         assert_eq!(cgroups.memory("/../cgroup/a"), None);
     }
 
@@ -261,7 +262,7 @@ mod tests {
                 ("memory/free/memory.limit_in_bytes", "9223372036854771712\n"),
             ],
         );
-        let limited = cgroups.limited_above("/docker/x/free");
+        let limited = cgroups.limiting_cgroups("/docker/x/free");
         let [memory] = &limited[..] else { panic!("{limited:?}") };
         assert_eq!((memory.limit_bytes, memory.swap_limit_bytes), (Some(1000), Some(500)));
         assert_eq!((memory.unreclaimable_bytes, memory.shared_bytes, memory.swap_used_bytes), (300, 200, 9));
@@ -280,7 +281,7 @@ mod tests {
                     ("a/memory.swappiness", swappiness),
                 ],
             );
-            assert_eq!(cgroups.limited_above("/a")[0].usage(&node), Some(Usage { used: 700, limit }));
+            assert_eq!(cgroups.limiting_cgroups("/a")[0].usage(&node), Some(Usage { used: 700, limit }));
         }
     }
 

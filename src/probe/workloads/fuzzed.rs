@@ -22,7 +22,7 @@ fn fuzz_cgroup_paths() {
         let beneath = path.strip_prefix(placement.root).unwrap();
         assert!(beneath.is_empty() || beneath.starts_with('/'));
         assert_eq!(owner::place(placement.root), placement);
-        // Ids become parts of paths that root reads.
+        // The agent reads paths built from these ids, so an id must not contain `/` or `..`.
         if let Some(Owner::Container { id, .. } | Owner::Pod { uid: id, .. }) = placement.owner {
             assert!(id.len() >= 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-'));
         }

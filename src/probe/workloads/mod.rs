@@ -31,6 +31,7 @@ const LOOKUP_CPU_PER_USER: Duration = Duration::from_millis(50);
 pub struct Workloads {
     /// In order of id.
     pub list: Vec<Workload>,
+    /// How many workloads, other than users, have no readable memory cgroup.
     pub without_memory: u64,
     pub users: Users,
     names: HashMap<Owner, CachedName>,
@@ -58,9 +59,11 @@ struct WorkloadKey(Arc<str>, Uid, Option<u32>);
 #[derive(Default)]
 pub struct Members {
     processes: u32,
-    /// Whether the process is root's, its start time and its uid. Root's processes sort last.
+    /// The oldest process, as (is root's, start time, uid). Root's processes count only if there are no others.
     oldest: Option<(bool, u64, Uid)>,
+    /// The top cgroup of each owner.
     own_cgroups: Vec<String>,
+    /// The cgroups that the processes are in.
     cgroups: Vec<String>,
 }
 
@@ -130,7 +133,7 @@ impl Workloads {
         self.of_cgroup(&path, process.uid, process.pid_namespace)
     }
 
-    /// The workload of a process in the cgroup that has this path on the host.
+    /// The workload of a process. `path` is the process's cgroup, as the host sees it.
     pub fn of_cgroup(&mut self, path: &str, uid: Uid, pid_namespace: Option<u32>) -> (Arc<WorkloadId>, Members) {
         let placement = owner::place(path);
         let nested = pid_namespace.filter(|&namespace| Some(namespace) != self.own_pid_namespace);
@@ -150,9 +153,9 @@ impl Workloads {
 
     fn with_memory(&mut self, id: Arc<WorkloadId>, members: Members, node: &Node) -> Workload {
         let own = members.own_cgroups.iter().filter_map(|path| self.cgroups.memory(path));
-        // A pod's sandbox and its monitors have no container name, so they can share an id.
+        // A pod's sandbox and its monitors have no container name, so several cgroups can have one workload id.
         let memory = own.max_by_key(|memory| (memory.unreclaimable_bytes, memory.path.clone()));
-        let limited = members.cgroups.iter().flat_map(|path| self.cgroups.limited_above(path));
+        let limited = members.cgroups.iter().flat_map(|path| self.cgroups.limiting_cgroups(path));
         let tightest = limited.min_by_key(|memory| (memory.usage(node).map(|usage| usage.free()), memory.path.clone()));
         Workload {
             id,
@@ -233,7 +236,7 @@ impl Workloads {
         }
     }
 
-    /// Runs a lookup within its user's budget, so that one user's hung home or huge files delay no other user.
+    /// Runs a lookup within its user's budget, so that one user's hung mount or huge files delay no other user.
     fn for_user(&mut self, uid: Uid, look_up: impl FnOnce() -> Option<String> + Send + 'static) -> Option<String> {
         let (spent, before) = (self.spent_on_lookups.entry(uid).or_default(), timeout_runner::cpu_spent());
         if *spent >= LOOKUP_CPU_PER_USER {

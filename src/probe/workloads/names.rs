@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use crate::model::{Uid, WorkloadId, WorkloadKind};
 use crate::probe::{sys, tmpfs};
 
-/// A rootless store belongs to its user, who can put anything there.
+/// A user owns the files of their rootless containers, and can make them any size.
 const MAX_FILE_BYTES: u64 = 8 << 20;
 /// The longest name that Kubernetes and DNS allow.
 const MAX_NAME_BYTES: usize = 253;
@@ -103,7 +103,7 @@ impl NameFiles {
     fn json<T: DeserializeOwned>(&self, path: &Path) -> Option<T> {
         // Opening a FIFO or a device can block or have side effects, so check the type on an `O_PATH` descriptor.
         let handle = fs::File::from(tmpfs::open_in_root(&self.root, path).ok()?);
-        // Reading a file of /proc can too. Such files have size 0.
+        // Reading a file in /proc can also block. Such files have size 0, so skip empty files.
         handle.metadata().ok().filter(|file| file.is_file() && (1..=MAX_FILE_BYTES).contains(&file.len()))?;
         let file = fs::File::open(sys::path_of(&handle)).ok()?;
         serde_json::from_reader(BufReader::new(file.take(MAX_FILE_BYTES))).ok()

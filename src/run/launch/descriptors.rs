@@ -14,7 +14,7 @@ pub fn list() -> Vec<RawFd> {
     listed.into_iter().filter(|&fd| fd > 2 && std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok()).collect()
 }
 
-/// Whether this process holds a lock of `fcntl` or `lockf` through `fd`.
+/// Whether this process holds an `fcntl` or `lockf` lock through `fd`.
 pub fn has_record_lock(fd: RawFd) -> bool {
     std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).is_ok_and(|info| info.contains(" POSIX "))
 }

@@ -49,7 +49,7 @@ impl<Out, In> Drop for HelperProcess<Out, In> {
     }
 }
 
-/// Forks a process that runs `work` and exits. The child runs no destructors but those of values that `work` owns.
+/// Forks a process that runs `work` and exits. The child drops only the values that `work` owns.
 pub fn fork(work: impl FnOnce()) -> io::Result<Pid> {
     match sys::fork()? {
         ForkResult::Parent { child } => Ok(child),
@@ -61,7 +61,7 @@ pub fn fork(work: impl FnOnce()) -> io::Result<Pid> {
 pub fn become_helper(name: &str, keep: &[RawFd]) {
     descriptors::close(descriptors::list().into_iter().filter(|fd| !keep.contains(fd)), &[0, 1]);
     let _ = rename(name);
-    // A stopped helper would never notice that its link has closed.
+    // Continue when the parent exits: a stopped helper would never notice that its link has closed.
     let _ = prctl::set_pdeathsig(Signal::SIGCONT);
     // A helper's core file would overwrite the job's.
     let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);

@@ -1,6 +1,7 @@
 //! Process state that `exec` keeps but `fork` does not: timers, the subreaper flag, the pid and children.
 //!
-//! The supervisor passes this state to the job. Children cannot be passed, so then the job runs unwatched.
+//! The supervisor passes this state to the job. Children cannot be passed on, so a job that would inherit one runs
+//! unwatched.
 
 use std::fs;
 use std::io;
@@ -46,8 +47,8 @@ impl InheritedState {
     }
 }
 
-/// Fails if this process has a child that the job may want to wait for. A child that reads the job's output, as in `2>
-/// >(tee log)`, does not count, since it exits only after the job.
+/// Fails if this process has a child that the job may want to wait for. A child that reads the job's output, as in
+/// `2> >(tee log)`, does not count, since it exits only after the job.
 pub fn check_children() -> io::Result<()> {
     if waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT).is_err() {
         return Ok(());
@@ -67,7 +68,7 @@ pub fn check_children() -> io::Result<()> {
 fn reads_output(pid: i32) -> bool {
     let outputs = [1, 2].map(|fd| fs::read_link(format!("/proc/self/fd/{fd}")).ok());
     let listed = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().map(|entry| entry.path());
-    // The child may be moving the pipe to its standard input just now.
+    // Check descriptor 0 again at the end, since the child may move the pipe there during the listing.
     listed.chain([format!("/proc/{pid}/fd/0").into()]).any(|link| {
         let is_for_reading = link.symlink_metadata().is_ok_and(|metadata| metadata.mode() & S_IRUSR != 0);
         is_for_reading && fs::read_link(link).is_ok_and(|to| !to.is_absolute() && outputs.contains(&Some(to)))

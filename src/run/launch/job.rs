@@ -77,7 +77,7 @@ impl<'a> Job<'a> {
             [(SIGPIPE, sys::sigpipe_was_ignored()), (SIGCHLD, sigchld_ignored), (SIGXFSZ, sys::is_ignored(SIGXFSZ))];
         let restore = move || {
             for (signal, ignored) in dispositions {
-                // Ignoring a signal discards it. shmwarden's own writes and children may have left these pending.
+                // shmwarden's own writes and children may have left this signal pending. Ignoring it discards it.
                 sys::set_ignored(signal, true);
                 sys::set_ignored(signal, ignored);
             }

@@ -24,8 +24,8 @@ pub const MONITOR_NAME: &str = "group-monitor";
 /// The kernel has no event for a process group that becomes empty, so the monitor polls.
 const EMPTY_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Whether the job starts as a group leader, as it would without `run`. In a pipeline on a terminal it does not: a
-/// terminal has one foreground group, and the whole pipeline must be in it.
+/// Whether the job starts as a group leader. It does if the launcher made `run` one, except in a pipeline on a
+/// terminal: a terminal has one foreground group, and the whole pipeline must be in that group.
 pub fn job_starts_as_leader() -> bool {
     let is_pipeline = pipe_size(io::stdout()).or(pipe_size(io::stderr())).is_some();
     getpgrp() == Pid::this() && !(is_pipeline && File::open("/dev/tty").is_ok())

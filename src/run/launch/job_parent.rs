@@ -1,4 +1,4 @@
-//! The `job-parent` process, which represents the launcher to the job.
+//! The `job-parent` process, which is the job's parent in place of the launcher.
 //!
 //! The parent exits when the launcher does. The job then gets its parent-death signal and a new `getppid`, as it would
 //! without `run`, and the supervisor adopts the job. The parent also exits when the job does, without reaping it, so

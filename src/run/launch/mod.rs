@@ -13,7 +13,7 @@
 //! | `output-relay` | supervisor | `relay` | copies the job's output to its readers and the watcher, forwards SIGSTOP |
 //! | `shmwarden-watch` | supervisor | `run::observe` | the watcher: reads /proc and the output, warns and reports |
 //!
-//! The five processes beside the supervisor and the job are the *helpers*. Each has a [`Link`] to the supervisor.
+//! The five processes other than the supervisor and the job are the *helpers*. Each has a [`Link`] to the supervisor.
 //! The two monitors let the supervisor forward only the signals that missed the job.
 //! `group-monitor` exists only if the job leads a process group. If a reader stalls, `print` forks one more
 //! process to wait for that reader.
@@ -73,8 +73,8 @@ pub enum Event {
     /// Some of the job's standard error still waits for its reader.
     StderrStalled,
     /// The job's first process has exited. The relay may still hold its last output.
-    JobStatus,
-    /// All of the job's output is in the taps, unless a reader has stalled. The watcher reports now.
+    JobExited,
+    /// All of the job's output can be read from the [`Tap`]s, unless a reader has stalled. The watcher reports now.
     Ended(Exit),
 }
 
@@ -101,7 +101,7 @@ pub struct Plan<'a> {
     /// The main function of the watcher process.
     pub watch: &'a dyn Fn(WatcherContext),
     /// The descriptors that `watch` uses.
-    pub watchers_files: Vec<RawFd>,
+    pub watcher_fds: Vec<RawFd>,
     /// Called with the reason if the job cannot be watched, just before this process executes the job. Returns a
     /// message for standard error.
     pub unwatched: &'a dyn Fn(&io::Error) -> String,
@@ -118,13 +118,13 @@ pub struct Finished {
 /// If watching would change how the command runs, this process executes the command and never returns.
 pub fn run(command: &[OsString], plan: &Plan) -> io::Result<Finished> {
     let mut inherited_fds = descriptors::list();
-    inherited_fds.retain(|fd| !plan.watchers_files.contains(fd));
+    inherited_fds.retain(|fd| !plan.watcher_fds.contains(fd));
     let job = Job::new(command)?;
     let mut supervisor = match Supervisor::prepare(&job, &inherited_fds, plan) {
         Ok(supervisor) => supervisor,
         Err(error) => {
             let message = (plan.unwatched)(&error);
-            // A stalled reader must not delay the job. `print` is no use here: the job would inherit its fork.
+            // A stalled reader must not delay the job. `print` may fork, and the job would inherit that child.
             if poll::wait_writable(io::stderr(), Some(print::PRINT_TIMEOUT)) {
                 let _ = io::stderr().write_all(message.as_bytes());
             }

@@ -43,7 +43,7 @@ impl SignalMonitor {
             .find_map(|(asked, answer)| (asked == signal).then_some(answer))
     }
 
-    /// Moves the monitor to a process group of its own. The dummy question waits until the monitor has moved.
+    /// Moves the monitor to a process group of its own. A dummy query then waits until the monitor has moved.
     pub fn leave_group(&self) {
         self.link.send(MonitorRequest::LeaveGroup);
         self.has_received(ReceivedSignal { signal: 0, sender: 0, from_kernel: false });

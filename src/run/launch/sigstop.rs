@@ -38,6 +38,7 @@ impl SigstopForwarder {
         self.job_was_stopped = job_is_stopped;
         // The monitor may stop a moment after the supervisor.
         let group = (self.group_monitor.and_then(state) == Some(b'T')).then(|| sys::process_group(self.job));
+        // A group has a negative number, so `target < stopped` extends a stop from the job to its group.
         if let Some(target) = group.or((!job_is_stopped).then_some(self.job))
             && self.stopped.is_none_or(|stopped| target < stopped)
         {

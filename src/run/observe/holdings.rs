@@ -55,7 +55,7 @@ pub fn read_descriptors(
     Ok(tensors)
 }
 
-/// Also returns the total number of the process's mappings.
+/// Returns the number of all the process's mappings, and the tensors among them.
 pub fn read_mappings(
     process: &ProcessFolder,
     own_pid: Pid,
@@ -65,7 +65,7 @@ pub fn read_mappings(
     let count = maps::read(process, |mapping| {
         count_tensor(&mut tensors, mapping.path, own_pid);
         if let Some(held) = &mut held {
-            // Only root may read the size of an unlinked file that is only mapped. The mapping's length is close.
+            // Only root may read the size of an unlinked file that is only mapped. Use the mapping's length.
             held.add(mapping.device, mapping.inode, mapping.length(), mapping.length());
         }
     })?;

@@ -26,7 +26,7 @@ use crate::model::{Cause, FileLookup, Resource, Segment};
 use crate::probe::{self, host};
 use crate::producers::Catalogue;
 
-/// PyTorch needs seconds to exit. A job that still runs this long after an error has hung, or continues.
+/// PyTorch needs seconds to exit. A job that still runs this long after an error has either hung or recovered.
 const EXIT_GRACE: Duration = Duration::from_secs(5);
 /// If the job prints less than this after a diagnosis, the diagnosis is still on the screen.
 const SCREENFUL_BYTES: usize = 1000;
@@ -59,7 +59,7 @@ pub enum WatchEvent<'a> {
 pub struct WatchOptions<'a> {
     pub settings: UserSettings,
     /// False for a command such as `ssh`, which runs the job elsewhere. Measurements are then not used.
-    pub job_is_here: bool,
+    pub job_is_local: bool,
     /// Returns the message to write to standard error.
     pub on_event: &'a dyn Fn(WatchEvent) -> Vec<u8>,
 }
@@ -69,7 +69,7 @@ struct Watcher<'a> {
     sampler: Sampler,
     output: OutputReader<'a>,
     unread_output: Vec<&'static str>,
-    /// For scanning output. It bounds the cost of a flood.
+    /// For scanning output. Bounds the cost of a job that prints very fast.
     scan_budget: Budget,
     /// For an extra sample when the job prints, because the output may be a fatal error.
     reaction_budget: Budget,
@@ -105,16 +105,16 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOption
     // Until the first event, which follows the exec, the job is still a copy of the supervisor.
     let Some(Event::Started(job)) = context.link.wait() else { return };
     watcher.sampler.tree.add(job, Instant::now());
-    let mut job_runs = true;
+    let mut job_is_running = true;
     loop {
         let mut sources = vec![context.link.as_fd()];
-        if watcher.scan_budget.has_credit() || !job_runs {
+        if watcher.scan_budget.has_credit() || !job_is_running {
             sources.extend(watcher.output.sources());
         }
-        wait_for(&sources, job_runs.then(|| watcher.timeout()));
+        wait_for(&sources, job_is_running.then(|| watcher.timeout()));
         match context.link.receive(Duration::ZERO) {
-            Ok(Some(Event::JobStatus)) => {
-                job_runs = false;
+            Ok(Some(Event::JobExited)) => {
+                job_is_running = false;
                 watcher.sampler.gather_evidence();
             }
             Ok(Some(Event::Ended(exit))) => {
@@ -127,7 +127,7 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOption
                 watcher.announce(WatchEvent::StderrClosed);
                 super::launch::close([], &[2]);
             }
-            Ok(_) if job_runs => watcher.step(),
+            Ok(_) if job_is_running => watcher.step(),
             // The job has ended, so reading without a budget cannot slow it.
             Ok(_) => watcher.output.catch_up(),
             Err(_) => return,
@@ -159,7 +159,7 @@ impl Watcher<'_> {
             self.react_to(&log);
         }
         self.sampler.tick();
-        if self.options.job_is_here {
+        if self.options.job_is_local {
             self.warn();
         }
         if self.diagnosis_due.take_if(|due| *due <= Instant::now()).is_some() {
@@ -199,7 +199,7 @@ impl Watcher<'_> {
             if let Some((rate, usage)) = tracker.steady_rate().zip(tracker.peak) {
                 finding.evidence.push(diagnosis::describe_growth(resource, usage, rate));
             }
-            // It is too late to warn a job that has already failed.
+            // Read the latest output first, so that a job that has already failed gets no warning.
             self.output.catch_up();
             let log = self.output.log();
             self.react_to(&log);
@@ -232,7 +232,7 @@ impl Watcher<'_> {
 
     fn evidence(&mut self, log: &Log, new_files: &[Segment], status: JobStatus) -> Evidence {
         let settings = self.options.settings.clone();
-        if !self.options.job_is_here {
+        if !self.options.job_is_local {
             return Evidence { settings, ..Evidence::default() };
         }
         self.look_up_new_names(log);
@@ -253,7 +253,7 @@ impl Watcher<'_> {
         report.duration_seconds = Some(duration.as_secs_f64());
         (report.watched_throughout, report.output_skipped) = (true, self.output.has_skipped);
         report.unread_output.clone_from(&self.unread_output);
-        // A job that succeeds may print any number of symptoms and warnings, such as a test suite's.
+        // Symptoms and warnings alone get no diagnosis: a job that succeeds, such as a test suite, may print many.
         if report.state == JobState::Failed || log.has_error() {
             report.diagnosis = diagnosis::diagnose(&log, &evidence);
         }
@@ -262,7 +262,7 @@ impl Watcher<'_> {
         if report.state == JobState::Succeeded && !log.has_error() {
             report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
         }
-        if status != JobStatus::Running && self.options.job_is_here {
+        if status != JobStatus::Running && self.options.job_is_local {
             report.left_behind = Some(leftovers::left_behind(new_files, &self.sampler.tree, &self.sampler.catalogue));
         }
         report

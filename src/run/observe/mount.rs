@@ -66,7 +66,7 @@ pub struct JobShare {
     /// The bytes that other jobs used when this job started.
     others: u64,
     others_changed: bool,
-    /// Since when the inventories have disagreed with `others`.
+    /// When the inventories began to disagree with `others`.
     mismatch_since: Option<Instant>,
     highest_total: u64,
     highest_inventory: u64,
@@ -96,8 +96,8 @@ impl JobShare {
         self.others_changed || self.recheck_at().map_or(has_grown, |recheck| now >= recheck)
     }
 
-    /// Notes that the job had `own` bytes while the mount had at least `total`. Any rise of the
-    /// peak above `peak_before` happened during this inventory, so the next inventory checks it.
+    /// Records that the job held `own` bytes while the mount had at least `total` in use. `peak_before` is the peak
+    /// when this inventory began. A later rise is left for the next inventory to check.
     pub fn record_inventory(&mut self, own: u64, total: u64, peak_before: u64, now: Instant) {
         let own = own.min(total);
         if (total - own).abs_diff(self.others) > own / 2 + TOLERANCE_BYTES {
@@ -126,7 +126,7 @@ mod tests {
     }
 
     #[test]
-    fn a_spike_between_inventories_is_the_jobs() {
+    fn a_spike_between_inventories_is_attributed_to_the_job() {
         assert_eq!(peak(100, &[(110, Some(10)), (160, None), (110, Some(10)), (100, Some(0))]), 60);
     }
 

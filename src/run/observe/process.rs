@@ -34,7 +34,7 @@ pub struct JobProcess {
     virtual_bytes: u64,
     /// The virtual size at the latest count of mappings, and that count.
     counted: Option<(u64, u64)>,
-    /// The mappings gained for each new byte of virtual size before that count.
+    /// The mappings gained per byte of virtual size, between the last two counts that showed growth.
     mappings_per_byte: f64,
     pub counted_at: Instant,
     pub count_cost: Duration,
@@ -109,7 +109,7 @@ impl JobProcess {
         if usage.has_inherited_high_fds(|fd| is_fd_open(self.id.pid, fd)) {
             usage = usage.capped();
         }
-        // If the process once had free descriptors under this limit, the limit was not set to forbid new ones.
+        // Ignore a limit that was lowered to forbid new descriptors, unless usage was already recorded under it.
         if !usage.is_lowered_fd_limit() || self.fds.peak.is_some_and(|peak| peak.limit == limit) {
             self.fds.record(usage, now);
         }

@@ -17,7 +17,7 @@ use crate::probe::proc::ProcessFolder;
 use crate::probe::tmpfs::OpenTmpfs;
 use crate::producers::Catalogue;
 
-/// The usage ratio at which `run` warns, which is also enough for a diagnosis to confirm an error.
+/// The usage ratio at which `run` warns. A diagnosis also treats this ratio as confirming an error.
 pub const NEAR: f64 = 0.8;
 /// Just above the ratio at which a diagnosis blames a limit for a job that died silently.
 const AT_LIMIT: f64 = 0.96;
@@ -27,9 +27,9 @@ const ROUTINE_PACE: Pace = Pace { min_interval: Duration::from_millis(20), cost_
 const URGENT_PACE: Pace = Pace { min_interval: Duration::from_millis(1), cost_factor: 10 };
 /// For [`SharedLimits`]. Uses at most 0.5% of a core.
 const SHARED_LIMITS_PACE: Pace = Pace { min_interval: Duration::from_millis(250), cost_factor: 200 };
-/// On a slow machine, an interval that follows only the cost can outlast the job.
+/// Without a maximum, an interval based on CPU cost could be longer than the job on a slow machine.
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
-/// Many routine intervals, so that sampling speeds up before the limit is reached.
+/// Sampling speeds up when a limit is less than this time away. The time spans many routine intervals.
 const IMMINENT: Duration = Duration::from_millis(500);
 /// Leaves gaps between two counts of a process's mappings, because a count blocks the process's `mmap`.
 const MIN_RECOUNT_INTERVAL: Duration = Duration::from_millis(200);
@@ -118,7 +118,7 @@ impl Sampler {
             self.sample_shared_limits();
         }
         if !urgent {
-            self.recount_one();
+            self.recount_mappings();
             if self.inventory_budget.has_credit()
                 && self.mounts.iter().any(|shm| shm.share.wants_inventory(Instant::now()))
             {
@@ -200,8 +200,8 @@ impl Sampler {
     }
 
     /// Counts the mappings of one process. A count holds the lock that the process needs for `mmap`. So only
-    /// a process whose size changed is counted, and within a budget unless it seems to have passed a threshold.
-    fn recount_one(&mut self) {
+    /// a process whose size changed is counted. The budget applies unless the estimate has passed a threshold.
+    fn recount_mappings(&mut self) {
         let (now, limit, has_credit) =
             (Instant::now(), self.shared_limits.node.max_map_count, self.recount_budget.has_credit());
         let is_due = |process: &&mut JobProcess| {
@@ -224,12 +224,12 @@ impl Sampler {
 
     fn take_inventory(&mut self) {
         for index in 0..self.mounts.len() {
-            let (_, cost) = timed(|| self.count_own_bytes(index));
+            let (_, cost) = timed(|| self.inventory_mount(index));
             self.inventory_budget.charge(cost);
         }
     }
 
-    fn count_own_bytes(&mut self, index: usize) -> Option<()> {
+    fn inventory_mount(&mut self, index: usize) -> Option<()> {
         let before = self.mounts[index].sample()?;
         let shm = &self.mounts[index];
         let peak_before = shm.share.peak();

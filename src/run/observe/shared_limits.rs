@@ -52,7 +52,7 @@ impl SharedLimits {
             if let Some(kills) = self.cgroups.memory(path).and_then(|memory| memory.oom_kills) {
                 self.oom_kills.entry(path.into()).or_insert((kills, kills)).1 = kills;
             }
-            limited.extend(self.cgroups.limited_above(path));
+            limited.extend(self.cgroups.limiting_cgroups(path));
         }
         let usages = limited.iter().filter_map(|memory| Some((memory.usage(&self.node)?, memory.shared_bytes)));
         if let Some((usage, shared_bytes)) = usages.min_by_key(|(usage, _)| usage.free())

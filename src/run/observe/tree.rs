@@ -23,7 +23,7 @@ pub struct ProcessTree {
     /// Processes that are known not to belong to the job.
     unrelated: HashSet<Pid>,
     pub processes: BTreeMap<Pid, JobProcess>,
-    /// The worst of the processes that have ended.
+    /// Of the processes that have ended, those that came nearest to each limit.
     past_peaks: WorstProcesses,
     /// Every user that the job has run as.
     pub users: HashSet<Uid>,
@@ -132,7 +132,7 @@ impl ProcessTree {
             // The parent has just ended. The next listing shows which process adopted the child.
             self.unrelated.remove(&pid);
         }
-        // A thread has a folder too, but no process CPU clock.
+        // Skip threads: a thread has a /proc folder too, but no process CPU clock.
         if !belongs || sys::process_cpu(pid).is_none() {
             return false;
         }

@@ -38,7 +38,7 @@ make_live_objects() {
     eventually "three objects wait, with no holder" metric_is 3 segments verdict=waiting
 }
 
-# Once the new orphan is removed, a pass has also judged every older object after its minimum age.
+# The removal of a new orphan shows that a pass has also checked the older objects, which are past min_age too.
 collects_new_orphan() {
     install -o researcher -m600 /etc/hostname /dev/shm/mpich_shar_tmpAb12Cd
     eventually "$1: the agent collects a new orphan" not test -e /dev/shm/mpich_shar_tmpAb12Cd

@@ -29,7 +29,7 @@ run_agent() {
 
 # A trainer that needs 40 of its emptyDir's 64 MiB, in a file named as PyTorch names them.
 run_trainer() {
-    # shellcheck disable=SC2016 # The pod's shell expands it. Kubernetes turns $$ into $.
+    # shellcheck disable=SC2016 # The pod's shell expands the script. Kubernetes turns $$ into $.
     jq -n --arg script 'umask 077; exec 3>/dev/shm/torch_$$$$_${RANDOM}_0
         dd if=/dev/zero bs=1M count=40 >&3 && exec sleep 77777' '{
         apiVersion: "v1", kind: "Pod", metadata: {name: "train-7", namespace: "vision"},

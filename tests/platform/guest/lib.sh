@@ -43,7 +43,7 @@ mib() {
 }
 
 node_shared_mib() {
-    # The counter is kept for each CPU, and this folds them together.
+    # The kernel counts Shmem per CPU. Reading stat_refresh brings the total up to date.
     cat /proc/sys/vm/stat_refresh
     awk '/^Shmem:/ { print int($2 / 1024) }' /proc/meminfo
 }

@@ -8,7 +8,7 @@ logged_units+=(slurmd slurmctld)
 
 # Submits a job and prints its number. The job holds a PyTorch file of 16 MiB, and touches the file every second.
 submit() {
-    # shellcheck disable=SC2016 # The job's shell expands it.
+    # shellcheck disable=SC2016 # The job's shell expands the variables.
     runuser -u researcher -- sbatch --parsable --chdir /tmp --mem 200 --wrap '
         umask 077; file=/dev/shm/torch_$$_${SLURM_JOB_ID}_0; exec 3>$file
         head -c 16M /dev/zero >&3; while sleep 1; do touch $file; done'

@@ -3,7 +3,7 @@
 use super::*;
 use crate::config::Config;
 
-/// Makes the next analysis that of a command, with the history of the agent that made the earlier ones.
+/// The next analysis runs as a command that has received the agent's history of the earlier analyses.
 fn ask_the_agent(node: &mut SimulatedNode) {
     node.analyser.history = ObjectHistory::from_agent(node.analyser.history.records_of(|_| true)).into();
 }

@@ -72,7 +72,7 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// `other_fds` are the inherited descriptors above the standard three.
+    /// Sets up the taps for standard output and error. `other_fds` are the inherited descriptors above 2.
     pub fn intercept(other_fds: &[RawFd], read_output: bool) -> io::Result<Self> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);

@@ -1,8 +1,8 @@
 //! The pseudo-terminal (pty) that replaces the real terminal as the job's output.
 //!
 //! The real terminal stays the job's input and its controlling terminal. So the kernel delivers Ctrl-C and Ctrl-Z, and
-//! no keys that were typed ahead are lost. This file serves programs that use their output as the terminal: curses sets
-//! its modes there, and `less` reads its keys there.
+//! no keys that were typed ahead are lost. Some programs use their output descriptor as the terminal: curses sets its
+//! modes there, and `less` reads its keys there. For them, modes are copied to the real terminal, and keys to the pty.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -22,7 +22,7 @@ use crate::run::launch::sys;
 
 /// The kernel has no event for a change of terminal modes, so the relay polls.
 const POLL_INTERVAL: Duration = Duration::from_millis(40);
-/// A program restores the modes just after its last output, and the next program starts soon after.
+/// Poll faster after output: a program restores the modes just after its last output, and the next starts soon after.
 const POLL_INTERVAL_AFTER_OUTPUT: Duration = Duration::from_millis(1);
 /// If keys stay unread for this long, no program is reading the real terminal.
 const UNREAD_KEYS_TIMEOUT: Duration = Duration::from_millis(80);
@@ -38,7 +38,9 @@ pub struct PseudoTerminal {
     modes: Termios,
     initial_modes: Termios,
     real_modes_after_copy: Option<Termios>,
+    /// Whether the real terminal is the job's controlling terminal.
     is_controlling: bool,
+    /// Whether the real terminal is the job's standard input.
     is_input: bool,
     /// Since when keys have been waiting on the real terminal.
     keys_since: Option<Instant>,
@@ -48,7 +50,7 @@ impl PseudoTerminal {
     /// Opens a pty with the size and modes of `real`. Also returns the master and the job's end.
     pub fn open(real: &File, is_input: bool) -> io::Result<(Self, OwnedFd, OwnedFd)> {
         let mut modes = tcgetattr(real)?;
-        // The real terminal turns \n into \r\n, and once is enough.
+        // The real terminal turns \n into \r\n, so the pty must not do that too.
         modes.output_flags.remove(OutputFlags::OPOST);
         let pair = nix::pty::openpty(sys::window_size(real).as_ref(), &modes)?;
         for end in [&pair.master, &pair.slave] {
@@ -155,8 +157,8 @@ impl PseudoTerminal {
         match self.real.read(&mut keys).ok()? {
             0 => self.master.write_all(&[self.modes.control_chars[SpecialCharacterIndices::VEOF as usize]]).ok(),
             length if self.modes.local_flags.contains(LocalFlags::ECHO) => {
-                // The real terminal has echoed the keys. The poll makes the pty process them while EXTPROC suppresses a
-                // second echo.
+                // The real terminal has echoed the keys. EXTPROC suppresses a second echo, and the poll in
+                // `has_input` makes the pty process the keys while EXTPROC is set.
                 self.set_external_processing(true);
                 let written = self.master.write_all(&keys[..length]);
                 has_input(&job_end);
@@ -177,7 +179,7 @@ impl PseudoTerminal {
 
 /// Opens the same terminal again, with O_NONBLOCK.
 pub fn reopen(terminal: &File) -> Option<File> {
-    // Opening a master again would make a new pseudo-terminal.
+    // Device 5:2 is /dev/ptmx, a pty master. Opening it again would make a new pseudo-terminal.
     if terminal.metadata().ok()?.rdev() == nix::sys::stat::makedev(5, 2) {
         return None;
     }
@@ -189,7 +191,7 @@ fn has_input(terminal: &File) -> bool {
     poll(&mut [PollFd::new(terminal.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }
 
-/// The relay is in a session of its own, where `tcgetpgrp` does not work.
+/// Reads /proc, because `tcgetpgrp` does not work in the relay's separate session.
 fn is_in_foreground(pid: Pid) -> bool {
     let stat = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat());
     stat.is_ok_and(|stat| stat.tpgid == stat.pgrp)

@@ -1,5 +1,5 @@
-//! Copies one stream from the job to its destination. The reader sets the pace, as it would without shmwarden. The
-//! watcher never does.
+//! Copies one stream from the job to its destination. A slow reader slows the job, as it would without shmwarden. A
+//! slow watcher never does.
 //!
 //! When the reader stalls, the job's pipe still accepts output, which would be lost if the relay were killed. So the
 //! relay enlarges the reader's pipe and copies that output there with `tee`. The output also stays in the job's pipe,
@@ -37,7 +37,9 @@ pub struct Copier {
     has_source_ended: bool,
     /// The size of the job's pipe, if the destination is a pipe too.
     pipe_size: Option<i32>,
+    /// Whether the reader's pipe is enlarged.
     is_enlarged: bool,
+    /// Whether output is left in the job's pipe, so that the job blocks until the reader catches up.
     is_blocking_job: bool,
     /// How many bytes at the front of `source` were already copied by `peek`.
     peeked_bytes: usize,
@@ -90,7 +92,7 @@ impl Copier {
         self.copy_pipe_size();
         if self.pending.is_empty() {
             self.is_enlarged &= self.pipe_size.is_some_and(|size| !self.destination.shrink(size));
-            // If other writers keep the enlarged pipe full, the job must get its turn too.
+            // Do not block the job while the enlarged pipe is full: other writers could keep it full forever.
             self.is_blocking_job = self.is_enlarged && wait_writable(&self.destination, Some(Duration::ZERO));
             if self.is_blocking_job && !is_hung_up(&self.source) {
                 self.peek(queue);
@@ -114,7 +116,7 @@ impl Copier {
         self.update_pty(true);
     }
 
-    /// Returns whether the size has changed.
+    /// Copies the real terminal's window size to the pty. Returns whether the size has changed.
     pub fn copy_window_size(&self) -> bool {
         self.pty.as_ref().is_some_and(PseudoTerminal::copy_size)
     }

@@ -33,7 +33,7 @@ pub enum StreamEvent {
         /// Some output is still waiting for the reader.
         is_stalled: bool,
     },
-    /// The job or its reader has closed the stream. The other side must see that at once.
+    /// The job or its reader has closed the stream. The supervisor must close its copies at once.
     Closed,
     /// Follows `Closed`, once the watcher has the whole stream.
     Ended { has_skipped: bool },

@@ -27,7 +27,7 @@ pub const NAME: &str = "output-relay";
 /// The minimum time between two starts, so that a relay that keeps dying does not cause a busy loop.
 pub const RESTART_INTERVAL: Duration = Duration::from_millis(200);
 
-/// The supervisor's handle. It restarts the process if that dies.
+/// The supervisor's handle on the relay process. Restarts the process if it dies.
 pub struct Relay {
     process: Option<HelperProcess<Request, Message>>,
     started: Instant,
@@ -35,6 +35,7 @@ pub struct Relay {
     streams: Vec<Option<StreamEnds>>,
     /// The indexes of the streams that the relay has not finished.
     unfinished: Vec<usize>,
+    /// The streams that have not answered the latest flush.
     unflushed: Vec<usize>,
     /// The streams whose latest flush has timed out.
     stalled: Vec<usize>,
@@ -42,6 +43,7 @@ pub struct Relay {
     /// `None` once the job has ended.
     sigstop: Option<SigstopForwarder>,
     job: Pid,
+    /// Whether the watcher's copy of the output has a gap.
     pub has_skipped: bool,
     /// The job has made a process group, and the relay waits for [`Self::announce_group`].
     pub job_has_new_group: bool,
@@ -121,7 +123,7 @@ impl Relay {
                 self.unflushed.retain(|&other| other != index);
                 self.unfinished.retain(|&other| other != index || matches!(event, StreamEvent::Flushed { .. }));
             }
-            // The job has had SIGWINCH from the kernel, but may have read the pty's old size then.
+            // Repeat SIGWINCH: after the kernel's SIGWINCH, the job may have read the pty's old size.
             StreamEvent::Resized => sys::send_signal(Pid::from_raw(0), SIGWINCH),
         }
     }

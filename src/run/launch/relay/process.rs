@@ -16,7 +16,7 @@ use crate::run::launch::poll::{poll_timeout, wait_for};
 use crate::run::launch::sigstop::SigstopForwarder;
 
 /// The kernel has no event for the supervisor's stop or the job's new process group, so the relay polls. Jobs mostly
-/// make their group as they start, so the interval is a hundredth of the relay's age, up to this.
+/// create their group as they start, so the interval grows: 1% of the relay's age, up to this maximum.
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Returns when the supervisor has exited and every stream has ended.
@@ -35,7 +35,7 @@ pub fn serve(
         streams.filter_map(|(index, stream)| Some((index, RelayedStream::new(stream?, supervisor_and_job)))).collect();
     let notify = |index| move |event| link.send(Message::Stream(index, event));
     let ([_, job], started) = (supervisor_and_job, Instant::now());
-    let (mut has_supervisor, mut knows_group, mut next_poll) = (true, false, started);
+    let (mut has_supervisor, mut has_reported_group, mut next_poll) = (true, false, started);
     link.send(Message::Ready);
     while has_supervisor || !streams.is_empty() {
         let mut polled = Vec::from_iter(has_supervisor.then(|| PollFd::new(link.as_fd(), PollFlags::POLLIN)));
@@ -61,8 +61,8 @@ pub fn serve(
         }
         streams.iter_mut().for_each(|(index, stream)| stream.read_available(notify(*index)));
         // Checked before the output is delivered, since the reader may signal the group as soon as it sees that output.
-        if sigstop.is_some() && !knows_group && getpgid(Some(job)) == Ok(job) {
-            knows_group = true;
+        if sigstop.is_some() && !has_reported_group && getpgid(Some(job)) == Ok(job) {
+            has_reported_group = true;
             link.send(Message::JobLeadsGroup);
             wait_for(&[link.as_fd()], Some(HELPER_TIMEOUT));
         }

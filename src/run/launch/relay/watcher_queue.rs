@@ -13,7 +13,7 @@ const WATCHER_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct WatcherQueue {
     pub tap: File,
     bytes: VecDeque<u8>,
-    /// Since when `is_drained` has waited without the watcher reading anything.
+    /// When `is_drained` first found unread bytes. Cleared whenever the watcher reads.
     stalled_since: Option<Instant>,
     pub has_skipped: bool,
 }
@@ -29,8 +29,9 @@ impl WatcherQueue {
 
     pub fn add(&mut self, new: &[u8]) {
         let excess = (self.bytes.len() + new.len()).saturating_sub(MAX_BYTES);
-        self.bytes.drain(..excess);
-        // The relay has the job's limit on address space, and an abort would lose output.
+        let new = &new[new.len().saturating_sub(MAX_BYTES)..];
+        self.bytes.drain(..excess.min(self.bytes.len()));
+        // The relay has the job's limit on address space. A failed allocation would abort it and lose output.
         let has_memory = self.bytes.try_reserve(new.len()).is_ok();
         if has_memory {
             self.bytes.extend(new);
@@ -59,5 +60,18 @@ impl WatcherQueue {
                 Err(_) => self.bytes.clear(),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_end_of_a_write_that_is_larger_than_the_queue_is_kept() {
+        let mut queue = WatcherQueue::new(tempfile::tempfile().unwrap());
+        queue.add(b"old");
+        queue.add(&[&[b'a'; 10][..], &vec![b'z'; MAX_BYTES]].concat());
+        assert!(queue.has_skipped && queue.bytes.len() == MAX_BYTES && queue.bytes[0] == b'z');
     }
 }

@@ -22,10 +22,10 @@ impl Supervisor {
     /// Waits for the job's last output to be delivered, and then for the watcher. Returns whether the watcher reported.
     pub fn finish(mut self, exit: Exit) -> bool {
         let ended_at = Instant::now();
-        self.send_to_watcher(Event::JobStatus);
+        self.send_to_watcher(Event::JobExited);
         let timeout = if Pid::this().as_raw() == 1 { INIT_FLUSH_TIMEOUT } else { FLUSH_TIMEOUT };
         self.relay.flush(Flush { is_last: true, timeout });
-        // Without `run`, a job would wait for a slow reader, unless a signal ended the job.
+        // Wait for a slow reader, as the job would without `run`. After a signal, wait only briefly.
         let deadline = ended_at + timeout + REPORT_TIMEOUT;
         self.wait_while(
             |this| !this.relay.is_flushed(),

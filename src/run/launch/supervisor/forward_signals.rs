@@ -11,7 +11,7 @@ use crate::run::launch::poll::is_hung_up;
 use crate::run::launch::signals::ReceivedSignal;
 use crate::run::launch::sys;
 
-/// How long a sender that keeps running may take to reach the monitor. This is the sender's CPU time if that can be
+/// How long to wait for a running sender to signal the monitor too. Measured in the sender's CPU time if that can be
 /// read, since waking the supervisor may have preempted the sender.
 const SENDER_TIMEOUT: Duration = Duration::from_millis(10);
 /// The longest delay in real time, for a sender that is runnable but gets no CPU.
@@ -56,8 +56,8 @@ impl Supervisor {
         }
     }
 
-    /// The job or its group, if that would have received this signal without `run` and has not. If a monitor does not
-    /// answer, the signal is forwarded, since a duplicate is better than a loss.
+    /// Where to forward the signal: to the job, to its group, or nowhere if the job has received it already. If a
+    /// monitor does not answer, the signal is forwarded, since a duplicate is better than a loss.
     pub(super) fn forwarding_target(&self, received: ReceivedSignal) -> Option<Pid> {
         let group = self.group.as_ref();
         if received.is_from_terminal() {
@@ -84,7 +84,7 @@ impl DelayedSignal {
         Self { received, since: Instant::now(), sender_cpu: sender_cpu(received) }
     }
 
-    /// Whether the sender has gone to sleep, has exited, or has used up its time.
+    /// Whether the sender has gone to sleep, has exited, or has run for [`SENDER_TIMEOUT`].
     fn is_due(&self) -> bool {
         let Some((before, now)) = self.sender_cpu.zip(sender_cpu(self.received)) else {
             return self.received.from_kernel || self.received.sender > 0 || self.since.elapsed() >= SENDER_TIMEOUT;

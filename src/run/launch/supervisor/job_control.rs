@@ -37,11 +37,12 @@ impl Supervisor {
             self.delayed.retain(|delayed| delayed.received.signal != signal);
             self.relay.announce_stop();
             if signal == SIGTSTP && self.group.as_ref().is_some_and(JobGroup::take_terminal_back) {
-                // Ctrl-Z has missed the rest of the pipeline, and the shell waits for all of it.
+                // Ctrl-Z reached only the job's group, but the shell waits until the whole pipeline stops.
                 sys::send_signal(Pid::from_raw(0), signal);
             }
             sys::raise(signal);
-            // The kernel discards Ctrl-Z in an orphaned group. Without `run`, the job's group would be orphaned.
+            // If no SIGCONT is pending, the supervisor never stopped: the kernel discards Ctrl-Z in an orphaned group.
+            // Without `run`, the job would be in that group and would not stop either, so continue the job.
             let is_discarded = signal != SIGSTOP && !sys::is_pending(SIGCONT) && self.group.is_some();
             self.relay.announce_continue(is_discarded.then(|| sys::process_group(self.job)));
         }
@@ -56,7 +57,7 @@ impl Supervisor {
     pub(super) fn give_terminal_to_job(&self) -> bool {
         let was_given = !self.is_continuing() && self.group.as_ref().is_some_and(JobGroup::give_terminal_to_job);
         if was_given {
-            // A process that used the terminal from the background has been stopped by the kernel.
+            // The kernel may have stopped a process that used the terminal from the background.
             sys::send_signal(sys::process_group(self.job), SIGCONT);
         }
         was_given

@@ -1,4 +1,4 @@
-//! The supervisor: the process that the launcher started, and that it regards as the job.
+//! The supervisor: the process that the launcher started, and that the launcher regards as the job.
 //!
 //! While the job runs, the supervisor writes no output and never waits for a helper without a deadline. So it can
 //! always forward signals.
@@ -38,7 +38,7 @@ use forward_signals::DelayedSignal;
 const SENDER_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 /// How long the supervisor waits for a stalled reader. The relay delivers the rest later.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
-/// Many programs close their standard error just before they exit. The delay keeps it open for their report.
+/// Many programs close their standard error just before they exit. The delay keeps it open for the watcher's report.
 const STDERR_CLOSE_DELAY: Duration = Duration::from_secs(1);
 /// The kernel has no event for a running job that is moved to the foreground, so the supervisor polls.
 const FOREGROUND_CHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -52,7 +52,7 @@ pub struct Supervisor {
     job: Pid,
     start: Link<bool, i32>,
     has_started: bool,
-    /// The signal that has stopped the job, until the supervisor has stopped too.
+    /// The signal that has stopped the job. Cleared when the supervisor stops too.
     job_stop: Option<i32>,
     exit: Option<Exit>,
     parent: Option<JobParent>,
@@ -80,7 +80,7 @@ impl Supervisor {
         let leads_group = job_group::job_starts_as_leader();
         let Streams { for_job, relayed, taps, unread } = Streams::intercept(inherited_fds, plan.read_output)?;
         let signals = SignalReader::new()?;
-        let mut keep = plan.watchers_files.clone();
+        let mut keep = plan.watcher_fds.clone();
         keep.extend(taps.iter().map(|tap| tap.file.as_raw_fd()));
         let watch = |link| (plan.watch)(WatcherContext { link, taps: &taps, unread_output: unread });
         let watcher = HelperProcess::start(WATCHER_NAME, &keep, watch)?;
@@ -119,7 +119,7 @@ impl Supervisor {
 
     /// Tells the job's process to execute the command.
     pub fn start_job(&mut self) -> io::Result<()> {
-        // The job's process still blocks every signal, so a second copy merges with one that is pending.
+        // The job's process still blocks every signal, so a forwarded duplicate merges with the pending signal.
         while let Some(received) = self.signals.next() {
             if received.is_stop() {
                 // Forwarded now, the signal would stop the process before the `exec` that is awaited below.
@@ -243,7 +243,7 @@ impl Supervisor {
     }
 
     /// Closes standard error if the job has closed its own and still runs, since the launcher may wait for end of file.
-    /// A job that only redirected the stream still has descriptor 2. A job that is exiting has no memory.
+    /// A job that only redirected the stream still has descriptor 2. An exiting job has a virtual size of 0.
     fn close_stderr_with_job(&mut self) {
         let Ok(folder) = ProcessFolder::open(self.job.as_raw() as u32) else { return };
         let is_closed = rustix::fs::readlinkat(&folder, c"fd/2", Vec::new()) == Err(rustix::io::Errno::NOENT);

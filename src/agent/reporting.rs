@@ -88,7 +88,7 @@ impl<'a> Reporter<'a> {
         let snapshot = &analysis.snapshot;
         let (limit_statuses, incidents) = {
             let mut forecaster = self.shared.forecaster();
-            let limit_statuses = forecaster.observe(snapshot, &analysis.limits);
+            let limit_statuses = forecaster.observe(snapshot, &analysis.limits, &analysis.inventory.contents);
             let incidents = self.detector.observe(snapshot, &limit_statuses, &forecaster);
             (limit_statuses, incidents)
         };

@@ -1,6 +1,7 @@
 //! Computes limits, totals and verdicts from snapshots and the config. Nothing here does I/O or reads a clock.
 
 mod breakdown;
+mod contents;
 pub mod limits;
 pub mod policy;
 pub mod top_processes;
@@ -16,7 +17,7 @@ pub use totals::{Share, Totals};
 use verdicts::{Candidate, Judgement, LeaseResult, ObjectHistory, Verdicts};
 
 use crate::config::{Config, Gc};
-use crate::model::{Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
+use crate::model::{ContentsByOwner, Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
 use crate::producers::{Catalogue, Producer};
 
 /// A snapshot, and everything that is computed from it.
@@ -31,6 +32,7 @@ pub struct Analysis {
 pub struct InventoryAnalysis {
     pub totals: Totals,
     pub breakdown: Breakdown,
+    pub contents: ContentsByOwner,
     pub verdicts: Verdicts,
     pub history: Arc<ObjectHistory>,
     pub catalogue: Arc<Catalogue>,
@@ -106,6 +108,8 @@ impl Analyser {
         let Self { catalogue, policy, history } = self.clone();
         let verdicts = verdicts::judge(&snapshot, &catalogue, &policy, &history, ask_kernel);
         let (totals, breakdown) = (Totals::of(&snapshot.inventory), Breakdown::of(&snapshot.inventory, &verdicts));
-        Analysis::new(snapshot, Arc::new(InventoryAnalysis { totals, breakdown, verdicts, history, catalogue, policy }))
+        let contents = contents::of(&snapshot.inventory, &verdicts);
+        let inventory = InventoryAnalysis { totals, breakdown, contents, verdicts, history, catalogue, policy };
+        Analysis::new(snapshot, Arc::new(inventory))
     }
 }

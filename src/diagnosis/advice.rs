@@ -49,7 +49,7 @@ pub fn near_limit_summary(resource: Resource) -> &'static str {
 /// Says when steady growth will reach the limit.
 pub fn describe_growth(resource: Resource, usage: Usage, growth_per_second: f64) -> String {
     let exhaustion_seconds = usage.free() as f64 / growth_per_second;
-    let forecast = Forecast { exhaustion_seconds, growth_per_second, usage, shared_memory: false };
+    let forecast = Forecast { exhaustion_seconds, growth_per_second, usage, shared_memory: false, is_leak: true };
     let (growth, left) = (forecast.growth_text(resource), text::duration(forecast.time_left()));
     format!("Usage grows by {growth}, and at that rate reaches the limit in {left}.")
 }

@@ -3,12 +3,13 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::minima::Minima;
 use super::totals::{Consumer, ConsumerKey, Measure, memory_and_fd_totals, segment_totals};
+use super::trend::Growth;
 use crate::model::{HashMap, Inventory, ResourceUser, Snapshot};
 
-/// The lengths, in seconds, of the windows whose minima are kept. Fewer than a trend has, since
-/// there are many more consumers than limits.
-const WINDOW_SECONDS: [u64; 5] = [10, 30, 120, 480, 1920];
+/// The length of the windows whose peaks are kept.
+const PEAK_WINDOW_SECONDS: u64 = 10;
 /// Every second snapshot, with a margin for one that comes early.
 const UPDATE_INTERVAL: Duration = Duration::from_millis(1900);
 /// A consumer is kept this long after it has gone, so that an incident can list it.
@@ -19,10 +20,11 @@ pub struct ConsumerUsage {
     pub consumer: Consumer,
     /// Zero once the consumer has gone.
     pub amount: u64,
-    /// The peaks of the current and the previous window of 10 s.
+    /// The peaks of the current and the previous window.
     highs: [u64; 2],
-    /// For each window length: the minima of the last three windows, then that of the open window.
-    lows: [[f32; 4]; WINDOW_SECONDS.len()],
+    /// The minima of the same windows, and of the one before.
+    lows: [u64; 3],
+    minima: Minima,
     last_seen: Duration,
 }
 
@@ -34,23 +36,15 @@ impl ConsumerUsage {
 
     /// How far the recent peak is above the minimum of the 20 seconds before.
     pub fn recent_gain(&self) -> f64 {
-        let [_, before, last, _] = self.lows[0];
-        self.recent_peak() as f64 - f64::from(before.min(last))
+        self.recent_peak() as f64 - self.lows[1].min(self.lows[2]) as f64
     }
 
-    /// How fast the minimum rose, per second, over windows of about `seconds`.
-    pub fn rate(&self, seconds: f32) -> f64 {
-        let index = window_index(seconds);
-        let [first, _, last, _] = self.lows[index];
-        f64::from(last - first) / (2 * WINDOW_SECONDS[index]) as f64
-    }
-
-    /// Like [`Self::rate`], but a single step, such as a job starting, counts for little.
-    pub fn steady_rate(&self, seconds: f32) -> f64 {
-        let index = window_index(seconds);
-        let [first, middle, last, _] = self.lows[index];
-        let steady = f64::from((middle - first).min(last - middle).max(0.0)) / WINDOW_SECONDS[index] as f64;
-        steady + 0.02 * self.rate(seconds)
+    /// How fast the minimum rose in the two halves of the time in which `growth` was measured.
+    pub fn rates(&self, growth: Growth) -> [f64; 2] {
+        let (start, end) = growth.measured;
+        let half = (end - start) / 2.0;
+        let [first, middle, last] = [2.0, 1.0, 0.0].map(|halves| self.minima.since(end - halves * half)[0].value);
+        [middle - first, last - middle].map(|gain| gain / half)
     }
 
     pub fn resource_user(&self, snapshot: &Snapshot) -> ResourceUser {
@@ -61,23 +55,14 @@ impl ConsumerUsage {
         }
     }
 
-    fn record(&mut self, closing: [bool; WINDOW_SECONDS.len()]) {
-        if closing[0] {
+    fn record(&mut self, now: Duration, starts_window: bool) {
+        if starts_window {
             self.highs = [0, self.highs[0]];
+            self.lows = [u64::MAX, self.lows[0], self.lows[1]];
         }
-        self.highs[0] = self.highs[0].max(self.amount);
-        for (lows, closes) in self.lows.iter_mut().zip(closing) {
-            if closes {
-                lows.rotate_left(1);
-                lows[3] = f32::INFINITY;
-            }
-            lows[3] = lows[3].min(self.amount as f32);
-        }
+        (self.highs[0], self.lows[0]) = (self.highs[0].max(self.amount), self.lows[0].min(self.amount));
+        self.minima.add(now.as_secs_f64(), self.amount as f64);
     }
-}
-
-fn window_index(seconds: f32) -> usize {
-    WINDOW_SECONDS.iter().rposition(|&length| length as f32 <= seconds).unwrap_or(0)
 }
 
 #[derive(Default)]
@@ -103,19 +88,26 @@ impl Consumers {
         }
         for (measure, consumer, amount) in memory_and_fd_totals(snapshot).chain(self.segment_totals.iter().cloned()) {
             // Usage that exists at the first reading is not growth.
-            let lows = [[if first { amount as f32 } else { 0.0 }; 4]; WINDOW_SECONDS.len()];
+            let initial = if first { amount } else { 0 };
             let consumers = self.by_measure.entry(measure).or_default();
-            let new = || ConsumerUsage { consumer: consumer.clone(), amount, highs: [0; 2], lows, last_seen: now };
+            let new = || ConsumerUsage {
+                consumer: consumer.clone(),
+                amount,
+                highs: [0; 2],
+                lows: [initial; 3],
+                minima: Minima::new(before.as_secs_f64(), initial as f64),
+                last_seen: now,
+            };
             let usage = consumers.entry(consumer.key()).or_insert_with(new);
             (usage.consumer, usage.amount, usage.last_seen) = (consumer, amount, now);
         }
-        let closing = WINDOW_SECONDS.map(|length| now.as_secs() / length != before.as_secs() / length);
+        let starts_window = now.as_secs() / PEAK_WINDOW_SECONDS != before.as_secs() / PEAK_WINDOW_SECONDS;
         self.by_measure.retain(|_, consumers| {
             consumers.retain(|_, usage| {
                 if usage.last_seen != now {
                     usage.amount = 0;
                 }
-                usage.record(closing);
+                usage.record(now, starts_window);
                 now < usage.last_seen + KEEP_AFTER_END
             });
             !consumers.is_empty()

@@ -56,7 +56,7 @@ impl<'a> CulpritSearch<'a> {
             resource_user.process.map(ConsumerKey::Process),
         ];
         let usage = keys.iter().flatten().find_map(|key| self.consumers.get(Measure::SharedMemory, key));
-        usage.is_some_and(|usage| usage.rate(growth.window_seconds) >= 0.5 * growth.per_second)
+        usage.is_some_and(|usage| usage.rates(growth).iter().sum::<f64>() / 2.0 >= 0.5 * growth.per_second)
     }
 
     pub fn in_mount(&self, mount: &Mount) -> Option<ResourceUser> {
@@ -147,7 +147,10 @@ impl<'a> CulpritSearch<'a> {
             _ if usage.amount == 0 => return None,
             Criterion::LargestUsage => (usage.amount as f64 / used, usage.amount as f64),
             Criterion::FastestGrowth(growth) => {
-                (usage.rate(growth.window_seconds) / growth.per_second, usage.steady_rate(growth.window_seconds))
+                let [first, second] = usage.rates(growth);
+                let rate = f64::midpoint(first, second);
+                // A single step, such as a job starting, counts for little.
+                (rate / growth.per_second, first.min(second) + 0.02 * rate)
             }
         };
         let named_before = self.previous.is_some_and(|previous| match &usage.consumer {

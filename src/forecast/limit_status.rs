@@ -43,6 +43,8 @@ pub struct Forecast {
     pub usage: Usage,
     /// For a memory limit: whether most of the growth is shared memory.
     pub shared_memory: bool,
+    /// False if most of the growth is data files, such as a data set that is being copied.
+    pub is_leak: bool,
 }
 
 impl Forecast {

@@ -1,20 +1,20 @@
 //! Forecasts when each limit will be reached, and finds the culprit. `docs/forecasts.md` describes
 //! the method. Nothing here reads the kernel or the clock.
 //!
-//! `tracker` follows one limit. It asks `trend` whether the usage grows, and `culprit` who causes that.
+//! `tracker` follows one limit. It asks `trend` whether the usage grows, `staging` whether that is a leak, and
+//! `culprit` who causes it.
 
 mod consumers;
 mod culprit;
 mod limit_status;
+mod minima;
 mod processes;
 mod recent;
-mod rising_minimum;
-mod sawtooth;
+mod staging;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
-mod time_scale;
 mod totals;
 mod tracker;
 mod trend;
@@ -27,10 +27,13 @@ pub use limit_status::{Forecast, History, LimitHistory, LimitStatus, amount_text
 pub use recent::Recent;
 pub use totals::Measure;
 
-use crate::model::{HashMap, Limit, Mount, ProcessId, Resource, ResourceUser, Scope, Snapshot, WorkloadId};
+use crate::model::{
+    ContentsByOwner, HashMap, Limit, Mount, ProcessId, Resource, ResourceUser, Scope, Snapshot, WorkloadId,
+};
 use consumers::Consumers;
 use culprit::{Criterion, CulpritSearch};
 use processes::{GrowingProcess, ProcessTrends};
+use staging::Staging;
 use tracker::LimitTracker;
 
 /// A limit is kept this long after its cgroup or mount is gone, so that an incident can use its history.
@@ -43,14 +46,16 @@ pub struct Forecaster {
     processes: ProcessTrends,
     growing: Vec<GrowingProcess>,
     consumers: Consumers,
+    staging: Staging,
 }
 
 impl Forecaster {
     /// Returns the status of each of `limits`, in the same order.
-    pub fn observe(&mut self, snapshot: &Snapshot, limits: &[Limit]) -> Vec<LimitStatus> {
+    pub fn observe(&mut self, snapshot: &Snapshot, limits: &[Limit], contents: &ContentsByOwner) -> Vec<LimitStatus> {
         let now = snapshot.time.uptime;
         let mount_is_full = |limit: &Limit| matches!(limit.scope, Scope::Mount(_)) && limit.usage.ratio() > 0.9;
         self.consumers.observe(snapshot, !snapshot.limit_hits.is_empty() || limits.iter().any(mount_is_full));
+        self.staging.observe(snapshot, contents);
         self.growing = self.processes.observe(snapshot);
         let soonest = soonest_by_workload(&self.growing);
         let limit_statuses = limits.iter().map(|limit| {
@@ -65,7 +70,7 @@ impl Forecaster {
                     soonest.get(&(resource, workload)).copied(),
                     &self.consumers,
                 ),
-                _ => tracker.follow_total(snapshot, limit, &self.consumers),
+                _ => tracker.follow_total(snapshot, limit, &self.consumers, &self.staging),
             };
             tracker.latest_forecast = forecast.map(|forecast| (now, forecast)).or(tracker.latest_forecast);
             let (peak_ratio, culprit) = (tracker.peak_ratio, tracker.culprit.clone());
@@ -80,7 +85,7 @@ impl Forecaster {
     pub fn process_forecasts(&self) -> impl Iterator<Item = (ProcessId, Resource, Forecast)> {
         self.growing
             .iter()
-            .map(|count| (count.process.id, count.resource, tracker::forecast(count.growth, count.usage, false)))
+            .map(|count| (count.process.id, count.resource, tracker::forecast(count.growth, count.usage)))
     }
 
     /// The last five minutes of a limit, even if its cgroup or mount has just gone.

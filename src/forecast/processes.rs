@@ -9,7 +9,7 @@ use super::recent::Recent;
 use super::trend::{Growth, Trend};
 use crate::model::{HashMap, Process, ProcessId, Resource, Snapshot, Usage};
 
-/// A trend needs 2.5 KiB. Above this many, those that have gone longest without growth or a new high are dropped.
+/// A trend needs up to 3 KiB. Above this many, those that have gone longest without growth or a new high are dropped.
 const MAX_TRENDS: usize = 512;
 /// A count gets a trend once it has risen this much, so that opening one file now and then costs nothing.
 const MIN_GAIN: u64 = 2;
@@ -48,7 +48,8 @@ impl Count {
             }
             (self.highest, self.highest_at) = (usage.used, now);
         }
-        let growth = self.trend.get_or_insert_with(|| Box::new(Trend::new(now, usage.used))).observe(now, usage);
+        let trend = self.trend.get_or_insert_with(|| Box::new(Trend::new(now.as_secs_f64(), usage.used)));
+        let growth = trend.observe(now.as_secs_f64(), usage).filter(|growth| !growth.is_repeat);
         if growth.is_some() {
             self.highest_at = now;
         }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::{Forecaster, LimitStatus};
 use crate::analysis::limits;
 use crate::model::{
-    CgroupMemory, Device, Exit, FileFacts, Holder, Inventory, Moment, Mount, MountPath, Node, Pid, Process, ProcessId,
-    Resource, Scope, Segment, SegmentId, ShmMount, Snapshot, Usage, View, WallTime, Workload, WorkloadId, WorkloadKind,
+    CgroupMemory, ContentsByOwner, Device, Exit, FileFacts, Holder, Inventory, Moment, Mount, MountPath, Node, Pid,
+    Process, ProcessId, Resource, Scope, Segment, SegmentId, ShmMount, Snapshot, Usage, View, WallTime, Workload,
+    WorkloadId, WorkloadKind,
 };
 
 pub const MIB: u64 = 1 << 20;
@@ -24,6 +25,7 @@ pub struct FakeNode {
     pub limit_statuses: Vec<LimitStatus>,
     /// The bytes of each segment in /dev/shm, by its holder's pid. Pid 0 means an unheld file of user 1000.
     pub segments: Vec<(Pid, u64)>,
+    pub contents: ContentsByOwner,
     /// Seconds from one inventory to the next.
     pub inventory_every: u64,
 }
@@ -55,6 +57,7 @@ impl FakeNode {
             forecaster: Forecaster::default(),
             limit_statuses: Vec::new(),
             segments: Vec::new(),
+            contents: ContentsByOwner::default(),
             inventory_every: 1,
         }
     }
@@ -133,7 +136,7 @@ impl FakeNode {
         for mount in &mut snapshot.mounts {
             mount.bytes = Some(Usage { used: self.segments.iter().map(|(_, bytes)| bytes).sum(), limit: SHM_SIZE });
         }
-        self.limit_statuses = self.forecaster.observe(snapshot, &limits::of(snapshot));
+        self.limit_statuses = self.forecaster.observe(snapshot, &limits::of(snapshot), &self.contents);
     }
 
     /// The status of a container's limit. `container` is ignored for the mount and the node.

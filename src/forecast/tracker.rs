@@ -8,6 +8,7 @@ use super::culprit::{Criterion, CulpritSearch};
 use super::limit_status::{Forecast, resource_of};
 use super::processes::GrowingProcess;
 use super::recent::Recent;
+use super::staging::{GrowthKind, Staging};
 use super::trend::{Growth, Trend};
 use crate::model::{Limit, LimitHit, ProcessId, Resource, ResourceUser, Scope, Snapshot, Usage};
 
@@ -27,7 +28,7 @@ pub struct LimitTracker {
     /// The uptime of the last search for a culprit, and whether the usage was growing then.
     last_search: Option<(Duration, bool)>,
     shared_memory: bool,
-    /// The process that caused the latest forecast.
+    /// The process that caused the latest forecast. Only this process may repeat that growth without a forecast.
     growing_process: Option<ProcessId>,
     /// For a workload's memory: the cgroup that had the tightest limit at the last reading, and that limit.
     limited_by: Option<(Arc<str>, u64)>,
@@ -39,7 +40,7 @@ impl LimitTracker {
             last_seen: now,
             recent: Recent::default(),
             peak_ratio: 0.0,
-            trend: Trend::new(now, limit.usage.used),
+            trend: Trend::new(now.as_secs_f64(), limit.usage.used),
             latest_forecast: None,
             culprit: None,
             last_search: None,
@@ -74,25 +75,41 @@ impl LimitTracker {
         };
         (self.culprit, self.last_search) =
             (Some(ResourceUser::of_process(&growing.process, snapshot)), Some((self.last_seen, true)));
-        Some(forecast(growing.growth, growing.usage, false))
+        Some(forecast(growing.growth, growing.usage))
     }
 
     /// For every other resource.
-    pub fn follow_total(&mut self, snapshot: &Snapshot, limit: &Limit, consumers: &Consumers) -> Option<Forecast> {
+    pub fn follow_total(
+        &mut self,
+        snapshot: &Snapshot,
+        limit: &Limit,
+        consumers: &Consumers,
+        staging: &Staging,
+    ) -> Option<Forecast> {
         if self.growing_process.take_if(|growing_process| snapshot.process(*growing_process).is_none()).is_some() {
-            self.trend.growing_process_exited();
+            self.trend.forget_repeats();
         }
         self.follow_tightest(snapshot, limit);
-        let growth = self.trend.observe(self.last_seen, limit.usage);
+        let growth = self.trend.observe(self.last_seen.as_secs_f64(), limit.usage);
         self.update_culprit(snapshot, limit, growth, consumers);
-        let growth = growth?;
-        if let Some(process) = self.culprit.as_ref().and_then(|culprit| snapshot.process(culprit.process?)) {
-            // A DataLoader's workers exit after each epoch and the next ones repeat the pattern, so follow the parent.
-            let parent =
-                snapshot.process_with_pid(process.parent).filter(|parent| parent.command_line == process.command_line);
-            self.growing_process = Some(parent.unwrap_or(process).id);
+        let (growth, process) = (growth?, self.main_process_of_culprit(snapshot));
+        if growth.is_repeat && process.is_none_or(|process| Some(process) == self.growing_process) {
+            return None;
         }
-        Some(forecast(growth, limit.usage, self.shared_memory))
+        self.growing_process = process.or(self.growing_process);
+        let kind = staging.kind_of(growth, limit, snapshot);
+        if growth.is_repeat || self.growing_process.is_none() || kind != GrowthKind::Leak {
+            self.trend.forget_repeats();
+        }
+        let (shared_memory, is_leak) = (self.shared_memory, kind == GrowthKind::Leak);
+        (kind != GrowthKind::Bounded).then_some(Forecast { shared_memory, is_leak, ..forecast(growth, limit.usage) })
+    }
+
+    /// A DataLoader's workers exit after each epoch and the next ones repeat the pattern, so prefer their parent.
+    fn main_process_of_culprit(&self, snapshot: &Snapshot) -> Option<ProcessId> {
+        let process = snapshot.process(self.culprit.as_ref()?.process?)?;
+        let parent = snapshot.process_with_pid(process.parent);
+        Some(parent.filter(|parent| parent.command_line == process.command_line).unwrap_or(process).id)
     }
 
     /// Which of a workload's limits has the least headroom can change in the middle of a leak.
@@ -138,8 +155,15 @@ impl LimitTracker {
     }
 }
 
-pub fn forecast(growth: Growth, usage: Usage, shared_memory: bool) -> Forecast {
-    Forecast { exhaustion_seconds: growth.seconds_left, growth_per_second: growth.per_second, usage, shared_memory }
+pub fn forecast(growth: Growth, usage: Usage) -> Forecast {
+    let Growth { seconds_left, per_second, .. } = growth;
+    Forecast {
+        exhaustion_seconds: seconds_left,
+        growth_per_second: per_second,
+        usage,
+        shared_memory: false,
+        is_leak: true,
+    }
 }
 
 fn is_hit_of(hit: &LimitHit, limit: &Limit, snapshot: &Snapshot) -> bool {

@@ -68,7 +68,7 @@ impl Scanner {
 
     fn node_state(&mut self, analysis: Analysis) -> NodeState {
         let mut limits: HashMap<Scope, Vec<LimitTrend>> = HashMap::default();
-        for status in self.forecaster.observe(&analysis.snapshot, &analysis.limits) {
+        for status in self.forecaster.observe(&analysis.snapshot, &analysis.limits, &analysis.inventory.contents) {
             let history = self.forecaster.history(status.resource, &status.scope).unwrap_or_default();
             let mut limit = LimitTrend { trend: last_values(&history.used), status };
             if let Some(from_agent) = self.from_agent.get(&(limit.status.resource, limit.status.scope.clone())) {

@@ -36,6 +36,7 @@ pub fn write_limit(samples: &mut Samples, limit_status: &LimitStatus, selection:
     samples.add_float(&LIMIT_PEAK, &labels, limit_status.peak_ratio);
     if let Some(forecast) = limit_status.forecast {
         samples.add_float(&LIMIT_EXHAUSTION, &labels, forecast.exhaustion_seconds);
+        samples.add(&LIMIT_LEAKING, &labels, u64::from(forecast.is_leak));
     }
     if let Some(culprit) = limit_status.culprit.as_ref().filter(|_| selection.contains(&limit_status.scope)) {
         samples.add(&LIMIT_CULPRIT, &and_culprit(labels, culprit), 1);

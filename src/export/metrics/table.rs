@@ -94,6 +94,8 @@ metrics! {
         "Highest usage ratio in the last two minutes, sampled once a second.";
     LIMIT_EXHAUSTION = "limit_exhaustion_seconds", "resource scope mount W", Min,
         "Forecast time until the limit is reached. Absent if usage is not growing.";
+    LIMIT_LEAKING = "limit_leaking", "resource scope mount W", Max,
+        "1 if the growth looks like a leak, 0 if it is data files being written. Absent if usage is not growing.";
     LIMIT_CULPRIT = "limit_culprit_info",
         "resource scope mount W culprit_workload culprit_user culprit_namespace culprit_pod culprit_hpc_job pid command", Max,
         "Always 1. The labels name the process or workload that is growing toward the limit, or is the largest user \

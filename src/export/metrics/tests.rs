@@ -14,7 +14,11 @@ use crate::model::{Cause, ResourceUser, WorkloadId, WorkloadKind};
 fn scrape(node: &mut SimulatedNode, incidents: Vec<Incident>) -> String {
     let (analysis, metrics_config) = (node.analyse(), Metrics::default());
     let report = AgentReport {
-        limit_statuses: Forecaster::default().observe(&analysis.snapshot, &analysis.limits),
+        limit_statuses: Forecaster::default().observe(
+            &analysis.snapshot,
+            &analysis.limits,
+            &analysis.inventory.contents,
+        ),
         top_processes: TopProcesses::default().update(&analysis, metrics_config.max_processes),
         analysis,
         metrics_config,

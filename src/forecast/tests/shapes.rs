@@ -2,7 +2,6 @@
 //! phases, and is read at uneven times, as on a busy node.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -31,8 +30,9 @@ fn forecasts_for(
     (0..seconds as u32)
         .map(|second| {
             let time = f64::from(second) + uniform(random, 0.0..0.1);
-            let (now, used) = (Duration::from_secs_f64(time), (shape(time, random) * LIMIT) as u64);
-            (time, trend.get_or_insert_with(|| Trend::new(now, used)).observe(now, Usage { used, limit: LIMIT as u64 }))
+            let used = (shape(time, random) * LIMIT) as u64;
+            let trend = trend.get_or_insert_with(|| Trend::new(time, used));
+            (time, trend.observe(time, Usage { used, limit: LIMIT as u64 }).filter(|growth| !growth.is_repeat))
         })
         .collect()
 }
@@ -253,5 +253,78 @@ fn a_change_of_rate_is_followed_within_a_minute() {
         let forecasts =
             forecasts_for(random, turn + 150.0, |time, _| rate * (time.min(turn) + factor * (time - turn).max(0.0)));
         expect_accurate(&forecasts, turn + 60.0..turn + 150.0, turn + (1.0 / rate - turn) / factor, 0.0)
+    });
+}
+
+/// The rules fire for a leak once this little time is left. A scrape, the rules and Alertmanager then add up to `DELAY`.
+const ALERT_SECONDS: f64 = 120.0;
+const DELAY: f64 = 25.0;
+
+/// From `deadline` until `end`, every reading has a forecast for which the rules fire, or keep firing.
+fn expect_alert(forecasts: &[(f64, Option<Growth>)], deadline: f64, end: f64) -> Result<(), String> {
+    let is_within = |growth: &Option<Growth>, seconds| growth.is_some_and(|growth| growth.seconds_left < seconds);
+    let first = forecasts.iter().find(|(_, growth)| is_within(growth, ALERT_SECONDS)).map_or(end, |(time, _)| *time);
+    if first > deadline {
+        return Err(format!("{:.0} s late", first - deadline));
+    }
+    let mut later = forecasts.iter().filter(|(time, _)| (deadline..end).contains(time));
+    match later.find(|(_, growth)| !is_within(growth, 5.0 * ALERT_SECONDS)) {
+        Some((time, growth)) => Err(format!("the alert ends {:.0} s before the failure: {growth:?}", end - time)),
+        None => Ok(()),
+    }
+}
+
+/// `shape` gets the seconds since the leak began, and must reach 1 after `lasts`.
+fn expect_a_minutes_warning(random: &mut Rng, lasts: f64, shape: impl Fn(f64) -> f64) -> Result<(), String> {
+    let start = START + uniform(random, 0.0..60.0);
+    let forecasts = forecasts_for(random, start + lasts, |time, _| shape((time - start).max(0.0)));
+    expect_alert(&forecasts, start + lasts - 60.0 - DELAY, start + lasts)
+}
+
+#[test]
+fn a_leak_of_40_seconds_is_found_in_time_for_an_alert_within_10_seconds_of_the_failure() {
+    for_seeds(100, |random| {
+        let (start, base) = (START + uniform(random, 0.0..60.0), uniform(random, 0.0..0.7));
+        let forecasts =
+            forecasts_for(random, start + 40.0, |time, _| base + (1.0 - base) * (time - start).max(0.0) / 40.0);
+        expect_alert(&forecasts, start + 50.0 - DELAY, start + 40.0)
+    });
+}
+
+#[test]
+fn a_steady_leak_of_two_minutes_gives_a_minutes_warning() {
+    for_seeds(200, |random| {
+        let (lasts, base) = (uniform(random, 120.0..300.0), uniform(random, 0.0..0.8));
+        expect_a_minutes_warning(random, lasts, |time| base + (1.0 - base) * time / lasts)
+    });
+}
+
+#[test]
+fn a_leak_in_steps_gives_a_minutes_warning_if_it_has_three_steps_by_then() {
+    for_seeds(200, |random| {
+        let step = uniform(random, 2.0..40.0);
+        let lasts = (uniform(random, 120.0..300.0).max(90.0 + 2.2 * step) / step).ceil() * step;
+        expect_a_minutes_warning(random, lasts, |time| (time / step).ceil() * step / (lasts + 0.5 * step))
+    });
+}
+
+#[test]
+fn a_leak_that_speeds_up_gives_a_minutes_warning() {
+    for_seeds(200, |random| {
+        let (lasts, power) = (uniform(random, 125.0..300.0), uniform(random, 1.0..2.2));
+        expect_a_minutes_warning(random, lasts, |time| (time / lasts).powf(power))
+    });
+}
+
+#[test]
+fn a_leak_beneath_a_large_sawtooth_gives_a_minutes_warning() {
+    for_seeds_allowing(4, 200, |random| {
+        let (lasts, period, height) =
+            (uniform(random, 140.0..300.0), uniform(random, 4.0..15.0), uniform(random, 0.05..0.4));
+        let start = START + uniform(random, 0.0..60.0);
+        let shape =
+            |time: f64, _: &mut Rng| (1.0 - height) * (time - start).max(0.0) / lasts + height * sawtooth(time, period);
+        let end = ((start + lasts) / period).ceil() * period;
+        expect_alert(&forecasts_for(random, end, shape), end - 60.0 - DELAY, end - period)
     });
 }

@@ -1,4 +1,4 @@
-# An example Alertmanager config for shmwarden's alerts. Copy the routes and the inhibit rule into
+# An example Alertmanager config for shmwarden's alerts. Copy the routes and the inhibit rules into
 # yours, and point the receivers at your own pager, inbox or chat.
 route:
   receiver: operator-inbox
@@ -10,6 +10,11 @@ route:
       group_by: [alertname, instance, resource, mount]
       group_wait: 5s
       group_interval: 1m
+
+    - matchers: ['alertname = "ShmwardenNodeFillingWithData"']
+      receiver: operator-inbox
+      group_by: [alertname, instance, resource, mount]
+      group_wait: 5s
 
     # Not grouped by instance, so that a job that leaks on 64 nodes is one message.
     - matchers: ['alertname =~ "Shmwarden.*"', 'audience = "owner"']
@@ -34,6 +39,10 @@ inhibit_rules:
   - source_matchers: ['alertname =~ "Shmwarden.*(OOMImminent|RunningOut)"']
     target_matchers: ['alertname =~ "Shmwarden.*(AlmostReached|SlowLeak)"']
     equal: [instance, resource, mount, workload, container]
+  # A mount that has just filled up is one event.
+  - source_matchers: ['alertname =~ "Shmwarden.*Incident"', 'mount != ""']
+    target_matchers: ['alertname =~ "Shmwarden.*AlmostReached"']
+    equal: [instance, mount, audience]
 
 receivers:
   - name: operator-pager

@@ -3,17 +3,25 @@
 #   audience: operator   the whole node is affected; severity critical is meant to page
 #   audience: owner      one workload is affected; route by namespace, hpc_job or user
 groups:
+  # The forecast alerts have the same three terms:
+  #
+  #   1. A leak fires with 130 s left, and with up to five minutes left as the limit gets fuller.
+  #   2. Data files that are being copied fire only just before the limit, since most copies end in time.
+  #   3. A firing alert goes on while the usage still grows or the limit is reached, so one event is one alert.
+  #
+  # They have no `for`, because the agent has already seen the growth last.
   - name: shmwarden-limits
-    # A leak can kill a job in minutes, so this group does not wait for the global interval.
-    interval: 15s
+    # A leak can kill a job in a minute, so this group does not wait for the global interval.
+    interval: 5s
     rules:
-      # The threshold grows with usage: five minutes left at 50% used, ten minutes left at 100%.
-      # So a job can load its model quickly without an alert while plenty of memory is free.
       - alert: ShmwardenNodeOOMImminent
-        expr: |
-          shmwarden_limit_exhaustion_seconds{resource="node_memory"}
-            < 600 * shmwarden_limit_peak_usage_ratio{resource="node_memory"}
-        for: 30s
+        expr: |2
+            shmwarden_limit_exhaustion_seconds{resource="node_memory"}
+              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            unless shmwarden_limit_leaking == 0
+          or
+            (min_over_time(shmwarden_limit_exhaustion_seconds{resource="node_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeOOMImminent", alertstate="firing"}
         labels: {severity: critical, audience: operator}
         annotations:
           summary: The node is about to run out of memory.
@@ -26,44 +34,79 @@ groups:
             {{- if $labels.mount }}Mount {{ $labels.mount }}{{ with $labels.workload }} of {{ . }}{{ end }} on
             {{- else if $labels.workload }}Workload {{ $labels.workload }}
               {{- with $labels.container }}{{ if ne . $labels.workload }} ({{ . }}){{ end }}{{ end }} on
-            {{- else }}Node{{ end }} {{ $labels.instance }} has used
-            {{ range printf "shmwarden_limit_peak_usage_ratio{%s} * 100" $limit | query }}{{ printf "%.0f" .Value }}%{{ end }} of its
+            {{- else }}Node{{ end }} {{ or $labels.instance "(unnamed)" }}
+            {{ with printf "last_over_time(shmwarden_limit_peak_usage_ratio{%s}[2m]) * 100" $limit | query -}}
+            has used {{ printf "%.0f" (first .).Value }}% of{{ else }}is near the limit of{{ end }} its
             {{ if eq $labels.resource "shm_bytes" }}space
             {{- else if eq $labels.resource "shm_inodes" }}inodes
             {{- else if eq $labels.resource "open_fds" "system_fds" }}file descriptors
             {{- else if eq $labels.resource "cgroup_memory" "node_memory" }}memory
-            {{- else }}{{ $labels.resource }}{{ end }}
-            {{- range printf "round(shmwarden_limit_exhaustion_seconds{%s})" $limit | query }} and runs out in about {{ humanizeDuration .Value }}{{ end }}.
-            {{- with printf "shmwarden_limit_culprit_info{%s}" $limit | query }}{{ with (first .).Labels }} Culprit:
-              {{- if .pid }} {{ .command }} (pid {{ .pid }}){{ if .culprit_workload }} in{{ end }}{{ end }}
-              {{- with .culprit_workload }} workload {{ . }}{{ end }}
-              {{- with .culprit_user }}, user {{ . }}{{ end }}.
-            {{- end }}{{ else }} No culprit was identified. Run `shmwarden status` on the node.{{ end }}
+            {{- else }}{{ or $labels.resource "resources" }}{{ end }}
+            {{- with printf "round(shmwarden_limit_exhaustion_seconds{%s})" $limit | query }} and runs out in about {{ humanizeDuration (first .).Value }}{{ end }}.
+            {{- with printf "shmwarden_limit_culprit_info{%s} or on () last_over_time(shmwarden_limit_culprit_info{%[1]s}[1m])" $limit | query }}
+              {{- with (first .).Labels }} Culprit:
+                {{- if .pid }} {{ or .command "a process" }} (pid {{ .pid }}){{ with .culprit_workload }} in workload {{ . }}{{ end }}
+                {{- else if .culprit_workload }} workload {{ .culprit_workload }}
+                {{- else if .culprit_user }} files of user {{ .culprit_user }}
+                {{- else }} unknown{{ end }}
+                {{- if and .culprit_user (or .pid .culprit_workload) }}, user {{ .culprit_user }}{{ end }}.
+              {{- end }}
+            {{- else }} No culprit was identified. Run `shmwarden status` on the node.{{ end }}
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeoomimminent
 
       # A limit without a workload is one that all jobs share, such as the host's /dev/shm.
       - alert: ShmwardenNodeLimitRunningOut
-        expr: |
-          shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}
-            < 600 * shmwarden_limit_peak_usage_ratio{workload=""}
-        for: 30s
+        expr: |2
+            shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}
+              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            unless shmwarden_limit_leaking == 0
+          or
+            (min_over_time(shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeLimitRunningOut", alertstate="firing"}
         labels: {severity: critical, audience: operator}
         annotations:
           summary: A limit that all jobs on the node share will be reached within minutes.
           description: *limit
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
 
+      - alert: ShmwardenNodeFillingWithData
+        expr: |2
+            (
+                shmwarden_limit_exhaustion_seconds{workload=""} < 30
+              or
+                shmwarden_limit_exhaustion_seconds{workload=""} < 600 and shmwarden_limit_usage_ratio > 0.96
+            )
+            and shmwarden_limit_leaking == 0
+            unless on (job, instance, resource, mount, workload, container)
+              ALERTS{alertname=~"ShmwardenNode(OOMImminent|LimitRunningOut)", alertstate="firing"}
+          or
+            (min_over_time(shmwarden_limit_exhaustion_seconds{workload=""}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeFillingWithData", alertstate="firing"}
+        labels: {severity: warning, audience: operator}
+        annotations:
+          summary: Data files are about to fill a limit that all jobs on the node share.
+          description: *limit
+          runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodefillingwithdata
+
+      # A lower level that does not move is a job's design, such as an object store at 95%.
       - alert: ShmwardenNodeLimitAlmostReached
-        expr: shmwarden_limit_peak_usage_ratio{workload=""} > 0.9
+        expr: |
+          shmwarden_limit_usage_ratio{workload=""} > 0.98
+          unless on (job, instance, resource, mount, workload, container)
+            ALERTS{alertname=~"ShmwardenNode(OOMImminent|LimitRunningOut)", alertstate="firing"}
         for: 30s
         labels: {severity: critical, audience: operator}
         annotations:
-          summary: A limit that all jobs on the node share is over 90% used.
+          summary: A limit that all jobs on the node share is over 98% used.
           description: *limit
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitalmostreached
 
       - alert: ShmwardenNodeSlowLeak
-        expr: shmwarden_limit_exhaustion_seconds{workload=""} < 6 * 3600
+        expr: |2
+            shmwarden_limit_exhaustion_seconds{workload=""} < 6 * 3600 unless shmwarden_limit_leaking == 0
+          or
+            min_over_time(shmwarden_limit_exhaustion_seconds{workload=""}[5m]) < 8 * 3600
+            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeSlowLeak", alertstate="firing"}
         for: 15m
         labels: {severity: warning, audience: operator}
         annotations:
@@ -72,10 +115,15 @@ groups:
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeslowleak
 
       - alert: ShmwardenWorkloadOOMImminent
-        expr: |
-          shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}
-            < 600 * shmwarden_limit_peak_usage_ratio{resource="cgroup_memory"}
-        for: 30s
+        expr: |2
+            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}
+              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            unless shmwarden_limit_leaking == 0
+          or
+            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"} < 600 and shmwarden_limit_usage_ratio > 0.96
+          or
+            (min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadOOMImminent", alertstate="firing"}
         labels: {severity: warning, audience: owner}
         annotations:
           summary: A workload is about to be killed at its memory limit.
@@ -83,10 +131,15 @@ groups:
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadoomimminent
 
       - alert: ShmwardenWorkloadLimitRunningOut
-        expr: |
-          shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}
-            < 600 * shmwarden_limit_peak_usage_ratio{workload!=""}
-        for: 30s
+        expr: |2
+            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}
+              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            unless shmwarden_limit_leaking == 0
+          or
+            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"} < 600 and shmwarden_limit_usage_ratio > 0.96
+          or
+            (min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadLimitRunningOut", alertstate="firing"}
         labels: {severity: warning, audience: owner}
         annotations:
           summary: A workload will reach one of its limits within minutes.
@@ -94,16 +147,23 @@ groups:
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitrunningout
 
       - alert: ShmwardenWorkloadLimitAlmostReached
-        expr: shmwarden_limit_peak_usage_ratio{workload!=""} > 0.9
+        expr: |
+          shmwarden_limit_usage_ratio{workload!=""} > 0.98
+          unless on (job, instance, resource, mount, workload, container)
+            ALERTS{alertname=~"ShmwardenWorkload(OOMImminent|LimitRunningOut)", alertstate="firing"}
         for: 30s
         labels: {severity: warning, audience: owner}
         annotations:
-          summary: A workload has used over 90% of one of its limits.
+          summary: A workload has used over 98% of one of its limits.
           description: *limit
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached
 
       - alert: ShmwardenWorkloadSlowLeak
-        expr: shmwarden_limit_exhaustion_seconds{workload!=""} < 6 * 3600
+        expr: |2
+            shmwarden_limit_exhaustion_seconds{workload!=""} < 6 * 3600 unless shmwarden_limit_leaking == 0
+          or
+            min_over_time(shmwarden_limit_exhaustion_seconds{workload!=""}[5m]) < 8 * 3600
+            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadSlowLeak", alertstate="firing"}
         for: 15m
         labels: {severity: warning, audience: owner}
         annotations:
@@ -111,12 +171,13 @@ groups:
           description: *limit
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadslowleak
 
+  # The process is not a label, so that a crash loop is one alert.
   - name: shmwarden-incidents
-    interval: 15s
+    interval: 5s
     rules:
       - alert: ShmwardenNodeIncident
         expr: |
-          (
+          max without (pid, command) (
               shmwarden_incident_timestamp_seconds{cause=~"node_memory|system_fd_limit"}
             or
               shmwarden_incident_timestamp_seconds and on (job, instance, mount) shmwarden_mount_info{workload=""}
@@ -125,21 +186,25 @@ groups:
         annotations:
           summary: A limit that all jobs on the node share was reached.
           description: &incident >-
+            {{- $incident := printf "job=%q,instance=%q,cause=%q,mount=%q,workload=%q,container=%q" $labels.job $labels.instance $labels.cause $labels.mount $labels.workload $labels.container }}
             {{- if $labels.workload }}Workload {{ $labels.workload }} on
             {{- else if eq $labels.cause "memory_limit" "fd_limit" "map_count" }}A workload on
-            {{- else }}Node{{ end }} {{ $labels.instance }}
+            {{- else }}Node{{ end }} {{ or $labels.instance "(unnamed)" }}
             {{ if eq $labels.cause "memory_limit" }}had a process killed at its memory limit
             {{- else if eq $labels.cause "node_memory" }}had a process killed when the node ran out of memory
             {{- else if eq $labels.cause "shm_full" }}ran out of space
             {{- else if eq $labels.cause "shm_inodes" }}ran out of inodes
             {{- else if eq $labels.cause "fd_limit" "system_fd_limit" }}ran out of file descriptors
             {{- else if eq $labels.cause "map_count" }}ran out of mappings
-            {{- else }}reached a limit ({{ $labels.cause }}){{ end }}
+            {{- else }}reached a limit{{ with $labels.cause }} ({{ . }}){{ end }}{{ end }}
             {{- with $labels.mount }} in mount {{ . }}{{ end }} at {{ humanizeTimestamp $value | reReplaceAll "([.][0-9]+)? [+]0000" "" }}
-            {{- if $labels.pid }}: {{ $labels.command }} (pid {{ $labels.pid }}){{ end }}.
+            {{- range printf "topk(1, shmwarden_incident_timestamp_seconds{%s})" $incident | query }}
+              {{- if .Labels.pid }}: {{ or .Labels.command "a process" }} (pid {{ .Labels.pid }})
+              {{- else if and .Labels.user (not .Labels.workload) }}, filled by files of user {{ .Labels.user }}{{ end }}
+            {{- end }}.
             {{- if eq $labels.cause "node_memory" }}
               {{- range printf "topk(1, max_over_time(shmwarden_workload_memory_unreclaimable_bytes{job=%q,instance=%q}[15m]))" $labels.job $labels.instance | query }}
-                {{- printf " The largest workload was %s, with %sB." .Labels.workload (humanize1024 .Value) }}
+                {{- printf " The largest workload was %s, with %sB." (or .Labels.workload "unnamed") (humanize1024 .Value) }}
               {{- end }}
             {{- end }} `shmwarden incidents` on the node shows the largest holders.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodeincident
@@ -148,7 +213,7 @@ groups:
       # A job's own limit never pages the operator, even if the agent could not identify the job.
       - alert: ShmwardenWorkloadIncident
         expr: |
-          (
+          max without (pid, command) (
               shmwarden_incident_timestamp_seconds{workload!=""}
             or
               shmwarden_incident_timestamp_seconds{cause!~"node_memory|system_fd_limit"}
@@ -176,13 +241,48 @@ groups:
           summary: Orphaned segments use a large part of a mount.
           description: >-
             {{- $mount := printf "job=%q,instance=%q,mount=%q" $labels.job $labels.instance $labels.mount -}}
-            Mount {{ $labels.mount }} on {{ $labels.instance }} holds
-            {{ range printf "sum(shmwarden_orphans{%s})" $mount | query }}{{ printf "%.0f" .Value }}{{ end }} orphans of
-            {{ range printf "sum(shmwarden_orphan_bytes{%s})" $mount | query }}{{ humanize1024 .Value }}B{{ end }}.
-            {{ range printf "topk(1, shmwarden_orphan_bytes{%s})" $mount | query }}The largest share was left by {{ .Labels.producer }}
+            {{ with $labels.mount }}Mount {{ . }} on{{ else }}Node{{ end }} {{ or $labels.instance "(unnamed)" }} holds
+            {{- range printf "sum(shmwarden_orphans{%s})" $mount | query }} {{ printf "%.0f" .Value }}{{ end }} orphans
+            {{- range printf "sum(shmwarden_orphan_bytes{%s})" $mount | query }} of {{ humanize1024 .Value }}B{{ end }}.
+            {{- range printf "topk(1, shmwarden_orphan_bytes{%s})" $mount | query }} The largest share was left by {{ or .Labels.producer "a job" }}
               {{- with .Labels.workload }} in workload {{ . }}{{ end }}{{ with .Labels.user }}, user {{ . }}{{ end }}.
             {{- end }}
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanspilingup
+
+      # Files of no known producer count only once their owner has no process left, since a job may be reading them.
+      - alert: ShmwardenUncollectedPilingUp
+        expr: |2
+            sum without (producer, user) (
+              shmwarden_uncollected_bytes{producer!="other"}
+              or (shmwarden_uncollected_bytes unless on (job, instance, user) shmwarden_workload_processes)
+            ) > 4 * 2^30
+          or
+            sum without (producer, user) (
+              shmwarden_uncollected_bytes{producer!="other"}
+              or (shmwarden_uncollected_bytes unless on (job, instance, user) shmwarden_workload_processes)
+            ) > 0.1 * (shmwarden_mount_size_bytes > 0)
+            unless on (job, instance, mount) shmwarden_mount_info{workload!=""}
+        for: 30m
+        labels: {severity: warning, audience: operator}
+        annotations:
+          summary: Segments that no process holds and no rule collects use a large part of a mount.
+          description: >-
+            {{- $mount := printf "job=%q,instance=%q,mount=%q" $labels.job $labels.instance $labels.mount -}}
+            {{ with $labels.mount }}Mount {{ . }} on{{ else }}Node{{ end }} {{ or $labels.instance "(unnamed)" }} holds {{ humanize1024 $value }}B that no rule collects.
+            {{- range printf "topk(1, shmwarden_uncollected_bytes{%s})" $mount | query }} The largest share is {{ humanize1024 .Value }}B
+              {{- with .Labels.producer }}{{ if ne . "other" }} of {{ . }}{{ end }}{{ end }}{{ with .Labels.user }} from user {{ . }}{{ end }}.
+            {{- end }} `shmwarden doctor` on the node shows what to do.
+          runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenuncollectedpilingup
+
+      - alert: ShmwardenOrphanUsedAgain
+        expr: increase(shmwarden_gc_used_again_total[1h]) > 0
+        labels: {severity: warning, audience: operator}
+        annotations:
+          summary: An object that a dry run would have removed was used again.
+          description: >-
+            With gc.mode = "enforce", the agent on {{ or $labels.instance "(unnamed)" }} would have removed an object
+            {{- with $labels.producer }} of {{ . }}{{ end }} that was used afterwards. The agent's log names the object.
+          runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanusedagain
 
       - alert: ShmwardenCollectorFailing
         expr: |
@@ -197,9 +297,9 @@ groups:
         annotations:
           summary: The agent cannot collect orphans.
           description: >-
-            Collection on {{ $labels.instance }}
+            Collection on {{ or $labels.instance "(unnamed)" }}
             {{ with printf "topk(1, increase(shmwarden_gc_errors_total{job=%q,instance=%q}[1h]) > 0)" $labels.job $labels.instance | query -}}
-            fails at the stage "{{ (first .).Labels.stage }}"{{ else }}has stopped completing its passes{{ end }}.
+            fails{{ with (first .).Labels.stage }} at the stage "{{ . }}"{{ end }}{{ else }}has stopped completing its passes{{ end }}.
             The agent's log has the error.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardencollectorfailing
 
@@ -212,7 +312,7 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent cannot be scraped.
-          description: The agent on {{ $labels.instance }} has not answered for five minutes. The node's limits are not monitored.
+          description: The agent on {{ or $labels.instance "(unnamed)" }} has not answered for five minutes. The node's limits are not monitored.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentdown
 
       - alert: ShmwardenAgentsMissing
@@ -231,7 +331,7 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent keeps restarting.
-          description: The agent on {{ $labels.instance }} restarted {{ $value }} times in half an hour. Each restart resets the forecasts.
+          description: The agent on {{ or $labels.instance "(unnamed)" }} restarted {{ $value }} times in half an hour. Each restart resets the forecasts.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentrestarting
 
       - alert: ShmwardenAgentStale
@@ -240,7 +340,7 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent serves old data.
-          description: The agent on {{ $labels.instance }} last read the {{ $labels.data }} {{ humanizeDuration $value }} ago.
+          description: The agent on {{ or $labels.instance "(unnamed)" }} last read the {{ or $labels.data "data" }} {{ humanizeDuration $value }} ago.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentstale
 
       # The excluded reasons are normal for a busy node or a hardened agent, and do not affect any limit.
@@ -251,7 +351,7 @@ groups:
         annotations:
           summary: An agent cannot read part of its node.
           description: >-
-            The agent on {{ $labels.instance }} has a blind spot: {{ $labels.reason }} ({{ printf "%.0f" $value }}).
+            The agent on {{ or $labels.instance "(unnamed)" }} has a blind spot{{ with $labels.reason }}: {{ . }}{{ end }} ({{ printf "%.0f" $value }}).
             `shmwarden doctor` on the node shows the fix.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagentpartlyblind
 
@@ -261,7 +361,7 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: A part of an agent keeps failing.
-          description: The agent on {{ $labels.instance }} has had errors in "{{ $labels.source }}" for half an hour. The agent's log has the errors.
+          description: The agent on {{ or $labels.instance "(unnamed)" }} has had errors{{ with $labels.source }} in "{{ . }}"{{ end }} for half an hour. The agent's log has the errors.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenagenterrors
 
       - alert: ShmwardenConfigRejected
@@ -271,7 +371,7 @@ groups:
         annotations:
           summary: An agent refused its new config.
           description: >-
-            The agent on {{ $labels.instance }} still runs with its previous config, and would fail to restart.
+            The agent on {{ or $labels.instance "(unnamed)" }} still runs with its previous config, and would fail to restart.
             `shmwarden check-config` on the node shows the error.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenconfigrejected
 
@@ -281,7 +381,7 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent refused its new certificate or web config.
-          description: The agent on {{ $labels.instance }} still uses its previous certificate and passwords. The agent's log has the error.
+          description: The agent on {{ or $labels.instance "(unnamed)" }} still uses its previous certificate and passwords. The agent's log has the error.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenwebconfigrejected
 
       # A short-lived certificate is always close to expiry, so ignore a certificate that was renewed in the last day.
@@ -294,5 +394,5 @@ groups:
         labels: {severity: warning, audience: operator}
         annotations:
           summary: An agent's TLS certificate expires within a week.
-          description: The certificate of the agent on {{ $labels.instance }} expires in {{ humanizeDuration $value }}. Scrapes will then fail.
+          description: The certificate of the agent on {{ or $labels.instance "(unnamed)" }} expires in {{ humanizeDuration $value }}. Scrapes will then fail.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardencertificateexpiring

@@ -16,6 +16,8 @@ pub struct Minimum {
     pub value: f64,
     /// The sum of all changes so far, up and down.
     pub movement: f64,
+    /// The integral of the usage so far.
+    area: f64,
     /// The highest reading since the previous minimum.
     pub peak: f32,
     /// The longest time since the previous minimum in which the minimum did not rise.
@@ -23,6 +25,11 @@ pub struct Minimum {
 }
 
 impl Minimum {
+    /// The mean of all readings from this minimum to a later one.
+    pub fn mean_to(&self, later: &Self) -> f64 {
+        (later.area - self.area) / (later.at - self.at)
+    }
+
     pub fn rate_to(&self, later: &Self) -> f64 {
         (later.value - self.value) / (later.at - self.at)
     }
@@ -33,7 +40,7 @@ pub struct Minima(Vec<Minimum>);
 
 impl Minima {
     pub fn new(at: f64, value: f64) -> Self {
-        Self(vec![Minimum { at, value, movement: 0.0, peak: value as f32, pause: 0.0 }])
+        Self(vec![Minimum { at, value, movement: 0.0, area: 0.0, peak: value as f32, pause: 0.0 }])
     }
 
     pub fn add(&mut self, at: f64, value: f64) {
@@ -42,13 +49,15 @@ impl Minima {
             return;
         }
         let (at, movement) = (at.max(last.at), last.movement + (value - last.value).abs());
+        let area = last.area + f64::midpoint(last.value, value) * (at - last.at);
         let lower = self.0.partition_point(|minimum| minimum.value < value);
         let peak = self.0.drain(lower..).map(|minimum| minimum.peak).fold(value as f32, f32::max);
         let pause = self.0.last().map_or(0.0, |previous| (at - previous.at) as f32);
-        self.0.push(Minimum { at, value, movement, peak, pause });
+        self.0.push(Minimum { at, value, movement, area, peak, pause });
         for index in (1..self.0.len() - 1).rev() {
             let next_at = self.0[index + 1].at;
-            if next_at - self.0[index - 1].at < RESOLUTION * (at - next_at) {
+            let is_before_a_step = self.0[index].pause > 2.0 * self.0[index + 1].pause;
+            if next_at - self.0[index - 1].at < RESOLUTION * (at - next_at) && !is_before_a_step {
                 let dropped = self.0.remove(index);
                 let next = &mut self.0[index];
                 (next.peak, next.pause) = (next.peak.max(dropped.peak), next.pause.max(dropped.pause));

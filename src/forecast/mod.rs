@@ -10,6 +10,7 @@ mod limit_status;
 mod minima;
 mod processes;
 mod recent;
+mod rise;
 mod staging;
 #[cfg(test)]
 pub mod testing;

@@ -64,7 +64,10 @@ impl Owner {
         // Growth that has lasted longer than the changes that are kept is judged by the latest changes.
         let (start, end) = if known_from > start { (known_from, self.listed_at) } else { (start, end) };
         let changes = self.changes.iter().filter(|change| change.to > start && change.from < end);
-        changes.map(gain).sum::<f64>() / (end.min(self.listed_at) - start).max(1.0)
+        // The first change counts whole, since the growth may have begun within it.
+        let up_to_end =
+            |change: &Change| (change.to.min(end) - change.from.max(start)) / (change.to - change.from.max(start));
+        changes.map(|change| gain(change) * up_to_end(change)).sum::<f64>() / (end.min(self.listed_at) - start).max(1.0)
     }
 }
 

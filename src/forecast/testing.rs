@@ -109,8 +109,14 @@ impl FakeNode {
         (container.memory, container.tightest) = (memory.clone(), memory);
     }
 
+    /// Whether the next tick takes an inventory.
+    pub fn is_inventory_due(&self) -> bool {
+        self.snapshot.time.since(self.snapshot.inventory.listed).as_secs() + 1 >= self.inventory_every
+    }
+
     /// Advances the time by a second, and reads the node.
     pub fn tick(&mut self) {
+        let takes_inventory = self.is_inventory_due();
         let snapshot = &mut self.snapshot;
         snapshot.time.uptime += Duration::from_secs(1);
         snapshot.time.wall.0 += 1_000_000_000;
@@ -129,7 +135,7 @@ impl FakeNode {
             ..Segment::default()
         });
         let segments = segments.collect();
-        if snapshot.time.since(snapshot.inventory.listed).as_secs() >= self.inventory_every {
+        if takes_inventory {
             snapshot.inventory =
                 Arc::new(Inventory { listed: snapshot.time, segments, holders, ..Inventory::default() });
         }

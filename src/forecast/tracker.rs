@@ -87,20 +87,20 @@ impl LimitTracker {
         staging: &Staging,
     ) -> Option<Forecast> {
         if self.growing_process.take_if(|growing_process| snapshot.process(*growing_process).is_none()).is_some() {
-            self.trend.forget_repeats();
+            self.trend.allow_repeats(false);
         }
         self.follow_tightest(snapshot, limit);
         let growth = self.trend.observe(self.last_seen.as_secs_f64(), limit.usage);
         self.update_culprit(snapshot, limit, growth, consumers);
         let (growth, process) = (growth?, self.main_process_of_culprit(snapshot));
-        if growth.is_repeat && process.is_none_or(|process| Some(process) == self.growing_process) {
+        if process.is_some() && process != self.growing_process {
+            self.trend.allow_repeats(false);
+            self.growing_process = process;
+        } else if growth.is_repeat {
             return None;
         }
-        self.growing_process = process.or(self.growing_process);
         let kind = staging.kind_of(growth, limit, snapshot);
-        if growth.is_repeat || self.growing_process.is_none() || kind != GrowthKind::Leak {
-            self.trend.forget_repeats();
-        }
+        self.trend.allow_repeats(self.growing_process.is_some() && kind == GrowthKind::Leak);
         let (shared_memory, is_leak) = (self.shared_memory, kind == GrowthKind::Leak);
         (kind != GrowthKind::Bounded).then_some(Forecast { shared_memory, is_leak, ..forecast(growth, limit.usage) })
     }

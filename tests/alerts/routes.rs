@@ -30,7 +30,9 @@ fn node_alerts_page_the_operator_and_workload_alerts_go_to_the_owner() {
         let name = text(&alert["alert"]);
         let expected = match name.trim_start_matches("Shmwarden") {
             name if name.starts_with("Workload") => "workload-owner",
-            name if name.starts_with("Node") && name != "NodeSlowLeak" => "operator-pager",
+            name if name.starts_with("Node") && !["NodeSlowLeak", "NodeFillingWithData"].contains(&name) => {
+                "operator-pager"
+            }
             _ => "operator-inbox",
         };
         assert_eq!(receiver(name, "workload=a"), expected, "{name}");

@@ -45,7 +45,8 @@ class MonitoringStack:
                 message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 for alert in message["alerts"]:
                     if alert["status"] == "firing":
-                        alerts.append({"time": time.time(), **alert["labels"], **alert["annotations"]})
+                        times = {"time": time.time(), "startsAt": alert["startsAt"]}
+                        alerts.append({**times, **alert["labels"], **alert["annotations"]})
                 self.send_response(200)
                 self.end_headers()
 

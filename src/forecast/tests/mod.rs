@@ -2,3 +2,4 @@
 
 mod culprits;
 mod shapes;
+mod staging;

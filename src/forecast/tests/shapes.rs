@@ -257,7 +257,7 @@ fn a_change_of_rate_is_followed_within_a_minute() {
 }
 
 /// The rules fire for a leak once this little time is left. A scrape, the rules and Alertmanager then add up to `DELAY`.
-const ALERT_SECONDS: f64 = 120.0;
+const ALERT_SECONDS: f64 = 130.0;
 const DELAY: f64 = 25.0;
 
 /// From `deadline` until `end`, every reading has a forecast for which the rules fire, or keep firing.

@@ -170,3 +170,75 @@ tests:
         values: 0+0x80
     alert_rule_test:
       - {eval_time: 75m, alertname: ShmwardenCollectorFailing, exp_alerts: []}
+
+  - name: leftovers that no rule collects count, but not the data of a user who still runs a job
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_mount_size_bytes{job="shmwarden",instance="gpu-1",mount="/dev/shm"}'
+        values: 1073741824+0x40
+      - series: 'shmwarden_uncollected_bytes{job="shmwarden",instance="gpu-1",mount="/dev/shm",producer="python-shm",user="ada"}'
+        values: 167772160+0x40
+      - series: 'shmwarden_uncollected_bytes{job="shmwarden",instance="gpu-1",mount="/dev/shm",producer="other",user="bob"}'
+        values: 157286400+0x40
+      - series: 'shmwarden_workload_processes{job="shmwarden",instance="gpu-1",workload="train",user="bob"}'
+        values: 1+0x40
+    alert_rule_test:
+      - {eval_time: 29m, alertname: ShmwardenUncollectedPilingUp, exp_alerts: []}
+      - eval_time: 31m
+        alertname: ShmwardenUncollectedPilingUp
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, mount: "/dev/shm"}
+            exp_annotations:
+              summary: Segments that no process holds and no rule collects use a large part of a mount.
+              description: >-
+                Mount /dev/shm on gpu-1 holds 160MiB that no rule collects. The largest share is 160MiB of python-shm from user ada. `shmwarden doctor` on the node shows what to do.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenuncollectedpilingup
+
+  - name: System V segments have no mount, and a data set counts once its owner's jobs have ended
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_uncollected_bytes{job="shmwarden",instance="gpu-1",producer="sysv",user="ada"}'
+        values: 30064771072+0x40
+      - series: 'shmwarden_mount_size_bytes{job="shmwarden",instance="gpu-1",mount="/dev/shm"}'
+        values: 1073741824+0x80
+      - series: 'shmwarden_uncollected_bytes{job="shmwarden",instance="gpu-1",mount="/dev/shm",producer="other",user="bob"}'
+        values: 536870912+0x80
+      - series: 'shmwarden_workload_processes{job="shmwarden",instance="gpu-1",workload="train",user="bob"}'
+        values: 1+0x35 stale
+    alert_rule_test:
+      - eval_time: 31m
+        alertname: ShmwardenUncollectedPilingUp
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1}
+            exp_annotations:
+              summary: Segments that no process holds and no rule collects use a large part of a mount.
+              description: >-
+                Node gpu-1 holds 28GiB that no rule collects. The largest share is 28GiB of sysv from user ada. `shmwarden doctor` on the node shows what to do.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenuncollectedpilingup
+      - eval_time: 70m
+        alertname: ShmwardenUncollectedPilingUp
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, mount: "/dev/shm"}
+            exp_annotations:
+              summary: Segments that no process holds and no rule collects use a large part of a mount.
+              description: >-
+                Mount /dev/shm on gpu-1 holds 512MiB that no rule collects. The largest share is 512MiB from user bob. `shmwarden doctor` on the node shows what to do.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenuncollectedpilingup
+
+  - name: an orphan of a dry run is used again
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_gc_used_again_total{job="shmwarden",instance="gpu-1",producer="torch"}'
+        values: 0+0x5 1+0x80
+    alert_rule_test:
+      - {eval_time: 5m, alertname: ShmwardenOrphanUsedAgain, exp_alerts: []}
+      - eval_time: 7m
+        alertname: ShmwardenOrphanUsedAgain
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, producer: torch}
+            exp_annotations:
+              summary: An object that a dry run would have removed was used again.
+              description: >-
+                With gc.mode = "enforce", the agent on gpu-1 would have removed an object of torch that was used afterwards. The agent's log names the object.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanusedagain
+      - {eval_time: 70m, alertname: ShmwardenOrphanUsedAgain, exp_alerts: []}

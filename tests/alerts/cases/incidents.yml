@@ -16,19 +16,19 @@ tests:
       - eval_time: 1m
         alertname: ShmwardenWorkloadIncident
         exp_alerts:
-          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: memory_limit, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: memory_limit, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload slurm-81234 on gpu-1 had a process killed at its memory limit at 1970-01-01 00:00:50 UTC: python (pid 4312). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
-          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: map_count, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: map_count, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A workload reached a limit or had an OOM kill.
               description: >-
                 Workload slurm-81234 on gpu-1 ran out of mappings at 1970-01-01 00:00:50 UTC: python (pid 4312). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
-          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: address_space, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: address_space, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A workload reached a limit or had an OOM kill.
               description: >-
@@ -50,7 +50,7 @@ tests:
       - eval_time: 2m
         alertname: ShmwardenNodeIncident
         exp_alerts:
-          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, cause: node_memory, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, cause: node_memory, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A limit that all jobs on the node share was reached.
               description: >-
@@ -59,7 +59,7 @@ tests:
       - eval_time: 2m
         alertname: ShmwardenWorkloadIncident
         exp_alerts:
-          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: node_memory, pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: node_memory, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A workload reached a limit or had an OOM kill.
               description: >-
@@ -82,7 +82,7 @@ tests:
       - eval_time: 2m
         alertname: ShmwardenNodeIncident
         exp_alerts:
-          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, cause: shm_full, mount: "/dev/shm", pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, cause: shm_full, mount: "/dev/shm", workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A limit that all jobs on the node share was reached.
               description: >-
@@ -91,7 +91,7 @@ tests:
       - eval_time: 2m
         alertname: ShmwardenWorkloadIncident
         exp_alerts:
-          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: shm_full, mount: "/dev/shm", pid: "4312", command: python, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: shm_full, mount: "/dev/shm", workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A workload reached a limit or had an OOM kill.
               description: >-
@@ -138,4 +138,22 @@ tests:
               summary: A workload reached a limit or had an OOM kill.
               description: >-
                 A workload on gpu-1 had a process killed at its memory limit at 1970-01-01 00:00:50 UTC. `shmwarden incidents` on the node shows the largest holders.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
+
+  - name: a crash loop is one alert, which names the latest process
+    interval: 1m
+    input_series:
+      - series: 'shmwarden_incident_timestamp_seconds{job="shmwarden",instance="gpu-1",workload="web",cause="fd_limit",pid="1",command="python"}'
+        values: _ 50 stale
+      - series: 'shmwarden_incident_timestamp_seconds{job="shmwarden",instance="gpu-1",workload="web",cause="fd_limit",pid="2"}'
+        values: _ _ 110+0x5
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: ShmwardenWorkloadIncident
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: fd_limit, workload: web}
+            exp_annotations:
+              summary: A workload reached a limit or had an OOM kill.
+              description: >-
+                Workload web on gpu-1 ran out of file descriptors at 1970-01-01 00:01:50 UTC: a process (pid 2). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident

@@ -2,7 +2,7 @@ rule_files: [../../../config/alerts.yml]
 evaluation_interval: 15s
 
 tests:
-  - name: a four-minute leak into the host's /dev/shm pages with over two minutes left
+  - name: a four-minute leak into the host's /dev/shm pages with two minutes left
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
@@ -12,19 +12,19 @@ tests:
       - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm",pid="4312",command="python",culprit_workload="slurm-81234",culprit_user="ada"}'
         values: 1+0x12
     alert_rule_test:
-      - {eval_time: 1m30s, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
-      - eval_time: 1m45s
+      - {eval_time: 1m45s, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
+      - eval_time: 2m
         alertname: ShmwardenNodeLimitRunningOut
         exp_alerts:
           - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
             exp_annotations:
               summary: A limit that all jobs on the node share will be reached within minutes.
               description: >-
-                Mount /dev/shm on gpu-1 has used 44% of its space and runs out in about 2m 15s. Culprit: python (pid 4312) in workload slurm-81234, user ada.
+                Mount /dev/shm on gpu-1 has used 50% of its space and runs out in about 2m 0s. Culprit: python (pid 4312) in workload slurm-81234, user ada.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
-      - {eval_time: 1m45s, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
-      - {eval_time: 1m45s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
-      - {eval_time: 1m45s, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
+      - {eval_time: 2m, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
+      - {eval_time: 2m, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+      - {eval_time: 2m, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
 
   - name: node memory raises only the OOM alert
     interval: 15s
@@ -89,36 +89,122 @@ tests:
       - {eval_time: 2m30s, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
       - {eval_time: 16m, alertname: ShmwardenNodeSlowLeak, exp_alerts: []}
 
-  - name: a spike between two scrapes shows in the peak
+  - name: a full mount pages, and files without a process are named by their owner
     interval: 15s
     input_series:
-      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
-        values: 0.3+0x3 0.97+0x7 0.3+0x4
-      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm",pid="4312",command="python",culprit_workload="slurm-81234",culprit_user="ada"}'
-        values: 1+0x12
       - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
-        values: 0.3+0x16
+        values: 0.3 1+0x5 0.3
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.3 1+0x8
+      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm",culprit_user="ada"}'
+        values: 1+0x8
     alert_rule_test:
-      - {eval_time: 45s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
-      - eval_time: 2m
+      - {eval_time: 30s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+      - eval_time: 1m
         alertname: ShmwardenNodeLimitAlmostReached
         exp_alerts:
           - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
             exp_annotations:
-              summary: A limit that all jobs on the node share is over 90% used.
+              summary: A limit that all jobs on the node share is over 98% used.
               description: >-
-                Mount /dev/shm on gpu-1 has used 97% of its space. Culprit: python (pid 4312) in workload slurm-81234, user ada.
+                Mount /dev/shm on gpu-1 has used 100% of its space. Culprit: files of user ada.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitalmostreached
-      - {eval_time: 2m, alertname: ShmwardenWorkloadLimitAlmostReached, exp_alerts: []}
-      - {eval_time: 3m30s, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+      - {eval_time: 1m, alertname: ShmwardenWorkloadLimitAlmostReached, exp_alerts: []}
+      - {eval_time: 2m, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+
+  - name: one leak is one alert, through a gap in the forecast and while the mount stays full
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.5 0.6 0.7 0.8 0.9 1+0x10 0.2+0x4
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.5 0.6 0.7 0.8 0.9 1+0x15
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 100 400 stale 30 15 stale
+    alert_rule_test:
+      - eval_time: 20s
+        alertname: ShmwardenNodeLimitRunningOut
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within minutes.
+              description: >-
+                Mount /dev/shm on gpu-1 has used 60% of its space and runs out in about 6m 40s. No culprit was identified. Run `shmwarden status` on the node.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
+      - eval_time: 30s
+        alertname: ShmwardenNodeLimitRunningOut
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within minutes.
+              description: >-
+                Mount /dev/shm on gpu-1 has used 70% of its space. No culprit was identified. Run `shmwarden status` on the node.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
+      - eval_time: 3m
+        alertname: ShmwardenNodeLimitRunningOut
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within minutes.
+              description: >-
+                Mount /dev/shm on gpu-1 has used 100% of its space. No culprit was identified. Run `shmwarden status` on the node.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
+      - {eval_time: 3m, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
+      - {eval_time: 4m, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
+
+  - name: staging never pages, and warns only when it is about to fill the mount
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.4+0.1x5
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.4+0.1x5
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 90-15x5
+      - series: 'shmwarden_limit_leaking{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0+0x5
+      - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm",pid="7"}'
+        values: 1+0x5
+    alert_rule_test:
+      - {eval_time: 1m, alertname: ShmwardenNodeFillingWithData, exp_alerts: []}
+      - eval_time: 1m15s
+        alertname: ShmwardenNodeFillingWithData
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: operator, job: shmwarden, instance: gpu-1, resource: shm_bytes, scope: mount, mount: "/dev/shm"}
+            exp_annotations:
+              summary: Data files are about to fill a limit that all jobs on the node share.
+              description: >-
+                Mount /dev/shm on gpu-1 has used 90% of its space and runs out in about 15s. Culprit: a process (pid 7).
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodefillingwithdata
+      - {eval_time: 1m15s, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
+
+  - name: a description has no hole if nearly every label is missing
+    interval: 15s
+    input_series:
+      - series: shmwarden_limit_usage_ratio
+        values: 1+0x8
+      - series: shmwarden_limit_culprit_info
+        values: 1+0x8
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: ShmwardenNodeLimitAlmostReached
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator}
+            exp_annotations:
+              summary: A limit that all jobs on the node share is over 98% used.
+              description: >-
+                Node (unnamed) is near the limit of its resources. Culprit: unknown.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitalmostreached
 
   - name: a plateau is quiet
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
-        values: 0.88+0x80
+        values: 0.95+0x80
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="node_memory",scope="node"}'
-        values: 0.88+0x80
+        values: 0.95+0x80
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",scope="mount",mount="/dev/shm"}'
+        values: 0.95+0x80
     alert_rule_test:
       - {eval_time: 20m, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
       - {eval_time: 20m, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}

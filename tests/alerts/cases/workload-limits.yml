@@ -2,7 +2,7 @@ rule_files: [../../../config/alerts.yml]
 evaluation_interval: 15s
 
 tests:
-  - name: a four-minute leak under a memory limit warns its owner with over two minutes left
+  - name: a four-minute leak under a memory limit warns its owner with two minutes left
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="cgroup_memory",scope="workload",workload="slurm-81234",workload_kind="slurm",hpc_job="81234",user="ada"}'
@@ -12,19 +12,19 @@ tests:
       - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="cgroup_memory",scope="workload",workload="slurm-81234",workload_kind="slurm",hpc_job="81234",user="ada",pid="4312",command="python",culprit_workload="slurm-81234",culprit_user="ada"}'
         values: 1+0x12
     alert_rule_test:
-      - {eval_time: 1m30s, alertname: ShmwardenWorkloadOOMImminent, exp_alerts: []}
-      - eval_time: 1m45s
+      - {eval_time: 1m45s, alertname: ShmwardenWorkloadOOMImminent, exp_alerts: []}
+      - eval_time: 2m
         alertname: ShmwardenWorkloadOOMImminent
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: cgroup_memory, scope: workload, workload: slurm-81234, workload_kind: slurm, hpc_job: "81234", user: ada}
             exp_annotations:
               summary: A workload is about to be killed at its memory limit.
               description: >-
-                Workload slurm-81234 on gpu-1 has used 44% of its memory and runs out in about 2m 15s. Culprit: python (pid 4312) in workload slurm-81234, user ada.
+                Workload slurm-81234 on gpu-1 has used 50% of its memory and runs out in about 2m 0s. Culprit: python (pid 4312) in workload slurm-81234, user ada.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadoomimminent
-      - {eval_time: 1m45s, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
-      - {eval_time: 1m45s, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
-      - {eval_time: 1m45s, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
+      - {eval_time: 2m, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
+      - {eval_time: 2m, alertname: ShmwardenNodeOOMImminent, exp_alerts: []}
+      - {eval_time: 2m, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
 
   - name: descriptors, mappings and a pod's own mount each have their own culprit
     interval: 15s
@@ -94,30 +94,41 @@ tests:
                 Workload slurm-81234 on gpu-1 has used 70% of its memory and runs out in about 1m 0s. Culprit: worker (pid 2).
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadoomimminent
 
-  - name: a forecast that lasts two scrapes is quiet
+  - name: staging into a workload's own mount is quiet until the mount is almost full
     interval: 15s
     input_series:
-      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="cgroup_memory",scope="workload",workload="slurm-81234",workload_kind="slurm",hpc_job="81234",user="ada"}'
-        values: 0.7+0x8
-      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="cgroup_memory",scope="workload",workload="slurm-81234",workload_kind="slurm",hpc_job="81234",user="ada"}'
-        values: _ 60 60 stale
-      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="open_fds",scope="workload",workload="slurm-81234",workload_kind="slurm",hpc_job="81234",user="ada"}'
-        values: 0.7+0x8
-      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="open_fds",scope="workload",workload="slurm-81234",workload_kind="slurm",hpc_job="81234",user="ada"}'
-        values: _ 60 60 stale
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
+        values: 0.72 0.82 0.92 0.97
+      - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
+        values: 0.72 0.82 0.92 0.97
+      - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
+        values: 42 27 12 5
+      - series: 'shmwarden_limit_leaking{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
+        values: 0+0x3
     alert_rule_test:
-      - {eval_time: 30s, alertname: ShmwardenWorkloadOOMImminent, exp_alerts: []}
       - {eval_time: 30s, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
-      - {eval_time: 1m, alertname: ShmwardenWorkloadOOMImminent, exp_alerts: []}
-      - {eval_time: 1m, alertname: ShmwardenWorkloadLimitRunningOut, exp_alerts: []}
+      - {eval_time: 30s, alertname: ShmwardenNodeFillingWithData, exp_alerts: []}
+      - eval_time: 45s
+        alertname: ShmwardenWorkloadLimitRunningOut
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: shm_bytes, mount: "web:/dev/shm", workload: web}
+            exp_annotations:
+              summary: A workload will reach one of its limits within minutes.
+              description: >-
+                Mount web:/dev/shm of web on gpu-1 has used 97% of its space and runs out in about 5s. No culprit was identified. Run `shmwarden status` on the node.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitrunningout
 
   - name: neither another container nor another node is blamed
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="mappings",scope="workload",workload="vision/train-7",workload_kind="pod",namespace="vision",pod="train-7"}'
-        values: 0.95+0x8
+        values: 0.99+0x8
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="mappings",scope="workload",workload="vision/train-7",workload_kind="pod",namespace="vision",pod="train-7"}'
+        values: 0.99+0x8
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="mappings",scope="workload",workload="vision/train-7",workload_kind="pod",namespace="vision",pod="train-7",container="main"}'
-        values: 0.92+0x8
+        values: 1+0x8
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="mappings",scope="workload",workload="vision/train-7",workload_kind="pod",namespace="vision",pod="train-7",container="main"}'
+        values: 1+0x8
       - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="mappings",scope="workload",workload="vision/train-7",workload_kind="pod",namespace="vision",pod="train-7",container="main",pid="9",command="serve"}'
         values: 1+0x12
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-2",resource="mappings",scope="workload",workload="vision/train-7",workload_kind="pod",namespace="vision",pod="train-7"}'
@@ -130,15 +141,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: mappings, scope: workload, workload: vision/train-7, workload_kind: pod, namespace: vision, pod: train-7}
             exp_annotations:
-              summary: A workload has used over 90% of one of its limits.
+              summary: A workload has used over 98% of one of its limits.
               description: >-
-                Workload vision/train-7 on gpu-1 has used 95% of its mappings. No culprit was identified. Run `shmwarden status` on the node.
+                Workload vision/train-7 on gpu-1 has used 99% of its mappings. No culprit was identified. Run `shmwarden status` on the node.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: mappings, scope: workload, workload: vision/train-7, workload_kind: pod, namespace: vision, pod: train-7, container: main}
             exp_annotations:
-              summary: A workload has used over 90% of one of its limits.
+              summary: A workload has used over 98% of one of its limits.
               description: >-
-                Workload vision/train-7 (main) on gpu-1 has used 92% of its mappings. Culprit: serve (pid 9).
+                Workload vision/train-7 (main) on gpu-1 has used 100% of its mappings. Culprit: serve (pid 9).
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached
       - {eval_time: 1m, alertname: ShmwardenNodeLimitAlmostReached, exp_alerts: []}
 
@@ -146,7 +157,9 @@ tests:
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="open_fds",scope="workload",workload="a\"} or b\\{{.}}<i>",workload_kind="container"}'
-        values: 0.95+0x8
+        values: 0.99+0x8
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="open_fds",scope="workload",workload="a\"} or b\\{{.}}<i>",workload_kind="container"}'
+        values: 0.99+0x8
       - series: 'shmwarden_limit_culprit_info{job="shmwarden",instance="gpu-1",resource="open_fds",scope="workload",workload="a\"} or b\\{{.}}<i>",workload_kind="container",pid="9",command="{{ query 1 }}"}'
         values: 1+0x12
     alert_rule_test:
@@ -155,9 +168,9 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: open_fds, scope: workload, workload: "a\"} or b\\{{.}}<i>", workload_kind: container}
             exp_annotations:
-              summary: A workload has used over 90% of one of its limits.
+              summary: A workload has used over 98% of one of its limits.
               description: >-
-                Workload a"} or b\{{.}}<i> on gpu-1 has used 95% of its file descriptors. Culprit: {{ query 1 }} (pid 9).
+                Workload a"} or b\{{.}}<i> on gpu-1 has used 99% of its file descriptors. Culprit: {{ query 1 }} (pid 9).
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached
 
   - name: a DataLoader whose usage oscillates without a forecast is quiet
@@ -207,14 +220,16 @@ tests:
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="open_fds",workload="web",container="web"}'
-        values: 0.95+0x8
+        values: 0.99+0x8
+      - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="open_fds",workload="web",container="web"}'
+        values: 0.99+0x8
     alert_rule_test:
       - eval_time: 1m
         alertname: ShmwardenWorkloadLimitAlmostReached
         exp_alerts:
           - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, resource: open_fds, workload: web, container: web}
             exp_annotations:
-              summary: A workload has used over 90% of one of its limits.
+              summary: A workload has used over 98% of one of its limits.
               description: >-
-                Workload web on gpu-1 has used 95% of its file descriptors. No culprit was identified. Run `shmwarden status` on the node.
+                Workload web on gpu-1 has used 99% of its file descriptors. No culprit was identified. Run `shmwarden status` on the node.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitalmostreached

@@ -27,16 +27,17 @@ configure_gc dry-run
 start_slurm Epilog=/usr/share/shmwarden/slurm/epilog \
     HealthCheckProgram=/usr/share/shmwarden/slurm/health-check HealthCheckInterval=10
 
-job=$(submit) neighbour=$(submit)
-eventually "a job appears under its number" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job" user=researcher
-eventually "a second job appears under its number" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$neighbour"
-check "the job has its memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "hpc_job=$job"
-
 dry_run_job=$(submit)
 eventually "a job starts under dry-run" has_file "$dry_run_job"
 scancel "$dry_run_job"
 eventually "the epilog says what it would remove" prints "shmwarden-epilog.*$dry_run_job: Would remove" journalctl
 check "in dry-run the epilog removes nothing" has_file "$dry_run_job"
+rm /dev/shm/torch_*
+
+job=$(submit) neighbour=$(submit)
+eventually "a job appears under its number" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job" user=researcher
+eventually "a second job appears under its number" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$neighbour"
+check "the job has its memory limit" metric_is "$(mib 200)" workload_memory_limit_bytes "hpc_job=$job"
 
 # Without the drop-in the agent cannot remove a user's files, so only the epilog can.
 configure_gc enforce

@@ -23,6 +23,8 @@ pub struct Hierarchy {
     folder: PathBuf,
     v1: bool,
     local_events: bool,
+    /// Huge pages count toward `memory.max`. `memory.stat` may list them even if they do not.
+    charges_hugetlb: bool,
     /// The cgroup that is mounted at `folder`, as this process's /proc names it.
     mount_root: String,
     /// The path of this cgroup namespace's root beneath `folder`. Empty if `folder` is that root.
@@ -59,6 +61,7 @@ impl Hierarchy {
             folder,
             v1: v1.is_some(),
             local_events,
+            charges_hugetlb: mount.super_options.contains_key("memory_hugetlb_accounting"),
             mount_root: mount.root.clone(),
             namespace_root: String::new(),
         })
@@ -108,13 +111,19 @@ impl Hierarchy {
                 oom_kills_are_local: self.local_events,
             }
         } else {
-            let kernel = ["slab_unreclaimable ", "kernel_stack ", "pagetables ", "percpu ", "sock "];
+            // Only `kernel` (Linux 5.18) has the pages that drivers charge, such as NVIDIA's managed memory.
+            let kernel = match number_after(stat, "kernel ") {
+                Some(all) => all.saturating_sub(sum(&["slab_reclaimable "])),
+                None => sum(&["slab_unreclaimable ", "kernel_stack ", "pagetables ", "percpu "]),
+            };
+            let hugetlb = if self.charges_hugetlb { sum(&["hugetlb "]) } else { 0 };
+            let locked_bytes = sum(&["unevictable ", "sock "]) + kernel + hugetlb;
             CgroupMemory {
                 path: path.clone(),
                 limit_bytes: limit("memory.max"),
-                unreclaimable_bytes: sum(&["active_anon ", "inactive_anon ", "unevictable "]) + sum(&kernel),
+                unreclaimable_bytes: sum(&["active_anon ", "inactive_anon "]) + locked_bytes,
                 shared_bytes: sum(&["shmem "]),
-                locked_bytes: sum(&["unevictable "]) + sum(&kernel),
+                locked_bytes,
                 swap_used_bytes: limit("memory.swap.current").unwrap_or(0),
                 swap_limit_bytes: limit("memory.swap.max"),
                 oom_kills: oom_kills("memory.events"),
@@ -247,6 +256,18 @@ mod tests {
     }
 
     #[test]
+    fn on_v2_a_drivers_pages_and_charged_huge_pages_are_unreclaimable() {
+        let stat = "kernel 500\nkernel_stack 10\npagetables 5\nsock 3\nactive_anon 50\nslab_reclaimable 100\n\
+                    slab_unreclaimable 20\nhugetlb 2000\n";
+        for (options, locked) in [("rw", 403), ("rw,memory_hugetlb_accounting", 2403)] {
+            let table = format!("30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 {options}");
+            let (_root, mut cgroups) = cgroups(&table, &[("a/memory.stat", stat)]);
+            let memory = cgroups.memory("/a").unwrap();
+            assert_eq!((memory.locked_bytes, memory.unreclaimable_bytes), (locked, locked + 50), "{options}");
+        }
+    }
+
+    #[test]
     fn on_a_hybrid_host_a_container_finds_its_own_v1_cgroup() {
         let (_root, mut cgroups) = cgroups(
             "30 20 0:26 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n\
@@ -291,6 +312,7 @@ mod tests {
             folder: "/".into(),
             v1: false,
             local_events: false,
+            charges_hugetlb: false,
             mount_root: "/".into(),
             namespace_root: root.into(),
         };

@@ -133,6 +133,30 @@ fn a_file_with_only_a_rate_limit_means_plain_http_and_a_warning() {
 }
 
 #[test]
+fn check_config_validates_a_web_config_as_serve_does() {
+    with_certificates(|| {
+        let check = |config: &str| {
+            write_web_config(config);
+            let output = crate::support::shmwarden(&["check-config", "--web.config.file", "web.yml"]).output().unwrap();
+            (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+        };
+        for (config, status, message) in [
+            (TLS, 0, "# web.yml is a valid web config. It turns on tls_server_config"),
+            ("rate_limit: {interval: 1s, burst: \"1200\"}", 0, "warning: the web config turns on neither"),
+            (
+                "rate_limit: {interval: 1s, burst: many}",
+                2,
+                "web.yml: line 1: rate_limit.burst: expected a whole number",
+            ),
+            ("tls_server_config: {cert_file: absent.crt, key_file: absent.key}", 2, "absent."),
+        ] {
+            let (code, output) = check(config);
+            assert!(code == Some(status) && output.contains(message), "{config}\n{output}");
+        }
+    });
+}
+
+#[test]
 fn a_file_past_a_size_limit_is_refused() {
     with_certificates(|| {
         let tls = |more: String| format!("{TLS}  {more}");

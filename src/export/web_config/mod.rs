@@ -26,6 +26,13 @@ pub use rate_limit::RateLimit;
 pub use settings::Settings;
 use sources::SourceFiles;
 
+pub const UNPROTECTED: &str = "the web config turns on neither TLS nor passwords";
+
+/// Validates the file as the agent would, and returns the protections that it turns on.
+pub fn check(path: &Path) -> Result<Vec<&'static str>, String> {
+    Settings::read(path, &mut SourceFiles::default()).map(|settings| settings.protections())
+}
+
 /// The web config in effect. Without a file, every client gets plain HTTP.
 #[derive(Clone)]
 pub struct WebConfig {
@@ -40,7 +47,7 @@ impl WebConfig {
         let mut sources = SourceFiles::default();
         let first = path.map(|path| Settings::read(path, &mut sources)).transpose()?;
         match first.as_ref().map(|settings| settings.protections().join(", ")).as_deref() {
-            Some("") => tracing::warn!("the web config turns on neither TLS nor passwords"),
+            Some("") => tracing::warn!("{UNPROTECTED}"),
             Some(protections) => tracing::info!("the web config turns on {protections}"),
             None => {}
         }

@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 use serde::de::DeserializeOwned;
 
-use super::protocol::{self, Request};
+use super::protocol::{self, RemovalItem, Request};
 use crate::analysis::verdicts::ObjectHistory;
 use crate::config::Config;
 use crate::forecast::{LimitHistory, LimitStatus};
 use crate::incidents::Incident;
-use crate::model::AgentStatus;
+use crate::model::{AgentStatus, Removal};
 use crate::{paths, probe};
 
 /// Short, because every command also works without the agent.
@@ -70,6 +70,16 @@ pub fn policies() -> Vec<Result<Config, NoAnswer>> {
         Some(answer.and_then(|texts| texts.first().and_then(|text| Config::parse(text).ok()).ok_or(NoAnswer(folder))))
     };
     folders().filter_map(policy_at).collect()
+}
+
+/// The removals that this user may see, from each agent that runs. An error is a sentence.
+pub fn removals() -> Vec<Result<Vec<Removal>, String>> {
+    let unpack = |item| match item {
+        RemovalItem::Removal(removal) => Ok(*removal),
+        RemovalItem::Error(error) => Err(format!("the agent cannot read its audit log: {error}")),
+    };
+    let answers = folders().filter_map(|folder| ask_at(&folder, Request::Removals).transpose());
+    answers.map(|items| items.map_err(|error| error.to_string())?.into_iter().map(unpack).collect()).collect()
 }
 
 /// Asks the user's own agent, or else the system's agent.

@@ -9,6 +9,7 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::model::Removal;
 use crate::probe::sys;
 
 pub const SOCKET_NAME: &str = "agent.sock";
@@ -27,6 +28,17 @@ pub enum Request {
     },
     /// The part of the agent's config that decides what is removed, as TOML.
     Policy,
+    /// The removals in the agent's audit log, oldest first.
+    Removals,
+}
+
+/// An item of the answer to [`Request::Removals`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RemovalItem {
+    Removal(Box<Removal>),
+    /// Why the rest of the log could not be read.
+    Error(String),
 }
 
 /// Calls `open` with a short path to the socket in `folder`. The real path may be too long for a socket address.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::http_viewer::HttpViewers;
 use crate::analysis::Analysis;
+use crate::analysis::ledger::Ledger;
 use crate::config::Config;
 use crate::export::report::{AgentReport, Health};
 use crate::export::web_config::WebConfig;
@@ -24,6 +25,7 @@ pub struct Shared {
     report: Mutex<Option<Arc<AgentReport>>>,
     health: Mutex<Health>,
     forecaster: Mutex<Forecaster>,
+    ledger: Mutex<Ledger>,
     inventory: Mutex<Option<Arc<Analysis>>>,
     pub stopping: Arc<AtomicBool>,
 }
@@ -37,6 +39,7 @@ impl Shared {
             report: Mutex::default(),
             health: Mutex::default(),
             forecaster: Mutex::default(),
+            ledger: Mutex::default(),
             inventory: Mutex::default(),
             stopping: Arc::default(),
         };
@@ -79,6 +82,15 @@ impl Shared {
 
     pub fn forecaster(&self) -> MutexGuard<'_, Forecaster> {
         lock(&self.forecaster)
+    }
+
+    /// Changes the ledger, and publishes its totals. A scrape reads that copy, so it never waits for the ledger.
+    pub fn update_ledger<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let mut ledger = lock(&self.ledger);
+        let result = change(&mut ledger);
+        let totals = Arc::new(ledger.totals.clone());
+        self.health().leaks = totals;
+        result
     }
 
     /// The latest inventory and its verdicts. The next report includes it.

@@ -1,9 +1,9 @@
-//! Sums an inventory's segments by class, and its orphans by owner.
+//! Sums an inventory's segments by class, and its orphans and uncollected segments by owner.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::verdicts::{Candidate, Verdict, Verdicts};
+use super::verdicts::{Candidate, Reason, Verdict, Verdicts};
 use crate::model::{Device, HashMap, Inventory, Kind, Uid, WallTime, WorkloadId};
 use crate::producers::ProducerId;
 
@@ -59,10 +59,24 @@ pub struct Leak {
     pub oldest: WallTime,
 }
 
+/// One user's segments, of one producer and in one mount, that no process holds and no rule collects or protects.
+pub struct Uncollected {
+    pub device: Device,
+    pub producer: ProducerId,
+    pub uid: Uid,
+    pub amount: Amount,
+    /// The part that has no live creator or custodian.
+    pub unneeded: Amount,
+    /// The part of `unneeded` that looks as its producer made it, so that only the lack of a rule keeps it.
+    pub lacks_rule: Amount,
+    pub oldest: WallTime,
+}
+
 /// Each list is sorted by bytes, largest first.
 pub struct Breakdown {
     pub classes: Vec<(Class, Amount)>,
     pub leaks: Vec<Leak>,
+    pub uncollected: Vec<Uncollected>,
     /// The segments with no visible holder, by verdict and reason code.
     pub unheld: HashMap<(Verdict, &'static str), Amount>,
 }
@@ -92,7 +106,7 @@ impl Breakdown {
         let mut leaks: Vec<_> =
             leaks.into_iter().map(|(origin, (amount, oldest))| Leak { origin, amount, oldest }).collect();
         leaks.sort_by_key(|leak| (Reverse(leak.amount.bytes), leak.origin.clone()));
-        Self { classes, leaks, unheld }
+        Self { classes, leaks, uncollected: uncollected(inventory, verdicts), unheld }
     }
 
     pub fn with_verdict(&self, verdict: Verdict) -> Amount {
@@ -102,4 +116,30 @@ impl Breakdown {
             bytes: sum.bytes + next.bytes,
         })
     }
+}
+
+fn uncollected(inventory: &Inventory, verdicts: &Verdicts) -> Vec<Uncollected> {
+    let mut groups: HashMap<_, Uncollected> = HashMap::default();
+    for (segment, judgement) in inventory.segments.iter().zip(&verdicts.by_segment) {
+        let is_uncovered =
+            judgement.verdict() == Verdict::Unmanaged && !matches!(judgement.reason, Reason::Protected(_));
+        let outlives_holders = matches!(segment.kind, Kind::Named | Kind::Sysv);
+        let Some(facts) = segment.facts.filter(|_| is_uncovered && outlives_holders) else { continue };
+        let (device, producer, uid) = (segment.id.device, judgement.producer, facts.uid);
+        let group = groups.entry((device, producer, uid)).or_insert_with(|| {
+            let (amount, unneeded, lacks_rule) = Default::default();
+            Uncollected { device, producer, uid, amount, unneeded, lacks_rule, oldest: facts.born }
+        });
+        group.amount.add(facts.allocated_bytes);
+        group.oldest = facts.born.min(group.oldest);
+        if !judgement.is_needed {
+            group.unneeded.add(facts.allocated_bytes);
+            if judgement.reason == Reason::NotCovered {
+                group.lacks_rule.add(facts.allocated_bytes);
+            }
+        }
+    }
+    let mut groups = Vec::from_iter(groups.into_values());
+    groups.sort_by_key(|group| (Reverse(group.amount.bytes), group.device, group.producer, group.uid));
+    groups
 }

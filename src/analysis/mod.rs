@@ -2,6 +2,7 @@
 
 mod breakdown;
 mod contents;
+pub mod ledger;
 pub mod limits;
 pub mod policy;
 pub mod top_processes;
@@ -11,13 +12,15 @@ pub mod verdicts;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use breakdown::{Amount, Breakdown, Leak, Origin};
+pub use breakdown::{Amount, Breakdown, Leak, Origin, Uncollected};
 use policy::Policy;
 pub use totals::{Share, Totals};
 use verdicts::{Candidate, Judgement, LeaseResult, ObjectHistory, Verdicts};
 
 use crate::config::{Config, Gc};
-use crate::model::{ContentsByOwner, Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, WorkloadId};
+use crate::model::{
+    BlindSpot, ContentsByOwner, Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, Uid, WorkloadId,
+};
 use crate::producers::{Catalogue, Producer};
 
 /// A snapshot, and everything that is computed from it.
@@ -62,6 +65,18 @@ impl Analysis {
     pub fn workload_of<'a>(&'a self, segment: &'a Segment, judgement: &'a Judgement) -> Option<&'a Arc<WorkloadId>> {
         let holder = self.snapshot.inventory.holders_of(segment).next();
         holder.map(|holder| &holder.workload).or(judgement.workload.as_ref())
+    }
+
+    /// Whether `owner` is another user, whose processes this user cannot read.
+    pub fn may_have_hidden_holders(&self, owner: Option<Uid>) -> bool {
+        let snapshot = &self.snapshot;
+        let is_denied = snapshot.view.processes_hidden || snapshot.blind_spots.count(BlindSpot::DeniedProcesses) > 0;
+        is_denied && owner != Some(snapshot.view.uid)
+    }
+
+    /// The uncollected segments, without those of users whose processes this user cannot read. Those may be held.
+    pub fn uncollected(&self) -> impl Iterator<Item = &Uncollected> {
+        self.inventory.breakdown.uncollected.iter().filter(|group| !self.may_have_hidden_holders(Some(group.uid)))
     }
 
     /// Divides the mount's used bytes into named, unlinked and unattributed bytes.

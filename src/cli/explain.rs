@@ -11,11 +11,11 @@ use rustix::fs::FileType;
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
 use super::options::{JsonFlag, ScanFlags};
-use super::output;
+use super::{output, removals};
 use crate::agent::client;
 use crate::config::{Config, Glob};
 use crate::diagnosis::{self, Evidence, FileEvidence, JobLocation, Log, LogOrigin, UserSettings};
-use crate::model::{FileLookup, WallTime};
+use crate::model::{Cause, FileLookup, WallTime};
 use crate::probe::{self, host};
 use crate::{incidents, paths};
 
@@ -24,7 +24,7 @@ const EXIT_NO_FINDING: u8 = 3;
 /// Explain why a job failed, from its error or its whole log, and suggest fixes
 ///
 /// Run this where the job ran. Each possible cause is checked against the machine, the processes
-/// that still run and the agent's incidents. The exit status is 3 if no cause is recognised.
+/// that still run, the agent's incidents and the audit log. The exit status is 3 if no cause is recognised.
 #[derive(clap::Args)]
 pub struct Args {
     /// The log, which may be gzipped [default: standard input]
@@ -83,9 +83,14 @@ fn gather_evidence(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -
         shm: host.shm_device.and_then(|device| snapshot.mount(device)),
     };
     let stored = || incidents::load(&paths::state_folder(), incidents::MAX_KEPT_INCIDENTS).incidents.into();
+    let (names, mut removals) = (log.names(), Vec::new());
+    if log.points_to(Cause::RemovedExternally) && !names.is_empty() {
+        removals = removals::load(|removal| names.iter().any(|name| removal.covers(name))).removals;
+    }
     Ok(Evidence {
         settings,
         host,
+        removals: diagnosis::match_removals(removals, origin, location),
         job: None,
         processes: diagnosis::worst_processes(log, &snapshot),
         files: FileEvidence { present, absent, vanished: Vec::new(), too_new },

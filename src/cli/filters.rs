@@ -3,7 +3,7 @@
 use super::failure::Failure;
 use crate::analysis::Analysis;
 use crate::config::{Glob, User};
-use crate::model::{Device, Snapshot, Uid, WorkloadId};
+use crate::model::{Device, Removal, Snapshot, Uid, WorkloadId};
 use crate::producers::{Catalogue, ProducerId};
 
 #[derive(clap::Args)]
@@ -64,6 +64,15 @@ impl SegmentFilter {
             && allows(&self.producer, |name| {
                 name.eq_ignore_ascii_case(&analysis.inventory.catalogue.get(producer).name)
             })
+    }
+
+    /// The audit log has only the workload's name, so `--workload` matches only that.
+    pub fn allows_removal(&self, removal: &Removal) -> bool {
+        let matches = |pattern: &Glob, text: &Option<String>| text.as_ref().is_some_and(|text| pattern.matches(text));
+        allows(&self.owner.user, |user| user.uid == Some(removal.uid))
+            && allows(&self.owner.workload, |name| matches(name, &removal.workload))
+            && allows(&self.mount, |id| matches(id, &removal.mount))
+            && allows(&self.producer, |name| name.eq_ignore_ascii_case(&removal.producer))
     }
 
     /// Notes that explain why a filter may have matched nothing.

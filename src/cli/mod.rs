@@ -16,6 +16,7 @@ mod manual;
 mod options;
 mod output;
 mod ps;
+mod removals;
 mod run;
 mod segment_entry;
 mod serve;

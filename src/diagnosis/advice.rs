@@ -30,7 +30,9 @@ pub fn summary(cause: Cause) -> Option<&'static str> {
         Cause::EmptyTensor => "The job tried to share a tensor that has no elements.",
         Cause::ShmMissing => "There is no usable /dev/shm where the job runs.",
         Cause::SysvLimit => "The job reached a limit on System V shared memory, which is separate from /dev/shm.",
-        Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => return None,
+        Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::Uncollected | Cause::AgentLimited => {
+            return None;
+        }
     })
 }
 
@@ -98,7 +100,9 @@ pub fn check(cause: Cause, matches: &[&LogMatch]) -> Option<Check> {
             "In Python, before share_memory(), list the empty tensors",
         ),
         Cause::SysvLimit => ("ipcs -lm; ipcs -um".into(), "Where the job runs, compare the limits with what is in use"),
-        Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => return None,
+        Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::Uncollected | Cause::AgentLimited => {
+            return None;
+        }
     };
     Some(Check { summary: summary.into(), command })
 }
@@ -129,7 +133,7 @@ pub fn will_not_help(cause: Cause) -> Vec<String> {
         Cause::EmptyTensor => &["A higher limit, or more memory: no mapping can have a size of 0."],
         Cause::ShmInodes | Cause::RemovedExternally | Cause::Permission | Cause::SysvLimit => &[LARGER_SHM],
         Cause::NotSharedMemory => &["A larger /dev/shm (--shm-size, --ipc=host): this error is not about /dev/shm."],
-        Cause::ShmMissing | Cause::LibraryFault | Cause::Orphans | Cause::AgentLimited => &[],
+        Cause::ShmMissing | Cause::LibraryFault | Cause::Orphans | Cause::Uncollected | Cause::AgentLimited => &[],
     };
     advice.iter().map(|&text| text.into()).collect()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::incidents::Incident;
-use crate::model::{Cause, HostFacts, Pid, Place, SharedUsage, ShmFile, Usage, WallTime};
+use crate::model::{Cause, HostFacts, Pid, Place, Removal, SharedUsage, ShmFile, Usage, WallTime};
 use crate::text;
 
 /// The input of a diagnosis, besides the log. A command builds it once, and diagnosis only reads it.
@@ -21,6 +21,8 @@ pub struct Evidence {
     pub files: FileEvidence,
     /// The most relevant first.
     pub incidents: Vec<MatchedIncident>,
+    /// shmwarden's own removals of files that the log names, newest first.
+    pub removals: Vec<Removal>,
 }
 
 /// What the flags and the config say.

@@ -16,6 +16,7 @@ mod health_check;
 mod incident_matching;
 mod live_processes;
 mod log;
+mod own_removals;
 mod ranking;
 mod scoring;
 pub mod sizing;
@@ -32,4 +33,5 @@ pub use health_check::{HealthCheck, MissingPrivilege, TensorGrowth, check_agent}
 pub use incident_matching::{JobLocation, LogOrigin, match_incidents};
 pub use live_processes::{too_new_files, worst_processes};
 pub use log::{Log, LogScanner, read_log};
+pub use own_removals::match_removals;
 pub use ranking::{diagnose, near_limit_warning};

@@ -7,6 +7,7 @@ use super::evidence::{Evidence, JobStatus, ProcessUsage};
 use super::finding::{Certainty, Diagnosis, Finding, RuledOut, Severity};
 use super::fixes::FixContext;
 use super::log::{Log, LogMatch, Role};
+use super::own_removals;
 use super::scoring::{self, Score};
 use crate::model::{Cause, Resource, Usage};
 use crate::text;
@@ -283,10 +284,17 @@ fn drop_rivals_of_confirmed(candidates: &mut Vec<Candidate>, ruled_out: &mut Vec
 
 fn finding(candidate: Candidate, log: &Log, evidence: &Evidence) -> Finding {
     let Candidate { cause, certainty, matches, .. } = candidate;
-    let meaning = matches.first().map(|first| first.message.meaning.clone());
+    let own_removal = own_removals::find(&matches, evidence).filter(|_| cause == Cause::RemovedExternally);
+    // The message's meaning guesses at who removed the file, which the audit log has settled.
+    let meaning = matches.first().filter(|_| own_removal.is_none()).map(|first| first.message.meaning.clone());
     let other_file = cause == Cause::NotSharedMemory && scoring::is_only_bus_error(&matches, evidence);
     let summary = if other_file { Some(advice::OTHER_MAPPED_FILE) } else { advice::summary(cause) };
-    let summary = summary.map(String::from).or(meaning.clone()).unwrap_or_default();
+    let summary = own_removal
+        .map(|_| own_removals::SUMMARY)
+        .or(summary)
+        .map(String::from)
+        .or(meaning.clone())
+        .unwrap_or_default();
     // One line can hold several messages, such as a program's error and its errno.
     let mut quoted = matches.clone();
     quoted.dedup_by(|later, earlier| later.quote == earlier.quote || later.line == earlier.line);
@@ -304,7 +312,10 @@ fn finding(candidate: Candidate, log: &Log, evidence: &Evidence) -> Finding {
         summary,
         evidence: facts,
         check: if confirmed { None } else { advice::check(cause, &matches) },
-        fixes: FixContext::for_failure(evidence, log, &matches, confirmed).fixes(cause),
+        fixes: match own_removal {
+            Some(removal) => own_removals::fixes(removal),
+            None => FixContext::for_failure(evidence, log, &matches, confirmed).fixes(cause),
+        },
         will_not_help: advice::will_not_help(cause),
     }
 }

@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use super::evidence::{Evidence, MatchedIncident, ProcessUsage, bytes_text, count_text};
 use super::incident_matching::SAME_FAILURE_WITHIN;
 use super::log::{LogMatch, Role};
+use super::own_removals;
 use crate::model::{Cause, ShmFile, Usage};
 use crate::producers::torch_name::is_generated;
 use crate::text;
@@ -333,6 +334,9 @@ impl<'a> CauseScorer<'a> {
     }
 
     fn removed_externally(&mut self) {
+        if let Some(removal) = own_removals::find(self.matches, self.evidence) {
+            return self.add(Score::Confirms, own_removals::describe(removal));
+        }
         let log_says_so =
             self.matches.iter().any(|found| found.message.usual_cause() == Some(Cause::RemovedExternally));
         let has_shm = self.evidence.usage().shm_bytes.is_some();

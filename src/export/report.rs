@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::analysis::ledger::LeakTotals;
 use crate::analysis::{Amount, Analysis};
 use crate::config::{GcMode, Metrics};
 use crate::forecast::LimitStatus;
@@ -42,6 +43,7 @@ pub struct Health {
     /// When the TLS certificate expires, since the Unix epoch.
     pub certificate_expiry: Option<Duration>,
     pub collection: CollectorHealth,
+    pub leaks: Arc<LeakTotals>,
 }
 
 #[derive(Clone, Copy, Default)]

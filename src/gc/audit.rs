@@ -16,6 +16,8 @@ use crate::rotating_log::{RotatingLog, open_for_append};
 use crate::{paths, probe};
 
 const VERSION: u32 = 1;
+pub(super) const FILE_NAME: &str = "audit.jsonl";
+pub(super) const ROTATED_FILE_NAME: &str = "audit.jsonl.1";
 /// A collector holds the lock for one batch, so this expires only if that collector is stopped or hung.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -45,7 +47,7 @@ impl AuditLog {
     }
 
     pub fn path(&self) -> PathBuf {
-        self.folder.join("audit.jsonl")
+        self.folder.join(FILE_NAME)
     }
 
     pub(super) fn open(&self) -> io::Result<OpenLog<'_>> {
@@ -119,7 +121,7 @@ impl OpenLog<'_> {
     fn append(&self, records: impl Iterator<Item = Value>) -> io::Result<File> {
         let lines: String = records.map(|record| format!("{record}\n")).collect();
         let current = self.log.path();
-        let previous = current.with_extension("jsonl.1");
+        let previous = current.with_file_name(ROTATED_FILE_NAME);
         RotatingLog { current, previous, max_file_bytes: self.log.max_size / 2 }.append(lines.as_bytes())
     }
 }
@@ -142,6 +144,9 @@ fn subject(orphan: &Candidate, analysis: &Analysis) -> Value {
         "mount": snapshot.mount(object.id.device).map(|mount| &mount.id),
         "name": object.name.text(),
         "inode": object.id.inode,
+        "device": object.id.device.to_string(),
+        "ipc_namespace": object.id.ipc_namespace,
+        "born_unix_nanoseconds": object.facts.born,
         "producer": analysis.inventory.catalogue.get(object.producer).name,
         "allocated_bytes": object.facts.allocated_bytes,
         "uid": object.facts.uid,

@@ -5,6 +5,7 @@
 //! lease gives a `Proven`. Removal needs both the `Intent` and the `Proven`.
 
 mod audit;
+mod audit_reader;
 mod error;
 mod lease;
 mod lease_checker;
@@ -20,6 +21,7 @@ mod target;
 mod tests;
 
 pub use audit::AuditLog;
+pub use audit_reader::{AuditFollower, AuditReader};
 pub use error::GcError;
 pub use lease::{allow_many_leases, refusal_means_held};
 pub use lease_checker::LeaseChecker;

@@ -16,7 +16,7 @@ pub const MAX_HOLDERS: usize = 5;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
     pub version: u32,
-    #[serde(with = "rfc3339")]
+    #[serde(with = "crate::model::rfc3339")]
     pub time: WallTime,
     pub cause: Cause,
     /// The process that was refused or killed. For a full mount without a refusal, the one that filled it.
@@ -188,23 +188,5 @@ impl Incident {
             true => self.what_happened(),
             false => format!("{}: {}", self.resource_user, self.what_happened()),
         }
-    }
-}
-
-mod rfc3339 {
-    use std::time::SystemTime;
-
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
-
-    use crate::model::WallTime;
-
-    pub fn serialize<S: Serializer>(time: &WallTime, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&time.rfc3339())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<WallTime, D::Error> {
-        let time = humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(Error::custom)?;
-        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).map_err(Error::custom)?;
-        Ok(WallTime::new(since_epoch.as_secs() as i64, since_epoch.subsec_nanos()))
     }
 }

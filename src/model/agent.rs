@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The agent's state. Every user may read it, so it names no file and no process.
+/// The agent's state. Every user may read it, so it names no other user's file or process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AgentStatus {
@@ -21,6 +21,19 @@ pub struct AgentStatus {
     pub troubles: Vec<String>,
     /// Under systemd: the command that grants a privilege that the config needs and the agent lacks.
     pub privilege_command: Option<String>,
+    /// Present if `gc.mode` is `dry-run`.
+    pub dry_run: Option<DryRunStatus>,
+}
+
+/// What dry runs have found since the agent started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DryRunStatus {
+    pub would_free_bytes: u64,
+    /// How many of the objects that would have been removed were used again.
+    pub used_again: u64,
+    /// A sentence about each of the latest such objects that the client may see, oldest first.
+    pub latest_used_again: Vec<String>,
 }
 
 /// The CPU time used by each kind of scan since the agent started.

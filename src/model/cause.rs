@@ -33,6 +33,8 @@ pub enum Cause {
     LibraryFault,
     /// Ended jobs left objects behind.
     Orphans,
+    /// No process holds some objects, and no rule collects them.
+    Uncollected,
     /// shmwarden cannot see or do all that its config asks for.
     AgentLimited,
 }

@@ -50,6 +50,8 @@ pub fn built_in() -> Vec<Producer> {
         on_request("paddle", r"paddle_(?<pid>\d+)_\d+_\d+", "a batch in flight has no holder and no custodian"),
         on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").custodians(TRACKER),
         on_request("sglang", r"multi_tokenizer_args_(?<pid>\d+)", "it has no holder during a hand-off").custodians(TRACKER),
+        on_request("sglang", r"sglang_loads_[\w.-]+_[0-9a-f]{8}\.shm", "a restarted server and its readers open it by name"),
+        on_request("openmpi-posix", r"open_mpi\.\d{4}", "peers open it by name, and later jobs reuse its number"),
         on_request(
             "mosaicml",
             r"(?<group>\d{6})_(locals|barrier|next_epoch|resume|epoch_data|epoch_shape|cache_usage|shard_states|shard_access_times)",
@@ -172,6 +174,8 @@ mod tests {
         ("paddle_77_1234_5", "paddle", Some(77)),
         ("sgl_shm_mm_412_9f3a", "sglang", Some(412)),
         ("multi_tokenizer_args_412", "sglang", Some(412)),
+        ("sglang_loads_tmpk2j4_x_9f3a01bc.shm", "sglang", None),
+        ("open_mpi.0000", "openmpi-posix", None),
         ("000003_next_epoch", "mosaicml", None),
         ("deepspeed_allreduce_buffer_1000_127.0.0.1_29500_3", "deepspeed", None),
         ("cuda.shm.3e8.1f4.1", "cuda", Some(500)),

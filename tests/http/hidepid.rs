@@ -123,6 +123,21 @@ fn a_user_gets_their_own_workloads_mounts_and_incidents() {
 }
 
 #[test]
+fn a_user_gets_only_their_own_leftovers() {
+    with_hidepid(|agent| {
+        crate::support::shm::leave_as(OWNER, "data");
+        crate::support::shm::leave_as(OWNER, "torch_77777_1_1");
+        crate::support::json(&["gc", "--apply", "--min-age", "0s", "--assume-full-view"]);
+        for name in ["shmwarden_uncollected_bytes", "shmwarden_leaked_bytes_total"] {
+            let labels = [("user", "1001")];
+            agent.wait_for(name, &labels, 4096.0);
+            assert_eq!(scrape_as(OWNER).sum(name, &labels), 4096.0);
+        }
+        assert_limited(&scrape_as(OTHER_USER));
+    });
+}
+
+#[test]
 fn system_accounts_and_the_agents_user_get_everything() {
     sandbox::run_as_root(|| {
         sh("mount -o remount,hidepid=2 /proc

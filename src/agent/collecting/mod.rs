@@ -18,8 +18,8 @@ use super::shared::Shared;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::Candidate;
 use crate::config::{Config, GcMode};
-use crate::gc::{AuditLog, Capabilities, Collector, GcError, Outcome, Pass};
-use crate::model::{GcStage, HashSet, SegmentId, WallTime};
+use crate::gc::{AuditFollower, AuditLog, Capabilities, Collector, GcError, Outcome, Pass};
+use crate::model::{GcStage, HashSet, Removal, SegmentId, WallTime};
 use crate::monitor::Monitor;
 use crate::paths;
 use crate::probe::{self, Depth, timeout_runner};
@@ -43,7 +43,9 @@ pub fn run(shared: &Shared, monitor: Monitor) -> Result<(), String> {
         failures,
     };
     let (mut config, mut interval_began, mut pause) = (None::<Arc<Config>>, None::<Instant>, Duration::ZERO);
+    let mut audit_log = AuditFollower::at_end(&paths::state_folder());
     while shared.sleep_until(Instant::now() + pause) {
+        count_removals_by_commands(shared, &mut audit_log);
         let current = shared.config();
         pause = POLL_INTERVAL.min(current.gc.interval.0);
         let Some(report) = shared.report() else { continue };
@@ -60,6 +62,19 @@ pub fn run(shared: &Shared, monitor: Monitor) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// Counts what `gc --apply` has removed, as in a Slurm epilog. The agent may never have seen those objects.
+fn count_removals_by_commands(shared: &Shared, audit_log: &mut AuditFollower) {
+    while let Some(mut removals) = audit_log.next_chunk() {
+        removals.retain(|removal| removal.by == Removal::BY_COMMAND);
+        let now = probe::now().uptime;
+        shared.update_ledger(|ledger| removals.iter().for_each(|removal| ledger.observe_removal(removal, now)));
+        let totals = &mut shared.health().collection.removed;
+        removals
+            .into_iter()
+            .for_each(|removal| totals.entry(removal.producer).or_default().add(removal.allocated_bytes));
+    }
 }
 
 struct Passes<'a> {
@@ -135,7 +150,7 @@ impl Passes<'_> {
         if devices.is_empty() {
             return Ok(None);
         }
-        let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, "agent");
+        let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, Removal::BY_AGENT);
         let scan = || self.monitor.scan_for_orphans(&devices, Depth::Thorough);
         // Stop if the config is reloaded during the pass: a new rule may protect these orphans.
         let is_current = || std::ptr::eq(&*self.shared.config(), config);
@@ -148,6 +163,7 @@ impl Passes<'_> {
 
     fn record_removals(&mut self, pass: &Pass) {
         let removed = || pass.outcomes().filter(|(_, outcome)| **outcome == Outcome::Removed).map(|(orphan, _)| orphan);
+        self.shared.update_ledger(|ledger| ledger.observe_orphans(&pass.analysis));
         log_orphans("removed", removed(), &pass.analysis);
         if let Some(note) = pass.unrestored.first().filter(|_| self.restore_warnings.should_log(())) {
             tracing::warn!("{note}");

@@ -5,12 +5,13 @@ use serde::Serialize;
 use crate::agent::http_viewer;
 use crate::agent::protocol::Request;
 use crate::agent::shared::Shared;
+use crate::analysis::ledger::LeakTotals;
 use crate::config::{Config, GcMode};
 use crate::export::report::AgentReport;
 use crate::export::visibility::{self, ROOT, Visible};
 use crate::forecast::{LimitHistory, LimitStatus};
 use crate::gc::{Capabilities, Privilege};
-use crate::model::{AgentStatus, BlindSpot, Uid};
+use crate::model::{AgentStatus, BlindSpot, DryRunStatus, Uid};
 use crate::probe;
 
 type Items<'a> = Box<dyn Iterator<Item = Vec<u8>> + Send + 'a>;
@@ -33,6 +34,8 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a AgentReport, shared:
             let is_hidden = viewer != ROOT && http_viewer::proc_hides_processes();
             encoded(records.map(move |(id, record)| (id, if is_hidden { record.without_processes() } else { record })))
         }
+        // `removals.rs` answers this request, since it reads the disk.
+        Request::Removals => Box::new(std::iter::empty()),
         Request::Policy => {
             let config = shared.config();
             let mut policy = Config { gc: config.gc.clone(), producers: config.producers.clone(), ..Config::default() };
@@ -81,5 +84,15 @@ fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStat
         blind_spots: blind_spots.map(|(spot, count)| spot.describe(count)).collect(),
         troubles: troubles.into_iter().flatten().collect(),
         privilege_command: missing.map(Privilege::command),
+        dry_run: (health.collection.mode == GcMode::DryRun).then(|| dry_run_status(viewer, &health.leaks)),
+    }
+}
+
+fn dry_run_status(viewer: Uid, totals: &LeakTotals) -> DryRunStatus {
+    let visible = totals.latest_used_again.iter().filter(|used| [ROOT, used.uid].contains(&viewer));
+    DryRunStatus {
+        would_free_bytes: totals.would_free.total_bytes,
+        used_again: totals.used_again.values().sum(),
+        latest_used_again: visible.map(|used| used.description.clone()).collect(),
     }
 }

@@ -1,6 +1,7 @@
 //! The Unix socket that commands connect to. It has its own thread, so requests cannot delay a scrape.
 
 mod answers;
+mod removals;
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
@@ -131,6 +132,9 @@ async fn serve_connection(mut stream: UnixStream, peer: Uid, shared: Arc<Shared>
     tracing::debug!("uid {peer} asks for {request:?}");
     let write = async {
         let mut out = BufWriter::with_capacity(1 << 16, stream);
+        if matches!(request, Request::Removals) {
+            removals::send(viewer, &mut out).await?;
+        }
         for item in answers::items(request, viewer, &report, &shared) {
             tokio::task::coop::consume_budget().await;
             out.write_all(&item).await?;

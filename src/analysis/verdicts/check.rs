@@ -10,7 +10,7 @@ use super::jobs::{Role, descriptors_of};
 use super::{Candidate, KernelAnswer, Object, Reason};
 use crate::analysis::policy::{self, Decision, Policy, RuleId, RuleInput};
 use crate::model::{Device, HashMap, Holder, Mount, MountOrigin, Process, Segment, Snapshot, WorkloadId};
-use crate::producers::Catalogue;
+use crate::producers::{Catalogue, Collected};
 
 /// These programs share mounts with a virtual machine, as under Kata, or with gVisor. /proc does not show the processes
 /// inside either.
@@ -154,11 +154,13 @@ impl<'a> OrphanCheck<'a> {
             pressure: self.pressures.get(&object.id.device).copied().unwrap_or(0.0),
         };
         match self.policy.decide(&input) {
-            Decision::NotCovered => Err(Reason::NotCovered),
+            Decision::NotCovered if input.producer.collected == Collected::Never => Err(Reason::NotCovered),
             Decision::Protect(rule) => Err(Reason::Protected(rule)),
             _ if let Some(mismatch) = object.mismatch => Err(Reason::ProducerMismatch(mismatch)),
             _ if mount.is_some_and(|mount| mount.behind_link) => Err(Reason::MountBehindSymlink),
             _ if mount.is_some_and(|mount| mount.borrowed) => Err(Reason::MountHasOtherPath),
+            // This comes after the reasons above, so that it means that a rule would collect the object.
+            Decision::NotCovered => Err(Reason::NotCovered),
             Decision::Undecided(rule) => Err(Reason::MayBeProtected(rule)),
             Decision::Collect { rule, min_age } => Ok((rule, min_age)),
         }

@@ -160,6 +160,16 @@ impl ObjectHistory {
         ids.into_iter().filter_map(|id| Some((id, lock(&self.records).get(&id)?.clone())))
     }
 
+    /// Whether an object with this id exists, as far as the listings show.
+    pub fn contains(&self, id: SegmentId) -> bool {
+        lock(&self.records).contains_key(&id)
+    }
+
+    /// See [`ObjectRecord::own_access`].
+    pub fn own_access(&self, id: SegmentId) -> Option<WallTime> {
+        lock(&self.records).get(&id)?.own_access
+    }
+
     pub fn restart_ages(&self, now: Duration) {
         lock(&self.records).values_mut().for_each(|record| record.mark_needed(now));
     }

@@ -1,5 +1,6 @@
-//! `shmwarden gc`: plans or applies one collection pass.
+//! `shmwarden gc`: plans or applies one collection pass, or lists past removals.
 
+mod history;
 mod rows;
 mod screen;
 
@@ -20,6 +21,7 @@ use crate::analysis::policy::Policy;
 use crate::analysis::verdicts::Candidate;
 use crate::config::GcMode;
 use crate::gc::{self, AuditLog, Collector, Pass};
+use crate::model::Removal;
 use crate::monitor::Monitor;
 use crate::{paths, text};
 
@@ -36,6 +38,9 @@ pub struct Args {
     /// Remove the orphans if gc.mode is "enforce"; otherwise only show them
     #[arg(long, conflicts_with = "apply")]
     follow_mode: bool,
+    /// List what was removed, when, and by which rule; without root, only your own objects
+    #[arg(long, conflicts_with_all = ["apply", "follow_mode", "min_age", "assume_full_view"])]
+    history: bool,
     /// How long an orphan must have been unneeded and untouched [default: gc.min_age, or 10m]
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     min_age: Option<Duration>,
@@ -63,6 +68,9 @@ struct GcReport<'a, S> {
 }
 
 pub fn run(args: Args) -> Outcome {
+    if args.history {
+        return history::run(&args.filter, args.rows.max_rows(), args.json.json);
+    }
     let mut in_effect = InEffect::load(&args.scan.config)?;
     in_effect.config.gc.assume_full_view |= args.assume_full_view;
     let config = &in_effect.config;
@@ -84,7 +92,7 @@ pub fn run(args: Args) -> Outcome {
         let (object, workload) = (&orphan.object, orphan.workload.as_deref());
         args.filter.allows(object.id.device, object.producer, Some(object.facts.uid), workload, analysis)
     };
-    let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, "gc");
+    let log = AuditLog::new(paths::state_folder(), config.gc.audit_max_size.0, Removal::BY_COMMAND);
     let pass = match apply {
         true => Collector::default().collect(|| monitor.scan(), &log, wanted).map_err(Failure::failed)?,
         false => Pass::planned(monitor.scan().map_err(Failure::failed)?, wanted),

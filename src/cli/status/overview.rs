@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use crate::analysis::verdicts::Verdict;
-use crate::analysis::{Analysis, Leak};
+use crate::analysis::{Analysis, Leak, Uncollected};
 use crate::cli::blind_spots::{self, BlindSpotEntry};
 use crate::forecast::{Forecast, LimitStatus};
 use crate::incidents::Incident;
@@ -26,6 +26,7 @@ pub struct Overview<'a> {
     pub workloads: Vec<WorkloadEntry<'a>>,
     pub verdicts: Vec<VerdictEntry>,
     pub orphans: Vec<OrphansEntry<'a>>,
+    pub uncollected: Vec<UncollectedEntry<'a>>,
     /// The incidents of the last day, newest first.
     pub incidents: Vec<Incident>,
     pub agent: Option<AgentStatus>,
@@ -109,6 +110,16 @@ pub struct OrphansEntry<'a> {
     pub oldest_age_seconds: u64,
 }
 
+#[derive(Serialize)]
+pub struct UncollectedEntry<'a> {
+    pub mount: Option<&'a str>,
+    pub producer: &'a str,
+    pub user: Arc<str>,
+    pub count: u64,
+    pub bytes: u64,
+    pub oldest_age_seconds: u64,
+}
+
 impl<'a> Overview<'a> {
     pub fn new(
         analysis: &'a Analysis,
@@ -135,6 +146,7 @@ impl<'a> Overview<'a> {
             workloads,
             verdicts: Verdict::value_variants().iter().map(|&verdict| VerdictEntry::new(verdict, analysis)).collect(),
             orphans: analysis.inventory.breakdown.leaks.iter().map(|leak| OrphansEntry::new(leak, analysis)).collect(),
+            uncollected: analysis.uncollected().map(|group| UncollectedEntry::new(group, analysis)).collect(),
             incidents,
             agent,
             probe: &snapshot.probe,
@@ -230,6 +242,20 @@ impl<'a> OrphansEntry<'a> {
             count: leak.amount.count,
             bytes: leak.amount.bytes,
             oldest_age_seconds: snapshot.time.wall.since(leak.oldest).as_secs(),
+        }
+    }
+}
+
+impl<'a> UncollectedEntry<'a> {
+    fn new(group: &Uncollected, analysis: &'a Analysis) -> Self {
+        let snapshot = &analysis.snapshot;
+        Self {
+            mount: snapshot.mount(group.device).map(|mount| &*mount.id),
+            producer: &analysis.inventory.catalogue.get(group.producer).name,
+            user: snapshot.user(group.uid),
+            count: group.amount.count,
+            bytes: group.amount.bytes,
+            oldest_age_seconds: snapshot.time.wall.since(group.oldest).as_secs(),
         }
     }
 }

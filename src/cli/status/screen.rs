@@ -3,14 +3,16 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use super::overview::{ForecastEntry, LimitEntry, MountEntry, OrphansEntry, Overview, VerdictEntry, WorkloadEntry};
+use super::overview::{
+    ForecastEntry, LimitEntry, MountEntry, OrphansEntry, Overview, UncollectedEntry, VerdictEntry, WorkloadEntry,
+};
 use crate::agent::client;
 use crate::cli::blind_spots;
 use crate::cli::output::{self, DANGER, QUIET, WARNING};
 use crate::cli::table::Column::{Left, Right};
 use crate::cli::table::{Cell, Column, Table};
 use crate::forecast::amount_text;
-use crate::model::{Snapshot, Usage, WorkloadKind};
+use crate::model::{DryRunStatus, Snapshot, Usage, WorkloadKind};
 use crate::text;
 
 /// Rows in each table without `--all`, so that the tables fit on one screen.
@@ -55,6 +57,9 @@ pub fn print(overview: &Overview, snapshot: &Snapshot, all: bool) -> io::Result<
         Left("WORKLOAD"),
     ];
     screen.section(columns, overview.orphans.iter(), orphans)?;
+    let columns =
+        [Left("UNCOLLECTED IN"), Left("PRODUCER"), Left("USER"), Right("COUNT"), Right("BYTES"), Right("OLDEST")];
+    screen.section(columns, overview.uncollected.iter(), uncollected)?;
     screen.max_rows = usize::MAX;
     let columns = [Left("VERDICT"), Right("SEGMENTS"), Right("BYTES"), Left("REASON FOR THE LARGEST")];
     screen.section(columns, overview.verdicts.iter().filter(|entry| entry.segments > 0), verdict)?;
@@ -147,6 +152,17 @@ fn orphans(entry: &OrphansEntry) -> [Cell; 7] {
     ]
 }
 
+fn uncollected(entry: &UncollectedEntry) -> [Cell; 6] {
+    [
+        Cell::optional(entry.mount),
+        entry.producer.into(),
+        (&entry.user).into(),
+        text::number(entry.count).into(),
+        text::bytes(entry.bytes).into(),
+        text::duration(Duration::from_secs(entry.oldest_age_seconds)).into(),
+    ]
+}
+
 fn verdict(entry: &VerdictEntry) -> [Cell; 4] {
     [
         entry.verdict.as_str().into(),
@@ -169,6 +185,7 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
     if !overview.orphans.is_empty() {
         notes.push("To remove the orphans: shmwarden gc --apply".into());
     }
+    notes.extend(overview.agent.iter().flat_map(|agent| &agent.dry_run).flat_map(dry_run_notes));
     notes.extend(overview.agent.iter().flat_map(|agent| &agent.troubles).map(|trouble| format!("Warning: {trouble}")));
     let commands = overview.agent.iter().flat_map(|agent| &agent.privilege_command);
     notes.extend(commands.map(|command| format!("Under systemd, run: {command}")));
@@ -184,4 +201,22 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
     };
     writeln!(out, "{QUIET}Probe: {probe} ({reason}).\n{}{QUIET:#}", text::printable(&agent))?;
     blind_spots::write(out, snapshot)
+}
+
+fn dry_run_notes(dry_run: &DryRunStatus) -> Vec<String> {
+    let freed =
+        format!("Since the agent started, its dry run would have freed {}", text::bytes(dry_run.would_free_bytes));
+    match (dry_run.would_free_bytes, dry_run.used_again) {
+        (0, 0) => Vec::new(),
+        (_, 0) => vec![format!("{freed}. None of that was seen to be used again.")],
+        (_, count) => {
+            let warning = format!(
+                "Warning: the dry run would have removed {} that {} used again. Add a protect rule before you enforce.",
+                text::counted(count, "object"),
+                if count == 1 { "was" } else { "were" },
+            );
+            let latest = dry_run.latest_used_again.iter().rev().take(DEFAULT_ROWS).map(|used| format!("  {used}"));
+            [format!("{freed}."), warning].into_iter().chain(latest).collect()
+        }
+    }
 }

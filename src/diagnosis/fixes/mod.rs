@@ -78,7 +78,7 @@ impl<'a> FixContext<'a> {
             Cause::NotSharedMemory if scoring::is_only_bus_error(self.matches, self.evidence) => {
                 vec![code::keep_mapped_files()]
             }
-            Cause::NotSharedMemory | Cause::LibraryFault | Cause::AgentLimited => Vec::new(),
+            Cause::NotSharedMemory | Cause::LibraryFault | Cause::Uncollected | Cause::AgentLimited => Vec::new(),
         });
         fixes
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{HealthCheck, short_list, warning};
 use crate::analysis::verdicts::{KernelAnswer, Reason, Verdict};
-use crate::diagnosis::{Certainty, Finding, fixes};
+use crate::diagnosis::{Certainty, Finding, Fix, fixes};
 use crate::model::Cause;
 use crate::producers::torch_name::TorchName;
 use crate::text;
@@ -71,9 +71,9 @@ impl HealthCheck<'_> {
         }
         let summary =
             format!("PyTorch 1.10 will reuse the name of {}.", text::counted(stale.len() as u64, "leftover file"));
-        let in_doubt = stale
-            .iter()
-            .all(|(segment, judgement)| self.is_shared_with_outside(segment) && judgement.verdict() != Verdict::Orphan);
+        let in_doubt = stale.iter().all(|(segment, judgement)| {
+            self.is_shared_with_outside(segment.id.device) && judgement.verdict() != Verdict::Orphan
+        });
         let (nobody, certainty) =
             if in_doubt { ("Nobody in this container", Certainty::Possible) } else { ("Nobody", Certainty::Confirmed) };
         let evidence = vec![
@@ -83,6 +83,11 @@ impl HealthCheck<'_> {
                 .into(),
         ];
         let young = stale.iter().any(|(_, judgement)| matches!(judgement.reason, Reason::Young { .. }));
-        Some(Finding { certainty, ..warning(Cause::StaleName, summary, evidence, fixes::for_stale_torch_names(young)) })
+        let can_collect = young || stale.iter().any(|(_, judgement)| judgement.verdict() == Verdict::Orphan);
+        let mut fixes = fixes::for_stale_torch_names(young);
+        for fix in fixes.iter_mut().filter(|fix| fix.id == "gc" && !can_collect) {
+            *fix = Fix::new("why_kept", "See why each file is kept").shell("shmwarden ls 'torch_*'");
+        }
+        Some(Finding { certainty, ..warning(Cause::StaleName, summary, evidence, fixes) })
     }
 }

@@ -8,6 +8,7 @@ mod leftovers;
 mod mounts;
 mod processes;
 mod settings;
+mod uncollected;
 
 pub use agent::{MissingPrivilege, check_agent};
 pub use processes::TensorGrowth;
@@ -18,7 +19,7 @@ use super::finding::{Certainty, Finding, Fix, Severity};
 use super::fixes::FixContext;
 use crate::analysis::Analysis;
 use crate::forecast::LimitStatus;
-use crate::model::{BlindSpot, Cause, HostFacts, Pid, Place, Resource, Scope, Segment, WorkloadId, WorkloadKind};
+use crate::model::{Cause, Device, HostFacts, Pid, Place, Resource, Scope, Segment, WorkloadId, WorkloadKind};
 use crate::text;
 
 /// At this usage ratio there is still time to act.
@@ -48,8 +49,10 @@ impl HealthCheck<'_> {
         findings.extend(self.mounts());
         findings.extend(self.processes());
         findings.extend(self.memory());
+        findings.iter_mut().for_each(|finding| self.drop_useless_gc(finding, None));
         findings.extend(self.stale_names());
         findings.extend(self.orphans());
+        findings.extend(self.uncollected());
         findings.extend(self.settings());
         findings.sort_by_key(|finding| finding.severity);
         findings
@@ -80,15 +83,23 @@ impl HealthCheck<'_> {
 
     /// Whether the segment belongs to another user, whose processes this user cannot read.
     fn may_have_hidden_holders(&self, segment: &Segment) -> bool {
-        let snapshot = &self.analysis.snapshot;
-        let is_denied = snapshot.view.processes_hidden || snapshot.blind_spots.count(BlindSpot::DeniedProcesses) > 0;
-        is_denied && segment.uid() != Some(snapshot.view.uid)
+        self.analysis.may_have_hidden_holders(segment.uid())
     }
 
-    /// Whether processes outside this container may use the segment's mount.
-    fn is_shared_with_outside(&self, segment: &Segment) -> bool {
+    /// Drops the advice to run `gc --apply` if that would remove nothing from `device`, or from the node. A rule that
+    /// would collect something there is advised in its place.
+    fn drop_useless_gc(&self, finding: &mut Finding, device: Option<Device>) {
+        let orphans = &self.analysis.inventory.verdicts.orphans;
+        let has_orphans = orphans.iter().any(|orphan| device.is_none_or(|device| device == orphan.object.id.device));
+        if let Some(index) = finding.fixes.iter().position(|fix| fix.id == "gc").filter(|_| !has_orphans) {
+            finding.fixes.splice(index..=index, device.and_then(|device| self.collect_rules(Some(device))));
+        }
+    }
+
+    /// Whether processes outside this container may use the mount.
+    fn is_shared_with_outside(&self, device: Device) -> bool {
         let view = &self.analysis.snapshot.view;
-        !view.whole_node && view.private_shm != Some(segment.id.device)
+        !view.whole_node && view.private_shm != Some(device)
     }
 
     fn limit_status(&self, resource: Resource, scope: &Scope) -> Option<&LimitStatus> {

@@ -33,6 +33,7 @@ impl HealthCheck<'_> {
             (host.usage.shm_bytes, host.usage.shm_inodes) = (mount.bytes, mount.inodes);
             let seen = self.evidence_for(host);
             let full = [Resource::ShmBytes, Resource::ShmInodes].map(|resource| self.full(mount, resource, &seen));
+            let first_of_mount = findings.len();
             // Most pods have a small /dev/shm and never use it. So warn about the size only for our own mount, or for
             // one that PyTorch or NCCL uses.
             if full[0].is_none() && (is_own || self.is_used_for_training(mount)) {
@@ -40,6 +41,7 @@ impl HealthCheck<'_> {
             }
             findings.extend(full.into_iter().flatten());
             findings.extend(larger_than_memory(mount, &seen).filter(|_| is_own || mount.workload.is_some()));
+            findings[first_of_mount..].iter_mut().for_each(|finding| self.drop_useless_gc(finding, Some(mount.device)));
         }
         findings
     }
@@ -63,17 +65,10 @@ impl HealthCheck<'_> {
         let summary = format!("{} has used {} of its {unit}: {amount}.", mount.id, text::percent(usage.ratio()));
         let evidence = [self.largest_users(mount, resource), self.hidden_bytes(mount, resource), forecast];
         let evidence = evidence.into_iter().flatten().collect();
-        let mut finding = match mount.origin {
+        let finding = match mount.origin {
             MountOrigin::Configured => warning(cause, summary, evidence, vec![fixes::find_segments(), fixes::gc()]),
             _ => usual_warning(cause, summary, evidence, seen),
         };
-        let segments = &self.analysis.snapshot.inventory.segments;
-        let unheld = segments.iter().filter(|segment| segment.id.device == mount.device && segment.holders.is_empty());
-        if unheld.map(|segment| self.may_have_hidden_holders(segment)).min() == Some(true) {
-            // Every segment without a visible holder belongs to a user whose processes this user cannot read. So this
-            // user's `gc` would remove none of them.
-            finding.fixes.retain(|fix| fix.id != "gc");
-        }
         let is_the_hosts = mount.workload.is_none() && mount.origin == MountOrigin::DevShm;
         let is_used_by_next_job = is_the_hosts || self.here.host.shm_device == Some(mount.device);
         Some(critical_if(is_used_by_next_job && usage.ratio() >= CRITICAL_RATIO, finding))
@@ -85,8 +80,8 @@ impl HealthCheck<'_> {
         for segment in snapshot.inventory.segments.iter().filter(|segment| segment.id.device == mount.device) {
             let holder = snapshot.inventory.holders_of(segment).next().map(|holder| &holder.workload);
             let amount = if resource.is_bytes() { segment.known_bytes() } else { 1 };
-            let unseen =
-                holder.is_none() && (self.may_have_hidden_holders(segment) || self.is_shared_with_outside(segment));
+            let unseen = holder.is_none()
+                && (self.may_have_hidden_holders(segment) || self.is_shared_with_outside(segment.id.device));
             *shares.entry((holder, segment.uid().filter(|_| holder.is_none()), unseen)).or_default() += amount;
         }
         let mut shares = Vec::from_iter(shares.into_iter().filter(|&(_, amount)| amount > 0));

@@ -31,6 +31,9 @@ pub fn write_health(samples: &mut Samples, health: &Health) {
         samples.add(&GC_REMOVED, &Labels::of("producer", producer), amount.count);
         samples.add(&GC_FREED, &Labels::of("producer", producer), amount.bytes);
     }
+    for (producer, &count) in &health.leaks.used_again {
+        samples.add(&GC_USED_AGAIN, &Labels::of("producer", producer), count);
+    }
 }
 
 pub fn write_report(samples: &mut Samples, report: &AgentReport, now: Moment) {
@@ -40,6 +43,7 @@ pub fn write_report(samples: &mut Samples, report: &AgentReport, now: Moment) {
     for producer in catalogue.iter().filter(|producer| producer.collected != Collected::Never) {
         samples.add(&GC_REMOVED, &Labels::of("producer", &producer.name), 0);
         samples.add(&GC_FREED, &Labels::of("producer", &producer.name), 0);
+        samples.add(&GC_USED_AGAIN, &Labels::of("producer", &producer.name), 0);
     }
     samples.add(
         &PROBE_INFO,

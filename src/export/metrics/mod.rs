@@ -1,10 +1,11 @@
-//! The Prometheus metrics. `table.rs` declares every metric, and `agent.rs`, `limits.rs`, `mounts.rs` and
-//! `workloads.rs` write the values.
+//! The Prometheus metrics. `table.rs` declares every metric, and `agent.rs`, `leaks.rs`, `limits.rs`,
+//! `mounts.rs` and `workloads.rs` write the values.
 //!
 //! A scrape is built from the latest report alone, so a series ends when its mount, workload or process does.
 
 mod agent;
 mod labels;
+mod leaks;
 mod limits;
 mod mounts;
 mod samples;
@@ -33,10 +34,11 @@ pub fn encode(report: Option<&AgentReport>, health: &Health, viewer: Uid, now: M
         if viewer == ROOT {
             let selection = Selection::of(report);
             mounts::write(&mut samples, report, &selection, now);
+            leaks::write(&mut samples, &report.analysis, &health.leaks, &selection, viewer);
             workloads::write(&mut samples, report, &selection);
             limits::write(&mut samples, report, &selection, now);
         } else {
-            user_view::write(&mut samples, report, viewer, now);
+            user_view::write(&mut samples, report, health, viewer, now);
         }
     }
     samples.encode()

@@ -51,6 +51,11 @@ metrics! {
         "Number of proved orphans, by owner and last known workload. The agent removes them if gc.mode is enforce.";
     ORPHAN_BYTES = "orphan_bytes", "mount producer user workload", Sum, "Bytes allocated to proved orphans.";
     ORPHAN_AGE = "orphan_oldest_age_seconds", "mount producer user workload", Max, "Age of the oldest proved orphan.";
+    LEAKED = "leaked_bytes_total", "user workload producer", Sum,
+        "Bytes allocated to orphans. Each orphan counts once, when it is found, in every gc.mode.";
+    UNCOLLECTED = "uncollected_bytes", "mount user producer", Sum,
+        "Bytes allocated to segments that no visible process holds and no rule collects or protects. System V \
+         segments have no mount label.";
 
     WORKLOAD_PROCESSES = "workload_processes", "W", Sum, "Number of processes in the workload.";
     WORKLOAD_SEGMENTS = "workload_shm_segments", "W", Sum,
@@ -106,8 +111,13 @@ metrics! {
 
     GC_MODE = "gc_mode", "mode", Max, "1 for the gc.mode in effect, 0 for the other modes.";
     GC_PASSES = "gc_passes_total", "", Sum, "Number of intervals (gc.interval) in which the collector has run.";
-    GC_REMOVED = "gc_removed_total", "producer", Sum, "Number of orphans that the agent removed.";
-    GC_FREED = "gc_freed_bytes_total", "producer", Sum, "Bytes allocated to the orphans that the agent removed.";
+    GC_REMOVED = "gc_removed_total", "producer", Sum,
+        "Number of orphans removed by the agent, or by a gc command that writes to the agent's audit log.";
+    GC_FREED = "gc_freed_bytes_total", "producer", Sum, "Bytes allocated to the removed orphans.";
+    GC_WOULD_FREE = "gc_would_free_bytes_total", "user producer", Sum,
+        "Bytes allocated to the orphans that a dry run would have removed. Each orphan counts once.";
+    GC_USED_AGAIN = "gc_used_again_total", "producer", Sum,
+        "Number of objects that a dry run would have removed, and that were used afterwards. It should stay at 0.";
     GC_ERRORS = "gc_errors_total", "stage", Sum, "Number of collector passes that failed, by the stage that failed.";
     GC_SUCCESSFUL = "gc_last_pass_successful", "", Min, "0 if the latest collector pass failed, otherwise 1.";
 

@@ -5,12 +5,12 @@
 
 use super::samples::Samples;
 use super::selection::Selection;
-use super::{limits, mounts, workloads};
-use crate::export::report::AgentReport;
+use super::{leaks, limits, mounts, workloads};
+use crate::export::report::{AgentReport, Health};
 use crate::export::visibility::{self, Visible};
 use crate::model::{Moment, Scope, Uid};
 
-pub fn write(samples: &mut Samples, report: &AgentReport, viewer: Uid, now: Moment) {
+pub fn write(samples: &mut Samples, report: &AgentReport, health: &Health, viewer: Uid, now: Moment) {
     let (analysis, snapshot) = (&report.analysis, &report.analysis.snapshot);
     let visible = Visible::to(viewer, report);
     let selection = Selection::among(report, |scope| visible.contains(scope));
@@ -18,6 +18,7 @@ pub fn write(samples: &mut Samples, report: &AgentReport, viewer: Uid, now: Mome
     for mount in snapshot.mounts.iter().filter(|mount| visible.contains(&Scope::Mount(mount.id.clone()))) {
         mounts::write_mount(samples, mount, analysis, &selection);
     }
+    leaks::write(samples, analysis, &health.leaks, &selection, viewer);
     for workload in snapshot.workloads.iter().filter(|workload| visible.contains(&Scope::Workload(workload.id.clone())))
     {
         workloads::write_workload(samples, workload, analysis, &selection);

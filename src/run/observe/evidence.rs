@@ -42,7 +42,7 @@ pub fn build(
         oom_kills: oom_kills(shared, log, status),
     };
     let files = file_evidence(sampler, named_files, new_files);
-    Evidence { settings, host, job: Some(job), processes: sampler.tree.worst_processes(), files, incidents: Vec::new() }
+    Evidence { settings, host, job: Some(job), processes: sampler.tree.worst_processes(), files, ..Evidence::default() }
 }
 
 fn file_evidence(sampler: &Sampler, named_files: &FileLookup, new_files: &[Segment]) -> FileEvidence {

@@ -20,6 +20,9 @@ pub struct SyntaxError {
 }
 
 pub fn parse(text: &str) -> Result<Spanned<DeTable<'_>>, SyntaxError> {
+    if let Some((offset, message)) = text::encoding_error(text) {
+        return Err(SyntaxError { offset, message: message.into() });
+    }
     check_limits(text)?;
     let written = DeTable::parse(text).map_err(|error| describe(&error, text))?;
     Ok(Spanned::new(written.span(), with_lower_case_keys(written.into_inner())?))

@@ -66,7 +66,7 @@ impl RegexMatcher {
                 }
                 b'?' => states = step(&states, &any_byte)?,
                 b'[' => {
-                    let class = glob::Pattern::new(str::from_utf8(&rest[..length]).ok()?).ok()?;
+                    let class: Glob = str::from_utf8(&rest[..length]).ok()?.parse().ok()?;
                     let is_in_class =
                         |byte: &u8| !byte.is_ascii() || class.matches(char::from(*byte).encode_utf8(&mut [0; 4]));
                     states = step(&states, &Vec::from_iter((0..=255).filter(is_in_class)))?;

@@ -26,10 +26,14 @@ pub fn check_patterns(rule: &Rule) -> Result<(), (&'static str, String)> {
 
 fn pattern_mistake(key: &str, pattern: &str) -> Option<&'static str> {
     // Neither `\x2d`, as in a unit's name, nor the class `[^a]` suggests a regular expression.
-    let has_regex_syntax = pattern.replace("[^", "[").replace(r"\x", "").contains(['^', '$', '\\', '|', '{']);
+    let has_regex_syntax = pattern.replace("[^", "[").replace(r"\x", "").contains(['^', '$', '\\', '|']);
     Some(match key {
         _ if has_regex_syntax || pattern.contains("]+") || pattern.contains(".+") => {
             "write a shell pattern with *, ? and [a-z], not a regular expression. For several patterns, give a list"
+        }
+        _ if pattern.contains('{') => "braces are not expanded. For several patterns, give a list",
+        _ if pattern.contains("[:") && pattern.contains(":]") => {
+            "a named class such as [:digit:] is not supported. Write a range such as [0-9]"
         }
         _ if pattern.trim() != pattern => "the pattern begins or ends with a space",
         "name" if pattern.contains('/') => {
@@ -174,7 +178,6 @@ mod tests {
             "name = ['torch_*', '^nccl-.*$']",
             r"name = 'torch_\d+'",
             "name = 'torch_[0-9]+_.*'",
-            "name = '{torch,nccl}*'",
             "name = 'torch_* '",
             "mount = '/dev/shm/'",
             "mount = '/dev/shm/*'",
@@ -183,6 +186,12 @@ mod tests {
         ] {
             assert!(protect("", condition).is_err_and(|error| error.contains("would protect nothing")), "{condition}");
         }
+    }
+
+    #[test]
+    fn braces_and_named_classes_are_refused_as_what_they_are() {
+        assert!(protect("", "name = '{torch,nccl}*'").unwrap_err().contains("braces are not expanded"));
+        assert!(protect("", "workload = 'job-[[:digit:]]*'").unwrap_err().contains("a named class"));
     }
 
     #[test]
@@ -195,6 +204,7 @@ mod tests {
             ("", "mount = '/run/shm'"),
             ("", "workload = 'vision/.*'"),
             ("", "name = 'torch_[a-z]*'"),
+            ("", "name = 'torch_[^0-9]*'"),
             ("", "mount = 'dev/shm'"),
             ("", "mount = '.*'"),
             ("", "mount = 'web:/dev/shm/torch_*'"),
@@ -224,6 +234,7 @@ mod tests {
             ("", "name = ['torch_*', 'sem.*', '*_12_?', 'nccl-[a-k]*', 'SYSV*', 'psm_0123abcd']"),
             ("", "mount = ['/dev/shm', 'web:*', 'vision/*', '*']"),
             ("", r"workload = ['42[2]', 'a\x2db.service', 'web.*', 'vision/*']"),
+            ("", "name = 'torch_[^a-z]*'"),
             ("producer = 'torch'", "name = '*'"),
             ("producer = 'torch'", "user = 7"),
             ("pressure = 0.9", "user = 7"),

@@ -166,16 +166,19 @@ const MAX_STARS: usize = 8;
 
 /// A shell pattern that must match the whole text.
 #[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay)]
-pub struct Glob(glob::Pattern);
+pub struct Glob {
+    written: String,
+    pattern: glob::Pattern,
+}
 
 impl Glob {
     pub fn as_str(&self) -> &str {
-        self.0.as_str()
+        &self.written
     }
 
     /// A pattern also matches its own text, for names such as LSF's `42[2]`.
     pub fn matches(&self, text: &str) -> bool {
-        self.0.as_str() == text || self.0.matches(text)
+        self.written == text || self.pattern.matches(text)
     }
 
     /// Matches the workload's name, or its pod, container or job number alone.
@@ -184,7 +187,7 @@ impl Glob {
     }
 
     pub fn matches_everything(&self) -> bool {
-        self.0.as_str().chars().all(|c| c == '*')
+        self.written.chars().all(|c| c == '*')
     }
 }
 
@@ -198,15 +201,30 @@ impl FromStr for Glob {
         if text.len() > MAX_GLOB_BYTES || text.matches('*').count() > MAX_STARS {
             return Err(format!("expected a pattern of at most {MAX_GLOB_BYTES} bytes and {MAX_STARS} stars"));
         }
-        glob::Pattern::new(text)
-            .map(Self)
+        glob::Pattern::new(&with_standard_negation(text))
+            .map(|pattern| Self { written: text.into(), pattern })
             .map_err(|error| format!("\"{text}\" is not a valid shell pattern: {}", error.msg))
     }
 }
 
+/// Turns `[^a]` into `[!a]`. Shells accept both, but the glob crate reads the first as "`^` or `a`".
+fn with_standard_negation(pattern: &str) -> String {
+    let (mut result, mut chars) = (String::new(), pattern.chars().peekable());
+    while let Some(character) = chars.next() {
+        result.push(character);
+        if character == '[' {
+            result.extend(chars.next_if(|next| ['^', '!'].contains(next)).map(|_| '!'));
+            // A class's first character may be its closing bracket.
+            result.extend(chars.next());
+            result.extend(std::iter::from_fn(|| chars.next_if(|&next| next != ']')));
+        }
+    }
+    result
+}
+
 impl fmt::Display for Glob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        f.write_str(&self.written)
     }
 }
 

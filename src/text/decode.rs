@@ -13,6 +13,11 @@ pub fn decode(file: &[u8]) -> String {
     String::from_utf8_lossy(&utf8).replace("\r\n", "\n").replace('\r', "\n")
 }
 
+/// The offset of the first NUL byte, and a message. UTF-16 without a byte-order mark is decoded as UTF-8 full of them.
+pub fn encoding_error(text: &str) -> Option<(usize, &'static str)> {
+    Some((text.find('\0')?, "the file has NUL bytes, as UTF-16 does; save it as UTF-8"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::decode;

@@ -6,7 +6,7 @@ mod format;
 mod parse;
 mod pasted;
 
-pub use decode::decode;
+pub use decode::{decode, encoding_error};
 pub use escape::{from_bytes, printable, shortened};
 pub use format::{bytes, counted, duration, number, percent};
 pub use parse::{closest, parse_bytes, parse_duration};

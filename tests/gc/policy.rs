@@ -57,6 +57,18 @@ fn protect_rules_collect_rules_and_custom_producers_skip_no_safety_test() {
 }
 
 #[test]
+fn both_ways_to_negate_a_class_protect_the_same_files() {
+    sandbox::run(|| {
+        shm::leave("torch_77777_1_2");
+        for class in ["[^1]", "[!1]", "[^]1]", "[[^2]"] {
+            shm::leave("torch_77777_1_1");
+            collect_with(&format!("[[gc.rules]]\naction = 'protect'\nname = 'torch_*_{class}'"), &[]);
+            assert_eq!(shm::names(""), ["torch_77777_1_2"], "{class}");
+        }
+    });
+}
+
+#[test]
 fn filters_narrow_a_pass() {
     sandbox::run_as_root(|| {
         let uid = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0";

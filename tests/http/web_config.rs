@@ -157,6 +157,20 @@ fn check_config_validates_a_web_config_as_serve_does() {
 }
 
 #[test]
+fn utf16_without_a_byte_order_mark_gets_an_error_that_says_so() {
+    crate::support::sandbox::run(|| {
+        for (flag, text) in [("--config", "[gc]\nmode = 'off'\n"), ("--web.config.file", TLS)] {
+            for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+                std::fs::write(scratch("file"), Vec::from_iter(text.encode_utf16().flat_map(to_bytes))).unwrap();
+                let output = crate::support::shmwarden(&["check-config", flag, "file"]).output().unwrap();
+                let error = String::from_utf8(output.stderr).unwrap();
+                assert!(output.status.code() == Some(2) && error.contains("1: the file has NUL bytes"), "{error}");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_file_past_a_size_limit_is_refused() {
     with_certificates(|| {
         let tls = |more: String| format!("{TLS}  {more}");

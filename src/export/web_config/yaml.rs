@@ -15,6 +15,9 @@ const MAX_NODES: usize = 50_000;
 const MAX_TEXT_BYTES: usize = 2 << 20;
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    if let Some((offset, message)) = text::encoding_error(text) {
+        return Err(format!("line {}: {message}", text[..offset].matches('\n').count() + 1));
+    }
     refuse_pasted_characters(text)?;
     let options = serde_saphyr::options! {
         with_snippet: false,

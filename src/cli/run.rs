@@ -80,7 +80,8 @@ pub fn run(args: Args) -> Outcome {
         },
         watcher_fds: reporter.files.iter().map(AsRawFd::as_raw_fd).collect(),
         unwatched: &|reason| {
-            let errors = reporter.store(&RunReport::from_status(JobStatus::Running), [false; 2]);
+            let report = RunReport::from_status(JobStatus::Running);
+            let errors = reporter.write_each(|file| file.write_before_exec(&report));
             format!("{errors}shmwarden: the job runs unwatched: {reason}.\n")
         },
     };
@@ -116,9 +117,13 @@ impl Reporter<'_> {
         status.into()
     }
 
-    /// Returns a line for each file that could not be written.
     fn store(&self, report: &RunReport, mid_line: [bool; 2]) -> String {
-        let errors = self.files.iter().filter_map(|file| file.write(report, mid_line).err());
+        self.write_each(|file| file.write(report, mid_line))
+    }
+
+    /// Returns a line for each file that could not be written.
+    fn write_each(&self, write: impl Fn(&ReportFile) -> io::Result<()>) -> String {
+        let errors = self.files.iter().filter_map(|file| write(file).err());
         errors.map(|error| format!("shmwarden: cannot write the report: {error}\n")).collect()
     }
 

@@ -52,6 +52,20 @@ fn a_job_runs_unwatched_in_a_cgroup_with_room_for_few_processes() {
 }
 
 #[test]
+fn json_gives_a_report_before_the_output_of_an_unwatched_job() {
+    sandbox::run(|| {
+        sh("cd /sys/fs/cgroup; ln -sfn . pids; echo 8 >pids.max; echo 2 >pids.current");
+        let printed = sh(&format!("{BINARY} run --json -- echo output"));
+        let (report, output) = printed.split_once('\n').unwrap();
+        let report: serde_json::Value = serde_json::from_str(report).unwrap();
+        assert!(
+            report["watched_throughout"] == false && report["state"] == "running" && output == "output",
+            "{printed}"
+        );
+    });
+}
+
+#[test]
 #[ignore = "boots a guest"]
 fn in_a_guest_a_job_that_uses_its_whole_pids_max_passes() {
     let printed = Guest::with_shmwarden().run("tests/run_command/resource_limits_guest.sh");

@@ -35,6 +35,15 @@ impl ReportFile {
         Ok(Self { file: io::stdout().as_fd().try_clone_to_owned()?.into(), rewritable: false, stream: Some(0) })
     }
 
+    /// Writes the only report of an unwatched job. A stream gets it before the job's output, since `run` is gone later.
+    pub fn write_before_exec(&self, report: &RunReport) -> io::Result<()> {
+        if self.rewritable {
+            return self.write(report, [false; 2]);
+        }
+        launch::print_before_exec(&self.file, format!("{}\n", serde_json::to_string(report)?).as_bytes());
+        Ok(())
+    }
+
     /// `mid_line` says whether the job left its standard output, and its standard error, in the middle of a line.
     pub fn write(&self, report: &RunReport, mid_line: [bool; 2]) -> io::Result<()> {
         if self.rewritable {

@@ -43,7 +43,7 @@ mod supervisor;
 mod sys;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::RawFd;
 
 pub use descriptors::close;
@@ -52,7 +52,7 @@ use job::Job;
 pub use link::Link;
 pub use output::Tap;
 pub use poll::wait_for;
-pub use print::{print, print_later};
+pub use print::{print, print_before_exec, print_later};
 use serde::{Deserialize, Serialize};
 use supervisor::Supervisor;
 
@@ -123,11 +123,7 @@ pub fn run(command: &[OsString], plan: &Plan) -> io::Result<Finished> {
     let mut supervisor = match Supervisor::prepare(&job, &inherited_fds, plan) {
         Ok(supervisor) => supervisor,
         Err(error) => {
-            let message = (plan.unwatched)(&error);
-            // A stalled reader must not delay the job. `print` may fork, and the job would inherit that child.
-            if poll::wait_writable(io::stderr(), Some(print::PRINT_TIMEOUT)) {
-                let _ = io::stderr().write_all(message.as_bytes());
-            }
+            print_before_exec(io::stderr(), (plan.unwatched)(&error).as_bytes());
             return Err(job.exec());
         }
     };

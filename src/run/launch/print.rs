@@ -1,16 +1,16 @@
 //! Prints shmwarden's own messages, even if the reader has stalled.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use super::output::destination::{Destination, STALL_TIMEOUT, pipe_size};
-use super::poll::wait_for;
+use super::poll::{wait_for, wait_writable};
 use super::{WATCHER_NAME, descriptors, helper_process};
 
 /// The longest that a message waits for a stalled reader before `run` carries on.
-pub const PRINT_TIMEOUT: Duration = Duration::from_millis(500);
+const PRINT_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Writes `bytes` to `stream`. If the reader has stalled, a forked process writes the rest later. Because of that fork,
 /// the caller must be single-threaded.
@@ -24,6 +24,14 @@ pub fn print(stream: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
         result = destination.write(&mut bytes, Some(PRINT_TIMEOUT));
     }
     if is_stalled(&result) { print_later(stream, bytes, None) } else { result }
+}
+
+/// Writes a short message, or drops it if the reader has stalled. It does not fork, since the job that this process is
+/// about to execute would inherit the child.
+pub fn print_before_exec(mut stream: impl AsFd + Write, bytes: &[u8]) {
+    if wait_writable(&stream, Some(PRINT_TIMEOUT)) {
+        let _ = stream.write_all(bytes);
+    }
 }
 
 /// Forks a process that waits for end of file on the pipe `after`, and then writes `bytes` to `stream`.

@@ -24,7 +24,11 @@ impl PeakTracker {
         let elapsed = self.read_at.replace(now).map_or(Duration::MAX, |earlier| now - earlier);
         self.latest_rate = gain as f64 / elapsed.as_secs_f64().max(1e-6);
         // A process that has raised its limit is no longer near it.
-        if is_peak || self.peak.is_some_and(|peak| usage.limit > peak.limit && usage.used >= peak.used) {
+        let is_raised = self.peak.is_some_and(|peak| usage.limit > peak.limit && usage.used >= peak.used);
+        if is_raised {
+            self.milestones = [None; 2];
+        }
+        if is_peak || is_raised {
             self.peak = Some(usage);
         }
         for (milestone, ratio) in self.milestones.iter_mut().zip([0.25, 0.5]) {
@@ -75,5 +79,12 @@ mod tests {
     #[test]
     fn a_raised_limit_replaces_the_old_one() {
         assert_eq!(track(&[(50, 100), (60, 10_000)]).peak, Some(Usage { used: 60, limit: 10_000 }));
+    }
+
+    #[test]
+    fn a_raised_limit_has_its_own_milestones() {
+        let readings = [(30, 100), (50, 100), (60, 1000), (300, 1000), (500, 1000), (600, 1000)];
+        assert_eq!(track(&readings[..3]).steady_rate(), None);
+        assert_eq!(track(&readings).steady_rate(), Some(100.0));
     }
 }

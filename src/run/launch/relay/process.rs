@@ -42,6 +42,7 @@ pub fn serve(
         let timeouts = streams.iter().filter_map(|(_, stream)| stream.prepare_wait(&mut polled));
         let timeout = timeouts.fold(next_poll - Instant::now(), Duration::min);
         let _ = poll(&mut polled, poll_timeout(Some(timeout)));
+        let is_poll_due = next_poll <= Instant::now();
         match (link.receive(Duration::ZERO), &mut sigstop) {
             (Err(_), _) => (has_supervisor, sigstop) = (false, None),
             (Ok(Some(Request::Flush(flush))), _) => {
@@ -53,10 +54,10 @@ pub fn serve(
             (Ok(Some(Request::GroupMonitorStarted(monitor))), Some(sigstop)) => {
                 sigstop.group_monitor = monitor.map(Pid::from_raw)
             }
-            (Ok(None), Some(sigstop)) if next_poll <= Instant::now() => sigstop.poll(),
+            (Ok(None), Some(sigstop)) if is_poll_due => sigstop.poll(),
             _ => {}
         }
-        if next_poll <= Instant::now() {
+        if is_poll_due {
             next_poll = Instant::now() + (started.elapsed() / 100).clamp(Duration::from_millis(1), MAX_POLL_INTERVAL);
         }
         streams.iter_mut().for_each(|(index, stream)| stream.read_available(notify(*index)));

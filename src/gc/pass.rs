@@ -170,7 +170,7 @@ impl Collector {
         let mut restored = 0;
         let listings = &analysis.snapshot.inventory.listings;
         let has_set_aside = |mount: &&Mount| listings.get(&mount.device).is_some_and(|listing| listing.has_set_aside);
-        for mount in analysis.snapshot.mounts.iter().filter(|mount| mount.is_scratch_space()).filter(has_set_aside) {
+        for mount in analysis.snapshot.mounts.iter().filter(|mount| mount.is_meant_for_shm()).filter(has_set_aside) {
             let Some(Ok(root)) = self.open(mount.device, analysis) else { continue };
             let set_aside = removal::find_set_aside(&root).unwrap_or_default();
             if set_aside.is_empty() {

@@ -69,7 +69,7 @@ pub struct Mount {
 
 impl Mount {
     /// Whether the mount is known to be meant for shared memory. shmwarden changes nothing in other mounts.
-    pub fn is_scratch_space(&self) -> bool {
+    pub fn is_meant_for_shm(&self) -> bool {
         !self.behind_link && !self.borrowed
     }
 

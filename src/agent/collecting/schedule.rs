@@ -73,7 +73,7 @@ impl Schedule {
             .retain(|&device, last_scan| snapshot.mount(device).is_some() || now < last_scan.at + config.gc.interval.0);
         let with_work = devices_with_work(latest, may_remove);
         let without_mount = with_work.iter().filter(|&&device| snapshot.mount(device).is_none());
-        let mounts = snapshot.mounts.iter().filter(|mount| mount.is_scratch_space());
+        let mounts = snapshot.mounts.iter().filter(|mount| mount.is_meant_for_shm());
 
         let mut batches: BTreeMap<u32, Batch> = BTreeMap::new();
         for (device, mount) in

@@ -7,10 +7,11 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::protocol::{self, RemovalItem, Request};
 use crate::analysis::verdicts::ObjectHistory;
@@ -26,7 +27,10 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// After a timeout, further requests fail at once for this long, so that a command waits only once. `top` runs long
 /// enough to try again.
 const SKIP_AFTER_TIMEOUT: Duration = Duration::from_secs(10);
+/// An agent that closes a request this often, and each time answers another, does not know that request.
+const MAX_REFUSALS: u32 = 3;
 
+static FOUND_OTHER_VERSION: AtomicBool = AtomicBool::new(false);
 /// The runtime folder of each agent that timed out, and when.
 static TIMED_OUT: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
 
@@ -35,8 +39,18 @@ static TIMED_OUT: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
 pub struct NoAnswer(PathBuf);
 
 /// Whether an agent is running but did not answer a recent request.
-pub fn recently_timed_out() -> bool {
-    !probe::lock(&TIMED_OUT).is_empty()
+pub fn is_agent_silent() -> bool {
+    !probe::lock(&TIMED_OUT).is_empty() || found_other_version()
+}
+
+/// Whether an agent did not know a request, or gave an answer that this version cannot read.
+pub fn found_other_version() -> bool {
+    FOUND_OTHER_VERSION.load(Relaxed)
+}
+
+fn other_version(folder: &Path) -> NoAnswer {
+    FOUND_OTHER_VERSION.store(true, Relaxed);
+    NoAnswer(folder.into())
 }
 
 pub fn agent_status() -> Option<AgentStatus> {
@@ -67,7 +81,8 @@ pub fn object_history() -> Result<Option<ObjectHistory>, NoAnswer> {
 pub fn policies() -> Vec<Result<Config, NoAnswer>> {
     let policy_at = |folder: PathBuf| {
         let answer = ask_at::<String>(&folder, Request::Policy).transpose()?;
-        Some(answer.and_then(|texts| texts.first().and_then(|text| Config::parse(text).ok()).ok_or(NoAnswer(folder))))
+        let parse = |texts: Vec<String>| Config::parse(texts.first()?).ok();
+        Some(answer.and_then(|texts| parse(texts).ok_or_else(|| other_version(&folder))))
     };
     folders().filter_map(policy_at).collect()
 }
@@ -99,7 +114,7 @@ fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Result<Option
     if timed_out.iter().any(|(silent, _)| silent == folder) {
         return Err(NoAnswer(folder.into()));
     }
-    let began = Instant::now();
+    let (began, mut refusals) = (Instant::now(), 0);
     while began.elapsed() < TIMEOUT {
         match connect(folder).and_then(|stream| exchange(stream, request)).map_err(|error| error.kind()) {
             Ok(answer) => return Ok(Some(answer)),
@@ -111,8 +126,16 @@ fn ask_at<T: DeserializeOwned>(folder: &Path, request: Request) -> Result<Option
             ) => {
                 return Ok(None);
             }
-            // The agent closes the connection while it starts, and when one user has too many connections.
+            Err(ErrorKind::InvalidData) => return Err(other_version(folder)),
+            // The agent closes the connection while it starts, when one user has too many connections, and when it
+            // does not know the request. Only in the last case does it answer `Incidents`, which every version knows.
             Err(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
+                let other_answer =
+                    connect(folder).and_then(|stream| exchange::<IgnoredAny>(stream, Request::Incidents));
+                refusals += u32::from(other_answer.is_ok());
+                if refusals == MAX_REFUSALS {
+                    return Err(other_version(folder));
+                }
                 std::thread::sleep(RETRY_DELAY);
             }
             Err(_) => break,

@@ -119,22 +119,41 @@ fn write(out: &mut impl Write, report: &DoctorReport, host: &HostFacts, analysis
     for missing in &report.missing_features {
         row("Kernel lacks", &format!("{} ({}): {}", missing.feature, missing.needs, missing.cost))?;
     }
-    let absent = if client::recently_timed_out() { "does not answer" } else { "not running" };
+    let absent = if client::is_agent_silent() { "does not answer" } else { "not running" };
     let Some(agent) = &report.agent else {
         return row("Agent", &format!("{absent}, so there are no forecasts or incidents"));
     };
-    row(
-        "Agent",
-        &format!("{}, gc.mode {}, through {}: {}", agent.version, agent.gc_mode, agent.probe, agent.probe_reason),
-    )?;
+    let has_same_probe = agent.probe == report.probe.kind.as_str() && *agent.probe_reason == *report.probe.reason;
+    let probe = match has_same_probe {
+        true => "with the same probe".into(),
+        false => format!("through {}: {}", agent.probe, agent.probe_reason),
+    };
+    row("Agent", &format!("{}, gc.mode {}, {probe}", agent.version, agent.gc_mode))?;
     if !agent.missing_hooks.is_empty() {
-        let hooks = agent.missing_hooks.join(", ");
+        let limits = limits_of_hooks(&agent.missing_hooks);
         row(
             "",
-            &format!("the agent has no hooks for {hooks}, so it can miss a limit that is hit between two readings"),
+            &format!("the agent lacks BPF hooks, so between two readings it can miss a hit of these limits: {limits}"),
         )?;
     }
-    agent.blind_spots.iter().try_for_each(|spot| row("", &format!("not visible to the agent: {spot}")))
+    let own_spots = Vec::from_iter(analysis.snapshot.blind_spots.iter().map(|(spot, count)| spot.describe(count)));
+    let mut other_spots = agent.blind_spots.iter().filter(|spot| !own_spots.contains(spot));
+    other_spots.try_for_each(|spot| row("", &format!("not visible to the agent: {spot}")))
+}
+
+/// The limits that these hooks watch. The hooks of one limit are next to each other.
+fn limits_of_hooks(hooks: &[String]) -> String {
+    let mut limits = Vec::from_iter(hooks.iter().map(|hook| match hook.as_str() {
+        "descriptor" => "a process's open files",
+        "open_file" => "the node's open files",
+        "mapping" | "mapping_split" => "mappings",
+        "tmpfs_write" | "tmpfs_fault" | "tmpfs_fallocate" => "a mount's size",
+        "tmpfs_inode" => "a mount's inodes",
+        "oom_kill" => "memory",
+        unknown => unknown,
+    }));
+    limits.dedup();
+    limits.join(", ")
 }
 
 fn summary(findings: &[Finding]) -> String {
@@ -154,4 +173,13 @@ fn what_a_job_gets(host: &HostFacts) -> String {
         host.limits.mappings.map(|limit| text::counted(limit, "mapping")),
     ];
     Vec::from_iter(parts.into_iter().flatten()).join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn hooks_are_named_by_their_limits_and_each_limit_once() {
+        let hooks = ["mapping", "mapping_split", "tmpfs_write", "tmpfs_fault", "oom_kill"].map(String::from);
+        assert_eq!(super::limits_of_hooks(&hooks), "mappings, a mount's size, memory");
+    }
 }

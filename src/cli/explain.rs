@@ -46,9 +46,9 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let config = args.scan.config.load_or_default()?;
     let Input { log, origin, cut_short } = read(&args)?;
-    let evidence = gather_evidence(&log, origin, &args, &config)?;
+    let (evidence, unknown_workload) = gather_evidence(&log, origin, &args, &config)?;
     let mut diagnosis = diagnosis::diagnose(&log, &evidence);
-    diagnosis.notes.extend(cut_short);
+    diagnosis.notes.extend(cut_short.into_iter().chain(unknown_workload));
     if diagnosis.findings.is_empty() {
         diagnosis.notes.push(match log.has_text {
             true => "shmwarden does not know the cause: this text has no known error about shared memory or a \
@@ -67,10 +67,16 @@ pub fn run(args: Args) -> Outcome {
     Ok(if diagnosis.findings.is_empty() { EXIT_NO_FINDING.into() } else { ExitCode::SUCCESS })
 }
 
-fn gather_evidence(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -> Result<Evidence, Failure> {
+/// Also returns a note if `--workload` matches nothing.
+fn gather_evidence(
+    log: &Log,
+    origin: LogOrigin,
+    args: &Args,
+    config: &Config,
+) -> Result<(Evidence, Option<String>), Failure> {
     let settings = UserSettings { place: args.place.place(), gc_min_age: config.gc.min_age.0 };
     if args.offline || log.matches.is_empty() {
-        return Ok(Evidence { settings, ..Evidence::default() });
+        return Ok((Evidence { settings, ..Evidence::default() }, None));
     }
     let (host, FileLookup { present, absent }) = (host::read(), host::look_up_files(log.names()));
     // If /proc cannot be read, the other evidence is still useful.
@@ -87,15 +93,28 @@ fn gather_evidence(log: &Log, origin: LogOrigin, args: &Args, config: &Config) -
     if log.points_to(Cause::RemovedExternally) && !names.is_empty() {
         removals = removals::load(|removal| names.iter().any(|name| removal.covers(name))).removals;
     }
-    Ok(Evidence {
+    let incidents = client::incidents().unwrap_or_else(stored);
+    let is_known = |name: &Glob| {
+        let of_incidents = incidents.iter().filter_map(|incident| incident.resource_user.workload.as_ref());
+        snapshot.workloads.iter().map(|workload| &workload.id).chain(of_incidents).any(|id| name.matches_workload(id))
+            || removals.iter().filter_map(|removal| removal.workload.as_ref()).any(|workload| name.matches(workload))
+    };
+    let unknown_workload = args.workload.as_ref().filter(|name| !is_known(name)).map(|name| {
+        format!(
+            "No running workload and no incident matches --workload \"{name}\". `shmwarden status` and \
+             `shmwarden incidents` show the names."
+        )
+    });
+    let evidence = Evidence {
         settings,
         host,
         removals: diagnosis::match_removals(removals, origin, location),
         job: None,
         processes: diagnosis::worst_processes(log, &snapshot),
         files: FileEvidence { present, absent, vanished: Vec::new(), too_new },
-        incidents: diagnosis::match_incidents(&client::incidents().unwrap_or_else(stored), log, origin, location),
-    })
+        incidents: diagnosis::match_incidents(&incidents, log, origin, location),
+    };
+    Ok((evidence, unknown_workload))
 }
 
 struct Input {

@@ -25,9 +25,12 @@ mod status;
 mod table;
 mod top;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+
+use crate::agent::client;
 
 /// Show who holds this node's shared memory, warn before jobs hit limits, and safely remove leaks
 #[derive(Parser)]
@@ -74,5 +77,12 @@ pub fn main() -> ExitCode {
         Command::Incidents(args) => incidents::run(args),
         Command::Manual(args) => manual::run(args),
     };
-    outcome.unwrap_or_else(failure::Failure::report)
+    let status = outcome.unwrap_or_else(failure::Failure::report);
+    if client::found_other_version() {
+        let _ = writeln!(
+            io::stderr(),
+            "shmwarden: the running agent is of another version than this command. Restart the agent."
+        );
+    }
+    status
 }

@@ -78,6 +78,8 @@ pause()",
         assert!(on_the_host("")["findings"][0]["evidence"].to_string().contains("--workload"));
         assert_first(&on_the_host(&flag), "fd_limit", "confirmed");
         assert_first(&on_the_host("--workload another"), "fd_limit", "likely");
+        let is_unknown = |flags| on_the_host(flags)["notes"].to_string().contains("no incident matches --workload");
+        assert!(is_unknown("--workload another") && !is_unknown(&flag));
     });
 }
 
@@ -105,6 +107,11 @@ fn doctor_reports_the_agent_and_its_forecast() {
         let (result, _) = doctor("", "");
         assert!(causes(&result).is_empty() && result["agent"]["gc_mode"] == "dry-run", "{result:#}");
         assert!(result["agent"]["probe_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
+        let screen = String::from_utf8(shell("shmwarden doctor").stdout).unwrap();
+        let screen = Vec::from_iter(screen.split_whitespace()).join(" ");
+        for once in [result["probe"]["reason"].as_str().unwrap(), "processes outside this container"] {
+            assert_eq!(screen.matches(once).count(), 1, "{screen}");
+        }
 
         let _job = Job::python(
             "import time\nfd = create('a')\nprint('paused', flush=True)\nwhile True:\n    os.write(fd, bytes(2**19))\n    time.sleep(0.1)",

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use crate::support::product::BINARY;
-use crate::support::{Agent, Job, entry, eventually, json, sandbox, scratch, sh, shm, tools};
-use crate::{APPLY, ENFORCE, collect};
+use crate::support::{Agent, Job, entry, eventually, json, sandbox, scratch, sh, shm, shmwarden, stdout_of, tools};
+use crate::{APPLY, ENFORCE, assert_kept, collect};
 
 fn reason_of(name: &str) -> String {
     let segment = entry(&json(&["ls", "--config", "config.toml"]), "segments", "name", name);
@@ -36,6 +36,18 @@ torch.from_file('/dev/shm/torch_1000_64', shared=True, size=64)[32:] = 1";
         assert_eq!(everything(), before);
         assert!(reason_of("torch_77777_1000").contains("not the content that the producer writes"));
         assert!(reason_of("nccl-commid").contains("a person may have chosen its name"));
+    });
+}
+
+#[test]
+fn gc_lists_a_file_with_foreign_content_with_or_without_other_orphans() {
+    sandbox::run(|| {
+        sh("umask 077; echo notes >/dev/shm/torch_77777_1_1");
+        let screen = stdout_of(&mut shmwarden(&["gc", "--min-age", "0s"]));
+        assert!(screen.contains("not the content that the producer writes") && !screen.contains("ls --"), "{screen}");
+        shm::leave("torch_77777_1_2");
+        assert_kept(&collect(), "torch_77777_1_1", "not the content that the producer writes");
+        assert_eq!(shm::names(""), ["torch_77777_1_1"]);
     });
 }
 

@@ -1,5 +1,8 @@
 //! Commands and the Slurm epilog use the running agent's policy and history.
 
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
+
 use nix::sys::signal::Signal;
 
 use crate::support::product::{BINARY, shmwarden_as};
@@ -38,6 +41,30 @@ fn no_command_removes_what_the_agent_protects() {
         drop(agent);
         eventually("the agent has exited", || shmwarden(&APPLY).output().unwrap().status.success().then_some(()));
         assert!(!shm::exists("torch_77777_1_1"));
+    });
+}
+
+#[test]
+fn a_command_says_to_restart_an_agent_of_another_version() {
+    sandbox::run(|| {
+        std::fs::create_dir_all(scratch("run")).unwrap();
+        let listener = UnixListener::bind(scratch("run/agent.sock")).unwrap();
+        // As an older agent does, this closes the connection on a request that it does not know.
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let mut request = String::new();
+                if BufReader::new(&stream).read_line(&mut request).is_ok() && request.contains("incidents") {
+                    let _ = stream.write_all(b"\n");
+                }
+            }
+        });
+        shm::leave("torch_77777_1_1");
+        for (args, status) in [(&APPLY[..], 1), (&["gc", "--history"], 1), (&["status"], 0), (&["ls"], 0)] {
+            let output = shmwarden(args).output().unwrap();
+            let error = String::from_utf8(output.stderr).unwrap();
+            assert!(output.status.code() == Some(status) && error.contains("Restart the agent."), "{args:?}: {error}");
+        }
+        assert!(shm::exists("torch_77777_1_1"));
     });
 }
 

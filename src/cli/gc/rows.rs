@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use crate::analysis::Analysis;
-use crate::analysis::verdicts::{Candidate, Judgement, Reason, Verdict};
+use crate::analysis::verdicts::{Candidate, Judgement, KernelAnswer, Reason, Verdict};
 use crate::cli::filters::SegmentFilter;
 use crate::cli::segment_entry::SegmentEntry;
 use crate::gc::{Outcome, Pass};
@@ -44,7 +44,8 @@ pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
     let kept = analysis.segments().filter(|(segment, judgement)| {
         let workload = judgement.workload.as_deref();
         segment.holders.is_empty()
-            && !matches!(judgement.verdict(), Verdict::Orphan | Verdict::Unmanaged)
+            && judgement.verdict() != Verdict::Orphan
+            && !is_outside_policy(judgement)
             && filter.allows(segment.id.device, judgement.producer, segment.uid(), workload, analysis)
     });
     rows.extend(kept.map(|(segment, judgement)| Row {
@@ -56,6 +57,13 @@ pub fn of<'a>(pass: &'a Pass, filter: &SegmentFilter) -> Vec<Row<'a>> {
         (row.outcome.is_none(), Reverse(row.segment.known_bytes()), row.segment.name.clone())
     });
     rows
+}
+
+/// Whether the segment is unmanaged at any age. The content is tested only at the minimum age, so `ls` may not show
+/// that result, and `gc` lists such a segment itself.
+pub fn is_outside_policy(judgement: &Judgement) -> bool {
+    judgement.verdict() == Verdict::Unmanaged
+        && !matches!(judgement.reason, Reason::Kernel(KernelAnswer::ForeignContent | KernelAnswer::AmbiguousName))
 }
 
 /// An empty folder has no segment, but its removal is still shown.

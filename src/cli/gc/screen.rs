@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use super::rows::Row;
+use super::rows::{Row, is_outside_policy};
 use crate::analysis::Amount;
-use crate::analysis::verdicts::{KernelAnswer, Reason, Verdict};
+use crate::analysis::verdicts::{KernelAnswer, Reason};
 use crate::cli::output;
 use crate::cli::table::{Cell, Column, Table};
 use crate::gc::{AuditLog, Outcome, Pass};
@@ -40,11 +40,11 @@ pub fn print(pass: &Pass, rows: &[Row], max_rows: usize, log: Option<&AuditLog>,
         table.write_truncated(&mut out, rows.len(), "--all")?;
         writeln!(out)?;
     }
-    output::write_lines(&mut out, summary(pass, rows, log).into_iter().chain(notes))?;
+    output::write_lines(&mut out, summary(pass, rows, max_rows, log).into_iter().chain(notes))?;
     out.flush()
 }
 
-fn summary(pass: &Pass, rows: &[Row], log: Option<&AuditLog>) -> Vec<String> {
+fn summary(pass: &Pass, rows: &[Row], max_rows: usize, log: Option<&AuditLog>) -> Vec<String> {
     let describe =
         |amount: Amount, noun| format!("{} ({})", text::counted(amount.count, noun), text::bytes(amount.bytes));
     let done = pass.total(if log.is_some() { &Outcome::Removed } else { &Outcome::WouldRemove });
@@ -60,10 +60,13 @@ fn summary(pass: &Pass, rows: &[Row], log: Option<&AuditLog>) -> Vec<String> {
     }
     let mut kept = Amount::default();
     rows.iter().filter(|row| row.outcome.is_none()).for_each(|row| kept.add(row.segment.known_bytes()));
-    if kept.count > 0 {
+    // The total of a single row would only repeat the table.
+    if kept.count > u64::from(rows.len() <= max_rows) {
         lines.push(format!("Kept {} with no visible holder, but not proved to be garbage.", describe(kept, "segment")));
     }
-    let unmanaged = pass.analysis.inventory.breakdown.with_verdict(Verdict::Unmanaged);
+    let mut unmanaged = Amount::default();
+    let outside_policy = pass.analysis.segments().filter(|(_, judgement)| is_outside_policy(judgement));
+    outside_policy.for_each(|(segment, _)| unmanaged.add(segment.known_bytes()));
     if done.count == 0 && unmanaged.bytes > 0 {
         let unmanaged = describe(unmanaged, "segment");
         lines.push(format!("The policy does not cover {unmanaged}; `shmwarden ls --verdict unmanaged` says why."));
@@ -87,9 +90,7 @@ pub fn advice(rows: &[Row]) -> Vec<String> {
             "A running torch_shm_manager, resource tracker or other custodian keeps every object that its job could \
              open, unless an agent saw that another job made the object. The objects become orphans after it exits.",
         ),
-        Reason::Young { .. } => {
-            Some("Young objects become orphans once they reach the minimum age, which --min-age sets.")
-        }
+        Reason::Young { .. } => Some("To use another minimum age, add --min-age."),
         _ => None,
     };
     let advice: std::collections::BTreeSet<_> = rows.iter().filter_map(for_reason).collect();

@@ -190,7 +190,7 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
     let commands = overview.agent.iter().flat_map(|agent| &agent.privilege_command);
     notes.extend(commands.map(|command| format!("Under systemd, run: {command}")));
     output::write_lines(out, notes)?;
-    let absent = if client::recently_timed_out() { "The agent does not answer" } else { "No agent is running" };
+    let absent = if client::is_agent_silent() { "The agent does not answer" } else { "No agent is running" };
     let (probe, reason) = (overview.probe.kind.as_str(), &overview.probe.reason);
     let agent = match &overview.agent {
         None => format!("{absent}, so there are no forecasts."),

@@ -23,6 +23,7 @@ pub struct Rise {
     pub error: f64,
     /// The longest time in which the minimum did not rise.
     pub pause: f64,
+    pub never_falls: bool,
     /// How much the rate grows each second.
     acceleration: f64,
     /// How far the peaks are above the minimum.
@@ -65,6 +66,7 @@ impl Rise {
             rate: by_means.max(rate / 1.5).min(rate * 1.5),
             error: (noise / gain / 4.0 + spread).max(GOOD_ERROR),
             pause: first_pause.min(second_pause),
+            never_falls,
             acceleration: 0.0,
             amplitude,
             noise,

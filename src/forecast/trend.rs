@@ -89,11 +89,8 @@ impl Trend {
         let recent = self.current.filter(|current| current.is_recent(now));
         let earlier = recent.filter(|current| current.has_new_peak(now)).map(|current| current.latest);
         let rises = parts.filter_map(|part| Rise::find(&self.minima, part)).chain(earlier);
-        // Of equally accurate rises, the first is the shortest, and so the most up to date.
-        let rank =
-            |(rise, growth): &(Rise, Growth)| (growth.is_repeat, rise.error + ERROR_PER_SECOND * (now - rise.found_at));
-        let (rise, growth) = (rises.filter_map(|rise| Some((rise, self.growth(&rise, limit)?))))
-            .reduce(|best, next| if rank(&next) < rank(&best) { next } else { best })?;
+        let found = rises.filter_map(|rise| Some((rise, self.growth(&rise, limit)?)));
+        let (rise, growth) = most_reliable(found.collect(), now)?;
 
         let new = Episode { latest: rise, base: rise.start.value, peak: value, peak_at: now };
         let episode = recent.filter(|current| current.has_similar_rate(&rise)).unwrap_or(new);
@@ -138,5 +135,23 @@ impl Trend {
     /// Later readings are against another limit, which is larger by `by`. The free amount stays continuous.
     pub fn change_limit(&mut self, by: f64) {
         self.offset += by;
+    }
+}
+
+/// The most accurate rise. If the usage also falls at times, any one rise can be off by chance, so the three most
+/// accurate ones give the median.
+fn most_reliable(mut found: Vec<(Rise, Growth)>, now: f64) -> Option<(Rise, Growth)> {
+    if found.iter().any(|(_, growth)| !growth.is_repeat) {
+        found.retain(|(_, growth)| !growth.is_repeat);
+    }
+    // Of equally accurate rises, the first is the shortest, and so the most up to date.
+    let error = |rise: &Rise| rise.error + ERROR_PER_SECOND * (now - rise.found_at);
+    found.sort_by(|(a, _), (b, _)| error(a).total_cmp(&error(b)));
+    match found.as_mut_slice().first_chunk_mut::<3>() {
+        Some(best) if !best[0].0.never_falls => {
+            best.sort_by(|(_, a), (_, b)| a.seconds_left.total_cmp(&b.seconds_left));
+            Some(best[1])
+        }
+        _ => found.first().copied(),
     }
 }

@@ -1,5 +1,5 @@
 //! Measures how early a four-minute leak raises an alert, with the shipped rules, a real Prometheus
-//! and a real Alertmanager. With `--nocapture`, the tests print the figures of `docs/forecasts.md`.
+//! and a real Alertmanager. With `--nocapture`, the tests print the figures of `docs/alerts.md`.
 //!
 //! Both tests mostly wait. Both have "guest" in their names, so that they run at the same time.
 

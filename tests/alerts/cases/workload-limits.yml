@@ -98,11 +98,11 @@ tests:
     interval: 15s
     input_series:
       - series: 'shmwarden_limit_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
-        values: 0.72 0.82 0.92 0.97
+        values: 0.62 0.72 0.82 0.92
       - series: 'shmwarden_limit_peak_usage_ratio{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
-        values: 0.72 0.82 0.92 0.97
+        values: 0.62 0.72 0.82 0.92
       - series: 'shmwarden_limit_exhaustion_seconds{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
-        values: 42 27 12 5
+        values: 57 42 27 12
       - series: 'shmwarden_limit_leaking{job="shmwarden",instance="gpu-1",resource="shm_bytes",mount="web:/dev/shm",workload="web"}'
         values: 0+0x3
     alert_rule_test:
@@ -115,7 +115,7 @@ tests:
             exp_annotations:
               summary: A workload will reach one of its limits within minutes.
               description: >-
-                Mount web:/dev/shm of web on gpu-1 has used 97% of its space and runs out in about 5s. No culprit was identified. Run `shmwarden status` on the node.
+                Mount web:/dev/shm of web on gpu-1 has used 92% of its space and runs out in about 12s. No culprit was identified. Run `shmwarden status` on the node.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitrunningout
 
   - name: neither another container nor another node is blamed

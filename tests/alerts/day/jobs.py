@@ -182,6 +182,8 @@ def parts_of(name, between, folder):
             return [(Mappings(folder), lambda t: t / lasts)]
         case "shards that overfill a shared mount":
             return [(Shards(folder, shards), lambda t: t / lasts)]
+        case "closed files of an unknown program":
+            return [(Shards(folder, 200), lambda t: t / lasts)]
         case "a leak by an unknown program":
             return [(Segments(folder, "cache-{number}", unlink=False), lambda t: t / lasts)]
 

@@ -31,6 +31,7 @@ SICK = {
     "in 40 s": -10,
     "shards that overfill a shared mount": 0,
     "a leak by an unknown program": 0,
+    "closed files of an unknown program": 0,
 }
 MAX_WARNED_FRACTION = 1 / 8
 # What a template leaves where a label or a query's result is missing.

@@ -4,23 +4,23 @@ route:
   receiver: operator-inbox
   group_by: [alertname]
   routes:
-    # The waits are short because these alerts come minutes before the failure.
+    # The waits are short because some of these alerts come only seconds before the failure.
     - matchers: ['alertname =~ "Shmwarden.*"', 'audience = "operator"', 'severity = "critical"']
       receiver: operator-pager
       group_by: [alertname, instance, resource, mount]
-      group_wait: 5s
+      group_wait: 1s
       group_interval: 1m
 
     - matchers: ['alertname = "ShmwardenNodeFillingWithData"']
       receiver: operator-inbox
       group_by: [alertname, instance, resource, mount]
-      group_wait: 5s
+      group_wait: 1s
 
     # Not grouped by instance, so that a job that leaks on 64 nodes is one message.
     - matchers: ['alertname =~ "Shmwarden.*"', 'audience = "owner"']
       receiver: workload-owner
       group_by: [alertname, namespace, hpc_job, user, workload, resource]
-      group_wait: 5s
+      group_wait: 1s
       group_interval: 1m
       repeat_interval: 12h
       routes:

@@ -7,7 +7,7 @@ groups:
   #
   #   1. A leak fires with 130 s left, and with up to five minutes left as the limit gets fuller.
   #   2. Data files that are being copied fire only just before the limit, since most copies end in time.
-  #      The threshold leaves time for one scrape, one evaluation and Alertmanager's wait.
+  #      The threshold leaves time for one scrape, one evaluation and Alertmanager's wait. Above 96% it is ten minutes longer.
   #   3. A firing alert goes on while the usage still grows or the limit is reached, so one event is one alert.
   #
   # They have no `for`, because the agent has already seen the growth last.
@@ -72,7 +72,8 @@ groups:
 
       - alert: ShmwardenNodeFillingWithData
         expr: |2
-            shmwarden_limit_exhaustion_seconds{workload=""} < 30 and shmwarden_limit_leaking == 0
+            shmwarden_limit_exhaustion_seconds{workload=""} < 30 + 600 * (shmwarden_limit_usage_ratio > bool 0.96)
+            and shmwarden_limit_leaking == 0
             unless on (job, instance, resource, mount, workload, container)
               ALERTS{alertname=~"ShmwardenNode(OOMImminent|LimitRunningOut)", alertstate="firing"}
           or
@@ -116,7 +117,8 @@ groups:
               < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
             unless shmwarden_limit_leaking == 0
           or
-            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"} < 25
+            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}
+              < 21 + 600 * (shmwarden_limit_usage_ratio > bool 0.96)
           or
             (min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadOOMImminent", alertstate="firing"}
@@ -132,7 +134,8 @@ groups:
               < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
             unless shmwarden_limit_leaking == 0
           or
-            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"} < 25
+            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}
+              < 21 + 600 * (shmwarden_limit_usage_ratio > bool 0.96)
           or
             (min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadLimitRunningOut", alertstate="firing"}

@@ -172,7 +172,8 @@ def parts_of(name, between, folder):
             store = between(0.4, 0.8)
             return [(OneFile(folder, store), lambda _: store), (Segments(folder), lambda t: (1 - store) * t / lasts)]
         case "after staging":
-            staged = (Shards(folder, shards), lambda t: ramp(top, 100)(t) * (t < 120))
+            staging = ramp(between(0.6, 0.8), 100)
+            staged = (Shards(folder, shards), lambda t: staging(t) * (t < 120))
             return [staged, (Segments(folder), lambda t: max(t - 135, 0) / quick)]
         case "a crash loop on a shared mount":
             return [(CrashLoop(folder), steps(max(lasts, 140), period))]

@@ -102,7 +102,9 @@ impl LimitTracker {
         let kind = staging.kind_of(growth, limit, snapshot);
         self.trend.allow_repeats(self.growing_process.is_some() && kind == GrowthKind::Leak);
         let (shared_memory, is_leak) = (self.shared_memory, kind == GrowthKind::Leak);
-        (kind != GrowthKind::Bounded).then_some(Forecast { shared_memory, is_leak, ..forecast(growth, limit.usage) })
+        // A copy is expected to end, so its forecast does not outlast a pause.
+        let is_danger = is_leak || (kind == GrowthKind::Data && !growth.has_paused);
+        is_danger.then_some(Forecast { shared_memory, is_leak, ..forecast(growth, limit.usage) })
     }
 
     /// A DataLoader's workers exit after each epoch and the next ones repeat the pattern, so prefer their parent.

@@ -17,6 +17,8 @@ const HORIZONS: [(f64, f64); 3] = [(46.0, 30.0 * 86_400.0), (31.0, 180.0), (0.0,
 const ERROR_PER_SECOND: f64 = 0.01;
 /// An earlier rise is used for at most this long, which is enough to find a new one.
 const MAX_RISE_AGE_SECONDS: f64 = 60.0;
+/// Readings are a second apart, and not exactly so.
+const PAUSE_TOLERANCE_SECONDS: f64 = 2.5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Growth {
@@ -26,6 +28,8 @@ pub struct Growth {
     pub measured: (f64, f64),
     /// The usage has risen this way before, and was then freed.
     pub is_repeat: bool,
+    /// The usage has been still for longer than it usually is between two steps.
+    pub has_paused: bool,
 }
 
 /// One period of growth, from when it was first found.
@@ -104,7 +108,8 @@ impl Trend {
         let is_repeat =
             self.freed.is_some_and(|freed| freed.has_similar_rate(rise) && freed.repeat_may_reach(now.value));
         let measured = (rise.start.at, rise.end.at);
-        (seconds_left <= horizon).then_some(Growth { per_second, seconds_left, measured, is_repeat })
+        let has_paused = f64::from(now.pause) > rise.pause + PAUSE_TOLERANCE_SECONDS;
+        (seconds_left <= horizon).then_some(Growth { per_second, seconds_left, measured, is_repeat, has_paused })
     }
 
     fn update_episodes(&mut self, now: f64, value: f64, limit: f64) {

@@ -64,3 +64,10 @@ fn a_file_whose_size_was_set_first_is_forecast_only_if_it_does_not_fit() {
     assert_eq!(forecasts(&mut idle_node(5, 32), 220, fill(950)), []);
     assert!(forecasts(&mut idle_node(5, 32), 100, fill(1200)).len() > 100);
 }
+
+#[test]
+fn the_forecast_of_a_copy_ends_as_soon_as_the_copy_does() {
+    let mut node = idle_node(5, 30);
+    assert!(forecasts(&mut node, 105, |second| [6 * second.min(100), 0, 0]).len() > 100);
+    assert_eq!(forecasts(&mut node, 20, |_| [600, 0, 0]), []);
+}

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::dashboard::{Dashboard, fill_variables, selectors};
 use crate::support::tools;
-use crate::{assert_passes, list, rules, text, yaml};
+use crate::{assert_passes, list, repository, rules, text, yaml};
 
 /// The units in use. Add a unit only after finding its id in Grafana's list.
 const UNITS: &str = "binBps bytes dateTimeFromNow locale none opm percent percentunit s short string";
@@ -91,7 +91,9 @@ fn queries_follow_the_variables_and_take_rates_of_counters() {
                     );
                 }
                 let rate = format!("rate({metric}{{{matchers}}}[$__rate_interval])");
-                assert_eq!(query.expr.contains(&rate), metric.ends_with("_total"), "{metric} in {}", query.title);
+                // The evidence of a dry run is the total since the agent started.
+                let needs_rate = metric.ends_with("_total") && !query.title.starts_with("Dry run");
+                assert_eq!(query.expr.contains(&rate), needs_rate, "{metric} in {}", query.title);
             }
             assert_eq!(query.expr.matches("rate(").count(), query.expr.matches("[$__rate_interval]").count());
         }
@@ -109,6 +111,12 @@ fn queries_are_valid_promql() {
     serde_json::to_writer(&file, &json!({"groups": [{"name": "queries", "rules": rules.collect::<Vec<_>>()}]}))
         .unwrap();
     assert_passes(Command::new(promtool).args(["check", "rules"]).arg(file.path()));
+}
+
+#[test]
+fn the_recording_rules_pass_their_cases() {
+    let Some(promtool) = tools::program("promtool") else { return };
+    assert_passes(Command::new(promtool).args(["test", "rules"]).arg(repository("tests/dashboards/recording.yml")));
 }
 
 #[test]
@@ -136,7 +144,8 @@ fn tables_sort_and_style_columns_that_they_have() {
     for dashboard in Dashboard::all() {
         for table in dashboard.panels().filter(|panel| panel["type"] == "table") {
             let names = list(&table["transformations"]).last().unwrap()["options"]["renameByName"].as_object().unwrap();
-            let styled = list(&table["fieldConfig"]["overrides"]).iter().map(|field| &field["matcher"]["options"]);
+            let matchers = list(&table["fieldConfig"]["overrides"]).iter().map(|field| &field["matcher"]);
+            let styled = matchers.filter(|matcher| matcher["id"] == "byName").map(|matcher| &matcher["options"]);
             for column in styled.chain([&table["options"]["sortBy"][0]["displayName"]]) {
                 assert!(names.values().any(|name| name == column), "{} has no column {column}", table["title"]);
             }
@@ -167,8 +176,8 @@ fn the_fleet_reads_no_series_that_multiplies_with_workloads() {
     let recorded = rules::rules("config/recording.yml");
     for query in Dashboard::named("fleet").queries() {
         for (metric, _) in selectors(query.expr) {
-            let is_bounded =
-                ["up", "shmwarden_incident_timestamp_seconds", "DCGM_FI_DEV_GPU_UTIL"].contains(&metric.as_str());
+            let is_bounded = ["up", "shmwarden_incident_timestamp_seconds"].contains(&metric.as_str())
+                || metric.starts_with("DCGM_");
             assert!(is_bounded || recorded.iter().any(|rule| rule["record"] == metric), "{metric} in {}", query.title);
         }
     }

@@ -55,8 +55,9 @@ impl Dashboard {
 
 /// The query as Grafana sends it with this choice of `instance`, and all mounts.
 pub fn fill_variables(expr: &str, instance: &str) -> String {
-    let values = [("$job", "shmwarden"), ("$instance", instance), ("$mount", ".+"), ("$__rate_interval", "1m")];
-    values.iter().fold(expr.to_owned(), |expr, (variable, value)| expr.replace(variable, value))
+    let chosen = [("$job", "shmwarden"), ("$instance", instance), ("$mount", ".+")];
+    let built_in = [("$__rate_interval", "1m"), ("$__range", "1h")];
+    chosen.iter().chain(&built_in).fold(expr.to_owned(), |expr, (variable, value)| expr.replace(variable, value))
 }
 
 /// Each metric that a query reads, with the text between its braces.

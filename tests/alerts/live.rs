@@ -13,6 +13,12 @@ use crate::{list, read, text};
 /// The agent's address, escaped as Grafana escapes a value of a multi-valued variable.
 const INSTANCE: &str = r"127\\.0\\.0\\.1:10746";
 
+/// The query as the guest runs it. Some graphs hide series that are zero, such as errors. A zero shows that they exist.
+fn with_zeros(expr: &str) -> String {
+    let expr = if expr.contains("rate(") { expr.trim_end_matches(" > 0") } else { expr };
+    fill_variables(expr, INSTANCE)
+}
+
 /// The series that a variable takes its choices from, and the label.
 fn source_of(variable: &Value) -> Option<(String, &str)> {
     let (series, label) =
@@ -25,7 +31,9 @@ fn metrics_of_rules() -> BTreeSet<String> {
     let rules = read("config/alerts.yml") + &read("config/recording.yml");
     let metrics = selectors(&rules).into_iter().map(|(metric, _)| metric);
     // The certificate's metric needs TLS, so tests/http checks that metric.
-    metrics.filter(|metric| !metric.contains("certificate_expiry")).map(|metric| format!("count({metric})")).collect()
+    let metrics = metrics.filter(|metric| !metric.contains("certificate_expiry"));
+    // A leak is recorded for one evaluation only.
+    metrics.map(|metric| format!("count(last_over_time({metric}[1h]))")).collect()
 }
 
 /// The output of `live_node.py`: Prometheus's result for each query, and the state of its rules.
@@ -34,7 +42,7 @@ struct QueryResults(Value);
 impl QueryResults {
     #[track_caller]
     fn series(&self, expr: &str) -> &[Value] {
-        let series = list(&self.0["answers"][fill_variables(expr, INSTANCE)]);
+        let series = list(&self.0["answers"][with_zeros(expr)]);
         assert!(!series.is_empty(), "no data for {expr}");
         series
     }
@@ -60,16 +68,16 @@ impl QueryResults {
         }
     }
 
-    fn assert_first_row_names_the_workloads_at_risk(&self, dashboard: &Dashboard) {
+    fn assert_tables_name_the_workloads_at_risk(&self, dashboard: &Dashboard) {
         let risks = self.rows(dashboard, "Limits at risk, soonest first");
         let leak = risks.iter().position(|row| row["workload"] == "slurm-81234" && row["resource"] == "cgroup_memory");
         let plateau = risks.iter().position(|row| row["workload"] == "vision/train-7" && row["resource"] == "open_fds");
-        assert!(leak.is_some() && leak < plateau, "{risks:#?}");
+        assert!(plateau.is_some() && plateau < leak, "{risks:#?}");
         assert_eq!(risks[leak.unwrap()]["command"], "python3");
 
         let gpus = self.rows(dashboard, "GPUs of workloads at risk");
-        let gpus: Vec<_> = gpus.iter().map(|row| ["gpu", "host"].map(|label| text(&row[label]))).collect();
-        assert_eq!(gpus, [["1", "gpu-1"], ["0", "gpu-1"]]);
+        let gpus: Vec<_> = gpus.iter().map(|row| ["host", "gpu", "GPU_I_ID"].map(|label| text(&row[label]))).collect();
+        assert_eq!(gpus, [["gpu-1", "5", "7"], ["gpu-1", "1", ""], ["gpu-1", "0", ""]]);
 
         let incidents = self.rows(dashboard, "Latest incidents");
         assert!(
@@ -84,7 +92,7 @@ impl QueryResults {
         let alerts = rules.iter().flat_map(|rule| list(&rule["alerts"]));
         let descriptions: Vec<_> = alerts.map(|alert| text(&alert["annotations"]["description"])).collect();
         for expected in [
-            r"^Workload vision/train-7 .*has used 95% of its file descriptors\. Culprit: python3 \(pid \d+\) in workload vision/train-7",
+            r"^Workload vision/train-7 .*has used 99% of its file descriptors\. Culprit: python3 \(pid \d+\) in workload vision/train-7",
             r"^Workload slurm-81234 .* of its memory and runs out in about .*\. Culprit: python3 \(pid \d+\) in workload slurm-81234",
             r"^Workload slurm-7 .*had a process killed at its memory limit",
         ] {
@@ -104,7 +112,7 @@ fn every_query_has_data_from_a_guest_with_failing_jobs() {
     let variables: Vec<_> = dashboards.iter().flat_map(Dashboard::variables).filter_map(source_of).collect();
     let mut queries = metrics_of_rules();
     queries.extend(variables.iter().map(|(series, _)| series.clone()));
-    queries.extend(dashboards.iter().flat_map(Dashboard::queries).map(|query| fill_variables(query.expr, INSTANCE)));
+    queries.extend(dashboards.iter().flat_map(Dashboard::queries).map(|query| with_zeros(query.expr)));
     let file = tempfile::NamedTempFile::new().unwrap();
     serde_json::to_writer(&file, &queries).unwrap();
 
@@ -121,7 +129,7 @@ fn every_query_has_data_from_a_guest_with_failing_jobs() {
     }
     for dashboard in &dashboards {
         results.assert_legends_are_filled(dashboard);
-        results.assert_first_row_names_the_workloads_at_risk(dashboard);
+        results.assert_tables_name_the_workloads_at_risk(dashboard);
     }
     results.assert_alerts_name_their_culprits();
 }

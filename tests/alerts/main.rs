@@ -1,4 +1,4 @@
-//! Checks the rules in `config/` and the dashboards with Prometheus's and Grafana's own tools.
+//! Checks the rules in `config/` and the dashboards with Prometheus. `tests/dashboards/draw` draws the panels.
 
 #[path = "../support/guest.rs"]
 mod guest;
@@ -7,7 +7,6 @@ mod support;
 
 mod conventions;
 mod dashboard;
-mod grafana_types;
 mod live;
 mod routes;
 mod rules;

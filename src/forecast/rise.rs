@@ -9,6 +9,8 @@ use super::minima::{Minima, Minimum};
 pub const MIN_PART_SECONDS: f64 = 10.8;
 /// Growth has stopped once it is slower than this fraction of its rate.
 pub const MIN_RATE_FRACTION: f64 = 0.4;
+/// Readings are a second apart, and not exactly so.
+pub const PAUSE_TOLERANCE_SECONDS: f64 = 2.5;
 /// Any smaller relative error counts as this one, so that a longer rise is not preferred for a small gain in accuracy.
 const GOOD_ERROR: f64 = 0.08;
 
@@ -104,7 +106,11 @@ impl Rise {
         let peak = (expected_peak.min(highest_peak(minima.since(self.end.at))) + missed).max(now.value);
         // Solves free = rate * t + acceleration * t^2 / 2.
         let free = (limit - peak).max(0.0);
-        (rate, 2.0 * free / (rate + (rate.powi(2) + 2.0 * self.acceleration * free).sqrt()))
+        let seconds_left = 2.0 * free / (rate + (rate.powi(2) + 2.0 * self.acceleration * free).sqrt());
+        // If the next step does not fit, the failure comes with that step.
+        let is_last_step = self.never_falls && self.pause > PAUSE_TOLERANCE_SECONDS && seconds_left < 1.25 * self.pause;
+        let until_next_step = (self.pause - f64::from(now.pause)).max(0.0);
+        (rate, if is_last_step { seconds_left.min(until_next_step) } else { seconds_left })
     }
 }
 

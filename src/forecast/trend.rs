@@ -4,7 +4,7 @@
 //! half a minute to half a day, and the most accurate one gives the forecast.
 
 use super::minima::Minima;
-use super::rise::{MIN_PART_SECONDS, MIN_RATE_FRACTION, Rise};
+use super::rise::{MIN_PART_SECONDS, MIN_RATE_FRACTION, PAUSE_TOLERANCE_SECONDS, Rise};
 use crate::model::Usage;
 
 const MAX_PART_SECONDS: f64 = 4.0 * 3600.0;
@@ -17,8 +17,6 @@ const HORIZONS: [(f64, f64); 3] = [(46.0, 30.0 * 86_400.0), (31.0, 180.0), (0.0,
 const ERROR_PER_SECOND: f64 = 0.01;
 /// An earlier rise is used for at most this long, which is enough to find a new one.
 const MAX_RISE_AGE_SECONDS: f64 = 60.0;
-/// Readings are a second apart, and not exactly so.
-const PAUSE_TOLERANCE_SECONDS: f64 = 2.5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Growth {
@@ -51,9 +49,14 @@ impl Episode {
         (0.33..3.0).contains(&(rise.rate / self.latest.rate))
     }
 
-    /// A repeat may go a quarter higher.
-    fn repeat_may_reach(&self, value: f64) -> bool {
-        value <= self.peak + 0.25 * self.height()
+    /// The same code that does the same work again is about as fast. A leak that follows it seldom is.
+    fn is_repeated_by(&self, rise: &Rise) -> bool {
+        (0.6..1.7).contains(&(rise.rate / self.latest.rate))
+    }
+
+    /// A repeat may go a quarter higher, but only half of the way to the limit.
+    fn repeat_may_reach(&self, value: f64, limit: f64) -> bool {
+        value <= (self.peak + 0.25 * self.height()).min(f64::midpoint(self.peak, limit))
     }
 
     fn is_recent(&self, now: f64) -> bool {
@@ -106,7 +109,7 @@ impl Trend {
         let (now, (per_second, seconds_left)) = (self.minima.latest(), rise.extrapolate(&self.minima, limit));
         let (_, horizon) = HORIZONS.into_iter().find(|&(lasted, _)| now.at - rise.start.at >= lasted)?;
         let is_repeat =
-            self.freed.is_some_and(|freed| freed.has_similar_rate(rise) && freed.repeat_may_reach(now.value));
+            self.freed.is_some_and(|freed| freed.is_repeated_by(rise) && freed.repeat_may_reach(now.value, limit));
         let measured = (rise.start.at, rise.end.at);
         let has_paused = f64::from(now.pause) > rise.pause + PAUSE_TOLERANCE_SECONDS;
         (seconds_left <= horizon).then_some(Growth { per_second, seconds_left, measured, is_repeat, has_paused })
@@ -123,7 +126,7 @@ impl Trend {
         // A slow leak lifts each tooth of a sawtooth a little higher than the last.
         if let Some(freed) = &mut self.freed {
             let (peak, height) = (f64::from(self.minima.latest().peak), freed.height());
-            if peak > freed.peak && freed.repeat_may_reach(peak) && peak - value > height / 2.0 {
+            if peak > freed.peak && freed.repeat_may_reach(peak, limit) && peak - value > height / 2.0 {
                 (freed.base, freed.peak) = (peak - height, peak);
             }
         }

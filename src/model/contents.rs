@@ -7,7 +7,7 @@ pub struct Contents {
     pub allocated_bytes: u64,
     /// How much more the files need to reach their sizes.
     pub hole_bytes: u64,
-    /// Data files have a name that no producer uses, and are closed or were written over several seconds.
+    /// Data files have a name that no producer uses, and are closed, were written over several seconds, or are named like data.
     pub data_bytes: u64,
     pub data_files: u64,
 }

@@ -328,3 +328,29 @@ fn a_leak_beneath_a_large_sawtooth_gives_a_minutes_warning() {
         expect_alert(&forecasts_for(random, end, shape), end - 60.0 - DELAY, end - period)
     });
 }
+
+#[test]
+fn a_leak_after_a_faster_sawtooth_gives_a_minutes_warning() {
+    for_seeds(100, |random| {
+        let (period, height) = (uniform(random, 30.0..60.0), uniform(random, 0.6..0.8));
+        let (start, lasts) = (2.0 * period, uniform(random, 2.0..3.0) * (period / height).max(65.0));
+        let shape = |time: f64, _: &mut Rng| match time < start {
+            true => 0.1 + height * sawtooth(time, period),
+            false => 0.1 + 0.9 * (time - start) / lasts,
+        };
+        let forecasts = forecasts_for(random, start + lasts, shape);
+        expect_alert(&forecasts[start as usize + 1..], start + lasts - 60.0 - DELAY, start + lasts)
+    });
+}
+
+#[test]
+fn the_time_left_counts_down_to_the_step_that_does_not_fit() {
+    for_seeds(100, |random| {
+        let (step, steps) = (uniform(random, 20.0..60.0), f64::from(random.u32(5..10)));
+        let (size, end) = (1.0 / (steps + uniform(random, 0.1..0.99)), START + steps * step);
+        let forecasts = forecasts_for(random, end, |time, _| ((time - START) / step).ceil().max(0.0) * size);
+        let (time, growth) = forecasts[end as usize - 15];
+        let is_in_time = growth.is_some_and(|growth| growth.seconds_left <= end - time + 3.0);
+        is_in_time.then_some(()).ok_or(format!("{:.0} s left: {growth:?}", end - time))
+    });
+}

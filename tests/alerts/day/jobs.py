@@ -148,6 +148,8 @@ def parts_of(name, between, folder):
             return [(Shards(folder, shards), ramp(top, quick))]
         case "shards on a shared mount":
             return [(Shards(folder, shards), ramp(between(0.6, 0.75), quick))]
+        case "arrays that stay mapped, on a shared mount":
+            return [(Segments(folder, "part-{number}.npy", unlink=False), ramp(between(0.6, 0.75), quick))]
         case "shards that are then removed":
             return [(Shards(folder, shards), lambda t: ramp(top, quick)(t) * (t < quick + 30))]
         case "a sawtooth" | "a sawtooth on a shared mount":

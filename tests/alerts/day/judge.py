@@ -12,6 +12,7 @@ HEALTHY = [
     "shards",
     "shards that are then removed",
     "shards on a shared mount",
+    "arrays that stay mapped, on a shared mount",
     "a sawtooth",
     "a sawtooth on a shared mount",
     "bursts",

@@ -10,18 +10,25 @@ groups:
   #      The threshold leaves time for one scrape, one evaluation and Alertmanager's wait. Above 96% it is ten minutes longer.
   #   3. A firing alert goes on while the usage still grows or the limit is reached, so one event is one alert.
   #
-  # They have no `for`, because the agent has already seen the growth last.
+  # They have no `for`, because the agent has already seen the growth last. Each ratio is filtered before it is joined,
+  # since a join of every limit in a large fleet costs several cores.
   - name: shmwarden-limits
     # A leak can kill a job in a minute, so this group does not wait for the global interval.
     interval: 5s
     rules:
       - alert: ShmwardenNodeOOMImminent
         expr: |2
-            shmwarden_limit_exhaustion_seconds{resource="node_memory"}
-              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            (
+              shmwarden_limit_exhaustion_seconds{resource="node_memory"} < 130
+              or shmwarden_limit_exhaustion_seconds{resource="node_memory"}
+                < 300 * (shmwarden_limit_peak_usage_ratio{resource="node_memory"} > 130 / 300)
+            )
             unless shmwarden_limit_leaking == 0
           or
-            (min_over_time(shmwarden_limit_exhaustion_seconds{resource="node_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            (
+              min_over_time(shmwarden_limit_exhaustion_seconds{resource="node_memory"}[35s]) < 900
+              or shmwarden_limit_usage_ratio{resource="node_memory"} > 0.98
+            )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeOOMImminent", alertstate="firing"}
         labels: {severity: critical, audience: operator}
         annotations:
@@ -32,7 +39,7 @@ groups:
             {{- range $name, $text := $labels }}
               {{- if ne $name "__name__" }}{{ $limit = printf "%s,%s=%q" $limit $name $text }}{{ end }}
             {{- end }}
-            {{- if $labels.mount }}Mount {{ $labels.mount }}{{ with $labels.workload }} of {{ . }}{{ end }} on
+            {{- if $labels.mount }}Mount {{ $labels.mount }} on
             {{- else if $labels.workload }}Workload {{ $labels.workload }}
               {{- with $labels.container }}{{ if ne . $labels.workload }} ({{ . }}){{ end }}{{ end }} on
             {{- else }}Node{{ end }} {{ or $labels.instance "(unnamed)" }}
@@ -43,7 +50,7 @@ groups:
             {{- else if eq $labels.resource "open_fds" "system_fds" }}file descriptors
             {{- else if eq $labels.resource "cgroup_memory" "node_memory" }}memory
             {{- else }}{{ or $labels.resource "resources" }}{{ end }}
-            {{- with printf "round(shmwarden_limit_exhaustion_seconds{%s})" $limit | query }} and runs out in about {{ humanizeDuration (first .).Value }}{{ end }}.
+            {{- with printf "round(shmwarden_limit_exhaustion_seconds{%s}) > 0" $limit | query }} and runs out in about {{ humanizeDuration (first .).Value }}{{ end }}.
             {{- with printf "shmwarden_limit_culprit_info{%s} or on () last_over_time(shmwarden_limit_culprit_info{%[1]s}[1m])" $limit | query }}
               {{- with (first .).Labels }} Culprit:
                 {{- if .pid }} {{ or .command "a process" }} (pid {{ .pid }}){{ with .culprit_workload }} in workload {{ . }}{{ end }}
@@ -58,11 +65,17 @@ groups:
       # A limit without a workload is one that all jobs share, such as the host's /dev/shm.
       - alert: ShmwardenNodeLimitRunningOut
         expr: |2
-            shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}
-              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            (
+              shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"} < 130
+              or shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}
+                < 300 * (shmwarden_limit_peak_usage_ratio{workload="", resource!="node_memory"} > 130 / 300)
+            )
             unless shmwarden_limit_leaking == 0
           or
-            (min_over_time(shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            (
+              min_over_time(shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}[35s]) < 900
+              or shmwarden_limit_usage_ratio{workload="", resource!="node_memory"} > 0.98
+            )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeLimitRunningOut", alertstate="firing"}
         labels: {severity: critical, audience: operator}
         annotations:
@@ -71,14 +84,19 @@ groups:
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
 
       - alert: ShmwardenNodeFillingWithData
-        expr: |2
-            shmwarden_limit_exhaustion_seconds{workload=""} < 30 + 600 * (shmwarden_limit_usage_ratio > bool 0.96)
-            and shmwarden_limit_leaking == 0
-            unless on (job, instance, resource, mount, workload, container)
-              ALERTS{alertname=~"ShmwardenNode(OOMImminent|LimitRunningOut)", alertstate="firing"}
-          or
-            (min_over_time(shmwarden_limit_exhaustion_seconds{workload=""}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
-            and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeFillingWithData", alertstate="firing"}
+        expr: |
+          (
+              (
+                shmwarden_limit_exhaustion_seconds{workload=""} < 30
+                or shmwarden_limit_exhaustion_seconds{workload=""} < 630 and shmwarden_limit_usage_ratio{workload=""} > 0.96
+              )
+              and shmwarden_limit_leaking == 0
+            or
+              (min_over_time(shmwarden_limit_exhaustion_seconds{workload=""}[35s]) < 900 or shmwarden_limit_usage_ratio{workload=""} > 0.98)
+              and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeFillingWithData", alertstate="firing"}
+          )
+          unless on (job, instance, resource, mount, workload, container)
+            ALERTS{alertname=~"ShmwardenNode(OOMImminent|LimitRunningOut)", alertstate="firing"}
         labels: {severity: warning, audience: operator}
         annotations:
           summary: Data files are about to fill a limit that all jobs on the node share.
@@ -113,14 +131,22 @@ groups:
 
       - alert: ShmwardenWorkloadOOMImminent
         expr: |2
-            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}
-              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            (
+              shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"} < 130
+              or shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}
+                < 300 * (shmwarden_limit_peak_usage_ratio{workload!="", resource="cgroup_memory"} > 130 / 300)
+            )
             unless shmwarden_limit_leaking == 0
           or
-            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}
-              < 21 + 600 * (shmwarden_limit_usage_ratio > bool 0.96)
+            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"} < 21
           or
-            (min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"} < 621
+            and shmwarden_limit_usage_ratio{workload!="", resource="cgroup_memory"} > 0.96
+          or
+            (
+              min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}[35s]) < 900
+              or shmwarden_limit_usage_ratio{workload!="", resource="cgroup_memory"} > 0.98
+            )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadOOMImminent", alertstate="firing"}
         labels: {severity: warning, audience: owner}
         annotations:
@@ -130,14 +156,22 @@ groups:
 
       - alert: ShmwardenWorkloadLimitRunningOut
         expr: |2
-            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}
-              < clamp_min(300 * shmwarden_limit_peak_usage_ratio, 130)
+            (
+              shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"} < 130
+              or shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}
+                < 300 * (shmwarden_limit_peak_usage_ratio{workload!="", resource!="cgroup_memory"} > 130 / 300)
+            )
             unless shmwarden_limit_leaking == 0
           or
-            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}
-              < 21 + 600 * (shmwarden_limit_usage_ratio > bool 0.96)
+            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"} < 21
           or
-            (min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}[35s]) < 900 or shmwarden_limit_usage_ratio > 0.98)
+            shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"} < 621
+            and shmwarden_limit_usage_ratio{workload!="", resource!="cgroup_memory"} > 0.96
+          or
+            (
+              min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}[35s]) < 900
+              or shmwarden_limit_usage_ratio{workload!="", resource!="cgroup_memory"} > 0.98
+            )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadLimitRunningOut", alertstate="firing"}
         labels: {severity: warning, audience: owner}
         annotations:
@@ -280,7 +314,7 @@ groups:
           summary: An object that a dry run would have removed was used again.
           description: >-
             With gc.mode = "enforce", the agent on {{ or $labels.instance "(unnamed)" }} would have removed an object
-            {{- with $labels.producer }} of {{ . }}{{ end }} that was used afterwards. The agent's log names the object.
+            {{- with $labels.producer }} made by {{ . }}{{ end }} that was used afterwards. The agent's log names the object.
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanusedagain
 
       - alert: ShmwardenCollectorFailing

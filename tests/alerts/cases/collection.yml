@@ -239,6 +239,6 @@ tests:
             exp_annotations:
               summary: An object that a dry run would have removed was used again.
               description: >-
-                With gc.mode = "enforce", the agent on gpu-1 would have removed an object of torch that was used afterwards. The agent's log names the object.
+                With gc.mode = "enforce", the agent on gpu-1 would have removed an object made by torch that was used afterwards. The agent's log names the object.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenorphanusedagain
       - {eval_time: 70m, alertname: ShmwardenOrphanUsedAgain, exp_alerts: []}

@@ -178,6 +178,31 @@ tests:
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodefillingwithdata
       - {eval_time: 1m15s, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
 
+  - name: a page for a leak ends the warning about data, and a full mount has no time left to give
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_usage_ratio{instance="gpu-1",resource="shm_bytes",mount="/dev/shm"}'
+        values: 0.9 0.95 1+0x4
+      - series: 'shmwarden_limit_exhaustion_seconds{instance="gpu-1",resource="shm_bytes",mount="/dev/shm"}'
+        values: 25 10 0+0x4
+      - series: 'shmwarden_limit_leaking{instance="gpu-1",resource="shm_bytes",mount="/dev/shm"}'
+        values: 0 0 1+0x4
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{instance="gpu-1"})
+        eval_time: 15s
+        exp_samples: [{labels: '{alertname="ShmwardenNodeFillingWithData"}', value: 1}]
+    alert_rule_test:
+      - {eval_time: 1m, alertname: ShmwardenNodeFillingWithData, exp_alerts: []}
+      - eval_time: 1m
+        alertname: ShmwardenNodeLimitRunningOut
+        exp_alerts:
+          - exp_labels: {severity: critical, audience: operator, instance: gpu-1, resource: shm_bytes, mount: "/dev/shm"}
+            exp_annotations:
+              summary: A limit that all jobs on the node share will be reached within minutes.
+              description: >-
+                Mount /dev/shm on gpu-1 is near the limit of its space. No culprit was identified. Run `shmwarden status` on the node.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitrunningout
+
   - name: a description has no hole if nearly every label is missing
     interval: 15s
     input_series:

@@ -67,7 +67,7 @@ tests:
             exp_annotations:
               summary: A workload will reach one of its limits within minutes.
               description: >-
-                Mount vision/train-7:/dev/shm of vision/train-7 on gpu-1 has used 60% of its space and runs out in about 1m 40s. Culprit: serve (pid 9) in workload vision/train-7.
+                Mount vision/train-7:/dev/shm on gpu-1 has used 60% of its space and runs out in about 1m 40s. Culprit: serve (pid 9) in workload vision/train-7.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitrunningout
       - {eval_time: 1m, alertname: ShmwardenNodeLimitRunningOut, exp_alerts: []}
       - {eval_time: 1m, alertname: ShmwardenWorkloadOOMImminent, exp_alerts: []}
@@ -115,7 +115,7 @@ tests:
             exp_annotations:
               summary: A workload will reach one of its limits within minutes.
               description: >-
-                Mount web:/dev/shm of web on gpu-1 has used 92% of its space and runs out in about 12s. No culprit was identified. Run `shmwarden status` on the node.
+                Mount web:/dev/shm on gpu-1 has used 92% of its space and runs out in about 12s. No culprit was identified. Run `shmwarden status` on the node.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitrunningout
 
   - name: neither another container nor another node is blamed

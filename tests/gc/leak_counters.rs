@@ -116,6 +116,21 @@ fn a_dry_run_warns_once_of_each_object_that_is_used_again() {
 }
 
 #[test]
+fn a_renamed_orphan_is_used_again_under_its_producer_and_status_stops_advising_removal() {
+    sandbox::run_as_root(|| {
+        ["torch_77777_1_0", "torch_77777_1_1"].into_iter().for_each(|name| shm::leave_as(54321, name));
+        let agent = Agent::start(&ENFORCE.replace("enforce", "dry-run"));
+        agent.wait_for(WOULD_FREE, &[], pages(2));
+        let advises_removal = || stdout_of(&mut shmwarden(&["status"])).contains("gc --apply");
+        assert!(advises_removal());
+
+        fs::rename(shm::path("torch_77777_1_0"), shm::path("kept")).unwrap();
+        agent.wait_for(USED_AGAIN, &[("producer", "torch")], 1.0);
+        assert!(!advises_removal());
+    });
+}
+
+#[test]
 fn an_access_time_that_the_agent_moved_is_no_use() {
     sandbox::run_as_root(|| {
         shm::leave_as(54321, "torch_77777_1_1");

@@ -1,10 +1,12 @@
 //! Watches the files that a dry run would have removed, to notice if any is used again.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::{Candidate, Judgement, KernelAnswer, Reason};
 use crate::model::{FileFacts, HashMap, Name, Segment, SegmentId, Uid, WallTime};
+use crate::producers::{Catalogue, ProducerId};
 use crate::text;
 
 /// Another shmwarden's lease looks like a hidden holder for an instant, and the lease checker caches that answer for
@@ -28,6 +30,8 @@ struct WatchedFile {
     /// The file itself, or its folder. A folder's own timestamps are not watched, since a listing can move them.
     object: SegmentId,
     name: Name,
+    /// The file may be renamed, and the config reloaded, before the use is seen.
+    producer: (Arc<Catalogue>, ProducerId),
     born: WallTime,
     /// The newest timestamp that is not from a use. shmwarden's own reads raise it.
     touched: WallTime,
@@ -51,6 +55,7 @@ impl DryRunWatch {
             self.files.entry(segment.id).or_insert_with(|| WatchedFile {
                 object,
                 name: segment.name.clone(),
+                producer: (analysis.inventory.catalogue.clone(), orphan.object.producer),
                 born,
                 touched: analysis.inventory.history.own_access(object).map_or(touched, |own| own.max(touched)),
                 found_at: snapshot.time.uptime,
@@ -76,7 +81,7 @@ impl DryRunWatch {
                     file.touched = history.own_access(file.object).map_or(file.touched, |own| own.max(file.touched));
                     continue;
                 }
-                Some(Some(how)) => used.push(file.describe(how, segment, judgement, analysis)),
+                Some(Some(how)) => used.push(file.describe(how, segment, analysis)),
                 None => {}
             }
             self.files.remove(&segment.id);
@@ -104,9 +109,10 @@ impl WatchedFile {
         is_lasting.then(|| KernelAnswer::Held.describe())
     }
 
-    fn describe(&self, how: &str, segment: &Segment, judgement: &Judgement, analysis: &Analysis) -> UsedAgain {
+    fn describe(&self, how: &str, segment: &Segment, analysis: &Analysis) -> UsedAgain {
         let (snapshot, uid) = (&analysis.snapshot, segment.uid().unwrap_or_default());
-        let producer = analysis.producer(judgement).name.clone();
+        let (catalogue, producer) = &self.producer;
+        let producer = catalogue.get(*producer).name.clone();
         let description = format!(
             "{}{} ({producer}, user {}) was used again {} after a dry run would have removed it: {how}",
             self.name.text(),

@@ -27,8 +27,12 @@ pub fn run(filter: &SegmentFilter, max_rows: usize, json: bool) -> Outcome {
         return Err(Failure::Failed(errors.join("; ")));
     }
     removals.reverse();
-    let note = "No agent is running, so only your own audit log was read. Reading the system's log needs root.";
-    let history = History { removals, notes: if lacks_system_log { &[note] } else { &[] } };
+    let note = if lacks_system_log {
+        Some("No agent is running, so only your own audit log was read. Reading the system's log needs root.")
+    } else {
+        (!rustix::process::geteuid().is_root()).then_some("Only root sees the removals of other users' objects.")
+    };
+    let history = History { removals, notes: note.as_slice() };
     if json {
         output::print_json(&history)?;
     } else {

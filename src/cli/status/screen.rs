@@ -182,10 +182,11 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
         ));
         notes.push(format!("  {}", latest.summary()));
     }
-    if !overview.orphans.is_empty() {
+    let dry_run = overview.agent.as_ref().and_then(|agent| agent.dry_run.as_ref());
+    if !overview.orphans.is_empty() && dry_run.is_none_or(|dry_run| dry_run.used_again == 0) {
         notes.push("To remove the orphans: shmwarden gc --apply".into());
     }
-    notes.extend(overview.agent.iter().flat_map(|agent| &agent.dry_run).flat_map(dry_run_notes));
+    notes.extend(dry_run.into_iter().flat_map(dry_run_notes));
     notes.extend(overview.agent.iter().flat_map(|agent| &agent.troubles).map(|trouble| format!("Warning: {trouble}")));
     let commands = overview.agent.iter().flat_map(|agent| &agent.privilege_command);
     notes.extend(commands.map(|command| format!("Under systemd, run: {command}")));
@@ -211,7 +212,7 @@ fn dry_run_notes(dry_run: &DryRunStatus) -> Vec<String> {
         (_, 0) => vec![format!("{freed}. None of that was seen to be used again.")],
         (_, count) => {
             let warning = format!(
-                "Warning: the dry run would have removed {} that {} used again. Add a protect rule before you enforce.",
+                "Warning: the dry run would have removed {} that {} used again. Add a protect rule before you remove anything.",
                 text::counted(count, "object"),
                 if count == 1 { "was" } else { "were" },
             );

@@ -44,7 +44,7 @@ impl HealthCheck<'_> {
         ];
         let evidence = sentences.into_iter().filter_map(|(certainty, title)| {
             let group = totals.iter().filter(|((other, _), _)| *other == certainty);
-            let list = short_list(group.map(|((_, producer), total)| format!("{} of {producer}", total.text())));
+            let list = short_list(group.map(|((_, producer), total)| format!("{} from {producer}", total.text())));
             (!list.is_empty()).then(|| format!("{title}: {list}."))
         });
         let best = totals.iter().filter(|((other, _), _)| *other == certainty).map(|(_, total)| total);

@@ -13,7 +13,7 @@ use super::options::{JsonFlag, ScanFlags};
 use super::output::{self, HEADING};
 use crate::agent::client;
 use crate::analysis::Analysis;
-use crate::diagnosis::{self, Evidence, Finding, HealthCheck, MissingPrivilege, Severity, TensorGrowth};
+use crate::diagnosis::{self, Evidence, Finding, HealthCheck, MissingPrivilege, MountGrowth, Severity, TensorGrowth};
 use crate::gc::{self, Capabilities};
 use crate::model::{AgentStatus, HostFacts, MissingFeature, ProbeInUse, ProbeKind};
 use crate::monitor::Monitor;
@@ -50,7 +50,7 @@ struct DoctorReport {
 
 pub fn run(args: Args) -> Outcome {
     let in_effect = InEffect::load(&args.scan.config)?;
-    let (analysis, tensor_growth) = scan(args.scan.monitor(&in_effect)?)?;
+    let (analysis, tensor_growth, mount_growth) = scan(args.scan.monitor(&in_effect)?)?;
     let here = Evidence { settings: args.place.settings(), host: read_host(), ..Evidence::default() };
     let agent = client::agent_status();
     let has_bpf = agent
@@ -63,6 +63,7 @@ pub fn run(args: Args) -> Outcome {
         here: &here,
         own_pid: std::process::id(),
         tensor_growth: &tensor_growth,
+        mount_growth: &mount_growth,
         limit_statuses: &limit_statuses,
     };
     let mut findings = check.findings();
@@ -89,14 +90,15 @@ fn read_host() -> HostFacts {
     if facts.is_root { HostFacts { remove_ipc: host::remove_ipc(), ..facts } } else { facts }
 }
 
-/// Scans once, and a few more times if some process may be accumulating tensors.
-fn scan(mut monitor: Monitor) -> Result<(Analysis, TensorGrowth), Failure> {
-    let mut growth = TensorGrowth::default();
+/// Scans once, and a few more times if a process may be accumulating tensors or a mount may be filling.
+fn scan(mut monitor: Monitor) -> Result<(Analysis, TensorGrowth, MountGrowth), Failure> {
+    let (mut tensors, mut mounts) = (TensorGrowth::default(), MountGrowth::default());
     loop {
         let analysis = monitor.scan().map_err(Failure::failed)?;
-        growth.observe(&analysis.snapshot);
-        if !growth.needs_another_reading() {
-            return Ok((ScanFlags::apply_agent_history(&mut monitor, analysis), growth));
+        tensors.observe(&analysis.snapshot);
+        mounts.observe(&analysis.snapshot);
+        if !tensors.needs_another_reading() && !mounts.needs_another_reading() {
+            return Ok((ScanFlags::apply_agent_history(&mut monitor, analysis), tensors, mounts));
         }
         std::thread::sleep(TensorGrowth::READ_INTERVAL);
     }
@@ -168,6 +170,7 @@ fn summary(findings: &[Finding]) -> String {
 fn what_a_job_gets(host: &HostFacts) -> String {
     let parts = [
         host.usage.shm_bytes.map(|mount| format!("{} free in /dev/shm", text::bytes(mount.free()))),
+        host.usage.shm_quota.map(|quota| format!("{} left of this user's quota there", text::bytes(quota.free()))),
         host.usage.memory_ceiling().map(|bytes| format!("{} of memory", text::bytes(bytes))),
         host.limits.fds.map(|limit| text::counted(limit, "open file")),
         host.limits.mappings.map(|limit| text::counted(limit, "mapping")),

@@ -1,20 +1,22 @@
 //! `shmwarden explain`: reads a log, gathers evidence from this machine, and prints the diagnosis.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::process::ExitCode;
 
 use rustix::fs::FileType;
 
 use super::failure::{Failure, Outcome};
-use super::findings::{self, PlaceFlag};
+use super::findings::{self, AllFlag, PlaceFlag};
 use super::options::{JsonFlag, ScanFlags};
 use super::{output, removals};
 use crate::agent::client;
 use crate::config::{Config, Glob};
-use crate::diagnosis::{self, Evidence, FileEvidence, JobLocation, Log, LogOrigin, UserSettings};
+use crate::diagnosis::{self, Evidence, FileEvidence, JobGrowth, JobLocation, Log, LogOrigin, UserSettings};
 use crate::model::{Cause, FileLookup, WallTime};
 use crate::probe::{self, host};
 use crate::{incidents, paths};
@@ -27,14 +29,17 @@ const EXIT_NO_FINDING: u8 = 3;
 /// that still run, the agent's incidents and the audit log. The exit status is 3 if no cause is recognised.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The log, which may be gzipped [default: standard input]
-    file: Option<PathBuf>,
+    /// The log, which may be gzipped, or the error itself in quotes [default: standard input]
+    #[arg(value_name = "FILE|TEXT", value_hint = clap::ValueHint::FilePath)]
+    log: Option<OsString>,
     /// Use only the text, for a log from another machine
     #[arg(long)]
     offline: bool,
     /// The workload that wrote the log, as `incidents` names it [default: where this command runs]
     #[arg(long, short, value_name = "NAME", conflicts_with = "offline")]
     workload: Option<Glob>,
+    #[command(flatten)]
+    all: AllFlag,
     #[command(flatten)]
     place: PlaceFlag,
     #[command(flatten)]
@@ -61,7 +66,7 @@ pub fn run(args: Args) -> Outcome {
         output::print_json(&diagnosis)?;
     } else {
         let mut out = output::styled_stdout();
-        findings::write_diagnosis(&mut out, &diagnosis, findings::width_of(&io::stdout()))?;
+        findings::write_diagnosis(&mut out, &diagnosis, args.all.layout(&io::stdout()))?;
         out.flush()?;
     }
     Ok(if diagnosis.findings.is_empty() { EXIT_NO_FINDING.into() } else { ExitCode::SUCCESS })
@@ -105,13 +110,18 @@ fn gather_evidence(
              `shmwarden incidents` show the names."
         )
     });
+    let files = snapshot.inventory.segments.iter().filter(|file| Some(file.id.device) == host.shm_device);
+    let is_running = |pid| snapshot.processes.iter().any(|process| process.own_pid == pid);
+    let leftovers =
+        diagnosis::leftovers(files, &config.catalogue(), (snapshot.time.wall, settings.gc_min_age), is_running);
     let evidence = Evidence {
         settings,
         host,
         removals: diagnosis::match_removals(removals, origin, location),
         job: None,
+        growth: JobGrowth::default(),
         processes: diagnosis::worst_processes(log, &snapshot),
-        files: FileEvidence { present, absent, vanished: Vec::new(), too_new },
+        files: FileEvidence { present, absent, vanished: Vec::new(), too_new, leftovers },
         incidents: diagnosis::match_incidents(&incidents, log, origin, location),
     };
     Ok((evidence, unknown_workload))
@@ -125,17 +135,19 @@ struct Input {
 }
 
 fn read(args: &Args) -> Result<Input, Failure> {
-    let path = args.file.as_ref().filter(|path| path.as_os_str() != "-");
+    let path = args.log.as_deref().filter(|path| *path != "-").map(Path::new);
     let name = path.map_or("standard input".into(), |path| path.display().to_string());
     let ((log, outcome), origin) = match path {
-        Some(path) => {
-            let file = File::open(path).map_err(|error| {
-                let is_pasted = name.contains(' ') && !path.exists();
-                let hint = if is_pasted { "\nTo explain a text, paste it into: shmwarden explain" } else { "" };
-                Failure::failed(format!("cannot open {name}: {error}{hint}"))
-            })?;
-            (diagnosis::read_log(&file), origin_of(file.as_fd()))
-        }
+        Some(path) => match File::open(path) {
+            Ok(file) => (diagnosis::read_log(&file), origin_of(file.as_fd())),
+            Err(error) => {
+                let (log, outcome) = diagnosis::read_log(path.as_os_str().as_bytes());
+                if !is_text(path, &log) {
+                    return Err(Failure::failed(format!("cannot open {name}: {error}")));
+                }
+                ((log, outcome), pasted_now())
+            }
+        },
         None => {
             if io::stdin().is_terminal() {
                 let _ = writeln!(io::stderr(), "Paste the error, then press Enter and Ctrl-D.");
@@ -155,6 +167,19 @@ fn origin_of(input: BorrowedFd) -> LogOrigin {
     match rustix::fs::fstat(input).ok().filter(|status| FileType::from_raw_mode(status.st_mode).is_file()) {
         // Add a second, since some file systems round the modification time down.
         Some(file) => LogOrigin { owner: file.st_uid, last_written: WallTime::new(file.st_mtime.saturating_add(1), 0) },
-        None => LogOrigin { owner: rustix::process::geteuid().as_raw(), last_written: probe::now().wall },
+        None => pasted_now(),
     }
+}
+
+fn pasted_now() -> LogOrigin {
+    LogOrigin { owner: rustix::process::geteuid().as_raw(), last_written: probe::now().wall }
+}
+
+/// Whether an argument that cannot be opened is an error's text, and not a mistyped path. `log` is what it has as text.
+fn is_text(argument: &Path, log: &Log) -> bool {
+    let has_space = argument.as_os_str().as_bytes().iter().any(u8::is_ascii_whitespace);
+    let has_extension =
+        argument.extension().is_some_and(|end| (1..=5).contains(&end.len()) && !end.as_bytes().contains(&b' '));
+    let is_known = !log.matches.is_empty();
+    argument.symlink_metadata().is_err() && (is_known && has_space || (is_known || has_space) && !has_extension)
 }

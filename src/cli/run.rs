@@ -3,6 +3,7 @@
 mod command;
 mod report_file;
 mod summary;
+mod termination_log;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
@@ -14,12 +15,12 @@ use std::process::ExitCode;
 use report_file::ReportFile;
 
 use super::failure::{Failure, Outcome};
-use super::findings::{self, PlaceFlag};
+use super::findings::{self, AllFlag, PlaceFlag};
 use super::options::ConfigFlag;
 use crate::diagnosis::{JobStatus, UserSettings};
-use crate::model::Place;
+use crate::run::holders::HolderSearch;
 use crate::run::launch::{self, Plan};
-use crate::run::observe::{self, WatchEvent, WatchOptions};
+use crate::run::observe::{self, Client, WatchEvent, WatchOptions};
 use crate::run::{JobState, RunReport};
 use crate::text;
 
@@ -42,6 +43,11 @@ pub struct Args {
     /// Do not read the job's output; diagnose only from measurements and the exit status
     #[arg(long)]
     direct_output: bool,
+    /// Name the Python variables and source lines that keep shared tensors; this adds a module to the job's PYTHONPATH
+    #[arg(long)]
+    find_holders: bool,
+    #[command(flatten)]
+    all: AllFlag,
     #[command(flatten)]
     place: PlaceFlag,
     #[command(flatten)]
@@ -61,40 +67,61 @@ pub fn run(args: Args) -> Outcome {
     if args.json {
         files.push(ReportFile::on_stdout()?);
     }
-    let (client, elsewhere) = command::client_in(&args.command).unzip();
-    if let Some(client) = client.filter(|_| !args.quiet) {
-        print_notice(&format!(
-            "{client} runs the job elsewhere, so only its output is read. For measurements, have {client} start `shmwarden run`."
-        ));
+    let command_line = Vec::from_iter(args.command.iter().map(|word| word.to_string_lossy())).join(" ");
+    if let Some(client) = Client::find(&command_line).filter(|_| !args.quiet) {
+        print_notice(&client.notice());
     }
-    let job_is_local = elsewhere.is_none();
-    let place = args.place.place().or(elsewhere.filter(|place| *place != Place::Unknown));
-    let settings = UserSettings { place, gc_min_age: config.gc.min_age.0 };
+    let holder_search = args.find_holders.then(start_holder_search).transpose()?;
+    let settings = UserSettings { place: args.place.place(), gc_min_age: config.gc.min_age.0 };
     let reporter = Reporter { args: &args, files };
     let plan = Plan {
         read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
         watch: &|context| {
-            let options =
-                WatchOptions { settings: settings.clone(), job_is_local, on_event: &|event| reporter.handle(event) };
-            observe::watch(context, config.catalogue(), options)
+            let options = WatchOptions {
+                settings: settings.clone(),
+                command_line: &command_line,
+                holder_search: holder_search.as_ref(),
+                on_event: &|event| reporter.handle(event),
+            };
+            observe::watch(context, config.catalogue(), options);
+            // The watcher outlives a supervisor that was killed.
+            holder_search.iter().for_each(HolderSearch::remove);
         },
         watcher_fds: reporter.files.iter().map(AsRawFd::as_raw_fd).collect(),
         unwatched: &|reason| {
+            holder_search.iter().for_each(HolderSearch::remove);
             let report = RunReport::from_status(JobStatus::Running);
             let errors = reporter.write_each(|file| file.write_before_exec(&report));
             format!("{errors}shmwarden: the job runs unwatched: {reason}.\n")
         },
     };
-    let finished = match launch::run(&args.command, &plan) {
+    let finished = launch::run(&args.command, &plan);
+    holder_search.iter().for_each(HolderSearch::remove);
+    let finished = match finished {
         Ok(finished) => finished,
         Err(error) => return Ok(reporter.cannot_start(&error)),
     };
     if !finished.reported {
         let report = RunReport::from_status(finished.exit.into());
-        let message = reporter.handle(WatchEvent::Ended { report: &report, just_printed: false, mid_line: [true; 2] });
+        let message = reporter.handle(WatchEvent::Ended {
+            report: &report,
+            growth: &[],
+            just_printed: false,
+            mid_line: [true; 2],
+        });
         let _ = launch::print(io::stderr(), &message);
     }
     Ok(finished.exit.imitate())
+}
+
+fn start_holder_search() -> Result<HolderSearch, Failure> {
+    let to_failure =
+        |error| Failure::failed(format!("--find-holders cannot use the temporary folder (TMPDIR): {error}"));
+    let search = HolderSearch::create().map_err(to_failure)?;
+    let python_path = search.python_path().inspect_err(|_| search.remove()).map_err(to_failure)?;
+    // SAFETY: `run` has no other thread.
+    unsafe { std::env::set_var("PYTHONPATH", python_path) };
+    Ok(search)
 }
 
 fn print_notice(message: &str) {
@@ -134,11 +161,16 @@ impl Reporter<'_> {
         if let WatchEvent::Error(report) | WatchEvent::Ended { report, .. } = event {
             let mid_line = if let WatchEvent::Ended { mid_line, .. } = event { mid_line } else { [true; 2] };
             let _ = write!(out, "{}", self.store(report, mid_line));
-            let is_routine = report.state != JobState::Running && report.diagnosis.findings.is_empty();
+            let has_growth = matches!(event, WatchEvent::Ended { growth: [_, ..], .. });
+            let is_routine = report.state != JobState::Running
+                && report.diagnosis.findings.is_empty()
+                && !has_growth
+                && !self.args.find_holders;
+            termination_log::write(report);
             is_wanted = !(self.args.quiet && is_routine && report.watched_throughout);
         }
         if is_wanted {
-            let _ = summary::write(&mut out, event, findings::width_of(&io::stderr()));
+            let _ = summary::write(&mut out, event, self.args.find_holders, self.args.all.layout(&io::stderr()));
         }
         out.into_inner()
     }

@@ -1,10 +1,13 @@
 //! `shmwarden size`: computes the /dev/shm that DataLoaders need, or the workers that fit.
 
+mod shape;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::value_parser;
 use serde::Serialize;
+use shape::{ElementType, Shape};
 
 use super::failure::{Failure, Outcome};
 use super::findings::{self, PlaceFlag};
@@ -25,9 +28,15 @@ const MAX_COUNT: u64 = 1_000_000;
 /// --shm-size, the result is the number of workers that suits this machine's limits and CPUs.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The size of all tensors in one batch: 256 x 3 x 224 x 224 in float32 is 147MiB
-    #[arg(long, value_name = "SIZE", value_parser = batch_bytes)]
-    batch_bytes: Size,
+    /// The shape of one batch, such as 32x3x224x224. Join the shapes of several tensors with +
+    #[arg(value_parser = Shape::parse, required_unless_present = "batch_bytes", conflicts_with = "batch_bytes")]
+    shape: Option<Shape>,
+    /// The type of the shape's elements
+    #[arg(long, value_enum, default_value = "float32")]
+    dtype: ElementType,
+    /// In place of a shape: the size of all tensors in one batch, such as 147MiB
+    #[arg(long, value_name = "SIZE", value_parser = batch)]
+    batch_bytes: Option<Batch>,
     /// Each loader's num_workers
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(..=MAX_COUNT))]
     workers: Option<u64>,
@@ -59,9 +68,17 @@ impl Args {
         self.shm_size.map(|size| size.bytes)
     }
 
+    fn batch_size(&self) -> Size {
+        let of_shape = |shape: Shape| Size { bytes: shape.bytes(self.dtype), has_unit: true };
+        match self.batch_bytes.or(self.shape.map(Batch::Shape)).expect("clap requires one of the two") {
+            Batch::Size(size) => size,
+            Batch::Shape(shape) => of_shape(shape),
+        }
+    }
+
     fn warn_of_missing_units(&self) {
         for (flag, size, plausible, unit) in
-            [("--batch-bytes", Some(self.batch_bytes), 4096, "MiB"), ("--shm-size", self.shm_size, 1 << 20, "GiB")]
+            [("--batch-bytes", Some(self.batch_size()), 4096, "MiB"), ("--shm-size", self.shm_size, 1 << 20, "GiB")]
         {
             if let Some(Size { bytes, .. }) = size.filter(|size| !size.has_unit && (1..plausible).contains(&size.bytes))
             {
@@ -84,8 +101,17 @@ fn size(text: &str) -> Result<Size, String> {
     Ok(Size { bytes: text::parse_bytes(text)?, has_unit: text.trim().ends_with(char::is_alphabetic) })
 }
 
-fn batch_bytes(text: &str) -> Result<Size, String> {
-    Some(size(text)?).filter(|size| size.bytes > 0).ok_or("a batch cannot be empty".into())
+#[derive(Clone, Copy)]
+enum Batch {
+    Size(Size),
+    Shape(Shape),
+}
+
+fn batch(text: &str) -> Result<Batch, String> {
+    if text.contains(['x', 'X', '×', '*']) {
+        return Shape::parse(text).map(Batch::Shape);
+    }
+    Some(size(text)?).filter(|size| size.bytes > 0).map(Batch::Size).ok_or("a batch cannot be empty".into())
 }
 
 #[derive(Serialize)]
@@ -123,7 +149,7 @@ pub fn run(args: Args) -> Outcome {
         cpus: std::thread::available_parallelism().ok().map(|cpus| cpus.get() as u64),
     };
     let loaders =
-        Loaders { batch_bytes: args.batch_bytes.bytes, prefetch: args.prefetch, count: args.ranks * args.loaders };
+        Loaders { batch_bytes: args.batch_size().bytes, prefetch: args.prefetch, count: args.ranks * args.loaders };
     let answer = answer(&args, loaders, free, &evidence)?;
     if args.json.json {
         output::print_json(&answer)?;

@@ -30,6 +30,18 @@ pub fn summary(cause: Cause) -> Option<&'static str> {
         Cause::EmptyTensor => "The job tried to share a tensor that has no elements.",
         Cause::ShmMissing => "There is no usable /dev/shm where the job runs.",
         Cause::SysvLimit => "The job reached a limit on System V shared memory, which is separate from /dev/shm.",
+        Cause::ShmQuota => "The user reached their quota on /dev/shm. The mount itself may have room.",
+        Cause::ShmNotShared => {
+            "The two processes each have a /dev/shm of their own, so one cannot open the other's files."
+        }
+        Cause::NameClash => "Several processes of the job created the same name in /dev/shm.",
+        Cause::ProcessLimit => "The job reached the limit on processes and threads.",
+        Cause::TempFolder => {
+            "The temporary folder (TMPDIR) does not suit the sockets that pass tensors between processes."
+        }
+        Cause::ForkserverFds => "Too many tensors were sent to a new worker at once.",
+        Cause::CudaIpc => "Two processes could not share a tensor that is on the GPU.",
+        Cause::Killed => "Another process or the scheduler killed the job. The kernel's OOM killer did not.",
         Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::Uncollected | Cause::AgentLimited => {
             return None;
         }
@@ -100,7 +112,27 @@ pub fn check(cause: Cause, matches: &[&LogMatch]) -> Option<Check> {
             "In Python, before share_memory(), list the empty tensors",
         ),
         Cause::SysvLimit => ("ipcs -lm; ipcs -um".into(), "Where the job runs, compare the limits with what is in use"),
-        Cause::NotSharedMemory | Cause::LibraryFault | Cause::Orphans | Cause::Uncollected | Cause::AgentLimited => {
+        Cause::ShmQuota => ("shmwarden doctor".into(), "As the job's user, see how much of the quota is in use"),
+        Cause::ShmNotShared => {
+            ("stat -c %d /dev/shm".into(), "In both containers, see whether this prints the same number")
+        }
+        Cause::ProcessLimit => (
+            "ulimit -u; cat /sys/fs/cgroup/pids.max; ps -L -u \"$(id -u)\" | wc -l".into(),
+            "While the job runs, see whether the threads are near either limit",
+        ),
+        Cause::TempFolder => (
+            "echo \"$TMPDIR\"; df -T \"${TMPDIR:-/tmp}\"".into(),
+            "Where the job runs, see the folder and its file system",
+        ),
+        Cause::NameClash
+        | Cause::ForkserverFds
+        | Cause::CudaIpc
+        | Cause::Killed
+        | Cause::NotSharedMemory
+        | Cause::LibraryFault
+        | Cause::Orphans
+        | Cause::Uncollected
+        | Cause::AgentLimited => {
             return None;
         }
     };
@@ -131,7 +163,18 @@ pub fn will_not_help(cause: Cause) -> Vec<String> {
             "A higher ulimit -n, or another sharing strategy: the name is taken either way.",
         ],
         Cause::EmptyTensor => &["A higher limit, or more memory: no mapping can have a size of 0."],
-        Cause::ShmInodes | Cause::RemovedExternally | Cause::Permission | Cause::SysvLimit => &[LARGER_SHM],
+        Cause::ForkserverFds => &["A higher ulimit -n: this limit is fixed in Python."],
+        Cause::Killed => &["More memory, or fewer workers: the kernel did not kill the job for lack of memory."],
+        Cause::ShmInodes
+        | Cause::ShmQuota
+        | Cause::ShmNotShared
+        | Cause::NameClash
+        | Cause::ProcessLimit
+        | Cause::TempFolder
+        | Cause::CudaIpc
+        | Cause::RemovedExternally
+        | Cause::Permission
+        | Cause::SysvLimit => &[LARGER_SHM],
         Cause::NotSharedMemory => &["A larger /dev/shm (--shm-size, --ipc=host): this error is not about /dev/shm."],
         Cause::ShmMissing | Cause::LibraryFault | Cause::Orphans | Cause::Uncollected | Cause::AgentLimited => &[],
     };

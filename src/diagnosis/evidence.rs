@@ -18,6 +18,7 @@ pub struct Evidence {
     /// Present only if `run` watched the job.
     pub job: Option<JobFacts>,
     pub processes: WorstProcesses,
+    pub growth: JobGrowth,
     pub files: FileEvidence,
     /// The most relevant first.
     pub incidents: Vec<MatchedIncident>,
@@ -44,9 +45,56 @@ pub struct JobFacts {
     pub shm_inodes_at_start: Option<u64>,
     /// The apparent size of the job's largest segment, used as an estimate of the batch size.
     pub largest_segment_bytes: Option<u64>,
-    /// The most DataLoader or pool workers that ran at once.
+    /// The least that a process held in tensors from workers, when it held any. That is about one batch.
+    pub batch_bytes: Option<u64>,
+    /// The most DataLoader or pool workers that one process had at once.
     pub workers: Option<u64>,
+    /// The most processes that had workers at once, or the launcher's `LOCAL_WORLD_SIZE`.
+    pub ranks: u64,
     pub oom_kills: Option<OomKills>,
+    /// The kernel's count of OOM kills could be read, and did not change while the job ran.
+    pub had_no_oom_kill: bool,
+}
+
+/// What grew steadily in a watched job.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct JobGrowth {
+    pub tensors: Option<KeptTensors>,
+    pub worker_memory: Option<WorkerMemory>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SteadyRise {
+    pub from: u64,
+    pub to: u64,
+    pub elapsed: Duration,
+}
+
+impl SteadyRise {
+    pub fn per_second(self) -> f64 {
+        (self.to - self.from) as f64 / self.elapsed.as_secs_f64()
+    }
+}
+
+/// The tensors that one process received and did not release, at their peak.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeptTensors {
+    pub pid: Pid,
+    /// `from` equals `to` if the rise was too fast to be seen.
+    pub count: SteadyRise,
+    pub bytes: u64,
+    /// `None` under the `file_system` strategy, where a tensor has no descriptor.
+    pub fds: Option<Usage>,
+    pub mappings: Option<Usage>,
+}
+
+/// The memory that one worker shares with no other process.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkerMemory {
+    pub pid: Pid,
+    pub bytes: SteadyRise,
+    /// Most of the growth is pages that the worker shared with its parent until it wrote to them.
+    pub is_copy_of_parent: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -148,6 +196,15 @@ pub struct FileEvidence {
     pub vanished: Vec<String>,
     /// The present files that are newer than the log, or than the process whose pid is in their name.
     pub too_new: Vec<String>,
+    pub leftovers: Leftovers,
+}
+
+/// Whether /dev/shm has files that `gc` would probably remove.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Leftovers {
+    pub old_enough: bool,
+    /// PyTorch's files that are below the minimum age, and whose creator has ended.
+    pub young_tensors: bool,
 }
 
 impl Evidence {

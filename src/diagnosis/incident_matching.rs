@@ -97,11 +97,12 @@ pub fn match_incidents(
         let equal_pid = victim.own_pid.or(victim.pid()).is_some_and(|pid| job_pids.contains(&pid));
         let same_process = equal_pid && is_here && (same_user || origin.owner == 0 || location.named.is_some())
             || victim.pid().is_some_and(|pid| kernel_pids.contains(&pid));
-        // The pid must match only for an OOM kill. On a full mount every process fails, and a receiver's
-        // error has the pid of the worker that sent the tensor.
+        // On a full mount every process fails. A limit of one process says nothing about the user's other processes,
+        // but a container or a named workload is one job, and a receiver's error has its worker's pid.
         let is_oom_kill = matches!(incident.cause, Cause::MemoryLimit | Cause::NodeMemory);
         let pid_may_differ = !is_oom_kill || job_pids.is_empty() && kernel_pids.is_empty();
-        let may_be_same_job = same_mount || is_here && (same_user || location.named.is_some()) && pid_may_differ;
+        let is_one_job = location.named.is_some() || same_user && victim.workload.as_deref().is_some_and(is_container);
+        let may_be_same_job = same_mount || is_here && is_one_job && pid_may_differ;
         let is_same_job = same_process || may_be_same_job && before_log_end <= SAME_FAILURE_WITHIN;
         let explains_log = log.points_to(incident.cause) || same_process && !log.has_error();
 
@@ -224,7 +225,10 @@ mod tests {
     #[test]
     fn a_limit_hit_counts_by_its_user_its_mount_and_its_time() {
         let fds = |uid, earlier| incident(Cause::FdLimit, 77, uid, earlier);
-        assert_eq!(first(VAGUE, fds(1000, 2)), (Cause::FdLimit, Certainty::Confirmed));
+        assert_eq!(first(VAGUE, incident(Cause::FdLimit, 4161, 1000, 2)), (Cause::FdLimit, Certainty::Confirmed));
+        assert_eq!(first(VAGUE, fds(1000, 2)), (Cause::FdLimit, Certainty::Likely), "another process of the user");
+        let in_container = Incident { cause: Cause::FdLimit, ..kill_in(2, 90_000, 77, 2) };
+        assert_eq!(first_in(2, VAGUE, in_container), (Cause::FdLimit, Certainty::Confirmed));
         assert_eq!(first(VAGUE, fds(1000, 3600)), (Cause::FdLimit, Certainty::Likely));
         assert_eq!(first(VAGUE, Incident { source: Source::Inferred, ..fds(1000, 2) }).1, Certainty::Likely);
         assert_eq!(first(VAGUE, fds(1001, 2)), (Cause::FdLimit, Certainty::Possible));

@@ -3,6 +3,7 @@
 //!
 //! ```text
 //! Log + Evidence ------> ranking, scoring -> Diagnosis    explain, run
+//! Log + Evidence ------> growth -----------> Findings     run, for a job that did not fail
 //! Analysis + Evidence -> health_check -----> Findings     doctor
 //! ```
 //!
@@ -12,10 +13,12 @@ mod advice;
 mod evidence;
 mod finding;
 mod fixes;
+mod growth;
 mod health_check;
 mod incident_matching;
 mod live_processes;
 mod log;
+mod log_facts;
 mod own_removals;
 mod ranking;
 mod scoring;
@@ -25,13 +28,15 @@ mod tests;
 
 pub use advice::describe_growth;
 pub use evidence::{
-    Evidence, FileEvidence, JobFacts, JobStatus, OomKills, ProcessUsage, TensorCounts, UserSettings, WorstProcesses,
+    Evidence, FileEvidence, JobFacts, JobGrowth, JobStatus, KeptTensors, OomKills, ProcessUsage, SteadyRise,
+    TensorCounts, UserSettings, WorkerMemory, WorstProcesses,
 };
 pub use finding::{Certainty, Diagnosis, Finding, Fix, Language, Severity};
 pub use fixes::FixContext;
-pub use health_check::{HealthCheck, MissingPrivilege, TensorGrowth, check_agent};
+pub use growth::warnings as growth_warnings;
+pub use health_check::{HealthCheck, MissingPrivilege, MountGrowth, TensorGrowth, check_agent};
 pub use incident_matching::{JobLocation, LogOrigin, match_incidents};
-pub use live_processes::{too_new_files, worst_processes};
+pub use live_processes::{leftovers, too_new_files, worst_processes};
 pub use log::{Log, LogScanner, read_log};
 pub use own_removals::match_removals;
-pub use ranking::{diagnose, near_limit_warning};
+pub use ranking::{diagnose, near_limit_warning, near_quota_warning};

@@ -7,8 +7,8 @@ use super::evidence::{Evidence, JobStatus, ProcessUsage};
 use super::finding::{Certainty, Diagnosis, Finding, RuledOut, Severity};
 use super::fixes::FixContext;
 use super::log::{Log, LogMatch, Role};
-use super::own_removals;
 use super::scoring::{self, Score};
+use super::{log_facts, own_removals};
 use crate::model::{Cause, Resource, Usage};
 use crate::text;
 
@@ -27,6 +27,8 @@ struct Candidate<'a> {
     of_first_error: bool,
     /// The measurements count against the cause, but do not rule it out.
     doubted: bool,
+    /// The measurements count for the cause, so they come before the message's general meaning.
+    is_measured: bool,
 }
 
 impl<'a> Candidate<'a> {
@@ -39,6 +41,7 @@ impl<'a> Candidate<'a> {
             facts_against: Vec::new(),
             of_first_error: false,
             doubted: false,
+            is_measured: false,
         }
     }
 
@@ -62,8 +65,13 @@ pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
     let mut candidates = candidates_from_log(log, evidence, &mut diagnosis.notes);
     add_from_measurements(&mut candidates, log, evidence);
     candidates.retain_mut(|candidate| {
-        let assessment = scoring::assess(candidate.cause, &candidate.matches, evidence);
+        let mut assessment = scoring::assess(candidate.cause, &candidate.matches, evidence);
+        if candidate.cause == Cause::MemoryLimit && log.hints.contains("no_oom_kill") {
+            assessment.score = assessment.score.max(Score::Doubts);
+            assessment.facts.push("The container's status shows no OOM kill.".into());
+        }
         let watched = evidence.job.is_some();
+        candidate.is_measured = watched || assessment.score >= Score::Supports;
         let only_an_errno = candidate.matches.iter().all(|found| found.message.is_bare_errno());
         match assessment.score {
             _ if watched && candidate.is_confirmed_by_output(assessment.score) => {
@@ -99,20 +107,31 @@ pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
             diagnosis.notes.insert(0, format!("{quote} {}", symptom.message.meaning));
         }
     }
+    let had_no_oom_kill = evidence.job.is_some_and(|job| job.had_no_oom_kill);
+    if diagnosis.findings.is_empty() && evidence.job_ended_by(Signal::SIGKILL) && had_no_oom_kill {
+        diagnosis.notes.push("The kernel counted no OOM kill, so another process sent the signal.".into());
+    }
     diagnosis
 }
 
 /// The warning for a job that nears the limit on `resource`.
-pub fn near_limit_warning(resource: Resource, evidence: &Evidence) -> Finding {
-    let cause = cause_of(resource);
+pub fn near_limit_warning(resource: Resource, log: &Log, evidence: &Evidence) -> Finding {
+    warning(cause_of(resource), advice::near_limit_summary(resource), log, evidence)
+}
+
+pub fn near_quota_warning(log: &Log, evidence: &Evidence) -> Finding {
+    warning(Cause::ShmQuota, "The user is nearing their quota on /dev/shm.", log, evidence)
+}
+
+fn warning(cause: Cause, summary: &str, log: &Log, evidence: &Evidence) -> Finding {
     Finding {
         cause,
         certainty: Certainty::Confirmed,
         severity: Severity::Warning,
-        summary: advice::near_limit_summary(resource).into(),
+        summary: summary.into(),
         evidence: scoring::assess(cause, &[], evidence).facts,
         check: None,
-        fixes: FixContext::new(evidence).fixes(cause),
+        fixes: FixContext::with_log(evidence, log, &[], true).fixes(cause),
         will_not_help: advice::will_not_help(cause),
     }
 }
@@ -212,6 +231,13 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &
     {
         candidates.push(Candidate::new(Cause::NotSharedMemory, Certainty::Possible, bus_errors));
     }
+    // A quota gives the same errors as a full mount.
+    let is_at_quota = evidence.usage().shm_quota.is_some_and(|quota| quota.ratio() >= scoring::NEARLY_FULL);
+    let full = candidates.iter().position(|candidate| candidate.cause == Cause::ShmFull).filter(|_| is_at_quota);
+    if let Some(full) = full.filter(|_| candidates.iter().all(|candidate| candidate.cause != Cause::ShmQuota)) {
+        let quota = Candidate::new(Cause::ShmQuota, Certainty::Possible, candidates[full].matches.clone());
+        candidates.insert(full, Candidate { of_first_error: candidates[full].of_first_error, ..quota });
+    }
     let mut add = |cause, certainty| {
         if !candidates.iter().any(|candidate| candidate.cause == cause) {
             candidates.push(Candidate::new(cause, certainty, Vec::new()));
@@ -222,7 +248,7 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &
     }
     let Some(job) = evidence.job.filter(|job| job.status.failed() && silent) else { return };
     if job.status.ended_by(Signal::SIGBUS) {
-        add(Cause::ShmFull, Certainty::Likely);
+        add(if is_at_quota { Cause::ShmQuota } else { Cause::ShmFull }, Certainty::Likely);
     }
     if job.status.ended_by(Signal::SIGINT) {
         return;
@@ -239,6 +265,7 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &
     let of_process = |process: &Option<ProcessUsage>| process.as_ref().map(|process| process.usage);
     let peaks = [
         (Cause::ShmFull, evidence.usage().shm_bytes),
+        (Cause::ShmQuota, evidence.usage().shm_quota),
         (Cause::ShmInodes, evidence.usage().shm_inodes),
         (Cause::FdLimit, of_process(&evidence.processes.fds)),
         (Cause::MapCount, of_process(&evidence.processes.mappings)),
@@ -298,11 +325,16 @@ fn finding(candidate: Candidate, log: &Log, evidence: &Evidence) -> Finding {
     // One line can hold several messages, such as a program's error and its errno.
     let mut quoted = matches.clone();
     quoted.dedup_by(|later, earlier| later.quote == earlier.quote || later.line == earlier.line);
-    let mut facts: Vec<String> = quoted.iter().take(MAX_QUOTES).map(|found| quote(found, evidence)).collect();
+    let mut quotes = Vec::from_iter(quoted.iter().take(MAX_QUOTES).map(|found| quote(found, evidence)));
     // A message's meaning describes its usual cause, and would mislead under another cause.
     let meaning_applies = |first: &&LogMatch| first.role == Role::Symptom || first.message.usual_cause() == Some(cause);
-    facts.extend(meaning.filter(|meaning| *meaning != summary && matches.first().is_some_and(meaning_applies)));
-    facts.extend(candidate.facts);
+    let meaning =
+        Vec::from_iter(meaning.filter(|meaning| *meaning != summary && matches.first().is_some_and(meaning_applies)));
+    // A short report shows the first two lines. Under `run`, the error itself is already on the screen.
+    let first_quote = Vec::from_iter(quotes.drain(..quotes.len().min(evidence.job.is_none().into())));
+    let (measured, other) =
+        if candidate.is_measured { (candidate.facts, Vec::new()) } else { (Vec::new(), candidate.facts) };
+    let facts = [first_quote, measured, log_facts::describe(cause, log), meaning, quotes, other].concat();
     let confirmed = certainty == Certainty::Confirmed;
     let only_warned = !matches.is_empty() && matches.iter().all(|found| found.role == Role::Warning);
     Finding {
@@ -314,7 +346,7 @@ fn finding(candidate: Candidate, log: &Log, evidence: &Evidence) -> Finding {
         check: if confirmed { None } else { advice::check(cause, &matches) },
         fixes: match own_removal {
             Some(removal) => own_removals::fixes(removal),
-            None => FixContext::for_failure(evidence, log, &matches, confirmed).fixes(cause),
+            None => FixContext::with_log(evidence, log, &matches, confirmed).fixes(cause),
         },
         will_not_help: advice::will_not_help(cause),
     }

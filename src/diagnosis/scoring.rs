@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use super::evidence::{Evidence, MatchedIncident, ProcessUsage, bytes_text, count_text};
 use super::incident_matching::SAME_FAILURE_WITHIN;
 use super::log::{LogMatch, Role};
-use super::own_removals;
+use super::{growth, own_removals};
 use crate::model::{Cause, ShmFile, Usage};
 use crate::producers::torch_name::is_generated;
 use crate::text;
@@ -67,6 +67,10 @@ pub fn assess(cause: Cause, matches: &[&LogMatch], evidence: &Evidence) -> Asses
     match cause {
         Cause::ShmFull => scorer.shm_full(),
         Cause::ShmInodes => scorer.shm_inodes(),
+        Cause::ShmQuota => scorer.shm_quota(),
+        Cause::MemoryLimit | Cause::NodeMemory | Cause::Killed if was_killed_by_a_process(matches, evidence) => {
+            scorer.without_oom_kill(cause)
+        }
         Cause::FdLimit => scorer.fd_limit(),
         Cause::MapCount => scorer.map_count(),
         Cause::AddressSpace => scorer.address_space(),
@@ -81,6 +85,11 @@ pub fn assess(cause: Cause, matches: &[&LogMatch], evidence: &Evidence) -> Asses
         _ => {}
     }
     scorer.assessment
+}
+
+/// False for a warning, where nothing has been killed yet.
+fn was_killed_by_a_process(matches: &[&LogMatch], evidence: &Evidence) -> bool {
+    evidence.job.is_some_and(|job| job.had_no_oom_kill && (job.status.failed() || !matches.is_empty()))
 }
 
 /// Whether every error in `matches` is a bus error. If there is no error, whether SIGBUS ended the job.
@@ -175,7 +184,15 @@ impl<'a> CauseScorer<'a> {
         let Some(usage) = evidence.usage().shm_bytes else { return };
         let got_sigbus = evidence.job_ended_by(Signal::SIGBUS);
         let score = if got_sigbus && usage.ratio() >= NEARLY_FULL { Score::Confirms } else { self.score_usage(usage) };
+        self.assessment.facts.extend(evidence.growth.tensors.map(growth::describe_kept));
         if self.is_watched() {
+            let met_quota = evidence
+                .usage()
+                .shm_quota
+                .is_some_and(|quota| quota.ratio() >= NEARLY_FULL && quota.free() < usage.free());
+            if met_quota {
+                return self.add(Score::RulesOut, format!("/dev/shm had room: it peaked at {}.", bytes_text(usage)));
+            }
             let had_room = score == Score::Neutral && usage.free() > AMPLE_FREE_BYTES && usage.ratio() < 0.25;
             let by_room = if had_room { Score::Doubts } else { score };
             let by_idleness = if is_only_bus_error(self.matches, evidence) { score_idle_shm(evidence) } else { score };
@@ -191,7 +208,10 @@ impl<'a> CauseScorer<'a> {
         let unallocated = |file: &ShmFile| file.size_bytes.saturating_sub(file.allocated_bytes);
         // The space has been freed since, but the file in the error still shows the failed allocation.
         let is_proved_by_text = self.matches.iter().any(|found| found.message.proves(Cause::ShmFull));
-        let refused = self.named_files().find(|file| unallocated(file) > 0 && is_proved_by_text);
+        let refused = self
+            .named_files()
+            .filter(|file| unallocated(file) > 0 && is_proved_by_text)
+            .max_by_key(|file| file.size_bytes);
         let too_large = || self.named_files().chain(left_by_job).find(|file| unallocated(file) > usage.free());
         let requests = self.matches.iter().filter_map(|found| found.bytes);
         let largest_request = requests.chain(job.and_then(|job| job.largest_segment_bytes)).max();
@@ -201,6 +221,29 @@ impl<'a> CauseScorer<'a> {
         } else if let Some(size) = largest_request.filter(|&bytes| bytes > usage.limit).map(text::bytes) {
             let score = if self.is_watched() { Score::Confirms } else { Score::Supports };
             self.add(score, format!("The job asked for {size} at once, more than all of /dev/shm."));
+        }
+    }
+
+    fn shm_quota(&mut self) {
+        let Some(quota) = self.evidence.usage().shm_quota else { return };
+        let got_sigbus = self.evidence.job_ended_by(Signal::SIGBUS) && quota.ratio() >= NEARLY_FULL;
+        let verb = if self.is_watched() { "peaked at" } else { "here are now at" };
+        let fact = format!("This user's files in /dev/shm {verb} {} of quota.", bytes_text(quota));
+        self.add(if got_sigbus { Score::Confirms } else { self.score_usage(quota) }, fact);
+    }
+
+    /// earlyoom and systemd-oomd kill for lack of memory too, and the kernel does not count their kills.
+    fn without_oom_kill(&mut self, cause: Cause) {
+        let usage = self.evidence.usage();
+        let memory = if cause == Cause::MemoryLimit { usage.cgroup_memory } else { usage.node_memory };
+        let score = match cause {
+            Cause::Killed => Score::Confirms,
+            _ if memory.is_some_and(|memory| memory.ratio() >= NEARLY_FULL) => Score::Doubts,
+            _ => Score::RulesOut,
+        };
+        self.add(score, "The kernel counted no OOM kill while the job ran.".into());
+        if let Some(memory) = memory {
+            self.add(Score::Neutral, format!("Memory peaked at {}.", bytes_text(memory)));
         }
     }
 
@@ -292,6 +335,7 @@ impl<'a> CauseScorer<'a> {
     }
 
     fn memory_limit(&mut self) {
+        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(growth::describe_worker_memory));
         let Some(usage) = self.evidence.usage().cgroup_memory else { return };
         if self.is_watched() {
             // Only the kernel's count of OOM kills confirms, because anyone can send SIGKILL.
@@ -306,6 +350,7 @@ impl<'a> CauseScorer<'a> {
     }
 
     fn node_memory(&mut self) {
+        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(growth::describe_worker_memory));
         if let Some(usage) = self.evidence.usage().node_memory.filter(|_| self.is_watched()) {
             let score = if usage.ratio() < 0.5 { Score::Doubts } else { self.score_usage(usage).min(Score::Supports) };
             self.add(score, format!("The node's memory peaked at {}.", bytes_text(usage)));

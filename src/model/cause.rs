@@ -29,6 +29,22 @@ pub enum Cause {
     ShmMissing,
     /// A limit of System V segments, such as `kernel.shmmni`.
     SysvLimit,
+    /// The user's quota on /dev/shm.
+    ShmQuota,
+    /// Two processes that share objects have separate /dev/shm mounts.
+    ShmNotShared,
+    /// Several processes of one job created the same name.
+    NameClash,
+    /// `ulimit -u` or a cgroup's `pids.max`.
+    ProcessLimit,
+    /// `TMPDIR` does not suit the sockets through which processes pass tensors.
+    TempFolder,
+    /// Python's forkserver passes only about 250 descriptors to a new process.
+    ForkserverFds,
+    /// Processes could not share a tensor that is on a GPU.
+    CudaIpc,
+    /// A process or a scheduler killed the job. The kernel did not.
+    Killed,
     /// A known bug in a library.
     LibraryFault,
     /// Ended jobs left objects behind.

@@ -13,6 +13,8 @@ pub struct HostFacts {
     /// If true, suggested commands need no `sudo`.
     pub is_root: bool,
     pub limits: ProcessLimits,
+    /// `OMP_NUM_THREADS` is 1.
+    pub has_one_omp_thread: bool,
     pub usage: SharedUsage,
     /// The device of /dev/shm.
     pub shm_device: Option<Device>,
@@ -37,6 +39,8 @@ pub struct ProcessLimits {
 pub struct SharedUsage {
     pub shm_bytes: Option<Usage>,
     pub shm_inodes: Option<Usage>,
+    /// This user's bytes in /dev/shm against their quota, if they have one.
+    pub shm_quota: Option<Usage>,
     /// Of the memory cgroup with the least headroom.
     pub cgroup_memory: Option<Usage>,
     /// The part of `cgroup_memory` that is shared memory.
@@ -67,13 +71,13 @@ pub enum Place {
     Slurm,
     /// A service, with its name if known.
     Systemd(Option<String>),
-    /// Colab, Kaggle and the like, where nothing outside the notebook can be changed.
-    HostedNotebook,
+    /// Colab, Kaggle, SageMaker, Lambda and the like, where nothing outside the program can be changed.
+    Hosted,
 }
 
 impl Place {
     /// The values of `--place`. If a log hints at several places, the last in this list wins.
-    pub const NAMED: [(&str, Self); 9] = [
+    pub const NAMED: [(&str, Self); 10] = [
         ("shell", Self::Shell),
         ("docker", Self::Docker),
         ("compose", Self::Compose),
@@ -82,7 +86,8 @@ impl Place {
         ("airflow", Self::Airflow),
         ("slurm", Self::Slurm),
         ("systemd", Self::Systemd(None)),
-        ("notebook", Self::HostedNotebook),
+        ("notebook", Self::Hosted),
+        ("hosted", Self::Hosted),
     ];
 }
 

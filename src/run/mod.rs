@@ -1,6 +1,7 @@
 //! Runs one job and watches it. `launch` keeps the job's behaviour unchanged, and `observe` measures the
 //! job from another process.
 
+pub mod holders;
 pub mod launch;
 pub mod observe;
 mod report;

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::holders::Holders;
 use crate::diagnosis::{Diagnosis, Evidence, Finding, JobStatus, ProcessUsage};
 use crate::model::{Pid, Usage};
 
@@ -24,13 +25,15 @@ pub struct RunReport {
     pub unread_output: Vec<&'static str>,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
-    /// The limits that the job came near, in the order of their warnings.
+    /// The limits that the job came near, in the order of their warnings, and then those that a longer run would reach.
     pub warnings: Vec<Finding>,
     pub peaks: Peaks,
     /// The size of /dev/shm that fits the job's peak with room to spare. Only a job that
     /// succeeded has shown its whole need.
     pub shm_size_needed_bytes: Option<u64>,
     pub left_behind: Option<LeftBehind>,
+    /// Only with `--find-holders`.
+    pub holders: Option<Holders>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -64,6 +67,7 @@ impl RunReport {
             peaks: Peaks::default(),
             shm_size_needed_bytes: None,
             left_behind: None,
+            holders: None,
         }
     }
 }
@@ -74,6 +78,7 @@ pub struct Peaks {
     pub job_shm_bytes: Option<u64>,
     pub shm_bytes: Option<Usage>,
     pub shm_inodes: Option<Usage>,
+    pub shm_quota: Option<Usage>,
     pub open_fds: Option<ProcessPeak>,
     pub mappings: Option<ProcessPeak>,
     pub cgroup_memory: Option<Usage>,
@@ -92,6 +97,7 @@ impl Peaks {
             job_shm_bytes,
             shm_bytes: evidence.usage().shm_bytes,
             shm_inodes: evidence.usage().shm_inodes,
+            shm_quota: evidence.usage().shm_quota,
             open_fds: evidence.processes.fds.as_ref().map(of_process),
             mappings: evidence.processes.mappings.as_ref().map(of_process),
             cgroup_memory: evidence.usage().cgroup_memory,

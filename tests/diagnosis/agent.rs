@@ -116,11 +116,11 @@ fn doctor_reports_the_agent_and_its_forecast() {
         let _job = Job::python(
             "import time\nfd = create('a')\nprint('paused', flush=True)\nwhile True:\n    os.write(fd, bytes(2**19))\n    time.sleep(0.1)",
         );
-        let growing = eventually("doctor shows a forecast", || doctor("", "").0["findings"].get(0).cloned());
-        assert!(
-            growing["cause"] == "shm_full" && growing["evidence"].to_string().contains("limit to be reached in"),
-            "{growing:#}"
-        );
+        let is_the_agents = |finding: &Value| finding["evidence"].to_string().contains("limit to be reached in");
+        let growing = eventually("doctor shows a forecast", || {
+            doctor("", "").0["findings"].get(0).cloned().filter(is_the_agents)
+        });
+        assert_eq!(growing["cause"], "shm_full");
     });
 }
 

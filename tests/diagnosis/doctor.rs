@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::support::job::container;
 use super::support::product::shmwarden_as;
-use super::support::{Job, entry, mount_tmpfs, sandbox, scratch, sh, tools};
+use super::support::{Job, entry, eventually, mount_tmpfs, sandbox, scratch, sh, tools};
 use super::{causes, fix_ids, json_from, shell, snippet};
 
 /// Hides the test machine's own /dev/shm size and logind settings.
@@ -177,5 +177,22 @@ fn another_users_files_are_not_called_unheld_if_their_holders_are_not_visible() 
         let full = finding(&result, "shm_full");
         assert!(full["evidence"].to_string().contains("not visible") && !fix_ids(&full).contains(&"gc"), "{full:#}");
         assert!(!causes(&result).iter().any(|cause| ["stale_name", "orphans"].contains(cause)), "{result:#}");
+    });
+}
+
+#[test]
+fn a_process_that_fills_the_mount_now_is_named_without_an_agent() {
+    sandbox::run(|| {
+        make_healthy();
+        let _larger = Job::python("fd = create('store', 25_000); pause()");
+        let writer = Job::python(
+            "import time\nfd = create('a')\nprint('paused', flush=True)\nwhile True:\n    os.write(fd, bytes(2**17))\n    time.sleep(0.1)",
+        );
+        let found = eventually("doctor sees the growth", || doctor("", "").0["findings"].get(0).cloned());
+        let evidence = found["evidence"].to_string();
+        assert!(
+            evidence.contains(&format!("(pid {}, ", writer.pid())) && evidence.contains("filling it now"),
+            "{found:#}"
+        );
     });
 }

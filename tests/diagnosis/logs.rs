@@ -195,16 +195,13 @@ fn fixes_fit_the_place_and_include_one_that_needs_no_privileges() {
         ] {
             let result = json_from(&explain([before, FULL].concat(), &format!("--offline --json {flags}")));
             let ids = fix_ids(&result["findings"][0]);
-            assert_eq!((ids[0], ids[ids.len() - 1]), (first, "no_workers"), "{before} {flags}");
+            assert!(ids[0] == first && ids.contains(&"no_workers"), "{before} {flags}: {ids:?}");
         }
         let in_library = offline(
             "File \"/usr/local/lib/simpletransformers/classification/classification_utils.py\", line 282\n\
              RuntimeError: unable to mmap 1024 bytes from file <filename not specified>: Cannot allocate memory (12)",
         );
-        assert_eq!(
-            fix_ids(&in_library["findings"][0]),
-            ["library_switch", "copy_tensors", "return_numpy", "max_map_count"]
-        );
+        assert_eq!(fix_ids(&in_library["findings"][0]), ["library_switch", "max_map_count", "copy_tensors"]);
     });
 }
 
@@ -227,7 +224,7 @@ fn input_that_cannot_be_read_is_named() {
     sandbox::run(|| {
         std::fs::write(scratch("log.zst"), b"\x28\xb5\x2f\xfd").unwrap();
         for (argument, complaint) in
-            [("none.log", "none.log"), (".", "directory"), ("log.zst", "zstdcat"), ("'Bus error'", "paste")]
+            [("none.log", "none.log"), (".", "directory"), ("log.zst", "zstdcat"), ("'my job.log'", "my job.log")]
         {
             let output = shell(&format!("shmwarden explain {argument}"));
             let said = String::from_utf8_lossy(&output.stderr);
@@ -252,7 +249,32 @@ fn the_advised_gc_shortens_the_configured_age_only_for_pytorch() {
         let torch = "RuntimeError: unable to open shared memory object </NAME> in read-write mode: File exists (17)";
         assert_eq!(advised("1h", "torch_812_16", torch), "shmwarden gc --apply --producer torch --min-age 0s");
         assert_eq!(advised("1s", "torch_812_16", torch), "shmwarden gc --apply");
-        let nccl = "NCCL WARN Error while creating shared memory segment /dev/shm/NAME (size 9637888)";
+        let nccl = "open(/dev/shm/NAME) failed: File exists";
         assert_eq!(advised("1h", "nccl-aB3xZ9", nccl), "shmwarden gc --apply");
+    });
+}
+
+#[test]
+fn the_error_itself_can_be_the_argument() {
+    sandbox::run(|| {
+        let long = format!("{} received 0 items of ancdata", "x/".repeat(3000));
+        for (text, status) in [("Bus error", 0), ("SIGBUS", 0), (&long, 0), ("the loss is nan", 3), ("sigbus.log", 1)] {
+            assert_eq!(shell(&format!("shmwarden explain --offline '{text}'")).status.code(), Some(status), "{text}");
+        }
+    });
+}
+
+#[test]
+fn a_report_has_at_most_twenty_lines_unless_all_is_given() {
+    sandbox::run(|| {
+        let errors =
+            [LOG, "received 0 items of ancdata", "model.share_memory()\nToo many open files\ntorch/storage.py"];
+        for text in errors.into_iter().chain(["airflow\nkilled by signal: Bus error", "exit code 137"]) {
+            let lines = |flags| String::from_utf8(explain(text, flags).stdout).unwrap().lines().count();
+            assert!((4..=20).contains(&lines("--offline")) && lines("--offline --all") > lines("--offline"), "{text}");
+            let on_terminal = shell("script -qec 'stty cols 80; shmwarden explain --offline log' /dev/null");
+            let on_terminal = String::from_utf8_lossy(&on_terminal.stdout).lines().count();
+            assert!((4..=20).contains(&on_terminal), "{text}");
+        }
     });
 }

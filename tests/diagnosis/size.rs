@@ -105,7 +105,8 @@ fn size_gives_the_bytes_needed_or_the_workers_that_fit() {
 fn impossible_figures_are_refused() {
     sandbox::run(|| {
         for (flags, complaint) in [
-            ("--workers 4", "--batch-bytes"),
+            ("--workers 4", "SHAPE"),
+            ("32x0x224", "32x3x224x224"),
             ("--workers 4 --batch-bytes 0", "cannot be empty"),
             ("--workers 4 --batch-bytes 1,5G", "comma"),
             ("--workers 4 --batch-bytes 1M --prefetch 0", "--prefetch"),
@@ -152,5 +153,14 @@ fn a_small_size_without_a_unit_gets_a_hint_and_an_answer() {
             let columns = Vec::from_iter(rows.map(|row| row.find(char::is_alphabetic)));
             assert!(columns.iter().all(|column| *column == columns[0]), "{text}");
         }
+    });
+}
+
+#[test]
+fn a_shape_stands_for_the_batchs_bytes() {
+    sandbox::run(|| {
+        let peak = |batch: &[&str]| json(&[&["size", "--workers", "1"], batch].concat())["shm_bytes"].as_u64();
+        assert_eq!(peak(&["32x3x224x224"]), Some(4 * 4 * 32 * 3 * 224 * 224));
+        assert_eq!(peak(&["--batch-bytes", "32x512+32", "--dtype", "int64"]), Some(4 * 8 * 32 * 513));
     });
 }

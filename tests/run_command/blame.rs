@@ -5,8 +5,8 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::support::job::PRELUDE;
-use crate::support::{entries, mount_tmpfs, sandbox, scratch, sh, shmwarden};
-use crate::{BINARY, PYTHON, Run, said};
+use crate::support::{Job, entries, eventually, mount_tmpfs, sandbox, scratch, sh, shmwarden};
+use crate::{BINARY, PYTHON, Run, read_report, said};
 
 /// `shmwarden run` on a shell script. `$PYTHON` is set for the script.
 fn command(script: &str) -> Command {
@@ -135,5 +135,71 @@ fn the_advised_gc_follows_the_configured_age() {
             assert!(run.said.contains("gc --apply"));
             assert_eq!(run.said.contains("--min-age 0s"), overrides_min_age);
         }
+    });
+}
+
+#[test]
+fn a_sigkill_is_not_put_down_to_memory_without_an_oom_kill() {
+    sandbox::run(|| {
+        let count = || sh("grep ^oom_kill /proc/vmstat");
+        // Another test may cause an OOM kill on this machine meanwhile.
+        let run = eventually("no OOM kill happens during the job", || {
+            let before = count();
+            let run = run("echo 'DataLoader worker (pid 7) is killed by signal: Killed.' >&2; exit 1");
+            (count() == before).then_some(run)
+        });
+        assert_eq!(findings(&run), ["killed confirmed"]);
+        assert_eq!(entries(&run.report, "ruled_out", "cause", "memory_limit").len(), 1);
+    });
+}
+
+#[test]
+fn files_that_the_user_copies_from_another_shell_are_not_the_jobs() {
+    sandbox::run(|| {
+        for wait in ["true", "until [ -e copied ]; do :; done"] {
+            let mut job = Job::start(&mut command(&format!("echo started; {wait}; read line")));
+            job.expect("started");
+            sh("head -c 40M /dev/zero >/dev/shm/shard; touch copied");
+            job.resume();
+            job.wait();
+            let report = read_report();
+            assert_eq!(report["peaks"]["job_shm_bytes"], 0, "{wait}");
+            assert!(report["left_behind"]["files"][0].is_null(), "{wait}");
+
+            for own in ["head -c 9M /dev/zero >/dev/shm/$$", "fallocate -l 9M /dev/shm/own"] {
+                assert_eq!(run(own).report["left_behind"]["files"][0]["allocated_bytes"], 9 << 20, "{own}");
+            }
+            sh("rm /dev/shm/* copied");
+        }
+    });
+}
+
+#[test]
+fn a_container_client_behind_a_script_runs_the_job_elsewhere() {
+    sandbox::run(|| {
+        mount_tmpfs("/dev/shm", "size=8g");
+        let client =
+            "#!/bin/sh\nsleep 1; echo 'DataLoader worker (pid 71) is killed by signal: Bus error.' >&2; exit 1";
+        std::fs::write(scratch("docker"), client).unwrap();
+        let run = run("chmod +x docker; ./docker run img; exit 1");
+        assert_eq!(findings(&run), ["shm_full likely"]);
+        assert!(run.said.contains("docker runs the job elsewhere") && run.report["peaks"]["shm_bytes"].is_null());
+    });
+}
+
+#[test]
+fn a_failed_jobs_diagnosis_goes_to_the_pods_termination_log() {
+    sandbox::run(|| {
+        sh(
+            "touch null && mount --bind /dev/null null && mount -t tmpfs none /dev && touch /dev/null && mount --bind null /dev/null",
+        );
+        let message_after = |script: &str| {
+            sh(": >/dev/termination-log");
+            run(&format!("echo 'received 0 items of ancdata' >&2; {script}"));
+            sh("cat /dev/termination-log")
+        };
+        assert!(message_after("exit 1").starts_with("shmwarden: fd_limit (confirmed)"));
+        assert_eq!(message_after("echo own >/dev/termination-log; exit 1"), "own");
+        assert_eq!(message_after("exit 0"), "");
     });
 }

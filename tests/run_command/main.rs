@@ -6,6 +6,9 @@ mod guest;
 mod support;
 
 mod blame;
+mod code_fixes;
+mod find_holders;
+mod growth;
 mod helper_failures;
 mod inherited;
 mod job_group;

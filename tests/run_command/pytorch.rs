@@ -13,7 +13,7 @@ use crate::{BINARY, Run, read_report, said};
 /// `SETUP; shmwarden run -- python failing_jobs.py JOB`, as the arguments of `wrapper`.
 fn command(mut wrapper: Command, python: &Path, setup: &str, job: &str) -> Command {
     let (python, program) = (python.display(), program_path("failing_jobs.py"));
-    let run = format!("{BINARY} run --place shell --report report.json -- {python} {program} {job}");
+    let run = format!("{BINARY} run --all --place shell --report report.json -- {python} {program} {job}");
     wrapper.args(["bash", "-ec", &format!("{setup}\nexec {run}")]).env("OMP_NUM_THREADS", "1");
     wrapper
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::cli::findings;
+use crate::cli::findings::{self, Layout};
 use crate::cli::output::{HEADING, ratio_style};
-use crate::diagnosis::sizing;
+use crate::diagnosis::{Finding, sizing};
 use crate::forecast::amount_text;
 use crate::model::{Resource, Usage};
 use crate::run::observe::WatchEvent;
@@ -16,40 +16,61 @@ use crate::text;
 
 /// How many files or processes are named. The JSON report lists them all.
 const MAX_EXAMPLES: usize = 2;
-/// Enough for the first fix and an alternative, without burying the job's own output.
-const FIXES_IN_WARNING: usize = 2;
+/// Killed workers leave a few pages each, which are not worth a line beside a finding.
+const MIN_LEFT_BYTES: u64 = 1 << 20;
 
-pub fn write(out: &mut impl Write, event: WatchEvent, width: Option<usize>) -> io::Result<()> {
+pub fn write(out: &mut impl Write, event: WatchEvent, finds_holders: bool, layout: Layout) -> io::Result<()> {
     let has_finding = match event {
-        WatchEvent::Ended { report, .. } => !report.diagnosis.findings.is_empty(),
+        WatchEvent::Ended { report, growth, .. } => !report.diagnosis.findings.is_empty() || !growth.is_empty(),
         _ => !matches!(event, WatchEvent::StderrClosed),
     };
-    if has_finding {
-        // Separates a finding from the traceback above it.
-        writeln!(out)?;
-    }
+    // What comes above and below the finding is formatted first, so that the finding knows how many lines are left.
+    let (mut above, mut below) = (Vec::from_iter(has_finding.then_some(b'\n')), Vec::new());
+    let (mut diagnosis, mut warnings) = (None, &[][..]);
     match event {
         WatchEvent::Warning(finding) => {
-            headline(out, "the job is near a limit.")?;
-            findings::write_risk(out, finding, FIXES_IN_WARNING, width)
+            headline(&mut above, "the job is near a limit.")?;
+            warnings = std::slice::from_ref(finding);
         }
         WatchEvent::Error(report) => {
-            headline(out, "the job printed an error and is still running. The job may have hung.")?;
-            findings::write_diagnosis(out, &report.diagnosis, width)
+            headline(&mut above, "the job printed an error and is still running. The job may have hung.")?;
+            diagnosis = Some(&report.diagnosis);
+            write_holders(&mut below, report, finds_holders, layout)?;
         }
         WatchEvent::StderrClosed => headline(
-            out,
+            &mut above,
             "the job closed its standard error, so its report will not be printed. Use --report FILE to save the report.",
-        ),
-        WatchEvent::Ended { report, just_printed, .. } => write_end(out, report, just_printed, width),
+        )?,
+        WatchEvent::Ended { report, growth, just_printed, .. } => {
+            headline(&mut above, &outcome(report, just_printed))?;
+            let is_explained = !report.diagnosis.findings.is_empty();
+            (diagnosis, warnings) = (Some(&report.diagnosis).filter(|_| !just_printed), growth);
+            if report.duration_seconds.is_some() {
+                write_holders(&mut below, report, finds_holders, layout)?;
+                // The evidence has the peaks that matter to a finding.
+                write_rows(&mut below, report, !is_explained || layout.max_lines.is_none(), layout.width)?;
+            }
+        }
     }
+    if let Some(diagnosis) = diagnosis {
+        let rest = layout.beside(&above).beside(&below);
+        findings::write_diagnosis(&mut above, diagnosis, rest)?;
+    }
+    for warning in warnings.iter().take(layout.max_lines.map_or(usize::MAX, |_| 1)) {
+        let rest = layout.beside(&above).beside(&below);
+        findings::write_warning(&mut above, warning, rest)?;
+    }
+    if layout.max_lines.is_none() && has_finding && !below.is_empty() {
+        above.push(b'\n');
+    }
+    out.write_all(&[above, below].concat())
 }
 
 fn headline(out: &mut impl Write, message: &str) -> io::Result<()> {
     writeln!(out, "{HEADING}shmwarden:{HEADING:#} {message}")
 }
 
-fn write_end(out: &mut impl Write, report: &RunReport, just_printed: bool, width: Option<usize>) -> io::Result<()> {
+fn outcome(report: &RunReport, just_printed: bool) -> String {
     let signal =
         report.signal.map(|signal| Signal::try_from(signal).map_or(format!("signal {signal}"), |s| s.to_string()));
     let outcome = match (report.state, signal) {
@@ -58,25 +79,55 @@ fn write_end(out: &mut impl Write, report: &RunReport, just_printed: bool, width
         (_, None) => format!("the job failed with status {}", report.exit_code.unwrap_or(0)),
     };
     let Some(seconds) = report.duration_seconds else {
-        return headline(out, &format!("{outcome}. The watcher died or hung, so nothing more is known."));
+        return format!("{outcome}. The watcher died or hung, so nothing more is known.");
     };
     let time = if seconds < 10.0 { format!("{seconds:.1}s") } else { text::duration(Duration::from_secs_f64(seconds)) };
-    let outcome = format!("{outcome} {} {time}", if report.state == JobState::Succeeded { "in" } else { "after" });
+    let has_succeeded = report.state == JobState::Succeeded;
+    let outcome = format!("{outcome} {} {time}", if has_succeeded { "in" } else { "after" });
     match report.diagnosis.findings.first() {
-        Some(first) if just_printed => headline(out, &format!("{outcome}. See {} above.", first.cause.as_str()))?,
-        Some(_) => {
-            let but = if report.state == JobState::Succeeded { ", but it printed an error" } else { "" };
-            headline(out, &format!("{outcome}{but}."))?;
-            findings::write_diagnosis(out, &report.diagnosis, width)?;
-            writeln!(out, "\n{HEADING}Peaks{HEADING:#}")?;
-        }
-        None => {
-            let no_cause = if report.state == JobState::Failed { " Nothing points to shared memory." } else { "" };
-            headline(out, &format!("{outcome}.{no_cause}"))?;
-            findings::write_diagnosis(out, &report.diagnosis, width)?;
+        Some(first) if just_printed => format!("{outcome}. See {} above.", first.cause.as_str()),
+        Some(_) if has_succeeded => format!("{outcome}, but it printed an error."),
+        None if !has_succeeded => format!("{outcome}. Nothing points to shared memory."),
+        _ => format!("{outcome}."),
+    }
+}
+
+fn write_holders(out: &mut impl Write, report: &RunReport, finds_holders: bool, layout: Layout) -> io::Result<()> {
+    let mut row =
+        |title: &str, message: &str| findings::write_prose(out, &format!("  {title:<13}"), message, layout.width);
+    let Some(found) = &report.holders else {
+        let is_leak = |finding: &Finding| finding.fixes.first().is_some_and(|fix| fix.id == "copy_tensors");
+        return match finds_holders {
+            true => row(
+                "held by",
+                "nothing: no Python process reported many shared tensors. python -I and -E skip the search.",
+            ),
+            false if report.diagnosis.findings.iter().take(1).chain(&report.warnings).any(is_leak) => {
+                row("next", "`run --find-holders` names the variable that keeps them.")
+            }
+            false => Ok(()),
+        };
+    };
+    let shown = if layout.max_lines.is_some() { (MAX_EXAMPLES, 1) } else { (usize::MAX, usize::MAX) };
+    for holder in found.holders.iter().take(shown.0) {
+        row(
+            "held by",
+            &format!("{}: {}, {}", holder.path, text::counted(holder.tensors, "tensor"), text::bytes(holder.bytes)),
+        )?;
+        for line in holder.lines.iter().take(shown.1) {
+            let source = line.text.as_ref().map(|text| format!(": {text}")).unwrap_or_default();
+            row("", &format!("{}:{}{source}", line.file, line.line))?;
         }
     }
-    write_peaks(out, &report.peaks)?;
+    let why = if found.complete { "" } else { "; the search reached its limit" };
+    let (untraced, all) = (text::number(found.untraced), text::counted(found.tensors, "tensor"));
+    row("not traced", &format!("{untraced} of {all} in process {}{why}", found.pid))
+}
+
+fn write_rows(out: &mut impl Write, report: &RunReport, with_peaks: bool, width: Option<usize>) -> io::Result<()> {
+    if with_peaks {
+        write_peaks(out, &report.peaks)?;
+    }
     let mut row = |title: &str, message: &str| findings::write_prose(out, &format!("  {title:<13}"), message, width);
     match report.shm_size_needed_bytes {
         Some(_) if report.peaks.job_shm_bytes == Some(0) => row("needs", "no /dev/shm, judging by the samples")?,
@@ -86,7 +137,9 @@ fn write_end(out: &mut impl Write, report: &RunReport, just_printed: bool, width
         None => {}
     }
     if let Some(left) = &report.left_behind {
-        row("left behind", &files_text(left))?;
+        if with_peaks || left.files.iter().map(|file| file.allocated_bytes).sum::<u64>() >= MIN_LEFT_BYTES {
+            row("left behind", &files_text(left))?;
+        }
         processes_text(left).map_or(Ok(()), |message| row("still runs", &message))?;
     }
     if !report.unread_output.is_empty() {
@@ -110,6 +163,7 @@ fn write_peaks(out: &mut impl Write, peaks: &Peaks) -> io::Result<()> {
     let is_shared = |&own: &u64| peaks.shm_bytes.is_some_and(|all| text::bytes(all.used) != text::bytes(own));
     let own = peaks.job_shm_bytes.filter(is_shared).map(|own| format!(", {} of it this job's", text::bytes(own)));
     row("/dev/shm", Resource::ShmBytes, peaks.shm_bytes, own.unwrap_or_default())?;
+    row("quota", Resource::ShmBytes, peaks.shm_quota, " in /dev/shm".into())?;
     row("inodes", Resource::ShmInodes, peaks.shm_inodes.filter(|usage| usage.ratio() >= 0.5), String::new())?;
     let per_process =
         [("open files", Resource::OpenFds, &peaks.open_fds), ("mappings", Resource::Mappings, &peaks.mappings)];

@@ -1,41 +1,105 @@
 //! Fixes in the job's own code, which need no privileges.
 
 use crate::diagnosis::Fix;
-use crate::diagnosis::sizing::Loaders;
-use crate::text;
 
+/// Not `deepcopy`, which copies the whole batch behind a view.
 pub fn copy_tensors() -> Fix {
-    let summary = "Copy the tensors from workers before you keep them; .numpy() and views are not copies";
+    let summary = "Keep a clone() of each tensor from a worker; .numpy() and views are not copies";
     Fix::new("copy_tensors", summary).python(
-        "from copy import deepcopy as private  # for one tensor, tensor.clone() does the same\n\
-         # In the loop: results.append(private(batch))",
+        "\
+def private(x):  # in the loop: results.append(private(batch))
+    if hasattr(x, \"items\"): return {key: private(value) for key, value in x.items()}
+    if isinstance(x, (list, tuple)): return [private(value) for value in x]
+    return x.clone() if hasattr(x, \"clone\") else x",
     )
 }
 
 pub fn return_numpy() -> Fix {
-    Fix::new(
-        "return_numpy",
-        "Or have the workers return NumPy arrays, which go through a pipe and need no shared memory",
+    Fix::new("return_numpy", "Have the pool's workers return NumPy arrays, which go through a pipe")
+        .python("return tensor.numpy()  # and torch.from_numpy(array) in the receiver")
+}
+
+pub fn send_numpy() -> Fix {
+    let summary =
+        "Send NumPy arrays: sending a tensor moves it to shared memory in the sender too, for as long as it lives";
+    Fix::new("send_numpy", summary).python("queue.put(tensor.numpy())  # and torch.from_numpy(array) in the receiver")
+}
+
+/// The default collate function would turn the dataset's arrays back into shared tensors.
+pub fn numpy_collate() -> Fix {
+    Fix::new("numpy_collate", "Send batches as NumPy arrays, which go through a pipe and need no /dev/shm").python(
+        "\
+def collate_to_numpy(samples):  # DataLoader(..., collate_fn=collate_to_numpy)
+    first = samples[0]
+    if hasattr(first, \"keys\"): return {k: collate_to_numpy([s[k] for s in samples]) for k in first}
+    if isinstance(first, (tuple, list)): return [collate_to_numpy(c) for c in zip(*samples)]
+    if isinstance(first, str): return samples
+    batch = torch.stack([torch.as_tensor(s) for s in samples])  # in the loop: torch.as_tensor(...),
+    return (batch.view(torch.int16) if batch.dtype == torch.bfloat16 else batch).numpy()  # .view(torch.bfloat16)",
     )
-    .python("return tensor.numpy()  # and torch.from_numpy(array) in the receiver")
 }
 
-pub fn library_switch() -> Fix {
-    let summary = "If a library keeps the tensors, turn off its process pool, such as use_multiprocessing=False in simpletransformers";
-    Fix::new("library_switch", summary)
+pub fn stack_tensors() -> Fix {
+    Fix::new("stack_tensors", "Keep many small tensors as one, which is shared as one segment")
+        .python("samples = torch.stack(samples)  # samples[index] works as before")
 }
 
-pub fn simpletransformers_switch() -> Fix {
+pub fn use_fork() -> Fix {
+    Fix::new("use_fork", "Start the workers with fork, which sends no tensors to them")
+        .python("DataLoader(..., multiprocessing_context=\"fork\")")
+}
+
+pub fn numpy_index() -> Fix {
+    let summary =
+        "Keep the dataset's index in NumPy arrays. A worker that reads a Python list or dict ends up with its own copy";
+    Fix::new("numpy_index", summary)
+        .python("self.rows = numpy.array(self.rows)  # one array for each field, never dtype=object")
+}
+
+pub fn no_worker_cache() -> Fix {
     Fix::new(
-        "library_switch",
-        "Turn off simpletransformers' process pool, which returns every sample as shared tensors",
+        "no_worker_cache",
+        "Drop or bound what the dataset stores in __getitem__, such as a cache: each worker fills its own",
     )
-    .python("model.args.use_multiprocessing = False\nmodel.args.use_multiprocessing_for_evaluation = False")
 }
 
-pub fn datasets_switch() -> Fix {
-    Fix::new("library_switch", "Turn off the process pool of Hugging Face datasets")
-        .python("dataset = dataset.map(function, num_proc=None)")
+pub fn less_memory() -> Fix {
+    Fix::new("less_memory", "Load less at once: use fewer processes, smaller batches, or a smaller model or cache")
+}
+
+pub fn fewer_threads() -> Fix {
+    Fix::new("fewer_threads", "Start fewer threads in each worker")
+        .shell("export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1")
+}
+
+pub fn use_threads() -> Fix {
+    Fix::new("use_threads", "Use threads and their locks in place of multiprocessing; they need no /dev/shm").python(
+        "from threading import Lock\nfrom queue import Queue\nfrom concurrent.futures import ThreadPoolExecutor",
+    )
+}
+
+pub fn short_temp_folder() -> Fix {
+    Fix::new("temp_folder", "Use a temporary folder that has a short path and is on a local disk")
+        .shell("export TMPDIR=/tmp")
+}
+
+pub fn send_data() -> Fix {
+    Fix::new(
+        "send_data",
+        "If you cannot change the containers, turn off shared memory and send the data over the socket",
+    )
+}
+
+/// `track=False` is new in Python 3.13.
+pub fn stop_tracking(python_minor: Option<u64>) -> Fix {
+    let snippet = match python_minor {
+        Some(13..) => "shm = SharedMemory(name, track=False)",
+        _ => {
+            "from multiprocessing import resource_tracker\nshm = SharedMemory(name)\nresource_tracker.unregister(shm._name, \"shared_memory\")"
+        }
+    };
+    let summary = "In each process that only attaches, stop Python from removing the object when that process ends";
+    Fix::new("stop_tracking", summary).python(snippet)
 }
 
 pub fn share_one_buffer() -> Fix {
@@ -62,7 +126,7 @@ pub fn close_unused(still_runs: bool) -> Fix {
     if !still_runs {
         return Fix::new(
             "close_unused",
-            "Close or reuse the files, sockets and mappings that the program keeps opening",
+            "If the count grows without end, close or reuse the files, sockets and mappings that the program keeps opening",
         );
     }
     Fix::new(
@@ -81,64 +145,6 @@ pub fn file_system_strategy() -> Fix {
 pub fn file_descriptor_strategy() -> Fix {
     Fix::new("file_descriptor_strategy", "Or use PyTorch's default strategy, whose segments have no name to remove")
         .python("import torch.multiprocessing\ntorch.multiprocessing.set_sharing_strategy(\"file_descriptor\")")
-}
-
-/// `None` if not even one worker fits in the `free` bytes.
-pub fn fewer_workers(batch_bytes: Option<u64>, free: Option<u64>, workers_now: Option<u64>) -> Option<Fix> {
-    const OPENING: &str = "If you cannot change /dev/shm,";
-    let Some((batch_bytes, free)) = batch_bytes.zip(free) else {
-        let summary = format!("{OPENING} use fewer workers; given your batch size, this command prints how many fit");
-        return Some(Fix::new("size", summary).shell("shmwarden size --batch-bytes 147MiB"));
-    };
-    // The job failed with `workers_now`, so advise fewer even if the estimate says that they fit.
-    let max_workers = workers_now.map_or(u64::MAX, |now| (now / 2).max(1));
-    let (workers, prefetch) = [2, 1]
-        .map(|prefetch| {
-            (Loaders { prefetch, ..Loaders::one(batch_bytes) }.workers_within(free).min(max_workers), prefetch)
-        })
-        .into_iter()
-        .find(|&(workers, _)| workers > 0)?;
-    let summary =
-        format!("{OPENING} use the workers that fit in {}, at {} a batch", text::bytes(free), text::bytes(batch_bytes));
-    Some(
-        Fix::new("fewer_workers", summary)
-            .python(format!("DataLoader(..., num_workers={workers}, prefetch_factor={prefetch})")),
-    )
-}
-
-pub fn smaller_batches() -> Fix {
-    Fix::new(
-        "smaller_batches",
-        "Make batches smaller: lower batch_size, or keep images as uint8 until they are on the GPU",
-    )
-}
-
-pub fn numpy_collate() -> Fix {
-    Fix::new("numpy_collate", "Or send batches as NumPy arrays, which go through a pipe and need no /dev/shm").python(
-        "\
-def collate_to_numpy(samples):  # DataLoader(..., collate_fn=collate_to_numpy)
-    import numpy
-    if isinstance(samples[0], dict):
-        return {key: collate_to_numpy([s[key] for s in samples]) for key in samples[0]}
-    if isinstance(samples[0], (tuple, list)):
-        return [collate_to_numpy(column) for column in zip(*samples)]
-    return numpy.stack([numpy.asarray(s) for s in samples])  # then torch.as_tensor(...)",
-    )
-}
-
-pub fn no_workers() -> Fix {
-    Fix::new("no_workers", "As a last resort, load in the main process, which is slower")
-        .python("DataLoader(..., num_workers=0)")
-}
-
-pub fn use_threads() -> Fix {
-    Fix::new("use_threads", "Use threads instead of processes; threads need no /dev/shm")
-        .python("from concurrent.futures import ThreadPoolExecutor")
-}
-
-pub fn less_memory() -> Fix {
-    let summary = "Use fewer workers or smaller batches, and keep a dataset's index in NumPy arrays: each worker ends up with its own copy of Python lists and dicts";
-    Fix::new("less_memory", summary)
 }
 
 pub fn upgrade_from_1_10() -> Fix {

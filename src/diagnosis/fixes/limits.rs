@@ -1,6 +1,7 @@
 //! Fixes that raise a limit, in the form that suits each place.
 
 use super::FixContext;
+use crate::diagnosis::log::Figure;
 use crate::diagnosis::sizing::{self, flag_size, quantity};
 use crate::diagnosis::{Fix, Language};
 use crate::model::Place;
@@ -41,6 +42,7 @@ impl FixContext<'_> {
             Place::Docker => vec![flag("docker_shm_size", "docker"), compose()],
             Place::Compose => vec![compose()],
             Place::Podman => vec![flag("podman_shm_size", "podman")],
+            Place::Kubernetes if self.hinted("size_limit") => vec![kubernetes_size_limit(bytes)],
             Place::Kubernetes => vec![kubernetes_shm(bytes)],
             Place::Airflow => airflow_shm(bytes),
             Place::Slurm => vec![
@@ -51,7 +53,7 @@ impl FixContext<'_> {
             Place::Shell | Place::Systemd(_) | Place::Unknown => {
                 vec![remount("On a host, enlarge /dev/shm until the next boot")]
             }
-            Place::HostedNotebook => Vec::new(),
+            Place::Hosted => Vec::new(),
         };
         let places = self.places(&[Place::Docker, Place::Kubernetes, Place::Shell]);
         places
@@ -71,14 +73,14 @@ impl FixContext<'_> {
         let mut fixes = Vec::new();
         if soft.zip(hard).is_none_or(|(soft, hard)| hard > soft) {
             let allowed = hard.map_or("\"$(ulimit -Hn)\"".into(), |hard| hard.min(wanted).to_string());
-            if !matches!(self.place, Place::HostedNotebook | Place::Systemd(_)) {
+            if !matches!(self.place, Place::Hosted | Place::Systemd(_)) {
                 let summary = match self.place {
                     Place::Slurm => "Raise the limit in the batch script, before srun",
                     _ => "Raise the limit in the shell that starts the job; this does not need root",
                 };
                 fixes.push(Fix::new("ulimit", summary).shell(format!("ulimit -Sn {allowed}")));
             }
-            fixes.push(Fix::new("setrlimit", "Or raise the limit at the top of the program or notebook").python(
+            fixes.push(Fix::new("setrlimit", "Raise the limit at the top of the program or notebook").python(
                 "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)",
             ));
         }
@@ -126,7 +128,7 @@ impl FixContext<'_> {
                 )
                 .shell(self.as_root(&format!("prlimit --pid $$ --nofile={wanted}:{wanted}"))),
             ],
-            Place::HostedNotebook => Vec::new(),
+            Place::Hosted => Vec::new(),
         }
     }
 
@@ -135,11 +137,11 @@ impl FixContext<'_> {
         let wanted = now.saturating_mul(4).clamp(ADVISED_MAPPINGS, i32::MAX as u64);
         let summary = match self.in_container() || self.place == Place::Slurm {
             true => {
-                "Raise the limit on the node, since a container or job cannot. If tensors keep accumulating, this only postpones the failure"
+                "Raise the limit on the node, since a container or job cannot. If the count keeps growing, this only postpones the failure"
             }
-            false => "Raise the limit on the host. If tensors keep accumulating, this only postpones the failure",
+            false => "Raise the limit on the host. If the count keeps growing, this only postpones the failure",
         };
-        (self.place != Place::HostedNotebook)
+        (self.place != Place::Hosted)
             .then(|| self.sysctl("max_map_count", summary, &format!("vm.max_map_count={wanted}")))
     }
 
@@ -177,11 +179,13 @@ impl FixContext<'_> {
         fixes
     }
 
-    /// Advises about twice the current limit, or 32 GiB if the current limit is unknown.
+    /// Advises about twice the current limit. If that is unknown, twice what the victim used, and at least 32 GiB.
     pub fn more_memory(&self) -> Vec<Fix> {
-        let now = self.evidence.usage().cgroup_memory.filter(|_| self.is_here).map(|memory| memory.limit);
+        let now = self.memory_limit();
+        let used = [Figure::PrivateMemory, Figure::SharedMemory].map(|figure| self.figure(figure).unwrap_or(0));
+        let too_little = now.unwrap_or(used[0].saturating_add(used[1]).max(16 << 30));
         // `shm_size_for_peak` adds a quarter and rounds up, so 8/5 of the limit becomes twice the limit.
-        let bytes = now.map_or(32 << 30, |now| sizing::shm_size_for_peak(now / 5 * 8));
+        let bytes = sizing::shm_size_for_peak(too_little / 5 * 8);
         let (size, capitals) = (flag_size(bytes), flag_size(bytes).to_uppercase());
         let from = now.map_or(", such as".into(), |now| format!(" than {}", text::bytes(now)));
         let fix = |id, target: &str, language, snippet: String| {
@@ -210,7 +214,7 @@ impl FixContext<'_> {
             Place::Systemd(_) => {
                 fix("systemd_memory", "the service", Language::Config, format!("[Service]\nMemoryMax={capitals}"))
             }
-            Place::Shell | Place::HostedNotebook | Place::Unknown => None,
+            Place::Shell | Place::Hosted | Place::Unknown => None,
         };
         self.places(&[Place::Docker, Place::Kubernetes, Place::Slurm]).into_iter().filter_map(for_place).collect()
     }
@@ -226,8 +230,11 @@ impl FixContext<'_> {
             Fix::new("remove_ipc", "On the host, stop logind from deleting a user's files at logout")
                 .shell(commands.join("\n"))
                 .by_admin(),
-            Fix::new("enable_linger", "Or exempt your own user, which many systems allow without root")
-                .shell("loginctl enable-linger"),
+            Fix::new(
+                "enable_linger",
+                "If logind removes your files at logout, exempt your own user, which many systems allow without root",
+            )
+            .shell("loginctl enable-linger"),
         ]
     }
 
@@ -246,12 +253,61 @@ impl FixContext<'_> {
         ]
     }
 
-    pub(super) fn mount_shm(&self) -> Fix {
+    pub(super) fn mount_shm(&self) -> Option<Fix> {
         let commands =
             [self.as_root("mkdir -p /dev/shm"), self.as_root("mount -t tmpfs -o mode=1777,nosuid,nodev shm /dev/shm")];
-        Fix::new("mount_shm", "Or mount /dev/shm; AWS Lambda and some other sandboxes do not allow that")
-            .shell(commands.join("\n"))
-            .by_admin()
+        let fix = Fix::new("mount_shm", "Or mount /dev/shm, where the sandbox allows that").shell(commands.join("\n"));
+        (self.place != Place::Hosted).then(|| fix.by_admin())
+    }
+
+    pub(super) fn share_shm(&self) -> Vec<Fix> {
+        let for_place = |place| match place {
+            Place::Kubernetes | Place::Airflow => Some(Fix::new(
+                "same_pod",
+                "Run both containers in one pod, and mount the same memory volume at /dev/shm in each",
+            )),
+            Place::Compose => Some(
+                Fix::new("compose_ipc", "Give both services the host's /dev/shm; add to each")
+                    .paste(Language::Yaml, "ipc: host"),
+            ),
+            Place::Hosted => None,
+            _ => Some(
+                Fix::new("ipc_host", "Start both containers with the host's /dev/shm; add to each run command")
+                    .paste(Language::Flags, "--ipc=host"),
+            ),
+        };
+        self.places(&[Place::Docker, Place::Kubernetes]).into_iter().filter_map(for_place).map(Fix::by_admin).collect()
+    }
+
+    pub(super) fn larger_quota(&self) -> Fix {
+        let summary = "Raise the user's quota. With systemd 258 or later, set devShmLimitScale in the user's record; \
+                       this lifts the quota until the next login";
+        Fix::new("raise_quota", summary).shell(self.as_root("setquota -u \"$(id -u)\" 0 0 0 0 /dev/shm")).by_admin()
+    }
+
+    pub(super) fn more_processes(&self) -> Vec<Fix> {
+        let mut fixes = vec![
+            Fix::new("ulimit_u", "Raise the limit in the shell that starts the job; this does not need root")
+                .shell("ulimit -Su \"$(ulimit -Hu)\""),
+        ];
+        let cgroup = match self.place {
+            Place::Docker | Place::Podman | Place::Unknown => {
+                Some(("A container has a limit of its own; add to its run command", Language::Flags, "--pids-limit=-1"))
+            }
+            Place::Compose => Some(("The service has a limit of its own; add to it", Language::Yaml, "pids_limit: -1")),
+            Place::Kubernetes | Place::Airflow => Some((
+                "A pod has a limit of its own; set it in the kubelet's config",
+                Language::Yaml,
+                "podPidsLimit: -1",
+            )),
+            Place::Systemd(_) => Some(("Lift the service's limit", Language::Config, "[Service]\nTasksMax=infinity")),
+            Place::Shell | Place::Slurm | Place::Hosted => None,
+        };
+        fixes.extend(
+            cgroup
+                .map(|(summary, language, snippet)| Fix::new("pids_max", summary).paste(language, snippet).by_admin()),
+        );
+        fixes
     }
 
     pub(super) fn sysv_limits(&self) -> Vec<Fix> {
@@ -272,6 +328,12 @@ fn kubernetes_shm(bytes: u64) -> Fix {
         "volumes:  # in the pod's spec\n  - {{name: shm, emptyDir: {{medium: Memory, sizeLimit: {size}}}}}\n\
          volumeMounts:  # in the container\n  - {{name: shm, mountPath: /dev/shm}}"
     );
+    Fix::new("kubernetes_empty_dir", summary).paste(Language::Yaml, yaml)
+}
+
+fn kubernetes_size_limit(bytes: u64) -> Fix {
+    let summary = "Raise the volume's sizeLimit, or remove it; the volume counts toward the pod's memory limit";
+    let yaml = format!("emptyDir: {{medium: Memory, sizeLimit: {}}}", quantity(bytes));
     Fix::new("kubernetes_empty_dir", summary).paste(Language::Yaml, yaml)
 }
 

@@ -5,12 +5,14 @@
 
 mod agent;
 mod leftovers;
+mod mount_growth;
 mod mounts;
 mod processes;
 mod settings;
 mod uncollected;
 
 pub use agent::{MissingPrivilege, check_agent};
+pub use mount_growth::MountGrowth;
 pub use processes::TensorGrowth;
 
 use super::advice;
@@ -28,6 +30,8 @@ const WARNING_RATIO: f64 = 0.75;
 const CRITICAL_RATIO: f64 = 0.9;
 /// A forecast of more than a day is not urgent enough to report.
 const MAX_FORECAST_SECONDS: f64 = 86_400.0;
+/// The number of batches in flight rises and falls, so this many readings without a fall suggest a leak.
+const READINGS: usize = 5;
 /// Keeps a list within one line.
 const MAX_LISTED: usize = 3;
 
@@ -38,6 +42,7 @@ pub struct HealthCheck<'a> {
     /// The pid of `doctor` itself. `here` describes the workload of this process.
     pub own_pid: Pid,
     pub tensor_growth: &'a TensorGrowth,
+    pub mount_growth: &'a MountGrowth,
     /// From the agent. Empty if no agent runs.
     pub limit_statuses: &'a [LimitStatus],
 }
@@ -47,6 +52,7 @@ impl HealthCheck<'_> {
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = Vec::from_iter(self.unusable_shm());
         findings.extend(self.mounts());
+        findings.extend(self.quota());
         findings.extend(self.processes());
         findings.extend(self.memory());
         findings.iter_mut().for_each(|finding| self.drop_useless_gc(finding, None));

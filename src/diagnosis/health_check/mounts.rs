@@ -46,6 +46,17 @@ impl HealthCheck<'_> {
         findings
     }
 
+    pub(super) fn quota(&self) -> Option<Finding> {
+        let quota = self.here.usage().shm_quota.filter(|quota| quota.ratio() >= WARNING_RATIO)?;
+        let summary = format!(
+            "This user has used {} of their quota on /dev/shm: {}.",
+            text::percent(quota.ratio()),
+            bytes_text(quota)
+        );
+        let why = "At the quota, this user's jobs fail as if /dev/shm were full.";
+        Some(usual_warning(Cause::ShmQuota, summary, vec![why.into()], self.here))
+    }
+
     fn full(&self, mount: &Mount, resource: Resource, seen: &Evidence) -> Option<Finding> {
         let (cause, usage, unit) = match resource {
             Resource::ShmBytes => (Cause::ShmFull, mount.bytes?, "space"),
@@ -58,6 +69,8 @@ impl HealthCheck<'_> {
             return None;
         }
         let forecast = self.forecast(resource, &Scope::Mount(mount.id.clone()));
+        let growth = || self.mount_growth.describe(mount, &self.analysis.snapshot).filter(|_| resource.is_bytes());
+        let forecast = forecast.or_else(growth);
         if usage.ratio() < WARNING_RATIO && forecast.is_none() {
             return None;
         }

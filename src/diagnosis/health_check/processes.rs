@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{HealthCheck, WARNING_RATIO, usual_warning};
+use super::{HealthCheck, READINGS, WARNING_RATIO, usual_warning};
 use crate::diagnosis::evidence::count_text;
 use crate::diagnosis::{
     Evidence, Finding, ProcessUsage, TensorCounts, WorstProcesses, advice, live_processes, scoring,
@@ -11,8 +11,6 @@ use crate::model::{Cause, HashMap, HashSet, Process, ProcessId, Resource, Scope,
 
 /// A process with fewer tensors than this may hold only the batches in flight.
 const MIN_TENSORS: u64 = 100;
-/// The number of batches in flight rises and falls, so this many readings without a fall suggest a leak.
-const READINGS: usize = 5;
 /// Keeps the report short on a node with many jobs.
 const MAX_FINDINGS: usize = 5;
 

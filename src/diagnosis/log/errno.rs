@@ -7,8 +7,10 @@ use serde::Deserialize;
 pub enum Errno {
     Eperm,
     Enoent,
+    Eagain,
     Enomem,
     Eacces,
+    Efault,
     Eexist,
     Einval,
     Enfile,
@@ -21,11 +23,13 @@ pub enum Errno {
 }
 
 /// Each errno with its number and the texts of glibc and musl. ENFILE's text begins with EMFILE's, so ENFILE is first.
-const ALL: [(Errno, u8, &[&str]); 13] = [
+const ALL: [(Errno, u8, &[&str]); 15] = [
     (Errno::Eperm, 1, &["operation not permitted"]),
     (Errno::Enoent, 2, &["no such file or directory"]),
+    (Errno::Eagain, 11, &["resource temporarily unavailable"]),
     (Errno::Enomem, 12, &["cannot allocate memory", "not enough space"]),
     (Errno::Eacces, 13, &["permission denied"]),
+    (Errno::Efault, 14, &["bad address"]),
     (Errno::Eexist, 17, &["file exists"]),
     (Errno::Einval, 22, &["invalid argument"]),
     (Errno::Enfile, 23, &["too many open files in system"]),

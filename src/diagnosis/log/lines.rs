@@ -120,6 +120,7 @@ fn unescape(mut raw: &[u8], plain: &mut Vec<u8>) {
         } else {
             match raw[0] {
                 b'\t' => plain.push(b' '),
+                b'\n' | b'\r' => plain.push(b'\n'),
                 ..b' ' | b'\\' => {}
                 other => plain.push(other),
             }

@@ -9,6 +9,7 @@ use regex::bytes::{Regex, RegexBuilder};
 use serde::Deserialize;
 
 use super::errno::{self, Errno, Spelling};
+use super::figures::Figure;
 use crate::diagnosis::Certainty;
 use crate::model::Cause;
 
@@ -25,6 +26,12 @@ pub struct Message {
     pub(super) before: Option<Pattern>,
     pub(super) not_before: Option<Pattern>,
     pub(super) under: Option<Pattern>,
+    #[serde(default)]
+    pub(super) after_hints: Vec<String>,
+    #[serde(default)]
+    pub(super) implies: Vec<String>,
+    #[serde(default)]
+    pub(super) in_source: bool,
     #[serde(default)]
     pub(super) whole_line: bool,
     pub(super) path: Option<PathKind>,
@@ -52,8 +59,11 @@ pub struct MessageFix {
     pub summary: String,
     pub shell: Option<String>,
     pub python: Option<String>,
+    pub yaml: Option<String>,
     #[serde(default)]
     pub needs_admin: bool,
+    #[serde(default)]
+    pub is_fallback: bool,
 }
 
 /// How much a message says about why the job failed, most first.
@@ -82,11 +92,15 @@ pub(super) enum PathKind {
     Elsewhere,
     /// Elsewhere, or not known.
     NotShm,
+    /// A path such as `/frames`, without a call that shows whether it is a name for `shm_open`. Counts as elsewhere too.
+    Root,
 }
 
 impl PathKind {
     pub fn admits(self, found: Option<Self>) -> bool {
-        found == Some(self) || self == Self::NotShm && found != Some(Self::Shm)
+        found == Some(self)
+            || (self, found) == (Self::Elsewhere, Some(Self::Root))
+            || self == Self::NotShm && found != Some(Self::Shm)
     }
 }
 
@@ -108,7 +122,11 @@ impl Message {
 
     /// Whether the message is an errno without any context that shows a failed call.
     pub fn is_bare_errno(&self) -> bool {
-        self.is_errno() && self.before.is_none() && self.under.is_none() && self.path.is_none()
+        self.is_errno()
+            && self.before.is_none()
+            && self.under.is_none()
+            && self.path.is_none()
+            && self.after_hints.is_empty()
     }
 
     /// Whether the text leaves no doubt, so that a watched job's output alone confirms the cause.
@@ -141,6 +159,10 @@ impl Pattern {
         self.compiled.get_or_init(|| compile(&self.source))
     }
 
+    pub fn has_figures(&self) -> bool {
+        self.anchored().capture_names().flatten().next().is_some()
+    }
+
     /// The plain words that every match starts with.
     fn first_words(&self) -> &str {
         let end = self.source.find(['\\', '(', '[', '{', '.', '?', '*', '+', '|']).unwrap_or(self.source.len());
@@ -150,7 +172,11 @@ impl Pattern {
 }
 
 pub(super) fn compile(pattern: &str) -> Regex {
-    let pattern = pattern.replace("{bytes}", r"(?<bytes>\d+)").replace("{pid}", r"(?<pid>\d+)");
+    let mut pattern = pattern.replace("{bytes}", r"(?<bytes>\d+)").replace("{pid}", r"(?<pid>\d+)");
+    for (figure, name) in Figure::all() {
+        let value = if figure.is_size() { r"\d+(?:\.\d+)?(?:[kmgt]i?b?)?" } else { r"\d+" };
+        pattern = pattern.replace(&format!("{{{name}}}"), &format!("(?<{name}>{value})"));
+    }
     RegexBuilder::new(&pattern).unicode(false).build().expect("a test compiles every pattern")
 }
 

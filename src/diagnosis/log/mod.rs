@@ -5,6 +5,8 @@
 //! with all spaces and line breaks removed, so that wrapping has no effect. `recognise` checks each match.
 
 mod errno;
+mod figures;
+mod journal;
 mod lines;
 mod messages;
 mod read;
@@ -15,12 +17,14 @@ mod window;
 use std::collections::BTreeSet;
 use std::io;
 
+pub use figures::{Figure, Figures};
 #[cfg(test)]
 pub use messages::table;
 pub use messages::{Message, Role};
 pub use read::read_log;
 
 use crate::model::{Cause, Pid};
+use journal::Journal;
 use lines::Cleaner;
 use search::Searcher;
 
@@ -40,6 +44,7 @@ pub struct Log {
     pub matches: Vec<LogMatch>,
     /// Signs of where the job ran and what it used, by their ids in the table.
     pub hints: BTreeSet<&'static str>,
+    pub figures: Figures,
     /// False if the log was empty or blank.
     pub has_text: bool,
 }
@@ -79,7 +84,17 @@ impl Log {
             self.add(found);
         }
         self.hints.extend(other.hints);
+        self.figures.merge(other.figures);
         self.has_text |= other.has_text;
+    }
+
+    /// Adds what a job's command line or script says about the job. That text is not output, so it has no errors.
+    pub fn add_source(&mut self, source: Self) {
+        let is_wanted = |id: &&str| messages::table().iter().any(|message| message.id == *id && message.in_source);
+        self.hints.extend(source.hints.into_iter().filter(is_wanted));
+        for figure in [Figure::Workers, Figure::Prefetch, Figure::Ranks] {
+            source.figures.get(figure).inspect(|&value| self.figures.add(figure, value));
+        }
     }
 
     /// Whether some message in the log can have this cause.
@@ -130,6 +145,7 @@ fn add_details<T: PartialEq>(kept: &mut Vec<T>, new: Vec<T>) {
 pub struct LogScanner {
     unfinished: Vec<u8>,
     finished_lines: u64,
+    journal: Journal,
     cleaner: Cleaner,
     searchers: Vec<Searcher>,
     /// The searcher of the previous line. A line without a prefix goes there too.
@@ -172,7 +188,7 @@ impl LogScanner {
     }
 
     fn end_line(&mut self, end: &[u8]) {
-        let Self { unfinished, cleaner, searchers, current, log, .. } = self;
+        let Self { unfinished, journal, cleaner, searchers, current, log, .. } = self;
         let line = if unfinished.is_empty() {
             end
         } else {
@@ -180,7 +196,7 @@ impl LogScanner {
             &unfinished[..]
         };
         let number = self.finished_lines + 1;
-        cleaner.clean(line, |writer, text| {
+        cleaner.clean(journal.message_in(line).unwrap_or(line), |writer, text| {
             if let Some(writer) = writer {
                 *current = (writer % MAX_SEARCHERS as u64) as usize;
             }

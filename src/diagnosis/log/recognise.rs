@@ -6,11 +6,13 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 
 use super::errno::Errno;
-use super::messages::{INDEX, Message, PathKind, Role, Trigger, compile};
+use super::figures::{Figure, Figures};
+use super::messages::{INDEX, Message, PathKind, Pattern, Role, Trigger, compile};
 use super::window::Window;
 use super::{Log, LogMatch};
 use crate::model::Cause;
 use crate::producers::torch_name::TorchName;
+use crate::text;
 
 // How far from a message's first words each part may be, not counting spaces. Reading further would
 // pick up parts of unrelated messages.
@@ -81,23 +83,27 @@ impl DenseText<'_> {
                 continue;
             }
             let message = trigger.message;
-            if message.role == Role::Hint && log.hints.contains(message.id.as_str()) {
+            let (is_hint, is_known) = (message.role == Role::Hint, |id: &String| log.hints.contains(id.as_str()));
+            let adds_nothing = is_hint && is_known(&message.id) && !trigger.pattern.is_some_and(Pattern::has_figures);
+            if adds_nothing || !message.after_hints.iter().all(is_known) {
                 continue;
             }
-            let Some((end, found)) = self.match_at(trigger, start) else { continue };
-            match message.role {
-                Role::Hint => drop(log.hints.insert(&message.id)),
-                _ if self.is_source_code(start) || self.is_noise(start, &found) => return end,
-                _ => {
-                    log.add(found);
-                    return end;
-                }
+            let Some((end, found, figures)) = self.match_at(trigger, start) else { continue };
+            if !is_hint && (self.is_source_code(start) || self.is_noise(start, &found)) {
+                return end;
             }
+            log.figures.merge(figures);
+            log.hints.extend(message.implies.iter().map(String::as_str));
+            if !is_hint {
+                log.add(found);
+                return end;
+            }
+            log.hints.insert(&message.id);
         }
         start + 1
     }
 
-    fn match_at(&self, trigger: &Trigger, start: usize) -> Option<(usize, LogMatch)> {
+    fn match_at(&self, trigger: &Trigger, start: usize) -> Option<(usize, LogMatch, Figures)> {
         let message = trigger.message;
         if trigger.words.len() < SHORT_TEXT_BYTES && !self.is_word_edge(start) {
             return None;
@@ -134,7 +140,9 @@ impl DenseText<'_> {
             return None;
         }
         let number = |name| self.number(start, captures.as_ref()?.name(name)?.range());
-        let name = path.and_then(|path| path.name);
+        let name = path
+            .filter(|path| path.kind == PathKind::Shm || message.path == Some(path.kind))
+            .and_then(|path| path.name);
         let torch_name = name.as_ref().and_then(|name| TorchName::parse(name.as_bytes()));
         let (maker, counter) = torch_name.map_or((None, None), |name| (Some(name.maker.into()), name.counter));
         let within = |range: Option<(u64, u64)>, value: Option<u64>| {
@@ -157,7 +165,15 @@ impl DenseText<'_> {
             pids: [number("pid"), maker].into_iter().flatten().filter_map(|pid| pid.try_into().ok()).collect(),
             counter,
         };
-        Some((end, found))
+        let mut figures = Figures::default();
+        for (figure, name) in Figure::all() {
+            let Some(range) = captures.as_ref().and_then(|captures| Some(captures.name(name)?.range())) else {
+                continue;
+            };
+            let value = if figure.is_size() { self.size(start, range) } else { self.number(start, range) };
+            value.inspect(|&value| figures.add(figure, value));
+        }
+        Some((end, found, figures))
     }
 
     /// Whether a word of the original text can start or end just before `at`.
@@ -179,6 +195,15 @@ impl DenseText<'_> {
         let (start, end) = (offset + digits.start, offset + digits.end);
         let end = (start + 1..end).find(|&at| self.gap(at).contains(&b' ')).unwrap_or(end);
         str::from_utf8(&self.dense[start..end]).ok()?.parse().ok()
+    }
+
+    /// Parses a captured size. In `dense`, the first letters of the next word can look like a unit.
+    fn size(&self, offset: usize, captured: Range<usize>) -> Option<u64> {
+        let start = offset + captured.start;
+        let end = (start + 1..=offset + captured.end).rfind(|&at| self.is_word_edge(at))?;
+        let size = String::from_iter(self.origins[start..end].iter().map(|&at| char::from(self.window.text[at])));
+        // The kernel's kB is 1,024 bytes.
+        text::parse_bytes(&size.replace("kB", "k").replace("KB", "k")).ok()
     }
 
     /// The first errno that starts in `range`, and where it ends. `[Errno 24] Too many open files` counts once.
@@ -213,11 +238,8 @@ impl DenseText<'_> {
         let named_call = || CONTEXT.shm_call.is_match(&self.dense[before..message.start]);
         match offsets.find_map(|at| self.path_at(at)) {
             // shm_open takes a name such as `/frames`, which is in /dev/shm.
-            Some(ErrorPath { kind: PathKind::Elsewhere, name: Some(name) }) if named_call() => {
-                Some(ErrorPath { kind: PathKind::Shm, name: Some(name) })
-            }
-            Some(ErrorPath { kind: PathKind::Elsewhere, .. }) => {
-                Some(ErrorPath { kind: PathKind::Elsewhere, name: None })
+            Some(ErrorPath { kind: PathKind::Root, name }) if named_call() => {
+                Some(ErrorPath { kind: PathKind::Shm, name })
             }
             None if named_call() => Some(ErrorPath { kind: PathKind::Shm, name: None }),
             path => path,
@@ -243,7 +265,8 @@ impl DenseText<'_> {
         let word = self.word(at)?;
         let is_data = word.len() > 1 && !CONTEXT.source_file.is_match(word.as_bytes());
         let name = word.strip_prefix('/').filter(|name| !name.contains('/')).map(String::from);
-        (is_data && !wrapped).then_some(ErrorPath { kind: PathKind::Elsewhere, name })
+        let kind = if name.is_some() { PathKind::Root } else { PathKind::Elsewhere };
+        (is_data && !wrapped).then_some(ErrorPath { kind, name })
     }
 
     /// The path that starts at `start`, as it was written. The path continues over a line break only

@@ -51,9 +51,11 @@ fn row(message: &Message) -> String {
     };
     let causes = Vec::from_iter(message.causes().map(|(cause, _)| name(cause)));
     let causes = if message.role == Role::Symptom { "a symptom".into() } else { causes.join(", ") };
-    let fix = message.fix.as_ref().map_or(String::new(), |fix| match fix.shell.as_ref().or(fix.python.as_ref()) {
-        Some(snippet) => format!(" {}: {}", fix.summary, code(&snippet.replace('\n', "; "))),
-        None => format!(" {}.", fix.summary),
+    let fix = message.fix.as_ref().map_or(String::new(), |fix| {
+        match fix.shell.as_ref().or(fix.python.as_ref()).or(fix.yaml.as_ref()) {
+            Some(snippet) => format!(" {}: {}", fix.summary, code(&snippet.replace('\n', "; "))),
+            None => format!(" {}.", fix.summary),
+        }
     });
     let between = if message.example.starts_with(' ') { " … " } else { "<br>" };
     format!("| {} | {causes} | {}{fix} |\n", texts.join(between), message.meaning)

@@ -6,7 +6,7 @@ use crate::model::Cause;
 
 fn fixes(cause: Cause, text: &str, evidence: &Evidence, confirmed: bool) -> Vec<Fix> {
     let log = log(text);
-    FixContext::for_failure(evidence, &log, &Vec::from_iter(&log.matches), confirmed).fixes(cause)
+    FixContext::with_log(evidence, &log, &Vec::from_iter(&log.matches), confirmed).fixes(cause)
 }
 
 fn snippet(fixes: Vec<Fix>, id: &str) -> Option<String> {
@@ -41,11 +41,17 @@ fn every_place_has_a_fix_that_needs_no_privileges() {
 
 #[test]
 fn the_code_fix_depends_on_where_the_tensors_come_from() {
-    for (all, received, expected) in [(900, 900, "copy_tensors"), (900, 0, "share_one_buffer"), (0, 0, "close_unused")]
-    {
+    for (all, received, text, expected) in [
+        (900, 900, "", "copy_tensors"),
+        (900, 900, "model.share_memory()", "copy_tensors"),
+        (900, 0, "model.share_memory()", "share_one_buffer"),
+        (900, 0, "File \"multiprocessing/queues.py\", line 393, in put", "send_numpy"),
+        (900, 0, "sample.share_memory_()", "ulimit"),
+        (0, 0, "", "ulimit"),
+    ] {
         let mut evidence = on_host(|_| {});
         evidence.processes.fds = process(1024, 1024, all, received);
-        assert_eq!(FixContext::new(&evidence).fixes(Cause::FdLimit)[0].id, expected);
+        assert_eq!(fixes(Cause::FdLimit, text, &evidence, true)[0].id, expected, "{text}");
     }
 }
 

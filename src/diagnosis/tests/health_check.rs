@@ -4,7 +4,7 @@ use super::*;
 use crate::analysis::Analyser;
 use crate::analysis::policy::Policy;
 use crate::config::{Config, GcMode};
-use crate::diagnosis::{HealthCheck, MissingPrivilege, TensorGrowth, check_agent};
+use crate::diagnosis::{HealthCheck, MissingPrivilege, MountGrowth, TensorGrowth, check_agent};
 use crate::model::{AgentStatus, MissingFeature, Mount, MountOrigin, Snapshot, WorkloadId, WorkloadKind};
 
 /// The findings as text, such as `shm_full critical`, for a node with the host's /dev/shm and `other_mount`.
@@ -15,8 +15,9 @@ fn findings(here: &Evidence, other_mount: Option<Mount>) -> String {
     let config = Config::default();
     let (catalogue, policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
     let analysis = &Analyser { catalogue, policy, history: Default::default() }.analyse(snapshot, |_, _| Vec::new());
-    let tensor_growth = &TensorGrowth::default();
-    let findings = HealthCheck { analysis, here, own_pid: 1, tensor_growth, limit_statuses: &[] }.findings();
+    let (tensor_growth, mount_growth) = (&TensorGrowth::default(), &MountGrowth::default());
+    let findings =
+        HealthCheck { analysis, here, own_pid: 1, tensor_growth, mount_growth, limit_statuses: &[] }.findings();
     let grades =
         findings.iter().map(|finding| format!("{} {}", finding.cause.as_str(), <&str>::from(finding.severity)));
     Vec::from_iter(grades).join(", ")

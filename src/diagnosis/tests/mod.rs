@@ -3,6 +3,7 @@
 mod errors_page;
 mod fixes;
 mod health_check;
+mod log_kinds;
 mod ranking;
 mod scoring;
 

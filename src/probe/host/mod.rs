@@ -4,6 +4,7 @@
 mod kernel;
 mod logind;
 mod place;
+mod quota;
 mod shm;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use rustix::process::{Resource, getrlimit};
 
 pub use kernel::missing_features;
+pub use quota::ShmQuota;
 pub use shm::look_up_files;
 
 use super::proc::ProcessFolder;
@@ -36,7 +38,9 @@ pub fn read() -> HostFacts {
             mappings: node.max_map_count,
             address_space: getrlimit(Resource::As).current,
         },
+        has_one_omp_thread: std::env::var_os("OMP_NUM_THREADS").is_some_and(|threads| threads == "1"),
         usage: SharedUsage {
+            shm_quota: ShmQuota::find().and_then(|quota| quota.read()),
             shm_bytes: mount.as_ref().and_then(|mount| mount.bytes),
             shm_inodes: mount.as_ref().and_then(|mount| mount.inodes),
             cgroup_memory: cgroup.as_ref().and_then(|memory| memory.usage(&node)),

@@ -3,14 +3,23 @@
 use super::RootFs;
 use crate::model::Place;
 
+const HOSTED_VARIABLES: &[&str] = &[
+    "COLAB_RELEASE_TAG",
+    "COLAB_GPU",
+    "KAGGLE_KERNEL_RUN_TYPE",
+    "SM_CURRENT_HOST",
+    "AWS_LAMBDA_FUNCTION_NAME",
+    "DATABRICKS_RUNTIME_VERSION",
+];
+
 impl RootFs {
     /// `is_set` says whether this process has an environment variable.
     pub(super) fn place(&self, is_set: impl Fn(&str) -> bool) -> Place {
         let any_set = |names: &[&str]| names.iter().any(|name| is_set(name));
         let exists = |path| self.path(path).exists();
         let cgroups = self.read("proc/self/cgroup").unwrap_or_default();
-        if any_set(&["COLAB_RELEASE_TAG", "COLAB_GPU", "KAGGLE_KERNEL_RUN_TYPE"]) {
-            Place::HostedNotebook
+        if any_set(HOSTED_VARIABLES) {
+            Place::Hosted
         } else if any_set(&["SLURM_JOB_ID", "SLURM_JOBID"]) {
             Place::Slurm
         } else if is_set("AIRFLOW_CTX_DAG_ID") {
@@ -51,7 +60,7 @@ mod tests {
         assert_eq!(place(&[], &docker), Place::Docker);
         assert_eq!(place(&["KUBERNETES_SERVICE_HOST"], &docker), Place::Kubernetes);
         assert_eq!(place(&["KUBERNETES_SERVICE_HOST", "AIRFLOW_CTX_DAG_ID"], &docker), Place::Airflow);
-        assert_eq!(place(&["COLAB_RELEASE_TAG"], &docker), Place::HostedNotebook);
+        assert_eq!(place(&["COLAB_RELEASE_TAG"], &docker), Place::Hosted);
         assert_eq!(place(&["SLURM_JOB_ID"], &[("run/.containerenv", "")]), Place::Slurm);
     }
 

@@ -1,6 +1,7 @@
 //! Streams `/proc/PID/maps` without an allocation for each line.
 
 use std::io;
+use std::ops::Range;
 
 use super::ProcessFolder;
 use crate::model::Device;
@@ -59,32 +60,54 @@ fn hex_pair(text: &[u8], separator: u8) -> Option<(u64, u64)> {
 
 /// Visits each mapping of a file, and returns how many mappings count toward `vm.max_map_count`.
 pub fn read(process: &ProcessFolder, visit: impl FnMut(&Mapping)) -> io::Result<u64> {
+    read_from(paced_reader(process)?, visit)
+}
+
+/// The addresses of the heap, the stacks and other private memory that no file backs.
+pub(super) fn writable_anonymous_ranges(process: &ProcessFolder) -> io::Result<Vec<Range<u64>>> {
+    let mut ranges = Vec::new();
+    each_line(paced_reader(process)?, |line| {
+        let mut words = sys::words(line);
+        let range = words.next().and_then(|range| hex_pair(range, b'-'));
+        let is_wanted = words.next() == Some(b"rw-p") && words.nth(1) == Some(b"00:00");
+        ranges.extend(range.filter(|_| is_wanted).map(|(start, end)| start..end));
+    })?;
+    Ok(ranges)
+}
+
+fn paced_reader(process: &ProcessFolder) -> io::Result<impl FnMut(&mut [u8]) -> io::Result<usize>> {
     let (mut file, mut pacer) =
         (std::fs::File::from(sys::open_file(process, c"maps")?), LockPacer::new(process.id.pid));
-    read_from(|buffer| pacer.read(&mut file, buffer), visit)
+    Ok(move |buffer: &mut [u8]| pacer.read(&mut file, buffer))
 }
 
 pub(super) fn read_from(
-    mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
+    read: impl FnMut(&mut [u8]) -> io::Result<usize>,
     mut visit: impl FnMut(&Mapping),
 ) -> io::Result<u64> {
-    let mut buffer = vec![0; 16 * 1024];
-    let (mut filled, mut count) = (0, 0);
+    let mut count = 0;
+    each_line(read, |line| {
+        let mapping = Mapping::parse(line);
+        // The kernel lists the vsyscall page for every process, but does not count it toward the limit.
+        count += u64::from(mapping.is_some() || !line.ends_with(b" [vsyscall]"));
+        mapping.inspect(&mut visit);
+    })?;
+    Ok(count)
+}
+
+fn each_line(mut read: impl FnMut(&mut [u8]) -> io::Result<usize>, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+    let (mut buffer, mut filled) = (vec![0; 16 * 1024], 0);
     loop {
         if filled == buffer.len() {
             buffer.resize(filled * 2, 0);
         }
         match read(&mut buffer[filled..])? {
-            0 => return Ok(count),
+            0 => return Ok(()),
             length => filled += length,
         }
         let mut start = 0;
         for end in memchr::memchr_iter(b'\n', &buffer[..filled]) {
-            let line = &buffer[start..end];
-            let mapping = Mapping::parse(line);
-            // The kernel lists the vsyscall page for every process, but does not count it toward the limit.
-            count += u64::from(mapping.is_some() || !line.ends_with(b" [vsyscall]"));
-            mapping.inspect(&mut visit);
+            visit(&buffer[start..end]);
             start = end + 1;
         }
         buffer.copy_within(start..filled, 0);

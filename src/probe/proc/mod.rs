@@ -8,6 +8,7 @@ mod fields;
 #[cfg(test)]
 mod fuzzed;
 pub mod maps;
+mod pagemap;
 mod pid_list;
 
 use std::ffi::CStr;
@@ -15,6 +16,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub use fields::{Limits, Stat, Status};
+pub use pagemap::PageSample;
 pub use pid_list::{PidList, latest_pid, pids};
 use rustix::fs::{CWD, SeekFrom};
 use rustix::path::DecInt;
@@ -91,6 +93,16 @@ impl ProcessFolder {
     pub fn status(&self) -> io::Result<Status> {
         // Read the whole file: a long list of groups comes before `NStgid`.
         Status::parse(&sys::read_all(self, c"status")?).ok_or_else(|| malformed("status"))
+    }
+
+    pub fn anonymous_bytes(&self) -> Option<u64> {
+        Some(sys::number_after(&sys::read_all(self, c"status").ok()?, "RssAnon:")? << 10)
+    }
+
+    /// What the process and the children that it has reaped wrote to pipes, sockets and memory, but not to a disk.
+    pub fn bytes_written_to_memory(&self) -> Option<u64> {
+        let counters = sys::read_all(self, c"io").ok()?;
+        Some(sys::number_after(&counters, "wchar:")?.saturating_sub(sys::number_after(&counters, "write_bytes:")?))
     }
 
     pub fn limits(&self) -> io::Result<Limits> {

@@ -4,18 +4,19 @@ use nix::sys::signal::Signal;
 
 use super::sampler::Sampler;
 use super::shared_limits::SharedLimits;
-use crate::diagnosis::{Evidence, FileEvidence, JobFacts, JobStatus, Log, OomKills, UserSettings};
+use crate::diagnosis::{self, Evidence, FileEvidence, JobFacts, JobGrowth, JobStatus, Log, OomKills, UserSettings};
 use crate::incidents::classify_oom;
 use crate::model::{Cause, FileLookup, Segment, SharedUsage, ShmFile};
+use crate::probe::proc::ProcessFolder;
 use crate::probe::{self, host};
 
-/// `named_files` are the files that the job's errors name. `new_files` are the files that the job
-/// created in its main mount and that still exist.
+/// `named_files` are the files that the job's errors name. `files` are those in the job's main mount: the ones that the
+/// job created, and the others.
 pub fn build(
     sampler: &Sampler,
     log: &Log,
     named_files: &FileLookup,
-    new_files: &[Segment],
+    (new_files, other_files): &(Vec<Segment>, Vec<Segment>),
     status: JobStatus,
     settings: UserSettings,
 ) -> Evidence {
@@ -24,12 +25,16 @@ pub fn build(
         Some(peak) => (Some(peak), shared.cgroup_shared_bytes),
         None => (host.usage.cgroup_memory, host.usage.cgroup_shared_bytes),
     };
+    let tensors = sampler.tree.tensors();
+    // Under a launcher that starts one `run` for each rank, the other ranks are not among the job's processes.
+    let local_ranks = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|ranks| ranks.parse().ok());
     let job = JobFacts {
         started: sampler.started,
         status,
         peaks: SharedUsage {
             shm_bytes: mount.map_or(host.usage.shm_bytes, |mount| mount.bytes.peak),
             shm_inodes: mount.map_or(host.usage.shm_inodes, |mount| mount.inodes.peak),
+            shm_quota: sampler.quota.peak,
             cgroup_memory,
             cgroup_shared_bytes,
             node_memory: shared.node_memory.peak,
@@ -39,10 +44,24 @@ pub fn build(
         shm_inodes_at_start: mount.and_then(|mount| mount.inodes_at_start),
         largest_segment_bytes: mount.map(|mount| mount.largest_segment_bytes).filter(|&bytes| bytes > 0),
         workers: Some(sampler.tree.peak_workers).filter(|&workers| workers > 0),
+        batch_bytes: tensors.batch_bytes,
+        ranks: sampler.tree.peak_ranks.max(local_ranks.unwrap_or(1)),
         oom_kills: oom_kills(shared, log, status),
+        had_no_oom_kill: shared.had_no_oom_kill(),
     };
-    let files = file_evidence(sampler, named_files, new_files);
-    Evidence { settings, host, job: Some(job), processes: sampler.tree.worst_processes(), files, ..Evidence::default() }
+    let (ages, is_running) = ((probe::now().wall, settings.gc_min_age), |pid| ProcessFolder::open(pid).is_ok());
+    let leftovers = diagnosis::leftovers(other_files, &sampler.catalogue, ages, is_running);
+    let files = FileEvidence { leftovers, ..file_evidence(sampler, named_files, new_files) };
+    let growth = JobGrowth { tensors: tensors.kept, worker_memory: sampler.worker_memory.growth() };
+    Evidence {
+        settings,
+        host,
+        job: Some(job),
+        processes: sampler.tree.worst_processes(),
+        growth,
+        files,
+        ..Evidence::default()
+    }
 }
 
 fn file_evidence(sampler: &Sampler, named_files: &FileLookup, new_files: &[Segment]) -> FileEvidence {
@@ -53,7 +72,7 @@ fn file_evidence(sampler: &Sampler, named_files: &FileLookup, new_files: &[Segme
     let now = probe::now().wall;
     present.extend(new_files.iter().filter_map(|file| Some(ShmFile::new(&file.name.text(), file.facts?, now))));
     let vanished = absent.iter().filter(|&name| mount.is_some_and(|mount| mount.seen_names.contains(name)));
-    FileEvidence { vanished: vanished.cloned().collect(), present, absent, too_new: Vec::new() }
+    FileEvidence { vanished: vanished.cloned().collect(), present, absent, ..FileEvidence::default() }
 }
 
 /// The kernel counts kills per cgroup, and other jobs may share the cgroup. So the kills count as this

@@ -3,13 +3,32 @@
 use std::io;
 
 use crate::diagnosis::TensorCounts;
-use crate::model::{Device, HashMap, Pid};
+use crate::model::{Device, HashMap, Pid, Segment};
 use crate::probe::proc::{ProcessFolder, maps};
 use crate::probe::sys;
 
-fn count_tensor(tensors: &mut TensorCounts, path: &[u8], own_pid: Pid) {
-    if let Some(creator) = path.strip_prefix(b"/dev/shm/torch_").and_then(sys::leading_number) {
-        tensors.add(creator != u64::from(own_pid));
+/// Returns whether `path` is a tensor that another process created.
+fn count_tensor(tensors: &mut TensorCounts, path: &[u8], own_pid: Pid) -> bool {
+    let creator = path.strip_prefix(b"/dev/shm/torch_").and_then(sys::leading_number);
+    creator.map(|creator| creator != u64::from(own_pid)).inspect(|&is_received| tensors.add(is_received)) == Some(true)
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct ReceivedTensors {
+    pub count: u64,
+    pub bytes: u64,
+    largest_bytes: u64,
+    /// Each batch has a largest tensor, so this is about the number of batches.
+    pub with_largest_size: u64,
+}
+
+impl ReceivedTensors {
+    fn add(&mut self, bytes: u64) {
+        if bytes > self.largest_bytes {
+            (self.largest_bytes, self.with_largest_size) = (bytes, 0);
+        }
+        self.with_largest_size += u64::from(bytes == self.largest_bytes);
+        (self.count, self.bytes) = (self.count + 1, self.bytes + bytes);
     }
 }
 
@@ -32,6 +51,16 @@ impl HeldSegments {
             self.bytes_by_inode.entry(inode).or_insert(allocated_bytes);
             self.largest_bytes = self.largest_bytes.max(size_bytes);
         }
+    }
+
+    pub fn contains(&self, inode: u64) -> bool {
+        self.bytes_by_inode.contains_key(&inode)
+    }
+
+    /// Replaces any estimate from a mapping.
+    pub fn add_file(&mut self, file: &Segment) {
+        self.bytes_by_inode.remove(&file.id.inode);
+        self.add(file.id.device, file.id.inode, file.facts.map_or(0, |facts| facts.size_bytes), file.known_bytes());
     }
 
     pub fn bytes(&self) -> u64 {
@@ -60,14 +89,16 @@ pub fn read_mappings(
     process: &ProcessFolder,
     own_pid: Pid,
     mut held: Option<&mut HeldSegments>,
-) -> io::Result<(u64, TensorCounts)> {
-    let mut tensors = TensorCounts::default();
+) -> io::Result<(u64, TensorCounts, ReceivedTensors)> {
+    let (mut tensors, mut received) = (TensorCounts::default(), ReceivedTensors::default());
     let count = maps::read(process, |mapping| {
-        count_tensor(&mut tensors, mapping.path, own_pid);
+        if count_tensor(&mut tensors, mapping.path, own_pid) {
+            received.add(mapping.length());
+        }
         if let Some(held) = &mut held {
             // Only root may read the size of an unlinked file that is only mapped. Use the mapping's length.
             held.add(mapping.device, mapping.inode, mapping.length(), mapping.length());
         }
     })?;
-    Ok((count, tensors))
+    Ok((count, tensors, received))
 }

@@ -1,8 +1,8 @@
-//! Finds the files that a job created in /dev/shm, and the files and processes that it left behind.
+//! Finds the files and processes that a job left behind.
 
 use super::tree::ProcessTree;
-use crate::model::{HashMap, Mount, Process, Segment, WallTime};
-use crate::probe::{self, proc::ProcessFolder};
+use crate::model::{Mount, Process, Segment, WallTime};
+use crate::probe;
 use crate::producers::{Catalogue, Producer};
 use crate::run::launch::HELPER_NAMES;
 use crate::run::{LeftBehind, LeftFile, LeftProcess};
@@ -10,27 +10,14 @@ use crate::run::{LeftBehind, LeftFile, LeftProcess};
 /// Bounds the time and the memory of a listing.
 pub const MAX_FILES: usize = 200_000;
 
-/// The files in `mount` that the job's users created since `started`. A file is left out if its name
-/// has the pid of a live process outside the job.
-pub fn new_files(mount: &Mount, started: WallTime, tree: &ProcessTree, catalogue: &Catalogue) -> Vec<Segment> {
-    let mut cache = HashMap::default();
-    let mut is_outside_job = |pid| {
-        *cache.entry(pid).or_insert_with(|| {
-            let is_in_job = tree.processes.values().any(|process| process.own_pid == pid);
-            // The pids in a container's file names belong to another PID namespace.
-            !is_in_job && mount.location.pid.is_none() && ProcessFolder::open(pid).is_ok()
-        })
-    };
-    let mut files = probe::list_mount(mount, MAX_FILES).unwrap_or_default().files;
-    files.retain(|file| {
-        let creator = || producer_of(catalogue, file).parts(file.name.root_entry()).and_then(|parts| parts.creator);
-        file.facts.is_some_and(|facts| facts.born >= started && tree.users.contains(&facts.uid))
-            && !creator().is_some_and(&mut is_outside_job)
-    });
-    files
+/// The files in `mount` that the job's users created since `started`, and the other files.
+pub fn list(mount: &Mount, started: WallTime, tree: &ProcessTree) -> (Vec<Segment>, Vec<Segment>) {
+    let is_new =
+        |file: &Segment| file.facts.is_some_and(|facts| facts.born >= started && tree.users.contains(&facts.uid));
+    probe::list_mount(mount, MAX_FILES).unwrap_or_default().files.into_iter().partition(is_new)
 }
 
-fn producer_of<'a>(catalogue: &'a Catalogue, file: &Segment) -> &'a Producer {
+pub fn producer_of<'a>(catalogue: &'a Catalogue, file: &Segment) -> &'a Producer {
     catalogue.get(catalogue.recognise(file.name.root_entry()))
 }
 

@@ -1,28 +1,36 @@
 //! The watcher: samples a job's processes, scans its output, and reports warnings and errors.
 
 mod budget;
+mod clients;
 mod evidence;
 mod holdings;
+mod job_files;
+mod kept_tensors;
 mod leftovers;
 mod mount;
 mod output;
 mod peak;
 mod process;
+mod rise;
 mod sampler;
 mod shared_limits;
+mod source;
 mod tree;
+mod worker_memory;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use budget::{Budget, timed};
+pub use clients::Client;
 use output::OutputReader;
 use sampler::{NEAR, Sampler};
 
+use super::holders::HolderSearch;
 use super::launch::{Event, Progress, WatcherContext, wait_for};
 use super::{JobState, Peaks, RunReport};
 use crate::diagnosis::{self, Evidence, Finding, JobStatus, Log, UserSettings, sizing};
-use crate::model::{Cause, FileLookup, Resource, Segment};
+use crate::model::{Cause, FileLookup, Place, Resource, Segment};
 use crate::probe::{self, host};
 use crate::producers::Catalogue;
 
@@ -41,6 +49,9 @@ const WARNING_RATIOS: [(Resource, f64); 7] = [
     (Resource::SystemFds, 0.9),
 ];
 
+/// A job that used less of /dev/shm than this beside a client, such as `docker`, did its work elsewhere.
+const MIN_LOCAL_BYTES: u64 = 1 << 20;
+
 pub enum WatchEvent<'a> {
     Warning(&'a Finding),
     /// The job has printed an error and still runs.
@@ -49,6 +60,8 @@ pub enum WatchEvent<'a> {
     StderrClosed,
     Ended {
         report: &'a RunReport,
+        /// The report's warnings about a longer run, which have not been printed yet.
+        growth: &'a [Finding],
         /// The report's diagnosis was printed earlier, and is still on the screen.
         just_printed: bool,
         /// Whether standard output and standard error may have stopped in the middle of a line.
@@ -58,14 +71,16 @@ pub enum WatchEvent<'a> {
 
 pub struct WatchOptions<'a> {
     pub settings: UserSettings,
-    /// False for a command such as `ssh`, which runs the job elsewhere. Measurements are then not used.
-    pub job_is_local: bool,
+    pub command_line: &'a str,
+    pub holder_search: Option<&'a HolderSearch>,
     /// Returns the message to write to standard error.
     pub on_event: &'a dyn Fn(WatchEvent) -> Vec<u8>,
 }
 
 struct Watcher<'a> {
     options: WatchOptions<'a>,
+    /// The client that the command itself runs, as opposed to one among its descendants.
+    direct_client: Option<Client>,
     sampler: Sampler,
     output: OutputReader<'a>,
     unread_output: Vec<&'static str>,
@@ -81,12 +96,14 @@ struct Watcher<'a> {
     named_files: FileLookup,
     diagnosis_due: Option<Instant>,
     printed_causes: Vec<Cause>,
-    warnings: Vec<(Resource, Finding)>,
+    /// `None` stands for the user's quota.
+    warnings: Vec<(Option<Resource>, Finding)>,
 }
 
 /// Watches until the job ends or the supervisor is gone.
 pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOptions) {
     let mut watcher = Watcher {
+        direct_client: Client::find(options.command_line),
         options,
         sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, catalogue),
         output: OutputReader::new(context.taps),
@@ -100,6 +117,7 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOption
         printed_causes: Vec::new(),
         warnings: Vec::new(),
     };
+    watcher.sampler.tree.source.add(watcher.options.command_line, std::process::id());
     watcher.sampler.wait_for_file_clock();
     context.link.send(Progress::Ready);
     // Until the first event, which follows the exec, the job is still a copy of the supervisor.
@@ -159,9 +177,7 @@ impl Watcher<'_> {
             self.react_to(&log);
         }
         self.sampler.tick();
-        if self.options.job_is_local {
-            self.warn();
-        }
+        self.warn();
         if self.diagnosis_due.take_if(|due| *due <= Instant::now()).is_some() {
             self.report_error();
         }
@@ -186,22 +202,50 @@ impl Watcher<'_> {
         self.named_files.absent.extend(found.absent);
     }
 
+    /// The client that runs the job elsewhere, if there is one. The measurements here are then not the job's.
+    fn client(&self) -> Option<Client> {
+        let Sampler { tree, mounts, started, .. } = &self.sampler;
+        let is_near = |resource| self.sampler.trackers(resource).iter().any(|tracker| tracker.ratio() >= NEAR);
+        // A job may also call `ssh` or `docker` to set something up, and then run here.
+        let (_, client, _) = tree.client.as_ref().filter(|(_, _, seen)| {
+            seen.elapsed() < probe::now().wall.since(*started) / 2 + Duration::from_secs(1)
+                && mounts.iter().all(|shm| shm.share.peak() < MIN_LOCAL_BYTES)
+                && ![Resource::OpenFds, Resource::Mappings].into_iter().any(is_near)
+        })?;
+        Some(client.clone())
+    }
+
+    fn is_local(&self) -> bool {
+        self.direct_client.is_none() && self.client().is_none()
+    }
+
+    /// The job's output, with what its source adds.
+    fn log(&self) -> Log {
+        let mut log = self.output.log();
+        log.add_source(self.sampler.tree.source.as_log());
+        log
+    }
+
     fn warn(&mut self) {
-        for (resource, threshold) in WARNING_RATIOS {
-            let near =
-                self.sampler.trackers(resource).into_iter().find(|tracker| tracker.ratio() >= threshold).copied();
-            let Some(tracker) = near.filter(|_| self.warnings.iter().all(|(warned, _)| *warned != resource)) else {
-                continue;
-            };
+        let limits = WARNING_RATIOS.map(|(resource, threshold)| (Some(resource), threshold));
+        for (resource, threshold) in limits.into_iter().chain([(None, NEAR)]) {
+            let trackers = resource.map_or(vec![&self.sampler.quota], |resource| self.sampler.trackers(resource));
+            let near = trackers.into_iter().find(|tracker| tracker.ratio() >= threshold).copied();
+            let is_new = self.warnings.iter().all(|(warned, _)| *warned != resource);
+            let Some(tracker) = near.filter(|_| is_new && self.is_local()) else { continue };
             self.sampler.gather_evidence();
-            let evidence = self.evidence(&Log::default(), &[], JobStatus::Running);
-            let mut finding = diagnosis::near_limit_warning(resource, &evidence);
-            if let Some((rate, usage)) = tracker.steady_rate().zip(tracker.peak) {
-                finding.evidence.push(diagnosis::describe_growth(resource, usage, rate));
-            }
             // Read the latest output first, so that a job that has already failed gets no warning.
             self.output.catch_up();
-            let log = self.output.log();
+            let log = self.log();
+            let evidence = self.evidence(&log, &self.sampler.list_files(), JobStatus::Running);
+            let mut finding = match resource {
+                Some(resource) => diagnosis::near_limit_warning(resource, &log, &evidence),
+                None => diagnosis::near_quota_warning(&log, &evidence),
+            };
+            if let Some((rate, usage)) = tracker.steady_rate().zip(tracker.peak) {
+                let growth = diagnosis::describe_growth(resource.unwrap_or(Resource::ShmBytes), usage, rate);
+                finding.evidence.insert(finding.evidence.len().min(1), growth);
+            }
             self.react_to(&log);
             if self.diagnosis_due.is_none() && !self.printed_causes.contains(&finding.cause) {
                 self.announce(WatchEvent::Warning(&finding));
@@ -227,26 +271,25 @@ impl Watcher<'_> {
         let just_printed = self.output.bytes_since_message < SCREENFUL_BYTES
             && report.diagnosis.findings.first().is_some_and(|first| self.printed_causes.last() == Some(&first.cause));
         let mid_line = self.output.mid_line();
-        self.announce(WatchEvent::Ended { report: &report, just_printed, mid_line });
+        let growth = &report.warnings[self.warnings.len()..];
+        self.announce(WatchEvent::Ended { report: &report, growth, just_printed, mid_line });
     }
 
-    fn evidence(&mut self, log: &Log, new_files: &[Segment], status: JobStatus) -> Evidence {
-        let settings = self.options.settings.clone();
-        if !self.options.job_is_local {
+    fn evidence(&mut self, log: &Log, files: &(Vec<Segment>, Vec<Segment>), status: JobStatus) -> Evidence {
+        let mut settings = self.options.settings.clone();
+        if let Some(Client { place, .. }) = self.direct_client.clone().or_else(|| self.client()) {
+            settings.place = settings.place.or(Some(place).filter(|place| *place != Place::Unknown));
             return Evidence { settings, ..Evidence::default() };
         }
         self.look_up_new_names(log);
-        evidence::build(&self.sampler, log, &self.named_files, new_files, status, settings)
+        evidence::build(&self.sampler, log, &self.named_files, files, status, settings)
     }
 
     fn report(&mut self, status: JobStatus) -> RunReport {
         let duration = probe::now().wall.since(self.sampler.started);
         self.output.catch_up();
-        let log = self.output.log();
-        let Sampler { started, tree, catalogue, .. } = &self.sampler;
-        let list = |shm: &mount::WatchedMount| leftovers::new_files(&shm.mount, *started, tree, catalogue);
-        let new_files = self.sampler.main_mount().map(list).unwrap_or_default();
-        let evidence = self.evidence(&log, &new_files, status);
+        let (log, files) = (self.log(), self.sampler.list_files());
+        let evidence = self.evidence(&log, &files, status);
         let job_shm_bytes = evidence.usage().shm_bytes.and(self.sampler.main_mount()).map(|shm| shm.share.peak());
 
         let mut report = RunReport::from_status(status);
@@ -258,12 +301,21 @@ impl Watcher<'_> {
             report.diagnosis = diagnosis::diagnose(&log, &evidence);
         }
         report.warnings = self.warnings.iter().map(|(_, finding)| finding.clone()).collect();
+        if status != JobStatus::Running && report.diagnosis.findings.is_empty() {
+            report.warnings.extend(diagnosis::growth_warnings(&log, &evidence));
+        }
+        report
+            .diagnosis
+            .notes
+            .extend(self.client().filter(|_| self.direct_client.is_none()).map(|client| client.notice()));
+        report.holders = self.options.holder_search.and_then(HolderSearch::result);
         report.peaks = Peaks::new(&evidence, job_shm_bytes, self.sampler.tree.peak_processes);
-        if report.state == JobState::Succeeded && !log.has_error() {
+        // A job that keeps its batches needs more the longer it runs.
+        if report.state == JobState::Succeeded && !log.has_error() && evidence.growth.tensors.is_none() {
             report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
         }
-        if status != JobStatus::Running && self.options.job_is_local {
-            report.left_behind = Some(leftovers::left_behind(new_files, &self.sampler.tree, &self.sampler.catalogue));
+        if status != JobStatus::Running && self.is_local() {
+            report.left_behind = Some(leftovers::left_behind(files.0, &self.sampler.tree, &self.sampler.catalogue));
         }
         report
     }

@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::holdings::{self, HeldSegments};
+use super::kept_tensors::ReceivedHistory;
 use super::peak::PeakTracker;
 use crate::diagnosis::{ProcessUsage, TensorCounts, WorstProcesses};
 use crate::model::{Pid, ProcessId, Uid, Usage};
@@ -29,6 +30,10 @@ pub struct JobProcess {
     pub address_space: PeakTracker,
     pub fd_tensors: Option<TensorCounts>,
     pub mapped_tensors: Option<TensorCounts>,
+    pub received: ReceivedHistory,
+    /// Whether the process ran between the last two samples.
+    pub has_run: bool,
+    pub has_had_workers: bool,
     /// The descriptors and the virtual size at the latest sample.
     pub open_fds: u64,
     virtual_bytes: u64,
@@ -59,6 +64,9 @@ impl JobProcess {
             address_space: PeakTracker::default(),
             fd_tensors: None,
             mapped_tensors: None,
+            received: ReceivedHistory::default(),
+            has_run: true,
+            has_had_workers: false,
             open_fds: 0,
             virtual_bytes: 0,
             counted: None,
@@ -76,7 +84,8 @@ impl JobProcess {
     /// process's /proc folder if the details were read too.
     pub fn sample(&mut self, now: Instant, even_if_idle: bool) -> io::Result<Option<ProcessFolder>> {
         let cpu = sys::process_cpu(self.id.pid);
-        if std::mem::replace(&mut self.cpu, cpu) == cpu && cpu.is_some() && !even_if_idle && now < self.details_due {
+        self.has_run = std::mem::replace(&mut self.cpu, cpu) != cpu || cpu.is_none();
+        if !self.has_run && !even_if_idle && now < self.details_due {
             self.record_fds(now);
             return Ok(None);
         }
@@ -138,7 +147,9 @@ impl JobProcess {
     pub fn count_mappings(&mut self, limit: Option<u64>, held: Option<&mut HeldSegments>) {
         let read = || holdings::read_mappings(&ProcessFolder::open_exactly(self.id)?, self.own_pid, held);
         let (result, cost) = super::budget::timed(read);
-        let (count, tensors) = result.unwrap_or_default();
+        let (count, tensors, received) = result.unwrap_or_default();
+        let fds = self.limits.open_fds.map(|limit| Usage { used: self.open_fds, limit });
+        self.received.record(self.id.pid, received, fds, limit.map(|limit| Usage { used: count, limit }));
         if let Some((size_then, count_then)) = self.counted.filter(|&(size, _)| size < self.virtual_bytes) {
             self.mappings_per_byte = count.saturating_sub(count_then) as f64 / (self.virtual_bytes - size_then) as f64;
         }

@@ -5,14 +5,17 @@ use std::time::{Duration, Instant};
 
 use super::budget::{Budget, timed};
 use super::holdings::HeldSegments;
+use super::job_files::JobFiles;
 use super::leftovers;
 use super::mount::WatchedMount;
 use super::peak::PeakTracker;
 use super::process::JobProcess;
 use super::shared_limits::SharedLimits;
 use super::tree::ProcessTree;
-use crate::model::{MountPath, Pid, Resource, WallTime};
+use super::worker_memory::WorkerMemoryWatch;
+use crate::model::{MountPath, Pid, Resource, Segment, WallTime};
 use crate::probe;
+use crate::probe::host::ShmQuota;
 use crate::probe::proc::ProcessFolder;
 use crate::probe::tmpfs::OpenTmpfs;
 use crate::producers::Catalogue;
@@ -59,6 +62,11 @@ pub struct Sampler {
     /// shmwarden's own /dev/shm, if it has one, and those of containers that the job starts.
     pub mounts: Vec<WatchedMount>,
     pub shared_limits: SharedLimits,
+    /// The usage of this user's quota on shmwarden's own /dev/shm.
+    pub quota: PeakTracker,
+    quota_reader: Option<ShmQuota>,
+    pub worker_memory: WorkerMemoryWatch,
+    files: JobFiles,
     own_cgroup: String,
     pub next_sample: Instant,
     shared_limits_due: Instant,
@@ -77,6 +85,10 @@ impl Sampler {
             tree: ProcessTree::new(supervisor),
             mounts: Vec::from_iter(own_shm.map(|open| WatchedMount::new(&open, location))),
             shared_limits: SharedLimits::new(),
+            quota: PeakTracker::default(),
+            quota_reader: ShmQuota::find(),
+            worker_memory: WorkerMemoryWatch::new(),
+            files: JobFiles::default(),
             own_cgroup: supervisor_folder.and_then(|folder| folder.cgroup().ok()).unwrap_or_default(),
             next_sample: now,
             shared_limits_due: now,
@@ -111,7 +123,8 @@ impl Sampler {
             |tracker: &PeakTracker| tracker.ratio() < 1.0 && tracker.time_left().is_some_and(|left| left < IMMINENT);
         let urgent = [Resource::OpenFds, Resource::ShmBytes, Resource::ShmInodes]
             .into_iter()
-            .any(|resource| self.trackers(resource).into_iter().any(is_imminent));
+            .any(|resource| self.trackers(resource).into_iter().any(is_imminent))
+            || is_imminent(&self.quota);
         let pace = if urgent { URGENT_PACE } else { ROUTINE_PACE };
         self.next_sample = pace.next_due(cost);
         if Instant::now() >= self.shared_limits_due {
@@ -119,6 +132,7 @@ impl Sampler {
         }
         if !urgent {
             self.recount_mappings();
+            self.worker_memory.tick(|| self.tree.a_worker());
             if self.inventory_budget.has_credit()
                 && self.mounts.iter().any(|shm| shm.share.wants_inventory(Instant::now()))
             {
@@ -129,8 +143,8 @@ impl Sampler {
 
     /// Reads the descriptors of each process and the totals of each mount.
     pub fn sample(&mut self, even_if_idle: bool) {
-        let mounts = &mut self.mounts;
-        self.tree.sample(even_if_idle, |process| {
+        let (mounts, began) = (&mut self.mounts, probe::now().wall);
+        let has_run = self.tree.sample(even_if_idle, |process| {
             let location = MountPath { pid: Some(process.thread), path: "/dev/shm".into() };
             let Ok(Some(open)) = OpenTmpfs::open(&location) else { return };
             match mounts.iter().position(|shm| shm.mount.device == open.device) {
@@ -141,8 +155,13 @@ impl Sampler {
                 _ => {}
             }
         });
+        self.files.record_sample(began, has_run);
         for shm in mounts {
             shm.sample();
+        }
+        self.tree.mount_bytes = self.main_mount().and_then(|shm| shm.mount.bytes).map(|bytes| bytes.limit);
+        if let Some(usage) = self.quota_reader.as_ref().and_then(ShmQuota::read) {
+            self.quota.record(usage, Instant::now());
         }
     }
 
@@ -192,6 +211,14 @@ impl Sampler {
         self.mounts.iter().max_by_key(|shm| shm.share.peak())
     }
 
+    /// The files in the main mount that the job created, and the other files.
+    pub fn list_files(&self) -> (Vec<Segment>, Vec<Segment>) {
+        let Some(shm) = self.main_mount() else { return Default::default() };
+        let (mut new, others) = leftovers::list(&shm.mount, self.started, &self.tree);
+        self.files.retain(&mut new, &shm.mount, &self.tree, &self.catalogue);
+        (new, others)
+    }
+
     fn sample_shared_limits(&mut self) {
         let paths =
             self.tree.processes.values().map(|process| process.cgroup.as_str()).chain([self.own_cgroup.as_str()]);
@@ -239,13 +266,13 @@ impl Sampler {
             return None;
         }
         let mut held = HeldSegments::new(shm.mount.device);
-        let files = leftovers::new_files(&shm.mount, self.started, &self.tree, &self.catalogue);
-        for file in &files {
-            held.add(file.id.device, file.id.inode, file.facts?.size_bytes, file.known_bytes());
-        }
+        let (mut files, _) = leftovers::list(&shm.mount, self.started, &self.tree);
         let limit = self.shared_limits.node.max_map_count;
         self.tree.processes.values_mut().for_each(|process| process.inspect_fds(Some(&mut held)));
         self.tree.processes.values_mut().for_each(|process| process.count_mappings(limit, Some(&mut held)));
+        self.files.record_held(&files, &held);
+        self.files.retain(&mut files, &shm.mount, &self.tree, &self.catalogue);
+        files.iter().for_each(|file| held.add_file(file));
         let shm = &mut self.mounts[index];
         let free_slots = MAX_NAMES - shm.seen_names.len();
         shm.seen_names.extend(files.iter().take(free_slots).map(|file| file.name.text().into()));

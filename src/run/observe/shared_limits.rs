@@ -67,6 +67,13 @@ impl SharedLimits {
         self.oom_kills.values().map(|(first, last)| last.saturating_sub(*first)).reduce(u64::saturating_add)
     }
 
+    /// The node's count includes the kills in every cgroup. A cgroup's count can miss a child cgroup that has gone.
+    pub fn had_no_oom_kill(&self) -> bool {
+        let has_one_cgroup = self.oom_kills.len() == 1;
+        self.node.oom_kills.is_some() && self.node.oom_kills == self.node_oom_kills_at_start
+            || has_one_cgroup && self.cgroup_oom_kills() == Some(0)
+    }
+
     pub fn node_oom_kills(&self) -> u64 {
         self.node.oom_kills.zip(self.node_oom_kills_at_start).map_or(0, |(last, first)| last.saturating_sub(first))
     }

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::budget::Budget;
+use super::clients::Client;
 use super::process::JobProcess;
-use crate::diagnosis::{ProcessUsage, WorstProcesses};
-use crate::model::{HashMap, HashSet, Pid, Uid};
+use super::source::JobSource;
+use crate::diagnosis::{KeptTensors, ProcessUsage, WorstProcesses};
+use crate::model::{HashMap, HashSet, Pid, ProcessId, Uid};
 use crate::probe::proc::{self, ProcessFolder};
 use crate::probe::sys;
 use crate::run::launch::HELPER_NAMES;
@@ -29,10 +31,38 @@ pub struct ProcessTree {
     pub users: HashSet<Uid>,
     pub peak_processes: u64,
     pub peak_workers: u64,
+    /// The most processes that had workers at once.
+    pub peak_ranks: u64,
+    /// The workers as of the last change, with their parents.
+    workers: BTreeMap<Pid, Pid>,
+    /// What the processes that have ended showed of the job's batches.
+    past_tensors: JobTensors,
+    /// The size of the job's /dev/shm, which the sampler keeps up to date.
+    pub mount_bytes: Option<u64>,
+    pub source: JobSource,
+    /// The latest client of a container runtime or another host among the processes, and when it was last seen.
+    pub client: Option<(Pid, Client, Instant)>,
     latest_pid: Pid,
     listing_due: Instant,
     /// Bounds the cost of listing /proc on a node that starts many processes.
     listing_budget: Budget,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct JobTensors {
+    pub kept: Option<KeptTensors>,
+    pub batch_bytes: Option<u64>,
+}
+
+impl JobTensors {
+    fn add(&mut self, process: &JobProcess, workers: u64, mount_bytes: Option<u64>) {
+        // What a worker received is its dataset, not a batch.
+        let mount_bytes = mount_bytes.filter(|_| process.has_had_workers);
+        self.kept =
+            self.kept.into_iter().chain(process.received.kept(workers, mount_bytes)).max_by_key(|kept| kept.count.to);
+        let batch_bytes = process.received.batch_bytes().filter(|_| process.has_had_workers);
+        self.batch_bytes = self.batch_bytes.into_iter().chain(batch_bytes).min();
+    }
 }
 
 impl ProcessTree {
@@ -47,6 +77,12 @@ impl ProcessTree {
             users: HashSet::from_iter([nix::unistd::geteuid().as_raw()]),
             peak_processes: 0,
             peak_workers: 0,
+            peak_ranks: 0,
+            workers: BTreeMap::new(),
+            past_tensors: JobTensors::default(),
+            mount_bytes: None,
+            source: JobSource::default(),
+            client: None,
             latest_pid: proc::latest_pid().unwrap_or(0),
             listing_due: Instant::now(),
             listing_budget: Budget::new(0.002, Duration::from_millis(50)),
@@ -60,26 +96,58 @@ impl ProcessTree {
     }
 
     /// Finds new processes and samples every process. `check_mounts` is called for a process whenever
-    /// its mounts may have changed.
-    pub fn sample(&mut self, even_if_idle: bool, mut check_mounts: impl FnMut(&ProcessFolder)) {
+    /// its mounts may have changed. Returns whether any process ran since the last sample.
+    pub fn sample(&mut self, even_if_idle: bool, mut check_mounts: impl FnMut(&ProcessFolder)) -> bool {
         let now = Instant::now();
         self.discover(now, even_if_idle);
-        let mut any_details = false;
-        self.processes.retain(|_, process| match process.sample(now, even_if_idle) {
+        let (mut any_details, mut has_run) = (false, false);
+        self.processes.retain(|&pid, process| match process.sample(now, even_if_idle) {
             Err(error) if sys::is_gone(&error) => {
                 keep_worst(&mut self.past_peaks, process);
+                self.past_tensors.add(process, self.peak_workers, self.mount_bytes);
+                has_run = true;
                 false
             }
             result => {
-                any_details |= result.ok().flatten().inspect(&mut check_mounts).is_some();
+                if let Ok(Some(folder)) = result {
+                    check_mounts(&folder);
+                    self.source.add(&process.command_line, pid);
+                    self.client =
+                        Client::find(&process.command_line).map(|client| (pid, client, now)).or(self.client.take());
+                    any_details = true;
+                }
+                has_run |= process.has_run;
                 true
             }
         });
         self.peak_processes = self.peak_processes.max(self.processes.len() as u64);
+        if let Some((_, _, seen)) = self.client.as_mut().filter(|(pid, ..)| self.processes.contains_key(pid)) {
+            *seen = now;
+        }
         if any_details {
             self.users.extend(self.processes.values().filter_map(|process| process.uid));
-            self.peak_workers = self.peak_workers.max(self.workers());
+            self.count_workers();
         }
+        has_run
+    }
+
+    pub fn tensors(&self) -> JobTensors {
+        let mut tensors = self.past_tensors;
+        self.processes.values().for_each(|process| tensors.add(process, self.peak_workers, self.mount_bytes));
+        tensors
+    }
+
+    /// The newest worker, which is the least likely to be a helper that was started before the loader.
+    pub fn a_worker(&self) -> Option<ProcessId> {
+        self.workers.keys().rev().find_map(|pid| self.processes.get(pid)).map(|process| process.id)
+    }
+
+    /// An upper bound on what the job has written to /dev/shm with system calls. The supervisor has the counts of the
+    /// processes that it reaped.
+    pub fn bytes_written(&self) -> u64 {
+        let written =
+            |pid| ProcessFolder::open(pid).map_or(0, |folder| folder.bytes_written_to_memory().unwrap_or(u64::MAX));
+        self.processes.keys().chain([&self.supervisor]).map(|&pid| written(pid)).fold(0, u64::saturating_add)
     }
 
     pub fn worst_processes(&self) -> WorstProcesses {
@@ -141,17 +209,25 @@ impl ProcessTree {
         true
     }
 
-    /// The most workers that any one process has: its forks, and the children that multiprocessing spawned.
-    fn workers(&self) -> u64 {
+    /// A worker is a fork, or a child that multiprocessing spawned, that has no workers itself. Its parent is a rank.
+    fn count_workers(&mut self) {
+        let is_fork = |process: &JobProcess| {
+            self.processes.get(&process.parent).is_some_and(|parent| parent.command_line == process.command_line)
+        };
+        let children = self
+            .processes
+            .values()
+            .filter(|child| is_fork(child) || child.command_line.ends_with("--multiprocessing-fork"));
+        self.workers = children.map(|child| (child.id.pid, child.parent)).collect();
+        let parents: HashSet<Pid> = self.workers.values().copied().collect();
+        self.workers.retain(|pid, _| !parents.contains(pid));
         let mut by_parent: HashMap<Pid, u64> = HashMap::default();
-        for process in self.processes.values() {
-            let is_fork =
-                self.processes.get(&process.parent).is_some_and(|parent| parent.command_line == process.command_line);
-            if is_fork || process.command_line.ends_with("--multiprocessing-fork") {
-                *by_parent.entry(process.parent).or_default() += 1;
-            }
+        self.workers.values().for_each(|&parent| *by_parent.entry(parent).or_default() += 1);
+        for (parent, &workers) in &by_parent {
+            self.peak_workers = self.peak_workers.max(workers);
+            self.processes.entry(*parent).and_modify(|parent| parent.has_had_workers = true);
         }
-        by_parent.into_values().max().unwrap_or(0)
+        self.peak_ranks = self.peak_ranks.max(by_parent.len() as u64);
     }
 }
 

@@ -1,5 +1,7 @@
 //! Prints findings. They quote logs and names, so every line is escaped here.
 
+mod short;
+
 use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
@@ -14,6 +16,40 @@ use crate::text;
 const SNIPPET: Style = AnsiColor::Cyan.on_default();
 /// Longer lines are hard to read.
 const MAX_PROSE_WIDTH: usize = 100;
+/// The length of a report without `--all`. It leaves room for the error on a terminal of 24 lines.
+const MAX_LINES: usize = 20;
+
+#[derive(clap::Args)]
+pub struct AllFlag {
+    /// Print all the evidence, fixes and other possible causes, not only the first twenty lines' worth
+    #[arg(long, short)]
+    pub all: bool,
+}
+
+/// How to lay out a report.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    /// The lines that are left for the report. `None` with `--all`.
+    pub max_lines: Option<usize>,
+    pub width: Option<usize>,
+}
+
+impl AllFlag {
+    pub fn layout(&self, stream: &impl IsTerminal) -> Layout {
+        Layout { max_lines: (!self.all).then_some(MAX_LINES), width: width_of(stream) }
+    }
+}
+
+impl Layout {
+    /// The layout for what is left beside `text`.
+    pub fn beside(self, text: &[u8]) -> Self {
+        Self { max_lines: self.max_lines.map(|lines| lines.saturating_sub(count_lines(text))), ..self }
+    }
+}
+
+fn count_lines(text: &[u8]) -> usize {
+    memchr::memchr_iter(b'\n', text).count()
+}
 
 #[derive(clap::Args)]
 pub struct PlaceFlag {
@@ -40,8 +76,23 @@ pub fn width_of(stream: &impl IsTerminal) -> Option<usize> {
     stream.is_terminal().then(|| Some(columns()).filter(|&columns| columns >= 40).unwrap_or(80).min(MAX_PROSE_WIDTH))
 }
 
+pub fn write_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, layout: Layout) -> io::Result<()> {
+    match layout.max_lines {
+        Some(max_lines) => short::write_diagnosis(out, diagnosis, max_lines, layout.width),
+        None => write_whole_diagnosis(out, diagnosis, layout.width),
+    }
+}
+
+/// Writes a warning of `run`.
+pub fn write_warning(out: &mut impl Write, finding: &Finding, layout: Layout) -> io::Result<()> {
+    match layout.max_lines {
+        Some(max_lines) => short::write_finding(out, finding, finding.severity.into(), &[], max_lines, layout.width),
+        None => write_risk(out, finding, usize::MAX, layout.width),
+    }
+}
+
 /// Writes the likeliest cause in full, and the other causes more briefly.
-pub fn write_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, width: Option<usize>) -> io::Result<()> {
+fn write_whole_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, width: Option<usize>) -> io::Result<()> {
     let mut page = Page { out, width };
     let mut findings = diagnosis.findings.iter();
     if let Some(first) = findings.next() {
@@ -149,12 +200,18 @@ impl<W: Write> Page<'_, W> {
     }
 
     fn prose(&mut self, lead: &str, prose: &str, style: Style) -> io::Result<()> {
+        self.prose_within(lead, prose, style, usize::MAX)
+    }
+
+    fn prose_within(&mut self, lead: &str, prose: &str, style: Style, max_lines: usize) -> io::Result<()> {
         let prose = text::printable(prose);
         let width = self.width.map_or(usize::MAX, |width| width.saturating_sub(lead.len()));
         // Paths and flags stay in one piece, so that they can be copied.
         let options = textwrap::Options::new(width).break_words(false).word_splitter(WordSplitter::NoHyphenation);
-        for (index, line) in textwrap::wrap(&prose, options).iter().enumerate() {
-            writeln!(self.out, "{:1$}{style}{line}{style:#}", if index == 0 { lead } else { "" }, lead.len())?;
+        let lines = textwrap::wrap(&prose, options);
+        for (index, line) in lines.iter().take(max_lines).enumerate() {
+            let cut = if index + 1 == max_lines && lines.len() > max_lines { "…" } else { "" };
+            writeln!(self.out, "{:1$}{style}{line}{cut}{style:#}", if index == 0 { lead } else { "" }, lead.len())?;
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ use crate::gc::{self, Capabilities};
 use crate::model::{AgentStatus, HostFacts, MissingFeature, ProbeInUse, ProbeKind};
 use crate::monitor::Monitor;
 use crate::probe::host;
+use crate::probe::proc::ProcessFolder;
 use crate::text;
 
 const EXIT_CRITICAL_FINDING: u8 = 3;
@@ -96,7 +97,7 @@ fn scan(mut monitor: Monitor) -> Result<(Analysis, TensorGrowth, MountGrowth), F
     loop {
         let analysis = monitor.scan().map_err(Failure::failed)?;
         tensors.observe(&analysis.snapshot);
-        mounts.observe(&analysis.snapshot);
+        mounts.observe(&analysis.snapshot, |id| ProcessFolder::open_exactly(id).ok()?.bytes_written_to_memory());
         if !tensors.needs_another_reading() && !mounts.needs_another_reading() {
             return Ok((ScanFlags::apply_agent_history(&mut monitor, analysis), tensors, mounts));
         }

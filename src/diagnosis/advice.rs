@@ -1,5 +1,6 @@
 //! The wording for each cause: its summary, how to verify it, and what will not help.
 
+use super::evidence::{KeptTensors, WorkerMemory};
 use super::finding::Check;
 use super::log::LogMatch;
 use crate::forecast::Forecast;
@@ -66,6 +67,23 @@ pub fn describe_growth(resource: Resource, usage: Usage, growth_per_second: f64)
     let forecast = Forecast { exhaustion_seconds, growth_per_second, usage, shared_memory: false, is_leak: true };
     let (growth, left) = (forecast.growth_text(resource), text::duration(forecast.time_left()));
     format!("Usage grows by {growth}, and at that rate reaches the limit in {left}.")
+}
+
+pub fn describe_kept(kept: KeptTensors) -> String {
+    format!(
+        "Process {} kept {} ({}) that other processes sent{}.",
+        kept.pid,
+        text::counted(kept.count.to, "tensor"),
+        text::bytes(kept.bytes),
+        if kept.count.to > kept.count.from { ", and their number grew steadily" } else { "" },
+    )
+}
+
+pub fn describe_worker_memory(memory: WorkerMemory) -> String {
+    let (from, to) = (text::bytes(memory.bytes.from), text::bytes(memory.bytes.to));
+    let how = if memory.is_copy_of_parent { ", as it copied the main process's objects" } else { "" };
+    let time = text::duration(memory.bytes.elapsed);
+    format!("The private memory of worker {} grew from {from} to {to} in {time}{how}.", memory.pid)
 }
 
 pub fn check(cause: Cause, matches: &[&LogMatch]) -> Option<Check> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::advice;
+use super::advice::{self, describe_kept, describe_worker_memory};
 use super::evidence::{Evidence, KeptTensors, WorkerMemory};
 use super::finding::{Certainty, Finding, Severity};
 use super::fixes::FixContext;
@@ -10,12 +10,16 @@ use super::log::Log;
 use crate::model::{Cause, Usage};
 use crate::text;
 
-/// Fewer kept tensors than this are more likely a few samples that were set aside than a leak.
+/// Fewer kept tensors than this are more likely a few samples that were set aside than a leak, unless they use
+/// an eighth of the mount.
 const MIN_KEPT_TENSORS: u64 = 32;
 
 pub fn warnings(log: &Log, evidence: &Evidence) -> Vec<Finding> {
-    let tensors =
-        evidence.growth.tensors.filter(|kept| kept.count.to >= MIN_KEPT_TENSORS && kept.count.to > kept.count.from);
+    let is_large = |kept: &KeptTensors| {
+        kept.count.to >= MIN_KEPT_TENSORS
+            || evidence.usage().shm_bytes.is_some_and(|mount| kept.bytes > mount.limit / 8)
+    };
+    let tensors = evidence.growth.tensors.filter(|kept| is_large(kept) && kept.count.to > kept.count.from);
     let tensors = tensors.and_then(|kept| of_tensors(kept, evidence));
     let memory = evidence.growth.worker_memory.map(|memory| of_worker_memory(memory, evidence));
     let finding = |(cause, summary, facts): (Cause, &str, Vec<String>)| Finding {
@@ -29,23 +33,6 @@ pub fn warnings(log: &Log, evidence: &Evidence) -> Vec<Finding> {
         will_not_help: advice::will_not_help(cause),
     };
     tensors.into_iter().chain(memory).map(finding).collect()
-}
-
-pub fn describe_kept(kept: KeptTensors) -> String {
-    format!(
-        "Process {} kept {} ({}) that other processes sent{}.",
-        kept.pid,
-        text::counted(kept.count.to, "tensor"),
-        text::bytes(kept.bytes),
-        if kept.count.to > kept.count.from { ", and their number grew steadily" } else { "" },
-    )
-}
-
-pub fn describe_worker_memory(memory: WorkerMemory) -> String {
-    let (from, to) = (text::bytes(memory.bytes.from), text::bytes(memory.bytes.to));
-    let how = if memory.is_copy_of_parent { ", as it copied the main process's objects" } else { "" };
-    let time = text::duration(memory.bytes.elapsed);
-    format!("The private memory of worker {} grew from {from} to {to} in {time}{how}.", memory.pid)
 }
 
 fn of_tensors(kept: KeptTensors, evidence: &Evidence) -> Option<(Cause, &'static str, Vec<String>)> {

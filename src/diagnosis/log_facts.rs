@@ -19,7 +19,7 @@ pub fn describe(cause: Cause, log: &Log) -> Vec<String> {
             (!parts.is_empty()).then(|| format!("For /dev/shm, the log shows {}.", parts.join(", ")))
         }
         Cause::MemoryLimit | Cause::NodeMemory => {
-            let limit = size(Figure::MemoryLimit).filter(|_| cause == Cause::MemoryLimit);
+            let limit = log.figures.memory_limit().map(text::bytes).filter(|_| cause == Cause::MemoryLimit);
             match (mostly_shared_memory(log).map(text::bytes), limit) {
                 (Some(shared), Some(limit)) => {
                     Some(format!("{shared} of the limit of {limit} was shared memory (shmem)."))
@@ -41,7 +41,7 @@ pub fn describe(cause: Cause, log: &Log) -> Vec<String> {
 
 /// The shared memory in the kernel's report of an OOM kill, if it was most of the memory.
 pub fn mostly_shared_memory(log: &Log) -> Option<u64> {
-    let half_of_limit = log.figures.get(Figure::MemoryLimit).map(|limit| limit / 2);
+    let half_of_limit = log.figures.memory_limit().map(|limit| limit / 2);
     let threshold = half_of_limit.or(log.figures.get(Figure::PrivateMemory))?;
     log.figures.get(Figure::SharedMemory).filter(|&shared| shared > threshold)
 }

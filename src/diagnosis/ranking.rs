@@ -109,7 +109,9 @@ pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
     }
     let had_no_oom_kill = evidence.job.is_some_and(|job| job.had_no_oom_kill);
     if diagnosis.findings.is_empty() && evidence.job_ended_by(Signal::SIGKILL) && had_no_oom_kill {
-        diagnosis.notes.push("The kernel counted no OOM kill, so another process sent the signal.".into());
+        diagnosis
+            .notes
+            .push("The kernel counted no OOM kill, so another process or a limit on CPU time sent the signal.".into());
     }
     diagnosis
 }

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use super::evidence::{Evidence, MatchedIncident, ProcessUsage, bytes_text, count_text};
 use super::incident_matching::SAME_FAILURE_WITHIN;
 use super::log::{LogMatch, Role};
-use super::{growth, own_removals};
+use super::{advice, own_removals};
 use crate::model::{Cause, ShmFile, Usage};
 use crate::producers::torch_name::is_generated;
 use crate::text;
@@ -184,7 +184,7 @@ impl<'a> CauseScorer<'a> {
         let Some(usage) = evidence.usage().shm_bytes else { return };
         let got_sigbus = evidence.job_ended_by(Signal::SIGBUS);
         let score = if got_sigbus && usage.ratio() >= NEARLY_FULL { Score::Confirms } else { self.score_usage(usage) };
-        self.assessment.facts.extend(evidence.growth.tensors.map(growth::describe_kept));
+        self.assessment.facts.extend(evidence.growth.tensors.map(advice::describe_kept));
         if self.is_watched() {
             let met_quota = evidence
                 .usage()
@@ -335,7 +335,7 @@ impl<'a> CauseScorer<'a> {
     }
 
     fn memory_limit(&mut self) {
-        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(growth::describe_worker_memory));
+        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(advice::describe_worker_memory));
         let Some(usage) = self.evidence.usage().cgroup_memory else { return };
         if self.is_watched() {
             // Only the kernel's count of OOM kills confirms, because anyone can send SIGKILL.
@@ -350,7 +350,7 @@ impl<'a> CauseScorer<'a> {
     }
 
     fn node_memory(&mut self) {
-        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(growth::describe_worker_memory));
+        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(advice::describe_worker_memory));
         if let Some(usage) = self.evidence.usage().node_memory.filter(|_| self.is_watched()) {
             let score = if usage.ratio() < 0.5 { Score::Doubts } else { self.score_usage(usage).min(Score::Supports) };
             self.add(score, format!("The node's memory peaked at {}.", bytes_text(usage)));

@@ -196,7 +196,15 @@ assert not differences and len(from_proc) == len(from_bpf), "\n".join(map(str, d
 named = {entry.get("name"): entry for entry in from_bpf}
 assert {entry.get("kind") for entry in from_bpf} >= {"named", "unlinked", "memfd", "sysv", "anonymous"}
 assert (named["sparse"]["size_bytes"], named["sparse"]["allocated_bytes"]) == (1 << 40, PAGE)
-for name in ("outer/inner/deep", "a\nb", "second name", "by path", "inside", "no main thread, mapped", "no main thread, open"):
+for name in (
+    "outer/inner/deep",
+    "a\nb",
+    "second name",
+    "by path",
+    "inside",
+    "no main thread, mapped",
+    "no main thread, open",
+):
     assert len(named[name]["holders"]) == 1, named[name]
 assert [len(named[name]["holders"]) for name in ("batch_7", "own_1000")] == [2, 1]
 assert sum(entry.get("shm_mappings", 0) >= 2500 and entry["open_fds"] > 1540 for entry in from_bpf) == 2

@@ -185,14 +185,19 @@ fn a_process_that_fills_the_mount_now_is_named_without_an_agent() {
     sandbox::run(|| {
         make_healthy();
         let _larger = Job::python("fd = create('store', 25_000); pause()");
-        let writer = Job::python(
-            "import time\nfd = create('a')\nprint('paused', flush=True)\nwhile True:\n    os.write(fd, bytes(2**17))\n    time.sleep(0.1)",
-        );
-        let found = eventually("doctor sees the growth", || doctor("", "").0["findings"].get(0).cloned());
-        let evidence = found["evidence"].to_string();
-        assert!(
-            evidence.contains(&format!("(pid {}, ", writer.pid())) && evidence.contains("filling it now"),
-            "{found:#}"
-        );
+        for write in ["os.write(fd, bytes(2**17))", "os.close(create(f'{time.time()}', 32))"] {
+            let code = format!(
+                "import time\nfd = create(str(os.getpid()))\nprint('paused', flush=True)\nwhile True:\n    {write}\n    time.sleep(0.1)"
+            );
+            let writer = Job::python(&code);
+            let names_the_writer = |found: &Value| {
+                let evidence = found["evidence"].to_string();
+                evidence.contains(&format!("(pid {}, ", writer.pid())) && evidence.contains("filling it now")
+            };
+            eventually("doctor names the writer", || {
+                doctor("", "").0["findings"].get(0).cloned().filter(names_the_writer)
+            });
+            writer.kill();
+        }
     });
 }

@@ -159,7 +159,7 @@ fn files_that_the_user_copies_from_another_shell_are_not_the_jobs() {
         for wait in ["true", "until [ -e copied ]; do :; done"] {
             let mut job = Job::start(&mut command(&format!("echo started; {wait}; read line")));
             job.expect("started");
-            sh("head -c 40M /dev/zero >/dev/shm/shard; touch copied");
+            sh("head -c 40M /dev/zero >/dev/shm/psm_5f3a9c01; touch copied");
             job.resume();
             job.wait();
             let report = read_report();

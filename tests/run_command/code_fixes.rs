@@ -86,8 +86,12 @@ fn kept_batches_that_fill_the_mount_are_a_leak_and_get_clones() {
         );
         let failed = job.fails(&code, "shm_full", "copy_tensors");
         assert!(failed.said.contains("that other processes sent") && !failed.said.contains("num_workers=1"));
-        let fixed = code.replace("append(batch['x'][:, 0])", "append(private([{'y': batch['x'][:, 0]}]))");
-        let is_small = "    assert results[0][0]['y'].untyped_storage().size() == 8";
+        let fixed =
+            code.replace("append(batch['x'][:, 0])", "append(private([Row({'y': batch['x'][:, 0]}, Box(x=batch))]))");
+        let fixed = format!(
+            "from types import SimpleNamespace as Box\nRow = __import__('collections').namedtuple('Row', 'a b')\n{fixed}"
+        );
+        let is_small = "    assert results[0][0].a['y'].untyped_storage().size() == 8";
         job.passes(&format!("{}\n{fixed}{is_small}", snippet(&failed, "copy_tensors")));
     });
 }
@@ -101,6 +105,18 @@ fn kept_batches_that_use_up_the_descriptors_have_three_fixes() {
         let failed = job.fails(&code, "fd_limit", "copy_tensors");
         job.passes(&with_function(&code, snippet(&failed, "numpy_collate")));
         job.passes(&format!("{}\n{code}", snippet(&failed, "file_system_strategy")));
+    });
+}
+
+#[test]
+fn cycling_over_a_loader_keeps_every_batch() {
+    let Some(python) = tools::torch_1_10() else { return };
+    sandbox::run(|| {
+        let job = PythonJob { python: &python, setup: "ulimit -n 256" };
+        let code = "import numpy, torch\nloader = torch.utils.data.DataLoader(numpy.zeros(400), num_workers=1, timeout=5)\n\
+                    for _ in zip(range(900), cycle(loader)): pass";
+        let failed = job.fails(&format!("from itertools import cycle\n{code}"), "fd_limit", "no_cycle");
+        job.passes(&format!("{}\n{code}", snippet(&failed, "no_cycle")));
     });
 }
 

@@ -53,3 +53,16 @@ class Rows:
         assert!(job.passes(&code.replace("# FIX", snippet)).report["warnings"][0].is_null());
     });
 }
+
+#[test]
+fn a_job_that_keeps_a_bounded_number_of_batches_gets_no_warning() {
+    let Some(python) = tools::torch_1_10() else { return };
+    sandbox::run(|| {
+        let job = PythonJob { python: &python, setup: "" };
+        for release in ["del results[:-60]", "results = results * (len(results) < 60)"] {
+            let step = format!("results.append(batch); {release}; __import__('time').sleep(0.02)");
+            let run = job.passes(&loader("[torch.ones(9)] * 600", &step).replace("'timeout': 5", "'timeout': 60"));
+            assert!(run.report["warnings"][0].is_null(), "{release}");
+        }
+    });
+}

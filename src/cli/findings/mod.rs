@@ -43,12 +43,14 @@ impl AllFlag {
 impl Layout {
     /// The layout for what is left beside `text`.
     pub fn beside(self, text: &[u8]) -> Self {
-        Self { max_lines: self.max_lines.map(|lines| lines.saturating_sub(count_lines(text))), ..self }
+        Self { max_lines: self.max_lines.map(|lines| lines.saturating_sub(count_lines(text, self.width))), ..self }
     }
 }
 
-fn count_lines(text: &[u8]) -> usize {
-    memchr::memchr_iter(b'\n', text).count()
+/// The rows that `text` takes. A snippet is not wrapped here, but the terminal wraps it.
+fn count_lines(text: &[u8], width: Option<usize>) -> usize {
+    let rows = |line: &str| width.map_or(1, |width| textwrap::core::display_width(line).div_ceil(width).max(1));
+    String::from_utf8_lossy(text).lines().map(rows).sum()
 }
 
 #[derive(clap::Args)]

@@ -14,17 +14,16 @@ const MAX_WRAPPED_LINES: usize = 2;
 
 /// One part of the report, already formatted, so that its lines can be counted.
 #[derive(Default)]
-struct Part(Vec<u8>);
+struct Part {
+    text: Vec<u8>,
+    lines: usize,
+}
 
 impl Part {
     fn new(width: Option<usize>, write: impl FnOnce(&mut Page<Vec<u8>>) -> io::Result<()>) -> io::Result<Self> {
         let mut text = Vec::new();
         write(&mut Page { out: &mut text, width })?;
-        Ok(Self(text))
-    }
-
-    fn lines(&self) -> usize {
-        super::count_lines(&self.0)
+        Ok(Self { lines: super::count_lines(&text, width), text })
     }
 }
 
@@ -42,8 +41,8 @@ pub fn write_diagnosis(
     let also = if others.is_empty() { others } else { format!("Also possible: {others}. ") };
     let last =
         Part::new(width, |page| page.prose("", &format!("{also}--all shows all the evidence and fixes."), QUIET))?;
-    write_finding(out, first, first.certainty.into(), &diagnosis.notes, max_lines.saturating_sub(last.lines()), width)?;
-    out.write_all(&last.0)
+    write_finding(out, first, first.certainty.into(), &diagnosis.notes, max_lines.saturating_sub(last.lines), width)?;
+    out.write_all(&last.text)
 }
 
 pub fn write_finding(
@@ -61,8 +60,8 @@ pub fn write_finding(
     })?;
     let fix = |fix: &Fix| Part::new(width, |page| page.fix("  > ", fix));
     let best = finding.fixes.first().map(fix).transpose()?.unwrap_or_default();
-    let mut room = max_lines.saturating_sub(top.lines() + best.lines());
-    let mut if_it_fits = |part: Part| room.checked_sub(part.lines()).map(|rest| room = rest).map(|()| part);
+    let mut room = max_lines.saturating_sub(top.lines + best.lines);
+    let mut if_it_fits = |part: Part| room.checked_sub(part.lines).map(|rest| room = rest).map(|()| part);
 
     // The second fix is for those who cannot change the container, if there is such a fix.
     let (mut others, privileged): (Vec<_>, Vec<_>) = finding.fixes.iter().skip(1).partition(|fix| !fix.needs_admin);
@@ -71,5 +70,11 @@ pub fn write_finding(
     let notes = notes.iter().map(|note| Part::new(width, |page| page.prose("", note, Style::new())));
     let notes = Vec::from_iter(notes.collect::<io::Result<Vec<_>>>()?.into_iter().filter_map(&mut if_it_fits));
     let check = if_it_fits(Part::new(width, |page| page.check(finding))?);
-    [top].into_iter().chain(check).chain([best]).chain(second).chain(notes).try_for_each(|part| out.write_all(&part.0))
+    [top]
+        .into_iter()
+        .chain(check)
+        .chain([best])
+        .chain(second)
+        .chain(notes)
+        .try_for_each(|part| out.write_all(&part.text))
 }

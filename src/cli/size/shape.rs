@@ -6,17 +6,17 @@ pub struct Shape(u64);
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum ElementType {
-    #[value(alias = "bool", alias = "int8")]
+    #[value(alias = "bool", alias = "int8", alias = "torch.uint8", alias = "torch.bool")]
     Uint8,
-    #[value(alias = "half", alias = "fp16", alias = "int16")]
+    #[value(alias = "half", alias = "fp16", alias = "int16", alias = "torch.float16")]
     Float16,
-    #[value(alias = "bf16")]
+    #[value(alias = "bf16", alias = "torch.bfloat16")]
     Bfloat16,
-    #[value(alias = "float", alias = "fp32", alias = "int32")]
+    #[value(alias = "float", alias = "fp32", alias = "int32", alias = "torch.float32")]
     Float32,
-    #[value(alias = "long")]
+    #[value(alias = "long", alias = "torch.int64")]
     Int64,
-    #[value(alias = "double")]
+    #[value(alias = "double", alias = "torch.float64")]
     Float64,
 }
 

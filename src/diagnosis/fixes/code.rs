@@ -2,16 +2,22 @@
 
 use crate::diagnosis::Fix;
 
-/// Not `deepcopy`, which copies the whole batch behind a view.
+/// `deepcopy` copies the whole batch behind a view, so it is used only for other objects, such as a dataclass.
 pub fn copy_tensors() -> Fix {
     let summary = "Keep a clone() of each tensor from a worker; .numpy() and views are not copies";
     Fix::new("copy_tensors", summary).python(
         "\
 def private(x):  # in the loop: results.append(private(batch))
-    if hasattr(x, \"items\"): return {key: private(value) for key, value in x.items()}
-    if isinstance(x, (list, tuple)): return [private(value) for value in x]
-    return x.clone() if hasattr(x, \"clone\") else x",
+    import copy
+    if hasattr(x, \"items\"): return {k: private(v) for k, v in x.items()}
+    if not isinstance(x, (list, tuple)): return x.clone() if hasattr(x, \"clone\") else copy.deepcopy(x)
+    return getattr(x, \"_make\", type(x))(map(private, x))",
     )
+}
+
+pub fn no_cycle() -> Fix {
+    Fix::new("no_cycle", "Replace itertools.cycle, which keeps every batch")
+        .python("def cycle(loader):\n    while True:\n        yield from loader")
 }
 
 pub fn return_numpy() -> Fix {
@@ -34,8 +40,9 @@ def collate_to_numpy(samples):  # DataLoader(..., collate_fn=collate_to_numpy)
     if hasattr(first, \"keys\"): return {k: collate_to_numpy([s[k] for s in samples]) for k in first}
     if isinstance(first, (tuple, list)): return [collate_to_numpy(c) for c in zip(*samples)]
     if isinstance(first, str): return samples
-    batch = torch.stack([torch.as_tensor(s) for s in samples])  # in the loop: torch.as_tensor(...),
-    return (batch.view(torch.int16) if batch.dtype == torch.bfloat16 else batch).numpy()  # .view(torch.bfloat16)",
+    batch = torch.stack([torch.as_tensor(s) for s in samples])
+    return (batch.view(torch.int16) if batch.dtype == torch.bfloat16 else batch).numpy()
+# In the loop: torch.as_tensor(array), and .view(torch.bfloat16) for that type",
     )
 }
 

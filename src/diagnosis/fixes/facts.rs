@@ -74,7 +74,7 @@ impl FixContext<'_> {
 
     pub(super) fn memory_limit(&self) -> Option<u64> {
         let measured = self.evidence.usage().cgroup_memory.filter(|_| self.is_here).map(|memory| memory.limit);
-        measured.max(self.figure(Figure::MemoryLimit))
+        measured.max(self.log.and_then(|log| log.figures.memory_limit()))
     }
 
     /// The workers of each rank.

@@ -38,6 +38,11 @@ impl FixContext<'_> {
             Fix::new("remount", summary).shell(self.as_root(&format!("mount -o remount,size={size} /dev/shm")))
         };
         let for_place = |place| match place {
+            Place::Docker | Place::Podman if self.hinted("ipc_host") => {
+                vec![remount(
+                    "The container uses the host's /dev/shm (--ipc=host). On the host, enlarge it until the next boot",
+                )]
+            }
             // From inside, a Compose service looks like any other container.
             Place::Docker => vec![flag("docker_shm_size", "docker"), compose()],
             Place::Compose => vec![compose()],

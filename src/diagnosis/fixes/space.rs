@@ -8,6 +8,8 @@ use crate::text;
 
 /// Used to estimate the size of /dev/shm if the job's workers are not known.
 const ASSUMED_WORKERS: u64 = 4;
+/// Twice a larger mount may well exceed the node's memory.
+const MAX_DOUBLED_BYTES: u64 = 64 * GIB;
 /// PyTorch's default `prefetch_factor`.
 const DEFAULT_PREFETCH: u64 = 2;
 
@@ -15,11 +17,10 @@ impl FixContext<'_> {
     pub(super) fn for_full_shm(&self) -> Vec<Fix> {
         let others = self.shm_bytes_of_others();
         let is_crowded = self.shm_size().is_some_and(|size| others > size / 4);
-        let cleanup = || self.gc().into_iter().chain([find_segments()]);
         let is_leak = self.keeps_tensors();
         let mut fixes = Vec::from_iter(is_leak.then(|| self.release_kept_tensors()).into_iter().flatten());
         if is_crowded || self.hinted("listed_leftovers") {
-            fixes.extend(cleanup());
+            fixes.extend(self.gc());
         }
         // If the user chose the store's size and /dev/shm is not tiny, the store is what to change.
         let store = programs::fit_ray_store(self.shm_size()).filter(|_| self.hinted("ray"));
@@ -27,11 +28,12 @@ impl FixContext<'_> {
         fixes.extend(store.clone().filter(|_| is_store_too_large));
         fixes.extend(self.larger_shm(self.advised_shm_size(others)));
         fixes.extend(store.filter(|_| !is_store_too_large));
+        fixes.extend(is_crowded.then(find_segments));
         if !is_leak {
             fixes.extend(self.use_less_shm(self.shm_size().map(|size| size.saturating_sub(others))));
         }
-        if !self.is_pytorch() && fixes.iter().all(|fix| fix.id != "find_segments") {
-            fixes.extend(cleanup());
+        if !self.is_pytorch() && !is_crowded {
+            fixes.extend(self.gc().filter(|_| !self.hinted("listed_leftovers")).into_iter().chain([find_segments()]));
         }
         fixes
     }
@@ -112,7 +114,9 @@ impl FixContext<'_> {
         let needed = stated.max(estimated).unwrap_or(0).saturating_add(others);
         let minimum = sizing::shm_size_for_peak(needed.max(current.unwrap_or(0)));
         let usual = if estimated.is_some() && current.is_some() { 2 * GIB } else { 8 * GIB };
-        let doubled = current.filter(|_| stated.is_none()).map_or(0, |current| current.saturating_mul(2));
+        let doubled = current
+            .filter(|&size| stated.is_none() && size <= MAX_DOUBLED_BYTES)
+            .map_or(0, |current| current.saturating_mul(2));
         let memory = self.evidence.usage().memory_ceiling().filter(|_| self.is_here).or(self.memory_limit());
         let half_of_memory = memory.map_or(u64::MAX, |memory| {
             let step = if memory >= 2 * GIB { GIB } else { 64 * MIB };

@@ -48,7 +48,9 @@ impl FixContext<'_> {
     }
 
     pub(super) fn release_kept_tensors(&self) -> Vec<Fix> {
-        if self.hinted("simpletransformers") {
+        if self.hinted("cycles_loader") {
+            vec![code::no_cycle(), code::copy_tensors()]
+        } else if self.hinted("simpletransformers") {
             vec![programs::simpletransformers_switch(), code::copy_tensors()]
         } else if self.hinted("datasets") {
             vec![programs::datasets_switch(), code::copy_tensors()]

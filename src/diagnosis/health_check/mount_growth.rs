@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::diagnosis::advice;
-use crate::model::{Device, HashMap, Mount, ProcessId, Resource, Segment, Snapshot, Uid};
+use crate::model::{Device, HashMap, HashSet, Mount, ProcessId, Resource, Segment, Snapshot, Uid};
 use crate::text;
 
 /// The readings take a few seconds, so they are made only for a mount in which a file changed this recently.
@@ -30,10 +30,13 @@ pub struct MountGrowth {
     /// The mounts whose usage has not fallen.
     mounts: HashMap<Device, Readings>,
     times: Vec<Duration>,
+    /// What each process had written at the first reading and at the latest. A writer may close each file at once.
+    written: HashMap<ProcessId, (u64, u64)>,
 }
 
 impl MountGrowth {
-    pub fn observe(&mut self, snapshot: &Snapshot) {
+    /// `bytes_written` gives a process's count of bytes that it wrote to anything but a disk.
+    pub fn observe(&mut self, snapshot: &Snapshot, bytes_written: impl Fn(ProcessId) -> Option<u64>) {
         let segments = &snapshot.inventory.segments;
         if self.times.is_empty() {
             // A write through a mapping may not move a timestamp, so a held file with holes counts too.
@@ -56,6 +59,21 @@ impl MountGrowth {
             // After three equal readings, further ones would only delay the command.
             readings.used.is_sorted() && (readings.used.len() < 3 || readings.used[0] < usage.used)
         });
+        let owners = self.mounts.values().flat_map(|readings| readings.latest.keys());
+        let owners: HashSet<Writer> = owners.filter(|writer| matches!(writer, Writer::Owner(_))).copied().collect();
+        for process in snapshot.processes.iter().filter(|process| owners.contains(&Writer::Owner(process.uid))) {
+            if let Some(bytes) = bytes_written(process.id) {
+                self.written.entry(process.id).or_insert((bytes, bytes)).1 = bytes;
+            }
+        }
+    }
+
+    /// The only process of `uid` that wrote about enough to explain `gain`.
+    fn sole_writer(&self, uid: Uid, gain: u64, snapshot: &Snapshot) -> Option<Writer> {
+        let mut writers = self.written.iter().filter(|&(&id, (first, latest))| {
+            latest.saturating_sub(*first) >= gain / 2 && snapshot.process(id).is_some_and(|process| process.uid == uid)
+        });
+        writers.next().filter(|_| writers.next().is_none()).map(|(&id, _)| Writer::Process(id))
     }
 
     pub fn needs_another_reading(&self) -> bool {
@@ -71,7 +89,8 @@ impl MountGrowth {
         let gains =
             latest.iter().map(|(writer, bytes)| (writer, bytes.saturating_sub(*first.get(writer).unwrap_or(&0))));
         let who = gains.filter(|&(_, gain)| gain > 0).max_by_key(|&(_, gain)| gain).and_then(|(&writer, gain)| {
-            let writer = match writer {
+            let sole = if let Writer::Owner(uid) = writer { self.sole_writer(uid, gain, snapshot) } else { None };
+            let writer = match sole.unwrap_or(writer) {
                 Writer::Process(id) => {
                     let process = snapshot.process(id)?;
                     format!("{} (pid {}, {})", process.command, id.pid, process.workload)

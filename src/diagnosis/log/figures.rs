@@ -14,9 +14,11 @@ pub enum Figure {
     ShmSize,
     ShmUsed,
     MemoryLimit,
+    MemoryPerCpu,
     /// The shared and the private memory in the kernel's report of an OOM kill.
     SharedMemory,
     PrivateMemory,
+    Cpus,
     Workers,
     Prefetch,
     Ranks,
@@ -45,6 +47,12 @@ pub struct Figures(BTreeMap<Figure, u64>);
 impl Figures {
     pub fn get(&self, figure: Figure) -> Option<u64> {
         self.0.get(&figure).copied()
+    }
+
+    pub fn memory_limit(&self) -> Option<u64> {
+        let by_cpus =
+            self.get(Figure::MemoryPerCpu).map(|each| each.saturating_mul(self.get(Figure::Cpus).unwrap_or(1)));
+        self.get(Figure::MemoryLimit).max(by_cpus)
     }
 
     pub fn ranks(&self) -> Option<u64> {

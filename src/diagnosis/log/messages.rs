@@ -33,6 +33,8 @@ pub struct Message {
     #[serde(default)]
     pub(super) in_source: bool,
     #[serde(default)]
+    pub(super) unit: String,
+    #[serde(default)]
     pub(super) whole_line: bool,
     pub(super) path: Option<PathKind>,
     pub(super) bytes: Option<(u64, u64)>,

@@ -89,7 +89,12 @@ impl Log {
     }
 
     /// Adds what a job's command line or script says about the job. That text is not output, so it has no errors.
-    pub fn add_source(&mut self, source: Self) {
+    /// The limits that a source asks for count only for a job that runs elsewhere, where they cannot be measured.
+    pub fn add_source(&mut self, source: Self, runs_elsewhere: bool) {
+        if runs_elsewhere {
+            self.hints.extend(source.hints.get("ipc_host"));
+            self.figures.merge(source.figures.clone());
+        }
         let is_wanted = |id: &&str| messages::table().iter().any(|message| message.id == *id && message.in_source);
         self.hints.extend(source.hints.into_iter().filter(is_wanted));
         for figure in [Figure::Workers, Figure::Prefetch, Figure::Ranks] {

@@ -170,7 +170,8 @@ impl DenseText<'_> {
             let Some(range) = captures.as_ref().and_then(|captures| Some(captures.name(name)?.range())) else {
                 continue;
             };
-            let value = if figure.is_size() { self.size(start, range) } else { self.number(start, range) };
+            let value =
+                if figure.is_size() { self.size(start, range, &message.unit) } else { self.number(start, range) };
             value.inspect(|&value| figures.add(figure, value));
         }
         Some((end, found, figures))
@@ -197,13 +198,18 @@ impl DenseText<'_> {
         str::from_utf8(&self.dense[start..end]).ok()?.parse().ok()
     }
 
-    /// Parses a captured size. In `dense`, the first letters of the next word can look like a unit.
-    fn size(&self, offset: usize, captured: Range<usize>) -> Option<u64> {
-        let start = offset + captured.start;
-        let end = (start + 1..=offset + captured.end).rfind(|&at| self.is_word_edge(at))?;
+    /// Parses a captured size. In `dense`, the next word can look like more digits or like a unit.
+    fn size(&self, offset: usize, captured: Range<usize>, default_unit: &str) -> Option<u64> {
+        let (start, end) = (offset + captured.start, offset + captured.end);
+        let is_next_number = |&at: &usize| self.dense[at].is_ascii_digit() && !self.gap(at).is_empty();
+        let end =
+            (start + 1..end).find(is_next_number).or_else(|| (start + 1..=end).rfind(|&at| self.is_word_edge(at)))?;
         let size = String::from_iter(self.origins[start..end].iter().map(|&at| char::from(self.window.text[at])));
+        let unit = if size.ends_with(char::is_alphabetic) { "" } else { default_unit };
         // The kernel's kB is 1,024 bytes.
-        text::parse_bytes(&size.replace("kB", "k").replace("KB", "k")).ok()
+        text::parse_bytes(&(size.replace("kB", "k").replace("KB", "k") + unit))
+            .ok()
+            .filter(|_| self.is_word_edge(start))
     }
 
     /// The first errno that starts in `range`, and where it ends. `[Errno 24] Too many open files` counts once.

@@ -25,6 +25,14 @@ fn an_advised_size_is_above_every_size_that_the_log_shows_to_be_too_small() {
         ("Insufficient space in /dev/shm: 40960 MiB required, 1024 MiB free.", "shm_full", "--shm-size=50g"),
         (&format!("shm 16G 0 16G 0% /dev/shm\n{BUS_ERROR}"), "shm_full", "--shm-size=32g"),
         (&format!("$ docker run --shm-size=64g img\n{BUS_ERROR}"), "shm_full", "--shm-size=128g"),
+        (&format!("shm 33554432 33554000 432 100% /dev/shm\n{BUS_ERROR}"), "shm_full", "--shm-size=64g"),
+        (&format!("shm on /dev/shm type tmpfs (rw,nosuid,size=33554432k)\n{BUS_ERROR}"), "shm_full", "--shm-size=64g"),
+        (&format!("\"ShmSize\": 17179869184,\n{BUS_ERROR}"), "shm_full", "--shm-size=32g"),
+        (&format!("Medium: Memory\nSizeLimit: 32Gi\n{BUS_ERROR}"), "shm_full", "sizeLimit: 64Gi"),
+        (&format!("#SBATCH --mem=65536\n{oom}"), "memory_limit", "--mem=128G"),
+        (&format!("srun --mem-per-cpu 16G --cpus-per-task 16\n{oom}"), "memory_limit", "--mem=512G"),
+        (&format!("$ docker run --rm -m 64g img\n{oom}"), "memory_limit", "--memory=128g"),
+        (&format!("Limits:\ncpu: 8\nephemeral-storage: 9Gi\nmemory: 96Gi\n{oom}"), "memory_limit", "memory: 192Gi"),
         ("Usage of EmptyDir volume \"shm\" exceeds the limit \"20Gi\".", "shm_full", "sizeLimit: 40Gi"),
         (
             "The configured object store size (20.0 GB) exceeds /dev/shm size (0.067108864 GB).",
@@ -61,6 +69,9 @@ fn the_first_fix_suits_the_program_its_version_and_its_place() {
         (&format!("VLLM::Worker invoked oom-killer\n{shmem}"), "memory_limit", "--kv-offloading-size 2"),
         (shmem, "memory_limit", "shmwarden ls"),
         (&format!("File \"/opt/ml/code/train.py\"\n{BUS_ERROR}"), "shm_full", "Make batches smaller"),
+        (&format!("$ docker run --ipc=host img\n{BUS_ERROR}"), "shm_full", "remount"),
+        (&format!("$ docker run -it img train_airflow.py /opt/ml/a\n{BUS_ERROR}"), "shm_full", "add to docker run"),
+        (&format!("$ podman run img\n{BUS_ERROR}"), "shm_full", "add to podman run"),
         ("Call to posix_fallocate failed : No space left on device", "shm_full", "--shm-size="),
     ]);
     assert!(first_finding(shmem).evidence[1].starts_with("7.0 GiB of the limit of 8.0 GiB was shared memory"));

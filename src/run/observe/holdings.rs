@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::diagnosis::TensorCounts;
-use crate::model::{Device, HashMap, Pid, Segment};
+use crate::model::{Device, HashMap, HashSet, Pid, Segment};
 use crate::probe::proc::{ProcessFolder, maps};
 use crate::probe::sys;
 
@@ -13,9 +13,9 @@ fn count_tensor(tensors: &mut TensorCounts, path: &[u8], own_pid: Pid) -> bool {
     creator.map(|creator| creator != u64::from(own_pid)).inspect(|&is_received| tensors.add(is_received)) == Some(true)
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct ReceivedTensors {
-    pub count: u64,
+    pub inodes: HashSet<u64>,
     pub bytes: u64,
     largest_bytes: u64,
     /// Each batch has a largest tensor, so this is about the number of batches.
@@ -23,12 +23,13 @@ pub struct ReceivedTensors {
 }
 
 impl ReceivedTensors {
-    fn add(&mut self, bytes: u64) {
+    fn add(&mut self, inode: u64, bytes: u64) {
         if bytes > self.largest_bytes {
             (self.largest_bytes, self.with_largest_size) = (bytes, 0);
         }
         self.with_largest_size += u64::from(bytes == self.largest_bytes);
-        (self.count, self.bytes) = (self.count + 1, self.bytes + bytes);
+        self.inodes.insert(inode);
+        self.bytes += bytes;
     }
 }
 
@@ -93,7 +94,7 @@ pub fn read_mappings(
     let (mut tensors, mut received) = (TensorCounts::default(), ReceivedTensors::default());
     let count = maps::read(process, |mapping| {
         if count_tensor(&mut tensors, mapping.path, own_pid) {
-            received.add(mapping.length());
+            received.add(mapping.inode, mapping.length());
         }
         if let Some(held) = &mut held {
             // Only root may read the size of an unlinked file that is only mapped. Use the mapping's length.

@@ -53,7 +53,7 @@ impl JobFiles {
                 !is_in_job && mount.location.pid.is_none() && ProcessFolder::open(pid).is_ok()
             })
         };
-        let mut named = HashMap::default();
+        let (mut named, mut others_have_run) = (HashMap::default(), None);
         let mut unexplained_writes = tree.bytes_written().saturating_add(UNCOUNTED_BYTES);
         files.sort_by_key(Segment::known_bytes);
         files.retain(|file| {
@@ -65,8 +65,9 @@ impl JobFiles {
             let is_covered = unexplained_writes.checked_sub(file.known_bytes()).map(|rest| unexplained_writes = rest);
             is_covered.is_some()
                 || self.held.contains(&file.id)
-                || catalogue.recognise(entry) != Catalogue::OTHER
+                || creator.is_some()
                 || *named.entry(entry.to_vec()).or_insert_with(|| tree.source.names_shm_entry(entry))
+                || !*others_have_run.get_or_insert_with(|| tree.have_other_processes_run())
         });
     }
 

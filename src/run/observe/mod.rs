@@ -222,7 +222,7 @@ impl Watcher<'_> {
     /// The job's output, with what its source adds.
     fn log(&self) -> Log {
         let mut log = self.output.log();
-        log.add_source(self.sampler.tree.source.as_log());
+        log.add_source(self.sampler.tree.source.as_log(), !self.is_local());
         log
     }
 
@@ -310,8 +310,9 @@ impl Watcher<'_> {
             .extend(self.client().filter(|_| self.direct_client.is_none()).map(|client| client.notice()));
         report.holders = self.options.holder_search.and_then(HolderSearch::result);
         report.peaks = Peaks::new(&evidence, job_shm_bytes, self.sampler.tree.peak_processes);
+        let keeps_tensors = evidence.growth.tensors.is_some() && report.warnings.len() > self.warnings.len();
         // A job that keeps its batches needs more the longer it runs.
-        if report.state == JobState::Succeeded && !log.has_error() && evidence.growth.tensors.is_none() {
+        if report.state == JobState::Succeeded && !log.has_error() && !keeps_tensors {
             report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
         }
         if status != JobStatus::Running && self.is_local() {

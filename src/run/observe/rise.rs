@@ -14,8 +14,6 @@ pub struct RiseTracker {
     rises: u32,
     /// The highest steady rise so far, and when it ended.
     pub highest: Option<(SteadyRise, Instant)>,
-    /// After that rise, the value fell and rose again. A process that exits only falls.
-    pub was_released: bool,
 }
 
 impl RiseTracker {
@@ -30,7 +28,6 @@ impl RiseTracker {
         }
         (self.peak, self.rises) = (value, self.rises + 1);
         let is_highest = self.rises >= MIN_RISES && self.highest.is_none_or(|(highest, _)| value > highest.to);
-        self.was_released = !is_highest && self.highest.is_some();
         if is_highest {
             self.highest = Some((SteadyRise { from, to: value, elapsed: now - began }, now));
         }
@@ -47,8 +44,8 @@ mod tests {
     #[test]
     fn only_repeated_rises_without_a_fall_count() {
         for (readings, expected) in [
-            (&[0, 0, 2, 4, 6, 8, 10, 0][..], Some((2, 10, 4, false))),
-            (&[2, 4, 6, 8, 10, 2, 4], Some((2, 10, 4, true))),
+            (&[0, 0, 2, 4, 6, 8, 10, 0][..], Some((2, 10, 4))),
+            (&[2, 4, 6, 8, 10, 2, 4], Some((2, 10, 4))),
             (&[0, 100, 100, 200, 200, 200], None),
             (&[2, 4, 6, 2, 4, 6, 8, 2, 4], None),
         ] {
@@ -56,8 +53,7 @@ mod tests {
             for (&value, second) in readings.iter().zip(0..) {
                 tracker.record(value, 1, start + Duration::from_secs(second));
             }
-            let found =
-                tracker.highest.map(|(rise, _)| (rise.from, rise.to, rise.elapsed.as_secs(), tracker.was_released));
+            let found = tracker.highest.map(|(rise, _)| (rise.from, rise.to, rise.elapsed.as_secs()));
             assert_eq!(found, expected, "{readings:?}");
         }
     }

@@ -238,7 +238,7 @@ impl Sampler {
                 .zip(limit)
                 .is_some_and(|(next, limit)| process.mappings_expected() >= Some((limit as f64 * next) as u64));
             let never_counted = process.count_cost.is_zero();
-            process.mappings_at_most().is_some()
+            (process.mappings_at_most().is_some() || process.has_run && process.received.is_rising())
                 && (never_counted
                     || since_count >= MIN_RECOUNT_INTERVAL.max(process.count_cost * URGENT_PACE.cost_factor))
                 && (has_credit || urgent)

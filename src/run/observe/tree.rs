@@ -24,6 +24,8 @@ pub struct ProcessTree {
     supervisor_name: String,
     /// Processes that are known not to belong to the job.
     unrelated: HashSet<Pid>,
+    /// The CPU time of every process before the job started.
+    cpu_at_start: HashMap<Pid, Duration>,
     pub processes: BTreeMap<Pid, JobProcess>,
     /// Of the processes that have ended, those that came nearest to each limit.
     past_peaks: WorstProcesses,
@@ -68,10 +70,12 @@ impl JobTensors {
 impl ProcessTree {
     /// Call this before the job starts: every process that runs now is recorded as unrelated.
     pub fn new(supervisor: Pid) -> Self {
+        let pids = proc::pids().unwrap_or_default();
         Self {
             supervisor,
+            cpu_at_start: pids.iter().filter_map(|&pid| Some((pid, sys::process_cpu(pid)?))).collect(),
             supervisor_name: ProcessFolder::open(supervisor).map(|folder| folder.stat.command).unwrap_or_default(),
-            unrelated: proc::pids().unwrap_or_default().into_iter().collect(),
+            unrelated: pids.into_iter().collect(),
             processes: BTreeMap::new(),
             past_peaks: Default::default(),
             users: HashSet::from_iter([nix::unistd::geteuid().as_raw()]),
@@ -140,6 +144,21 @@ impl ProcessTree {
     /// The newest worker, which is the least likely to be a helper that was started before the loader.
     pub fn a_worker(&self) -> Option<ProcessId> {
         self.workers.keys().rev().find_map(|pid| self.processes.get(pid)).map(|process| process.id)
+    }
+
+    /// Whether a process of the job's users, outside the job, has run since the job started. One that has come and gone
+    /// had a parent, which ran too.
+    pub fn have_other_processes_run(&self) -> bool {
+        let pids = proc::pids().unwrap_or_default();
+        let has_run = |pid: &&Pid| sys::process_cpu(**pid) != self.cpu_at_start.get(pid).copied();
+        let is_of_the_users = |folder: ProcessFolder| {
+            !folder.stat.kernel_thread
+                && !HELPER_NAMES.contains(&folder.stat.command.as_str())
+                && folder.status().is_ok_and(|status| self.users.contains(&status.uid))
+        };
+        let others = pids.iter().filter(|pid| **pid != self.supervisor && !self.processes.contains_key(pid));
+        self.cpu_at_start.keys().any(|pid| pids.binary_search(pid).is_err())
+            || others.filter(has_run).any(|&pid| ProcessFolder::open(pid).is_ok_and(is_of_the_users))
     }
 
     /// An upper bound on what the job has written to /dev/shm with system calls. The supervisor has the counts of the

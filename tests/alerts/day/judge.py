@@ -68,7 +68,9 @@ def main():
             jobs += json.load(file)
     problems = [f"{job['name']}, seed {job['seed']}: {why}" for job in jobs for why in problems_of(job, lead_of(job))]
     healthy = [job for job in jobs if job["name"] in HEALTHY]
-    warned = [f"{job['name']}, seed {job['seed']}: {job['alerts'][0]['description']}" for job in healthy if job["alerts"]]
+    warned = [
+        f"{job['name']}, seed {job['seed']}: {job['alerts'][0]['description']}" for job in healthy if job["alerts"]
+    ]
     paged = sum(any(alert["severity"] == "critical" for alert in job["alerts"]) for job in healthy)
     print(f"Of {len(healthy)} healthy jobs, {len(warned)} raised an alert and {paged} paged.", *warned, sep="\n")
     if len(warned) > MAX_WARNED_FRACTION * len(healthy):

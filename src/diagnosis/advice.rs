@@ -109,10 +109,9 @@ pub fn check(cause: Cause, matches: &[&LogMatch]) -> Option<Check> {
             "dmesg -T | grep -i 'out of memory'".into(),
             "On the node, look for the kill. \"Memory cgroup\" means the job's limit, and a plain \"Out of memory\" means the node's memory",
         ),
-        Cause::StaleName => (
-            format!("ls -l {}", path("NAME")),
-            "Where the job ran, see whether the file is there and older than the job",
-        ),
+        Cause::StaleName => {
+            (format!("ls -l {}", path("")), "Where the job ran, see whether the file is there and older than the job")
+        }
         Cause::RemovedExternally if name.is_some_and(|name| !is_generated(name)) => (
             "ls -l /dev/shm".into(),
             "While the job runs, see whether the file is created under this exact name before the job opens it",

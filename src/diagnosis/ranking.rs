@@ -336,7 +336,7 @@ fn finding(candidate: Candidate, log: &Log, evidence: &Evidence) -> Finding {
     let first_quote = Vec::from_iter(quotes.drain(..quotes.len().min(evidence.job.is_none().into())));
     let (measured, other) =
         if candidate.is_measured { (candidate.facts, Vec::new()) } else { (Vec::new(), candidate.facts) };
-    let facts = [first_quote, measured, log_facts::describe(cause, log), meaning, quotes, other].concat();
+    let facts = [first_quote, log_facts::describe(cause, log), measured, meaning, quotes, other].concat();
     let confirmed = certainty == Certainty::Confirmed;
     let only_warned = !matches.is_empty() && matches.iter().all(|found| found.role == Role::Warning);
     Finding {

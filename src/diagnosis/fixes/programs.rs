@@ -59,8 +59,7 @@ impl FixContext<'_> {
 
     pub(super) fn copy_in_framework(&self) -> Fix {
         if self.framework() == Some(Framework::Trainer) {
-            let summary =
-                "The Trainer, a callback or a metric keeps the workers' batches. Load them in the main process";
+            let summary = "The Trainer, a callback or a metric keeps the workers' batches. Load them in the main process, and drop any dataloader_prefetch_factor and dataloader_persistent_workers";
             return Fix { summary: summary.into(), ..self.no_workers() };
         }
         let summary =
@@ -68,9 +67,8 @@ impl FixContext<'_> {
         Fix::new("lightning_copy", summary).python(
             "\
 def on_before_batch_transfer(self, batch, dataloader_idx):
-    from torch.utils._pytree import tree_map
-    batch = dict(batch) if hasattr(batch, \"keys\") else batch
-    return tree_map(lambda x: x.clone() if hasattr(x, \"clone\") else x, batch)",
+    from lightning_utilities.core.apply_func import apply_to_collection
+    return apply_to_collection(batch, torch.Tensor, torch.clone)",
         )
     }
 }

@@ -57,3 +57,14 @@ fn a_silent_job_is_judged_by_its_status_and_its_peaks() {
         assert_eq!(conclusions("", &evidence), expected, "{status:?}, {peak}, {others}");
     }
 }
+
+#[test]
+fn a_bus_error_at_the_users_quota_is_not_a_full_mount() {
+    for (text, status) in [("", JobStatus::Signalled(7)), (BUS_ERROR, JobStatus::Exited(1))] {
+        let mut evidence = on_host(|_| {});
+        let job = watch(&mut evidence, status);
+        (job.peaks.shm_bytes, job.peaks.shm_quota) = (usage(13 * GIB, 16 * GIB), usage(13 * GIB, 13 * GIB));
+        let all = conclusions(text, &evidence);
+        assert!(all.starts_with("shm_quota confirmed") && !all.contains("shm_full confirmed"), "{all}");
+    }
+}

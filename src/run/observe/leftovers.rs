@@ -25,6 +25,8 @@ pub fn producer_of<'a>(catalogue: &'a Catalogue, file: &Segment) -> &'a Producer
 /// its files are not leftovers, unless the container ends with the job and kills the custodian first.
 pub fn left_behind(mut files: Vec<Segment>, tree: &ProcessTree, catalogue: &Catalogue) -> LeftBehind {
     let survivors = tree.processes.values().filter(|process| !HELPER_NAMES.contains(&&*process.command));
+    // Python's forkserver exits just after its job.
+    let survivors = survivors.filter(|process| !process.command_line.contains("multiprocessing.forkserver"));
     // If the supervisor is pid 1, its exit kills every other process.
     let survivors = survivors.filter(|_| nix::unistd::getppid().as_raw() != 1).map(|process| Process {
         id: process.id,

@@ -36,7 +36,7 @@ pub struct JobProcess {
     pub has_had_workers: bool,
     /// The descriptors and the virtual size at the latest sample.
     pub open_fds: u64,
-    virtual_bytes: u64,
+    pub virtual_bytes: u64,
     /// The virtual size at the latest count of mappings, and that count.
     counted: Option<(u64, u64)>,
     /// The mappings gained per byte of virtual size, between the last two counts that showed growth.

@@ -132,7 +132,7 @@ impl Sampler {
         }
         if !urgent {
             self.recount_mappings();
-            self.worker_memory.tick(|| self.tree.a_worker());
+            self.worker_memory.tick(&self.tree);
             if self.inventory_budget.has_credit()
                 && self.mounts.iter().any(|shm| shm.share.wants_inventory(Instant::now()))
             {

@@ -18,6 +18,9 @@ const MAX_PIDS_TRIED: u32 = 64;
 /// /proc is also listed this often, because some kernels and containers report a wrong latest pid.
 const LISTING_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A smaller fork is a subshell, or a wrapper such as `timeout` that is about to execute its command.
+const MIN_WORKER_BYTES: u64 = 64 << 20;
+
 pub struct ProcessTree {
     supervisor: Pid,
     /// A helper has this name until it sets its own.
@@ -141,9 +144,13 @@ impl ProcessTree {
         tensors
     }
 
-    /// The newest worker, which is the least likely to be a helper that was started before the loader.
-    pub fn a_worker(&self) -> Option<ProcessId> {
+    /// The newest is the least likely to be a helper that was started before the loader.
+    pub fn newest_worker(&self) -> Option<ProcessId> {
         self.workers.keys().rev().find_map(|pid| self.processes.get(pid)).map(|process| process.id)
+    }
+
+    pub fn is_worker(&self, id: ProcessId) -> bool {
+        self.workers.contains_key(&id.pid)
     }
 
     /// Whether a process of the job's users, outside the job, has run since the job started. One that has come and gone
@@ -231,7 +238,8 @@ impl ProcessTree {
     /// A worker is a fork, or a child that multiprocessing spawned, that has no workers itself. Its parent is a rank.
     fn count_workers(&mut self) {
         let is_fork = |process: &JobProcess| {
-            self.processes.get(&process.parent).is_some_and(|parent| parent.command_line == process.command_line)
+            process.virtual_bytes >= MIN_WORKER_BYTES
+                && self.processes.get(&process.parent).is_some_and(|parent| parent.command_line == process.command_line)
         };
         let children = self
             .processes

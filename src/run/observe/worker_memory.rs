@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::budget::Budget;
 use super::rise::RiseTracker;
+use super::tree::ProcessTree;
 use crate::diagnosis::{SteadyRise, WorkerMemory};
 use crate::model::ProcessId;
 use crate::probe::proc::{PageSample, ProcessFolder};
@@ -40,14 +41,18 @@ impl WorkerMemoryWatch {
         Self { worker: None, past: None, due: Instant::now(), budget: Budget::new(0.003, Duration::from_millis(200)) }
     }
 
-    /// `choose` gives a worker to follow, if the last one has ended.
-    pub fn tick(&mut self, choose: impl FnOnce() -> Option<ProcessId>) {
+    pub fn tick(&mut self, tree: &ProcessTree) {
         if Instant::now() < self.due || !self.budget.has_credit() {
             return;
         }
         self.due = Instant::now() + INTERVAL;
-        self.worker = self.worker.take().or_else(|| choose().map(Worker::new));
-        if self.worker.as_mut().is_some_and(|worker| self.budget.spend(|| worker.read()).is_none()) {
+        self.worker = self.worker.take().or_else(|| tree.newest_worker().map(Worker::new));
+        // A process stops being a worker when it executes a program, or starts workers of its own.
+        if self
+            .worker
+            .as_mut()
+            .is_some_and(|worker| !tree.is_worker(worker.id) || self.budget.spend(|| worker.read()).is_none())
+        {
             (self.past, self.worker) = (self.growth(), None);
         }
     }

@@ -14,19 +14,22 @@ use crate::model::Pid;
 /// while it has the lock.
 const BURST: Duration = Duration::from_micros(250);
 /// Even a process that is blocked throughout each burst then keeps five sixths of its speed.
-const GAP_PER_BURST: u32 = 5;
+pub const PROC_GAP_PER_BURST: u32 = 5;
+/// BPF needs fewer bursts, so it can leave longer gaps and still finish sooner.
+pub const BPF_GAP_PER_BURST: u32 = 12;
 
 pub struct LockPacer {
     pid: Pid,
+    gap_per_burst: u32,
     /// The process's CPU time at the start. `None` once the process has run, or if its clock cannot be read.
     idle_cpu: Option<Duration>,
     burst_began: Instant,
 }
 
 impl LockPacer {
-    pub fn new(pid: Pid) -> Self {
+    pub fn new(pid: Pid, gap_per_burst: u32) -> Self {
         let idle_cpu = namespaces::proc_is_own().then(|| sys::process_cpu(pid)).flatten();
-        Self { pid, idle_cpu, burst_began: Instant::now() }
+        Self { pid, gap_per_burst, idle_cpu, burst_began: Instant::now() }
     }
 
     /// Reads once from a file that holds the lock only during a read.
@@ -44,7 +47,7 @@ impl LockPacer {
         self.idle_cpu.take_if(|idle_cpu| sys::process_cpu(self.pid) != Some(*idle_cpu));
         if self.idle_cpu.is_none() {
             // Cap the gap: a much longer burst was mostly a wait for the CPU.
-            std::thread::sleep(burst.min(BURST * 4) * GAP_PER_BURST);
+            std::thread::sleep(burst.min(BURST * 4) * self.gap_per_burst);
         }
         self.burst_began = Instant::now();
     }

@@ -12,7 +12,7 @@ use super::object::Object;
 use super::records::{Hold, Record, Task, WalkEnd, process_id};
 use super::sys::{self, Attachment};
 use crate::model::{FileFacts, HashMap, Pid, ProcessId, SegmentId};
-use crate::probe::lock_pacing::LockPacer;
+use crate::probe::lock_pacing::{BPF_GAP_PER_BURST, LockPacer};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/iterators.o");
 
@@ -155,7 +155,7 @@ impl Iterators {
         // complete only when a record of another kind arrives.
         let (mut pending, mut path) = (None, Vec::new());
         let mut last_position = None;
-        let pacer = (how == Hold::Mapping).then(|| LockPacer::new(pid));
+        let pacer = (how == Hold::Mapping).then(|| LockPacer::new(pid, BPF_GAP_PER_BURST));
         each_record_paced(sys::iterate(program.as_fd(), Some(pid))?, pacer, |record| {
             if let Record::Folder(name) = record {
                 path.splice(..0, name.iter().chain(b"/").copied());

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::ProcessFolder;
 use crate::model::Device;
-use crate::probe::lock_pacing::LockPacer;
+use crate::probe::lock_pacing::{LockPacer, PROC_GAP_PER_BURST};
 use crate::probe::sys;
 
 /// A mapping of a file.
@@ -77,7 +77,7 @@ pub(super) fn writable_anonymous_ranges(process: &ProcessFolder) -> io::Result<V
 
 fn paced_reader(process: &ProcessFolder) -> io::Result<impl FnMut(&mut [u8]) -> io::Result<usize>> {
     let (mut file, mut pacer) =
-        (std::fs::File::from(sys::open_file(process, c"maps")?), LockPacer::new(process.id.pid));
+        (std::fs::File::from(sys::open_file(process, c"maps")?), LockPacer::new(process.id.pid, PROC_GAP_PER_BURST));
     Ok(move |buffer: &mut [u8]| pacer.read(&mut file, buffer))
 }
 

@@ -179,8 +179,11 @@ pub fn unique_name() -> Fix {
 
 pub fn for_empty_tensor() -> Vec<Fix> {
     vec![
-        Fix::new("no_empty_tensors", "Give the empty tensor a size, such as nn.Embedding(1, 300) for nn.Embedding(0, 300), or share only the other tensors")
-            .python("for tensor in model.state_dict().values():\n    if tensor.numel() > 0:\n        tensor.share_memory_()"),
-        Fix::new("upgrade_torch", "Or use a current PyTorch, which can share empty tensors").shell("pip install --upgrade torch"),
+        Fix::new(
+            "no_empty_tensors",
+            "Give the empty tensor a size, such as nn.Embedding(1, 300) for nn.Embedding(0, 300), or share only the other tensors",
+        ),
+        Fix::new("upgrade_torch", "Or use a current PyTorch, which can share empty tensors")
+            .shell("pip install --upgrade torch"),
     ]
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::support::{mount_tmpfs, sandbox, sh, tools};
+use super::support::{eventually, mount_tmpfs, sandbox, sh, tools};
 use super::{Program, assert_first, json_from, shell, snippet};
 
 fn python() -> Program<'static> {
@@ -67,7 +67,14 @@ fn open_mpi_in_a_small_mount_is_fixed_by_its_own_setting() {
              'import ctypes; mpi = ctypes.CDLL(\"libmpi.so.40\", ctypes.RTLD_GLOBAL); mpi.MPI_Init(None, None); mpi.MPI_Finalize()' 2>&1",
             tools::PYTHON
         );
-        let result = json_from(&shell(&format!("{ranks} | shmwarden explain --json")));
+        // mpirun sometimes loses the message on its way from the ranks.
+        eventually("Open MPI prints its error", || {
+            shell(&format!("rm -f /dev/shm/*; ({ranks}) >log; grep -q 'not enough space' log"))
+                .status
+                .success()
+                .then_some(())
+        });
+        let result = json_from(&shell("shmwarden explain --json log"));
         assert_first(&result, "shm_full", "likely");
         let fixed = shell(&format!("{}\n{ranks}", snippet(&result["findings"][0], "program_setting")));
         let said = String::from_utf8_lossy(&fixed.stdout);

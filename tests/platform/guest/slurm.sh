@@ -63,6 +63,8 @@ scontrol update NodeName=guest State=resume
 sed -i '/^Epilog=/d' /etc/slurm/slurm.conf
 systemctl restart slurmctld slurmd
 eventually "Slurm is back without the epilog" node_is idle
+# The epilog leaves a file to the agent if the agent saw it held within the last five seconds.
+rm -f /dev/shm/torch_*
 add_drop_in enforce.conf
 job=$(submit)
 eventually "a third job starts" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job"

@@ -40,8 +40,9 @@ impl Detector {
                 continue;
             }
             // Prefer the snapshot: the BPF hook that reported the hit has only the thread's name, not the process's.
-            let resource_user =
-                snapshot.process(hit.process).map(|process| ResourceUser::of_process(process, snapshot));
+            // But the process may have moved to another cgroup since the scan.
+            let known = snapshot.process(hit.process).filter(|process| process.workload == hit.workload);
+            let resource_user = known.map(|process| ResourceUser::of_process(process, snapshot));
             let resource_user = resource_user.unwrap_or_else(|| ResourceUser {
                 process: Some(hit.process),
                 own_pid: Some(hit.own_pid),

@@ -164,15 +164,12 @@ for number in range(100):
     expected.add((hit(f"crash{number}", descriptors)[0], "fd_limit", f"crash{number}.service"))
 
 
-def incidents(sources=("hook", "reading")):
+def incidents():
     listed = json.loads(sh("shmwarden incidents --json"))["incidents"]
-    return {(each["pid"], each["cause"], each["workload"]) for each in listed if each["source"] in sources}
+    return {(each["pid"], each["cause"], each["workload"]) for each in listed if each["source"] == "hook"}
 
 
-eventually("every hit is recorded", lambda: expected <= incidents())
-# A reading can find a process in the instant between its hit and its exit, and then records the hit first.
-by_reading = expected - incidents(["hook"])
-assert len(by_reading) <= 3 and all(cause in ("fd_limit", "map_count") for _, cause, _ in by_reading), by_reading
+eventually(f"these are recorded: {sorted(expected)[:10]}", lambda: expected <= incidents())
 assert not [incident for incident in incidents() if incident[0] in harmless]
 print(f"{len(expected)} limit hits recorded")
 

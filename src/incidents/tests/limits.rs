@@ -1,7 +1,7 @@
 //! Which readings and refusals at a limit become incidents.
 
 use super::NodeWithDetector;
-use crate::forecast::testing::{MIB, SHM_SIZE};
+use crate::forecast::testing::{MIB, SHM_SIZE, workload};
 use crate::incidents::Source;
 use crate::model::{Cause, Usage};
 
@@ -163,4 +163,13 @@ fn the_holders_of_a_mount_that_ended_with_its_container_are_recorded() {
     node.snapshot.mounts.clear();
     assert_eq!(node.outcome(), [(Cause::ShmFull, Source::Reading, Some(2))]);
     assert_eq!((node.found[0].holders[0].resource_user.pid(), node.found[0].holders[0].amount), (Some(2), SHM_SIZE));
+}
+
+#[test]
+fn a_hit_belongs_to_the_cgroup_that_the_process_was_in_then() {
+    let mut node = NodeWithDetector::new();
+    node.hook(Cause::FdLimit, 2);
+    node.snapshot.limit_hits[0].workload = workload("joined since the scan");
+    node.wait(2);
+    assert_eq!(node.found[0].resource_user.workload, Some(workload("joined since the scan")));
 }

@@ -60,6 +60,8 @@ pub struct Process {
     pub shm: ShmMount,
     /// The path in the cgroup hierarchy that has the memory controller.
     pub cgroup: Arc<str>,
+    /// The path in cgroup v1's freezer hierarchy, unless it is `/` or equal to `cgroup`.
+    pub freezer_cgroup: Option<Arc<str>>,
     pub workload: Arc<WorkloadId>,
     pub virtual_bytes: u64,
     pub resident_bytes: u64,

@@ -18,6 +18,8 @@ pub enum WorkloadKind {
     Slurm,
     Pbs,
     Lsf,
+    /// A slot. Its cgroup does not name the job that runs in it.
+    Htcondor,
     Unit,
     /// A cgroup that no known manager made.
     Cgroup,
@@ -28,6 +30,10 @@ pub enum WorkloadKind {
 impl WorkloadKind {
     pub fn as_str(self) -> &'static str {
         self.into()
+    }
+
+    pub fn has_job_number(self) -> bool {
+        matches!(self, Self::Slurm | Self::Pbs | Self::Lsf)
     }
 }
 
@@ -52,6 +58,8 @@ impl WorkloadId {
     /// False until the workload's name is found. Until then, `name` holds an id.
     pub fn is_named(&self) -> bool {
         match self.kind {
+            // A job's number starts with a digit, and Slurm's other id with `s`.
+            _ if self.hpc_job.starts_with('s') => false,
             WorkloadKind::Pod => !self.pod.is_empty(),
             WorkloadKind::Container => self.name.len() != 12 || !self.name.bytes().all(|byte| byte.is_ascii_hexdigit()),
             _ => true,
@@ -69,6 +77,9 @@ impl fmt::Display for WorkloadId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.hpc_job.is_empty() {
             return write!(f, "job {}", self.hpc_job);
+        }
+        if self.kind == WorkloadKind::Htcondor {
+            return write!(f, "HTCondor {}", self.name.trim_start_matches("htcondor-"));
         }
         write!(f, "{} {}", self.kind.as_str(), self.name)?;
         if self.kind == WorkloadKind::Pod && !self.container.is_empty() {

@@ -49,11 +49,12 @@ impl LimitHits {
             if hit.device().is_some_and(|device| !hit.is_mounted_as_shm() && !is_watched(device)) {
                 return None;
             }
+            let freezer = known.and_then(|process| process.freezer_cgroup.as_deref());
             // Use the cgroup that the hook reported, since the process may have moved since the last scan. But `/` may
             // mean that the path was too long, so then use the workload from the last scan.
             let workload = match known.filter(|_| cgroup == "/") {
                 Some(process) => process.workload.clone(),
-                None => workloads.of_cgroup(&cgroup, hit.uid, Some(hit.pid_namespace)).0,
+                None => workloads.of_cgroup(&cgroup, freezer, hit.uid, Some(hit.pid_namespace)).0,
             };
             let ago = now.uptime.saturating_sub(hit.uptime());
             Some(LimitHit {

@@ -106,7 +106,7 @@ fn read_counts_only(request: &ReadRequest) -> Option<ProcessReading> {
 fn read_details(folder: &ProcessFolder, process: &mut Process) -> io::Result<()> {
     let status = folder.status()?;
     (process.uid, process.own_pid) = (status.uid, status.own_pid);
-    process.cgroup = folder.cgroup()?.into();
+    (process.cgroup, process.freezer_cgroup) = folder.cgroups()?;
     process.command_line = folder.command_line()?.into();
     process.pid_namespace = folder.namespace(c"ns/pid");
     process.ipc_namespace = folder.namespace(c"ns/ipc");

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use super::bpf::{Iterators, Task};
-use super::proc::{ProcessFolder, is_fd_open};
+use super::proc::{CgroupPaths, ProcessFolder, is_fd_open};
 use super::tmpfs::OpenTmpfs;
 use crate::model::{HashMap, Process, ShmMount};
 use crate::text;
@@ -39,7 +39,7 @@ impl Task {
 /// Reads details during one refresh. A cgroup or /dev/shm that processes share is read only for the first.
 pub struct DetailsReader {
     iterators: Arc<Iterators>,
-    cgroups: Mutex<HashMap<u64, Arc<str>>>,
+    cgroups: Mutex<HashMap<u64, CgroupPaths>>,
     shm: Mutex<HashMap<[u64; 3], ShmMount>>,
 }
 
@@ -52,7 +52,8 @@ impl DetailsReader {
         task.update(process);
         process.command = text::from_bytes(task.command()).into();
         process.command_line = folder.command_line()?.into();
-        process.cgroup = self.cached(&self.cgroups, task, |task| task.cgroups, || Ok(folder.cgroup()?.into()))?;
+        (process.cgroup, process.freezer_cgroup) =
+            self.cached(&self.cgroups, task, |task| task.cgroups, || folder.cgroups())?;
         let shm = self.cached(&self.shm, task, |task| task.root, || OpenTmpfs::shm_of(folder));
         process.shm = shm.unwrap_or(ShmMount::Unknown);
         Ok(())

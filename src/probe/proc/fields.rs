@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use crate::model::{Pid, Uid};
 use crate::probe::sys::{self, leading_number, line_after, words};
@@ -81,13 +82,18 @@ impl Limits {
     }
 }
 
-/// The path in the hierarchy with the memory controller. On a hybrid host the unified hierarchy
-/// may name only the runtime.
-pub(super) fn memory_cgroup(text: &[u8]) -> String {
+/// The path in the hierarchy with the memory controller, and the path in cgroup v1's freezer hierarchy if that says more.
+pub type CgroupPaths = (Arc<str>, Option<Arc<str>>);
+
+/// On a hybrid host the unified hierarchy may name only the runtime.
+pub(super) fn cgroups(text: &[u8]) -> CgroupPaths {
     let text = text::from_bytes(text);
     let lines = || text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let with = |wanted: &str| lines().find(|(controllers, _)| controllers.split(',').any(|name| name == wanted));
-    with("memory").or_else(|| with("")).or_else(|| with("name=systemd")).map_or("/", |(_, path)| path).to_owned()
+    let with = |wanted: &str| {
+        lines().find(|(controllers, _)| controllers.split(',').any(|name| name == wanted)).map(|(_, path)| path)
+    };
+    let memory = with("memory").or_else(|| with("")).or_else(|| with("name=systemd")).unwrap_or("/");
+    (memory.into(), with("freezer").filter(|&path| path != "/" && path != memory).map(Into::into))
 }
 
 #[cfg(test)]
@@ -118,8 +124,16 @@ mod tests {
 
     #[test]
     fn the_memory_hierarchy_names_the_cgroup() {
-        assert_eq!(memory_cgroup(b"5:cpu,memory:/slurm/job_1\n0::/system.slice/slurmd.service\n"), "/slurm/job_1");
-        assert_eq!(memory_cgroup(b"1:name=systemd:/x\n0::/a.slice:cri-containerd:b\n"), "/a.slice:cri-containerd:b");
+        assert_eq!(&*cgroups(b"5:cpu,memory:/slurm/job_1\n0::/system.slice/slurmd.service\n").0, "/slurm/job_1");
+        assert_eq!(&*cgroups(b"1:name=systemd:/x\n0::/a.slice:cri-containerd:b\n").0, "/a.slice:cri-containerd:b");
+    }
+
+    #[test]
+    fn the_freezers_path_is_kept_only_if_it_says_more() {
+        for (freezer, kept) in [("/slurm/uid_7/job_1", true), ("/", false), ("/a.service", false)] {
+            let found = cgroups(format!("6:freezer:{freezer}\n5:memory:/a.service\n").as_bytes());
+            assert_eq!(found, ("/a.service".into(), kept.then(|| freezer.into())));
+        }
     }
 
     #[test]
@@ -136,7 +150,7 @@ mod tests {
             }
             text.truncate(random.usize(..=text.len()));
             parsed += usize::from(Stat::parse(&text).is_some()) + usize::from(Status::parse(&text).is_some());
-            let _ = (Limits::parse(&text), memory_cgroup(&text));
+            let _ = (Limits::parse(&text), cgroups(&text));
         }
         assert!(parsed > 100, "the damage was too heavy to reach the later fields");
     }

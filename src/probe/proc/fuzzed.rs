@@ -46,7 +46,7 @@ fn fuzz_process_fields() {
     ];
     check(&samples, |input| {
         let _ = (Stat::read(process_with(input), "stat"), Status::parse(input), Limits::parse(input));
-        let _ = fields::memory_cgroup(input);
+        let _ = fields::cgroups(input);
 
         // A process chooses its command, and must not forge the fields after it that way.
         let line = [b"7 (", &input[..input.len().min(15)], AFTER_COMMAND.as_bytes()].concat();

@@ -15,7 +15,7 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-pub use fields::{Limits, Stat, Status};
+pub use fields::{CgroupPaths, Limits, Stat, Status};
 pub use pagemap::PageSample;
 pub use pid_list::{PidList, latest_pid, pids};
 use rustix::fs::{CWD, SeekFrom};
@@ -110,7 +110,11 @@ impl ProcessFolder {
     }
 
     pub fn cgroup(&self) -> io::Result<String> {
-        Ok(fields::memory_cgroup(sys::read_once(self, c"cgroup", &mut [0; 16 * 1024])?))
+        Ok(self.cgroups()?.0.to_string())
+    }
+
+    pub fn cgroups(&self) -> io::Result<CgroupPaths> {
+        Ok(fields::cgroups(sys::read_once(self, c"cgroup", &mut [0; 16 * 1024])?))
     }
 
     pub fn command_line(&self) -> io::Result<String> {

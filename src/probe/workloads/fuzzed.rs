@@ -13,15 +13,18 @@ fn fuzz_cgroup_paths() {
         format!("user.slice/user-7.slice/user@7.service/libpod-{id}.scope"),
         "system.slice/slurmstepd.scope/job_81234/step_0".into(),
         "slurm/uid_7/job_5".into(),
+        "system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0".into(),
+        "pbspro.slice/pbspro-12\\x5b3\\x5d.head.slice".into(),
+        "htcondor/_execute_slot1_2@gpu3.slice/_execute_slot1_2@gpu3.scope".into(),
         "lsf/main/job.42[2].311.17/leaf".into(),
         "../lxc.payload.db/train\\x2d1.service".into(),
     ];
     check(&samples, |input| {
         let path = format!("/{}", text::from_bytes(input));
         let placement = owner::place(&path);
-        let beneath = path.strip_prefix(placement.root).unwrap();
+        let beneath = path.strip_prefix(&placement.root).unwrap();
         assert!(beneath.is_empty() || beneath.starts_with('/'));
-        assert_eq!(owner::place(placement.root), placement);
+        assert_eq!(owner::place(&placement.root), placement);
         // The agent reads paths built from these ids, so an id must not contain `/` or `..`.
         if let Some(Owner::Container { id, .. } | Owner::Pod { uid: id, .. }) = placement.owner {
             assert!(id.len() >= 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-'));

@@ -1,10 +1,14 @@
 //! Groups processes into workloads, each with its name and its memory.
 
 pub mod cgroups;
+mod forms;
 #[cfg(test)]
 mod fuzzed;
+mod membership;
 mod names;
 mod owner;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,8 +16,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cgroups::{Cgroups, Hierarchy};
+pub use forms::is_container_id;
+use membership::Membership;
 use names::NameFiles;
-pub use owner::{Owner, is_container_id};
+pub use owner::Owner;
 
 use super::processes::ProcessTracker;
 use super::timeout_runner::{self, TimeoutRunner};
@@ -31,9 +37,11 @@ const LOOKUP_CPU_PER_USER: Duration = Duration::from_millis(50);
 pub struct Workloads {
     /// In order of id.
     pub list: Vec<Workload>,
-    /// How many workloads, other than users, have no readable memory cgroup.
+    /// How many workloads should have a memory cgroup, but have none that can be read.
     pub without_memory: u64,
     pub users: Users,
+    /// Each with the uptime of the last refresh that used it. A path is parsed only when it first appears.
+    memberships: HashMap<WorkloadKey, (Arc<Membership>, Duration)>,
     names: HashMap<Owner, CachedName>,
     files: NameFiles,
     spent_on_lookups: HashMap<Uid, Duration>,
@@ -52,9 +60,14 @@ struct CachedName {
     used_at: Duration,
 }
 
-/// Processes with the same cgroup, uid and PID namespace are in the same workload.
-#[derive(PartialEq, Eq, Hash)]
-struct WorkloadKey(Arc<str>, Uid, Option<u32>);
+/// Processes that agree in these fields are in the same workload.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct WorkloadKey {
+    cgroup: Arc<str>,
+    freezer_cgroup: Option<Arc<str>>,
+    uid: Uid,
+    pid_namespace: Option<u32>,
+}
 
 #[derive(Default)]
 pub struct Members {
@@ -62,9 +75,11 @@ pub struct Members {
     /// The oldest process, as (is root's, start time, uid). Root's processes count only if there are no others.
     oldest: Option<(bool, u64, Uid)>,
     /// The top cgroup of each owner.
-    own_cgroups: Vec<String>,
+    own_cgroups: Vec<Arc<str>>,
     /// The cgroups that the processes are in.
-    cgroups: Vec<String>,
+    cgroups: Vec<Arc<str>>,
+    /// The workload should have a memory cgroup of its own.
+    expects_memory: bool,
 }
 
 impl Workloads {
@@ -76,6 +91,7 @@ impl Workloads {
             list: Vec::new(),
             without_memory: 0,
             users: Users::default(),
+            memberships: HashMap::default(),
             names: HashMap::default(),
             files: NameFiles { root: root_path(host).into(), docker_roots },
             spent_on_lookups: HashMap::default(),
@@ -96,19 +112,25 @@ impl Workloads {
         self.now = sys::now().uptime;
         self.names.retain(|_, named| self.now < named.used_at + MAX_RETRY_INTERVAL);
         self.spent_on_lookups.clear();
-        self.learn_slurm_jobs(processes);
+        processes.tracked.values().for_each(|tracked| self.learn_job_number(&tracked.process));
 
         let mut groups: HashMap<WorkloadKey, (Arc<WorkloadId>, Members)> = HashMap::default();
         for tracked in processes.tracked.values_mut() {
             let process = &tracked.process;
-            let key = WorkloadKey(process.cgroup.clone(), process.uid, process.pid_namespace);
-            let (id, members) = groups.entry(key).or_insert_with(|| self.identify(process));
+            let key = WorkloadKey {
+                cgroup: process.cgroup.clone(),
+                freezer_cgroup: process.freezer_cgroup.clone(),
+                uid: process.uid,
+                pid_namespace: process.pid_namespace,
+            };
+            let (id, members) = groups.entry(key).or_insert_with_key(|key| self.identify(key));
             members.add(1, Some((process.uid == 0, process.id.start_ticks, process.uid)));
             if process.workload != *id {
                 Arc::make_mut(&mut tracked.process).workload = id.clone();
             }
         }
-        self.users.learn(groups.keys().map(|key| key.1));
+        self.memberships.retain(|_, (_, used_at)| *used_at == self.now);
+        self.users.learn(groups.keys().map(|key| key.uid));
 
         let mut workloads: BTreeMap<Arc<WorkloadId>, Members> = BTreeMap::new();
         for (id, group) in groups.into_values() {
@@ -116,45 +138,59 @@ impl Workloads {
             members.add(group.processes, group.oldest);
             members.own_cgroups.extend(group.own_cgroups);
             members.cgroups.extend(group.cgroups);
+            members.expects_memory |= group.expects_memory;
         }
         // After an OOM kill, read every cgroup now. A counter that rose seconds later would look like a second kill.
         let killed = std::mem::replace(&mut self.oom_kills, node.oom_kills) != node.oom_kills;
         self.cgroups.begin_pass(self.now, killed || depth == Depth::Thorough);
+        self.without_memory = 0;
         self.list = workloads.into_iter().map(|(id, members)| self.with_memory(id, members, node)).collect();
-        let needs_cgroup = |workload: &&Workload| workload.id.kind != WorkloadKind::User;
-        self.without_memory =
-            self.list.iter().filter(needs_cgroup).filter(|workload| workload.memory.is_none()).count() as u64;
     }
 
-    fn identify(&mut self, process: &Process) -> (Arc<WorkloadId>, Members) {
-        let hierarchy = self.cgroups.hierarchy.as_ref();
-        let path =
-            hierarchy.map_or_else(|| process.cgroup.to_string(), |hierarchy| hierarchy.absolute(&process.cgroup));
-        self.of_cgroup(&path, process.uid, process.pid_namespace)
+    fn identify(&mut self, key: &WorkloadKey) -> (Arc<WorkloadId>, Members) {
+        let WorkloadKey { cgroup, freezer_cgroup, uid, pid_namespace } = key;
+        let (hierarchy, own_pid_namespace) = (self.cgroups.hierarchy.as_ref(), self.own_pid_namespace);
+        let (membership, used_at) = self.memberships.entry(key.clone()).or_insert_with(|| {
+            let path = hierarchy.map_or_else(|| cgroup.to_string(), |hierarchy| hierarchy.absolute(cgroup));
+            let nested = pid_namespace.filter(|&namespace| Some(namespace) != own_pid_namespace);
+            (Membership::new(&path, freezer_cgroup.as_deref(), *uid, nested).into(), Duration::ZERO)
+        });
+        *used_at = self.now;
+        let membership = membership.clone();
+        self.workload_of(&membership)
     }
 
-    /// The workload of a process. `path` is the process's cgroup, as the host sees it.
-    pub fn of_cgroup(&mut self, path: &str, uid: Uid, pid_namespace: Option<u32>) -> (Arc<WorkloadId>, Members) {
-        let placement = owner::place(path);
+    /// The workload of a process. `path` is the process's memory cgroup, as the host sees it.
+    pub fn of_cgroup(
+        &mut self,
+        path: &str,
+        freezer_path: Option<&str>,
+        uid: Uid,
+        pid_namespace: Option<u32>,
+    ) -> (Arc<WorkloadId>, Members) {
         let nested = pid_namespace.filter(|&namespace| Some(namespace) != self.own_pid_namespace);
-        let (owner, own_cgroup) = match (placement.owner, nested) {
-            (Some(owner), _) => (owner, placement.root),
-            (None, Some(namespace)) => (Owner::Named(WorkloadKind::Container, format!("pidns-{namespace}")), path),
-            (None, None) if path != "/" => (Owner::Named(WorkloadKind::Cgroup, path.into()), path),
-            (None, None) => (Owner::User(uid), "/"),
-        };
-        let mut id = self.name(&owner);
-        if let Some(job) = placement.job.filter(|_| id.hpc_job.is_empty()) {
-            Arc::make_mut(&mut id).hpc_job = job;
+        self.workload_of(&Membership::new(path, freezer_path, uid, nested))
+    }
+
+    fn workload_of(&mut self, membership: &Membership) -> (Arc<WorkloadId>, Members) {
+        let mut id = self.name(&membership.owner);
+        if let Some(job) = membership.job.as_ref().filter(|_| id.hpc_job.is_empty()) {
+            Arc::make_mut(&mut id).hpc_job = self.name(job).hpc_job.clone();
         }
-        let own_cgroups = Vec::from_iter((own_cgroup != "/").then(|| own_cgroup.to_owned()));
-        (id, Members { own_cgroups, cgroups: vec![path.into()], ..Members::default() })
+        let members = Members {
+            own_cgroups: Vec::from_iter(membership.own_cgroup.clone()),
+            cgroups: vec![membership.cgroup.clone()],
+            expects_memory: id.kind != WorkloadKind::User && !membership.by_freezer,
+            ..Members::default()
+        };
+        (id, members)
     }
 
     fn with_memory(&mut self, id: Arc<WorkloadId>, members: Members, node: &Node) -> Workload {
         let own = members.own_cgroups.iter().filter_map(|path| self.cgroups.memory(path));
         // A pod's sandbox and its monitors have no container name, so several cgroups can have one workload id.
         let memory = own.max_by_key(|memory| (memory.unreclaimable_bytes, memory.path.clone()));
+        self.without_memory += u64::from(members.expects_memory && memory.is_none());
         let limited = members.cgroups.iter().flat_map(|path| self.cgroups.limiting_cgroups(path));
         let tightest = limited.min_by_key(|memory| (memory.usage(node).map(|usage| usage.free()), memory.path.clone()));
         Workload {
@@ -166,15 +202,16 @@ impl Workloads {
         }
     }
 
-    /// Finds the numbers of Slurm jobs whose cgroup has only an id, in slurmstepd's title: `slurmstepd: [81234.0]`.
-    fn learn_slurm_jobs(&mut self, processes: &ProcessTracker) {
-        let step_daemons = processes.tracked.values().map(|tracked| &tracked.process);
-        for process in step_daemons.filter(|process| process.uid == 0 && &*process.command == "slurmstepd") {
-            let job = process.command_line.split_once('[').and_then(|(_, rest)| sys::leading_number(rest.as_bytes()));
-            if let (Some(job), Some(owner @ Owner::SlurmId(_))) = (job, owner::place(&process.cgroup).owner) {
-                let id = Arc::new(workload_id(WorkloadKind::Slurm, &job.to_string()));
-                self.names.insert(owner, CachedName { id, first_tried: self.now, retry_at: None, used_at: self.now });
-            }
+    /// Takes the number of a Slurm job whose cgroup has only a SLUID from slurmstepd's title: `slurmstepd: [81234.0]`.
+    /// Any process can set that title, but only slurmstepd runs in a step's `slurm` cgroup.
+    fn learn_job_number(&mut self, process: &Process) {
+        if process.cgroup.ends_with("/slurm")
+            && let Some(title) = process.command_line.strip_prefix("slurmstepd: [")
+            && let Some(number) = sys::leading_number(title.as_bytes())
+            && let Some(owner @ Owner::Sluid(_)) = owner::place(&process.cgroup).owner
+        {
+            let id = Arc::new(workload_id(WorkloadKind::Slurm, &number.to_string()));
+            self.names.insert(owner, CachedName { id, first_tried: self.now, retry_at: None, used_at: self.now });
         }
     }
 
@@ -214,7 +251,7 @@ impl Workloads {
         let files = self.files.clone();
         match owner.clone() {
             Owner::Named(kind, name) => (workload_id(kind, &name), true),
-            Owner::SlurmId(id) => (workload_id(WorkloadKind::Slurm, &id), true),
+            Owner::Sluid(id) => (workload_id(WorkloadKind::Slurm, &id), true),
             Owner::User(uid) => {
                 let name = self.users.name(uid);
                 (workload_id(WorkloadKind::User, name.as_deref().unwrap_or(&uid.to_string())), name.is_some())
@@ -256,31 +293,11 @@ impl Members {
 }
 
 fn workload_id(kind: WorkloadKind, name: &str) -> WorkloadId {
+    let with_scheduler = || WorkloadId::new(kind, format!("{}-{name}", kind.as_str()));
     match kind {
-        WorkloadKind::Slurm | WorkloadKind::Pbs | WorkloadKind::Lsf => {
-            WorkloadId { hpc_job: name.into(), ..WorkloadId::new(kind, format!("{}-{name}", kind.as_str())) }
-        }
+        _ if kind.has_job_number() => WorkloadId { hpc_job: name.into(), ..with_scheduler() },
+        WorkloadKind::Htcondor => with_scheduler(),
         WorkloadKind::Container => WorkloadId { container: name.into(), ..WorkloadId::new(kind, name) },
         _ => WorkloadId::new(kind, name),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn two_users_containers_of_one_name_are_two_workloads() {
-        let root = tempfile::tempdir().unwrap();
-        let mut workloads = Workloads::new(vec!["/docker".into()]);
-        workloads.files.root = root.path().into();
-        let [rootless, roots, another] = [("a", Some(1000)), ("b", None), ("c", Some(2000))].map(|(digit, user)| {
-            let folder = root.path().join("docker/containers").join(digit.repeat(64));
-            std::fs::create_dir_all(&folder).unwrap();
-            std::fs::write(folder.join("config.v2.json"), r#"{"Name": "/web"}"#).unwrap();
-            Owner::Container { id: digit.repeat(64), user }
-        });
-        let names = [&rootless, &roots, &another, &rootless].map(|owner| workloads.name(owner).name.clone());
-        assert_eq!(names, ["web", "web", "web@2000", "web@1000"]);
     }
 }

@@ -40,6 +40,8 @@ pub enum MountOrigin {
     DevShm,
     /// A pod's memory `emptyDir`, which its containers may mount anywhere.
     PodVolume { pod_uid: String },
+    /// NVIDIA's device plugin made the mount, as the /dev/shm of every pod that shares a GPU through MPS.
+    Mps,
     /// The mount is in `scan.extra_mounts`.
     Configured,
 }
@@ -56,7 +58,7 @@ pub struct Mount {
     pub behind_link: bool,
     /// The host may use this tmpfs for something else, as after `-v /tmp:/dev/shm`. Any user can make such a mount.
     pub borrowed: bool,
-    /// The workload that the mount was made for. `None` for the host's mounts.
+    /// The workload that the mount was made for. `None` for the host's mounts and for MPS's.
     pub workload: Option<Arc<WorkloadId>>,
     /// tmpfs has birth times from Linux 5.18.
     pub born: Option<WallTime>,
@@ -73,11 +75,16 @@ impl Mount {
         !self.behind_link && !self.borrowed
     }
 
+    /// A pod with a user namespace has id-mapped volumes, so a file's uid need not match its process's.
+    pub fn may_be_id_mapped(&self) -> bool {
+        matches!(self.origin, MountOrigin::PodVolume { .. } | MountOrigin::Mps)
+    }
+
     /// Whether the process may be able to open names in this mount. True when in doubt.
     pub fn may_be_used_by(&self, process: &Process) -> bool {
         process.shm.may_be(self.device)
             || match &self.origin {
-                MountOrigin::DevShm => false,
+                MountOrigin::DevShm | MountOrigin::Mps => false,
                 MountOrigin::PodVolume { pod_uid } => process.cgroup.replace('_', "-").contains(pod_uid),
                 MountOrigin::Configured => true,
             }

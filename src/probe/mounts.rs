@@ -49,7 +49,7 @@ struct HostMount {
     device: Device,
     location: MountPath,
     origin: MountOrigin,
-    /// The pod or container that a runtime made the mount for. `None` for the host's and for configured mounts.
+    /// The pod or container that a runtime made the mount for. `None` for the host's, MPS's and configured mounts.
     owner: Option<Owner>,
     /// The part of the mount's id after the workload's name.
     label: String,
@@ -110,14 +110,18 @@ impl Mounts {
                 }
             };
             let candidate = &candidates[&device];
-            mount.origin = candidate.host_mount.map(|host_mount| host_mount.origin.clone()).unwrap_or_default();
             mount.borrowed = candidate.host_mount.is_none() && self.host.may_have(device);
             // Device numbers are reused at once, so the birth time distinguishes a new mount from the old one.
             let before = earlier.remove(&device).filter(|before| before.mount.born == mount.born);
+            // Pods keep a mount that the host has unmounted, as the MPS daemon's pod does each time it starts.
+            let earlier_origin = before.as_ref().filter(|_| !mount.borrowed).map(|before| &before.mount.origin);
+            let origin = candidate.host_mount.map(|host_mount| &host_mount.origin).or(earlier_origin);
+            mount.origin = origin.cloned().unwrap_or_default();
             let since = before.as_ref().map_or(now, |before| before.since);
             self.last_added = self.last_added.max(since);
             mount.workload = match &before {
                 Some(before) if now > since + RENAME_PERIOD => before.mount.workload.clone(),
+                _ if mount.origin == MountOrigin::Mps => None,
                 _ => candidate.workload(workloads),
             };
             match before.filter(|before| before.mount.workload == mount.workload) {
@@ -212,7 +216,7 @@ impl HostMounts {
             devices.push(device);
             if let Some((owner, origin, label)) = made_by_runtime(&mount.mount_point) {
                 let location = MountPath { pid: host, path: mount.mount_point };
-                mounts.push(HostMount { device, location, origin, owner: Some(owner), label });
+                mounts.push(HostMount { device, location, origin, owner, label });
             }
         }
         // Try the host's root first: in shmwarden's own mount namespace the path is read-only or hidden.
@@ -228,17 +232,19 @@ impl HostMounts {
 }
 
 /// Recognises the mount points where runtimes keep a tmpfs that outlives its containers.
-fn made_by_runtime(mount_point: &Path) -> Option<(Owner, MountOrigin, String)> {
-    let steps: Vec<&str> = mount_point.to_str()?.split('/').collect();
+fn made_by_runtime(mount_point: &Path) -> Option<(Option<Owner>, MountOrigin, String)> {
+    let path = mount_point.to_str()?;
+    let steps: Vec<&str> = path.split('/').collect();
     match steps[..] {
         [.., uid, "volumes", "kubernetes.io~empty-dir", volume] => Some((
-            Owner::Pod { uid: uid.into(), container: None },
+            Some(Owner::Pod { uid: uid.into(), container: None }),
             MountOrigin::PodVolume { pod_uid: uid.into() },
             volume.into(),
         )),
         [.., id, "shm"] | [.., id, "mounts" | "userdata", "shm"] if is_container_id(id) => {
-            Some((Owner::Container { id: id.into(), user: None }, MountOrigin::DevShm, DEV_SHM.into()))
+            Some((Some(Owner::Container { id: id.into(), user: None }), MountOrigin::DevShm, DEV_SHM.into()))
         }
+        [.., "nvidia", "mps", "shm"] => Some((None, MountOrigin::Mps, path.into())),
         _ => None,
     }
 }
@@ -263,6 +269,7 @@ mod tests {
             Some("dshm")
         );
         assert_eq!(label("/var/lib/kubelet/pods/u/volumes/kubernetes.io~secret/token".into()), None);
+        assert_eq!(label("/run/nvidia/mps/shm".into()).as_deref(), Some("/run/nvidia/mps/shm"));
         assert_eq!(label("/run/shm".into()), None);
     }
 }

@@ -122,6 +122,21 @@ fn files_of_a_containers_pid_1_are_removed_although_the_hosts_pid_1_runs() {
     });
 }
 
+/// The mount is made as NVIDIA's device plugin makes it, and the files are fixtures.
+#[test]
+fn in_the_mount_of_mps_pods_only_a_dead_pods_leftovers_are_removed() {
+    sandbox::run(|| {
+        mount_tmpfs("/run/nvidia/mps/shm", "size=4m");
+        let pod = |script| Job::python_under(container("mount --bind /run/nvidia/mps/shm /dev/shm"), script);
+        let _live = pod("create_leftover('nccl-Live01'); os.close(create('cuda.shm.0.7777.1')); pause()");
+        kill_container(pod("create_leftover('nccl-Dead01'); pause()"));
+        // A sandbox has a full view of its own /dev/shm only.
+        assert_kept(&collect(), "nccl-Dead01", "processes outside this container may use the mount");
+        json(&[&APPLY[..], &["--assume-full-view"]].concat());
+        assert_eq!(sh("LC_ALL=C ls /run/nvidia/mps/shm"), "cuda.shm.0.7777.1\nnccl-Live01");
+    });
+}
+
 #[test]
 fn a_folder_is_removed_completely_or_not_at_all() {
     sandbox::run(|| {

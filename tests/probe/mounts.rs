@@ -60,6 +60,29 @@ fn a_pods_volume_is_watched_while_no_container_runs() {
     });
 }
 
+/// The mounts are made as NVIDIA's device plugin makes them. The plugin itself does not run.
+#[test]
+fn the_mount_of_mps_pods_belongs_to_none_of_them_even_after_the_host_unmounts_it() {
+    sandbox::run(|| {
+        let path = "/run/nvidia/mps/shm";
+        mount_tmpfs(path, "size=4m");
+        let _pods = ["first", "second"].map(|name| {
+            Job::python_under(
+                container(&format!("mount --bind {path} /dev/shm")),
+                &format!("create('{name}'); pause()"),
+            )
+        });
+        let mount = entry(&json(&["status"]), "mounts", "id", path);
+        assert_eq!((checked_used_bytes(&mount), &mount["workload"]), (2 * PAGE, &Value::Null));
+
+        let agent = Agent::start(FAST_SCAN);
+        sh(&format!("umount {path}"));
+        mount_tmpfs(path, "size=2m");
+        let scrape = agent.wait_for("shmwarden_mount_size_bytes", &[], f64::from((64 + 4 + 2) << 20));
+        assert_eq!(scrape.sum("shmwarden_mount_size_bytes", &[("mount", path)]), f64::from(4 << 20));
+    });
+}
+
 #[test]
 fn a_configured_mount_without_a_limit_has_no_size_and_still_has_usage() {
     sandbox::run(|| {

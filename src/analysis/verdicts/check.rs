@@ -169,9 +169,8 @@ impl<'a> OrphanCheck<'a> {
     /// Test 2: shmwarden sees every process that could need the object.
     fn full_view(&self, object: &Object) -> Result<(), Reason> {
         let (view, mount) = (&self.snapshot.view, self.snapshot.mount(object.id.device));
-        // A pod with a user namespace has id-mapped volumes, so a file's uid need not match its process's.
-        let in_volume = mount.is_some_and(|mount| matches!(mount.origin, MountOrigin::PodVolume { .. }));
-        let may_open_it = |uid| in_volume || [0, object.facts.uid].contains(&uid);
+        let is_id_mapped = mount.is_some_and(Mount::may_be_id_mapped);
+        let may_open_it = |uid| is_id_mapped || [0, object.facts.uid].contains(&uid);
         // Under hidepid=1, other users' processes are listed but unreadable. They give `HiddenProcesses` below.
         let is_hidden = |uid| view.processes_hidden && uid != view.uid;
         let unread = view.unread_processes.iter().find(|&&(_, uid)| may_open_it(uid) && !is_hidden(uid));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Object, Shape};
-use crate::model::{HashMap, MountOrigin, Pid, Process, Snapshot};
+use crate::model::{HashMap, Mount, Pid, Process, Snapshot};
 use crate::producers::Catalogue;
 
 /// A process counts as newer than an object only if it started more than this much later. Python starts its resource
@@ -33,10 +33,8 @@ pub fn has_mount_of(process: &Process, object: &Object, snapshot: &Snapshot) -> 
 
 /// Whether the process has permission to open the object. `None` if its credentials were not read.
 pub fn has_permission(process: &Process, object: &Object, snapshot: &Snapshot) -> Option<bool> {
-    // A pod with a user namespace has id-mapped volumes, so a file's uid need not match its process's.
-    let in_volume =
-        snapshot.mount(object.id.device).is_some_and(|mount| matches!(mount.origin, MountOrigin::PodVolume { .. }));
-    if in_volume || object.facts.mode & 0o066 != 0 {
+    let is_id_mapped = snapshot.mount(object.id.device).is_some_and(Mount::may_be_id_mapped);
+    if is_id_mapped || object.facts.mode & 0o066 != 0 {
         return Some(true);
     }
     snapshot.inventory.connections.get(&process.id).map(|connections| connections.can_act_as(object.facts.uid))

@@ -35,7 +35,7 @@ pub fn torch(&Sample { name, head, tail, .. }: &Sample) -> Content {
     // PyTorch unlinks a file when its count reaches zero. A count of zero with data after it is therefore a user's
     // array whose first row is zeros, unless the name has three numbers, which no person would choose.
     let is_array = count == 0 && !is_zero(tail) && name.iter().filter(|&&byte| byte == b'_').count() == 2;
-    if is_zero(padding) && count.unsigned_abs() < 1 << 16 && !is_array { Content::Genuine } else { Content::Foreign }
+    genuine_if(is_zero(padding) && count.unsigned_abs() < 1 << 16 && !is_array)
 }
 
 /// From NCCL 2.16, the buffers are followed by a count of the peers that have not attached yet. A failed `fallocate`
@@ -55,7 +55,7 @@ pub fn nccl(&Sample { name, size, tail, .. }: &Sample) -> Content {
 
 /// A `sem_t`: 32 bytes in glibc and 128 in musl, of which only the first 16 are used.
 pub fn semaphore(&Sample { size, head, .. }: &Sample) -> Content {
-    if [32, 128].contains(&size) && head.get(16..).is_some_and(is_zero) { Content::Genuine } else { Content::Foreign }
+    genuine_if([32, 128].contains(&size) && head.get(16..).is_some_and(is_zero))
 }
 
 /// The file has no header, but is a whole number of pages. The id in its name is a UUID or a time in nanoseconds,
@@ -67,6 +67,34 @@ pub fn vllm_offload(&Sample { name, size, .. }: &Sample) -> Content {
         _ if longest_number >= Some(12) => Content::Genuine,
         _ => Content::Ambiguous,
     }
+}
+
+/// Open MPI unlinks a window's file before the program can use the window. So a leftover ends in zeros.
+pub fn mpi_window(&Sample { size, tail, .. }: &Sample) -> Content {
+    genuine_if(size > 0 && is_zero(tail))
+}
+
+/// Two counts of attached ranks are followed by a constant that marks the file as ready.
+pub fn mpich(&Sample { head, .. }: &Sample) -> Content {
+    genuine_if(head.get(8..12) == Some(&0x1234_5678_u32.to_ne_bytes()))
+}
+
+/// libfabric's shm provider starts a region with a version, which is 10 at present, and an unused byte.
+pub fn libfabric(&Sample { head, .. }: &Sample) -> Content {
+    genuine_if(matches!(head, [1..=31, 0, ..]))
+}
+
+pub fn sglang_loads(&Sample { head, .. }: &Sample) -> Content {
+    genuine_if(head.starts_with(b"SLNS"))
+}
+
+/// The file has no header, so this rules out only small files, such as notes. Keeping a small leftover costs little.
+pub fn buffer_pool(&Sample { size, .. }: &Sample) -> Content {
+    genuine_if(size >= 1 << 20)
+}
+
+fn genuine_if(fits: bool) -> Content {
+    if fits { Content::Genuine } else { Content::Foreign }
 }
 
 fn is_zero(bytes: &[u8]) -> bool {
@@ -106,6 +134,17 @@ mod tests {
             (vllm_offload, "vllm_offload_0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0_dp0.mmap", &[1; 4096], Genuine),
             (vllm_offload, "vllm_offload_1767000000123456789.mmap", &[1; 100], Foreign),
             (vllm_offload, "vllm_offload_backup-20261229.mmap", &[1; 4096], Ambiguous),
+            (mpi_window, "osc_rdma.gpu3.6cfb0001.4", &[1, 0, 0, 0, 0, 0, 0, 0], Genuine),
+            (mpi_window, "osc_rdma.bench.20261230.1", b"latency 1.2\n", Foreign),
+            (mpi_window, "osc_rdma.bench.20261230.1", &[], Foreign),
+            (mpich, "mpich_shm_3b63189e_0", &[2, 2, 0x1234_5678, 0].map(u32::to_ne_bytes).concat(), Genuine),
+            (mpich, "mpich_shm_1_0", &[0; 4096], Foreign),
+            (libfabric, "fe80::1_0001_12918366_03e8", &[4, 0, 1, 0], Genuine),
+            (libfabric, "fe80::1_0001_12918366_03e8", b"\tnotes", Foreign),
+            (sglang_loads, "sglang_loads_a_9f3a01bc.shm", b"SLNS\x02\0", Genuine),
+            (sglang_loads, "sglang_loads_a_20261230.shm", b"{}", Foreign),
+            (buffer_pool, "lmcache_l1_pool_412", &vec![7; 1 << 20], Genuine),
+            (buffer_pool, "lmcache_l1_pool_412", b"20 GiB\n", Foreign),
         ];
         for &(test, name, bytes, expected) in cases {
             let (head, tail) = (&bytes[..bytes.len().min(64)], &bytes[bytes.len().saturating_sub(4)..]);

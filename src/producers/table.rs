@@ -12,6 +12,7 @@ use super::{Collected, ContentTest, Custodians, PYTHON_LIBRARIES, Producer, TORC
 
 const TRACKER_OF_CHILDREN: Custodians = Custodians::PythonTracker { inherited: true };
 const TRACKER: Custodians = Custodians::PythonTracker { inherited: false };
+const NVSHMEM_CAUTION: &str = "a person could choose its name, and the next run replaces it";
 
 pub fn built_in() -> Vec<Producer> {
     let mut producers = vec![
@@ -38,20 +39,37 @@ pub fn built_in() -> Vec<Producer> {
         collected("joblib", r"joblib_memmaping_pool_(?<pid>\d+)_\d+").folder_of(".pkl").libraries_unless_static(PYTHON_LIBRARIES),
         collected("openmpi", r"vader_segment\.[\w.-]+\.[0-9a-f]+\.\d+"),
         collected("openmpi", r"sm_segment\.[\w.-]+\.\d+\.[0-9a-f]+\.\d+"),
+        // One-sided windows. The name ends in the job id, the rank and the communicator. For rdma, Open MPI 5 adds a pid,
+        // which cannot be told from the other numbers.
+        collected("openmpi", r"osc_(sm|ucx)\.[\w.-]+\.[0-9a-f]{5,8}\.\d+\.(\d+|0x[0-9a-f]+)").content(content::mpi_window),
+        collected("openmpi", r"osc_rdma\.[\w.-]+\.[0-9a-f]{5,8}\.(\d+|0x[0-9a-f]+)(\.\d+)?").content(content::mpi_window),
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
+        // From MPICH 5: a hash of the job's name, and the node's number.
+        collected("mpich", r"mpich_shm_[0-9a-f]{1,8}_\d+").content(content::mpich),
+        collected("mpich", r"mpich_vci_[0-9a-f]{6,8}_\d+").content(content::buffer_pool),
+        // The adapter's address, the queue pair's number and key, and the uid.
+        collected("efa", r"fe80::[0-9a-f:]+_[0-9a-f]{4}_[0-9a-f]{8}_[0-9a-f]{4,8}").content(content::libfabric),
+        // The job's key, the adapter, an instance and the context.
+        collected("opx", r"opx\.shm\.[[:xdigit:]]{8,32}-[[:xdigit:]]{2}\.\d+\.\d+"),
         never("psm-affinity", r"psm[23]_.*affinity_shm.*", "all jobs on the node share it"),
         collected("psm", r"psm_shm\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o700),
         // The name ends in the uid, the endpoint id and a counter. Later versions of PSM3 separate them with dots.
         collected("psm", r"psm[23]_shm\.[0-9a-f]{6,}"),
         collected("psm", r"psm3_shm\.\d+\.[0-9a-fx:.]+"),
         collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap").libraries(&[TORCH_LIBRARY]).content(content::vllm_offload),
-        collected("triton", r"triton_python_backend_shm_region_(\d+|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})").mode(0o644),
+        collected("triton", r"triton_python_backend_shm_region_\d+").mode(0o644),
+        // A backend that is written in Python, such as vLLM's, puts its own name in place of `python`.
+        collected("triton", r"triton_[\w.-]+_backend_shm_region_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o644),
+        collected("lmcache", r"lmcache_l1_pool_(?<pid>\d{1,7})").libraries(&[TORCH_LIBRARY]).content(content::buffer_pool),
+        on_request("lmcache-named", r"lmcache_l1_pool_.+", "a person chose its name, and it has no header"),
+        collected("sglang-loads", r"sglang_loads_[\w.-]+_[0-9a-f]{8}\.shm").content(content::sglang_loads),
         on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").custodians(TRACKER),
         on_request("paddle", r"paddle_(?<pid>\d+)_\d+_\d+", "a batch in flight has no holder and no custodian"),
         on_request("sglang", r"sgl_shm_.*_(?<pid>\d+)_[0-9a-f]+", "it has no holder during a hand-off").custodians(TRACKER),
         on_request("sglang", r"multi_tokenizer_args_(?<pid>\d+)", "it has no holder during a hand-off").custodians(TRACKER),
-        on_request("sglang", r"sglang_loads_[\w.-]+_[0-9a-f]{8}\.shm", "a restarted server and its readers open it by name"),
-        on_request("openmpi-posix", r"open_mpi\.\d{4}", "peers open it by name, and later jobs reuse its number"),
+        on_request("openmpi-posix", r"open_mpi\.\d{4}", "a person could choose its name, and it has no header"),
+        on_request("nvshmem", r"sysmem_symm_heap", NVSHMEM_CAUTION).mode(0o777),
+        on_request("nvshmem", r"mps_shm_\d+", NVSHMEM_CAUTION).mode(0o777),
         on_request(
             "mosaicml",
             r"(?<group>\d{6})_(locals|barrier|next_epoch|resume|epoch_data|epoch_shape|cache_usage|shard_states|shard_access_times)",
@@ -163,6 +181,14 @@ mod tests {
         ("vader_segment.gpu3.example.0.6ce80001.1", "openmpi", None),
         ("sm_segment.gpu3.1000.6ce80001.0", "openmpi", None),
         ("mpich_shar_tmpAb12Cd", "mpich", None),
+        ("osc_sm.gpu3.example.6cfb0001.0.3", "openmpi", None),
+        ("osc_ucx.gpu3.6cfb0001.0.0x100000003", "openmpi", None),
+        ("osc_rdma.gpu3.6cfb0001.4", "openmpi", None),
+        ("osc_rdma.gpu3.6cfb0001.0x100000003.4312", "openmpi", None),
+        ("mpich_shm_3b63189e_0", "mpich", None),
+        ("mpich_vci_3b63189e_0", "mpich", None),
+        ("fe80::4a5:28ff:fe98:e500_0001_12918366_03e8", "efa", None),
+        ("opx.shm.00112233445566778899aabbccddeeff-0A.0.12", "opx", None),
         ("psm2_shm.1000a3f", "psm", None),
         ("psm_shm.0a1b2c3d-0000-4e5f-8a9b-0c1d2e3f4a5b", "psm", None),
         ("psm3_shm.1000000000000005f2c0", "psm", None),
@@ -170,11 +196,18 @@ mod tests {
         ("psm2_hfi_affinity_shm.1", "psm-affinity", None),
         ("vllm_offload_4c1e-77.mmap", "vllm-offload", None),
         ("triton_python_backend_shm_region_3", "triton", None),
+        ("triton_python_backend_shm_region_0a1b2c3d-0000-4e5f-8a9b-0c1d2e3f4a5b", "triton", None),
+        ("triton_vllm_backend_shm_region_0a1b2c3d-0000-4e5f-8a9b-0c1d2e3f4a5b", "triton", None),
+        ("lmcache_l1_pool_412", "lmcache", Some(412)),
+        ("lmcache_l1_pool_serving", "lmcache-named", None),
+        ("lmcache_l1_pool_20261230", "lmcache-named", None),
         ("psm_01d536d2", "python-shm", None),
         ("paddle_77_1234_5", "paddle", Some(77)),
         ("sgl_shm_mm_412_9f3a", "sglang", Some(412)),
         ("multi_tokenizer_args_412", "sglang", Some(412)),
-        ("sglang_loads_tmpk2j4_x_9f3a01bc.shm", "sglang", None),
+        ("sglang_loads_tmpk2j4_x_9f3a01bc.shm", "sglang-loads", None),
+        ("sysmem_symm_heap", "nvshmem", None),
+        ("mps_shm_0", "nvshmem", None),
         ("open_mpi.0000", "openmpi-posix", None),
         ("000003_next_epoch", "mosaicml", None),
         ("deepspeed_allreduce_buffer_1000_127.0.0.1_29500_3", "deepspeed", None),
@@ -228,6 +261,11 @@ mod tests {
             "torch_１_2",
             "nccl-debug.log",
             "psm2_shm.2026",
+            "osc_rdma.run.2026.1",
+            "osc_sm.log",
+            "mpich_vci_1_2",
+            "opx.shm.log",
+            "triton_my_backend_shm_region_1",
             "triton_python_backend_shm_region_2026-01-02",
             "",
         ] {

@@ -12,6 +12,7 @@ mod interruptions;
 mod leak_counters;
 mod live_jobs;
 mod many_files;
+mod mpi;
 mod policy;
 mod uncollected;
 mod unrelated_files;

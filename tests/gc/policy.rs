@@ -33,6 +33,28 @@ fn the_agent_removes_only_in_enforce_and_a_dry_run_logs_each_orphan_once() {
     });
 }
 
+/// The volumes are laid out as the kubelet does it, and the files are fixtures.
+#[test]
+fn the_recipe_for_a_crash_loop_clears_only_its_namespace() {
+    let (_, recipe) = include_str!("../../docs/policy.md").split_once("End the crash loop").unwrap();
+    let rule = recipe.split("```").nth(1).unwrap().trim_start_matches("toml").replace("30s", "0s");
+    sandbox::run(|| {
+        let volumes = [("serving", 1), ("training", 2)].map(|(namespace, number)| {
+            let uid = format!("0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f{number}");
+            let volume = format!("/run/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/dshm");
+            mount_tmpfs(&volume, "size=4m");
+            sh(&format!(
+                "mkdir -p /var/log/pods/{namespace}_llm_{uid}; cd {volume}; umask 077
+                head -c 1M /dev/zero | tee psm_01d536d2 sgl_shm_mm_77777_9f3a >weights"
+            ));
+            volume
+        });
+        collect_with(&rule, &[]);
+        let left = volumes.map(|volume| sh(&format!("ls {volume} | xargs")));
+        assert_eq!(left, ["weights", "psm_01d536d2 sgl_shm_mm_77777_9f3a weights"]);
+    });
+}
+
 #[test]
 fn protect_rules_collect_rules_and_custom_producers_skip_no_safety_test() {
     sandbox::run(|| {

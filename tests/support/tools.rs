@@ -38,6 +38,11 @@ pub fn torch_1_10() -> Option<PathBuf> {
     skip_if_missing("PyTorch 1.10", conda_python("torch-1.10"))
 }
 
+/// The prefix of MPICH 5 from conda.
+pub fn mpich() -> Option<PathBuf> {
+    skip_if_missing("MPICH 5", Some(cache().join("mpich")).filter(|prefix| prefix.join("bin/mpiexec").is_file()))
+}
+
 fn conda_python(name: &str) -> Option<PathBuf> {
     Some(cache().join(name).join("bin/python")).filter(|path| path.is_file())
 }

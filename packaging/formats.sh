@@ -28,7 +28,7 @@ build_deb() {
 build_rpm() {
     stage_files "$work/rpm"
     fill_template packaging/rpm/shmwarden.spec >"$work/shmwarden.spec"
-    rpmbuild -bb --quiet --define "_topdir $work/rpmbuild" --define "_dbpath $work/rpmdb" \
+    rpmbuild -bb --quiet --target "$machine" --define "_topdir $work/rpmbuild" --define "_dbpath $work/rpmdb" \
         --define "staged $work/rpm" "$work/shmwarden.spec" >&2
     cp "$work/rpmbuild/RPMS/$machine/"*.rpm "$out/"
     echo "$out/shmwarden-$version-$revision.$machine.rpm"
@@ -48,21 +48,56 @@ build_tarball() {
     echo "$out/$name.tar.gz"
 }
 
-# The image holds the binary and this machine's C library. `docker load`, `podman load`,
-# `ctr images import` and `skopeo copy` all read its archive format.
+# The wheel holds the same binary as the other packages, so nothing is compiled for it.
+build_wheel() {
+    local root=$work/wheel name=shmwarden-$version tag
+    tag=py3-none-manylinux_$(printf '%s\n' "$glibc" "$oldest_glibc" | sort -V | tail -n 1 | tr . _)_$machine
+    install -D -m755 "$work/shmwarden" "$root/$name.data/scripts/shmwarden"
+    stage_manual "$root/$name.data/data/share"
+    mkdir "$root/$name.dist-info"
+    fill_template packaging/wheel/METADATA >"$root/$name.dist-info/METADATA"
+    printf '%s\n' 'Wheel-Version: 1.0' 'Generator: shmwarden' 'Root-Is-Purelib: false' "Tag: $tag" >"$root/$name.dist-info/WHEEL"
+    find . -maxdepth 1 -name 'LICENSE*' -exec install -m644 -t "$root/$name.dist-info" {} +
+    packaging/wheel/pack.py "$root" "$out/$name-$tag.whl"
+    echo "$out/$name-$tag.whl"
+}
+
+# Prints the paths of the libraries that the binary loads, within $library_root.
+needed_libraries() {
+    if [ -z "$library_root" ]; then
+        ldd "$work/shmwarden"
+    else
+        "${emulator[@]}" -E LD_TRACE_LOADED_OBJECTS=1 "$work/shmwarden"
+    fi | grep -o '/[^ ]*'
+}
+
+# Prints dpkg's record of the C library. Scanners do not know the cross-compiler's copy, so for that
+# the record names the version of glibc that it was built from.
+libc_record() {
+    if [ -z "$library_root" ]; then
+        dpkg-query --status libc6
+    else
+        printf '%s\n' 'Package: libc6' 'Status: install ok installed' "Architecture: $architecture" 'Source: glibc'
+        dpkg-query --status "$libc_package" | sed -n 's/^Built-Using:.* glibc (= \([^)]*\)).*/Version: \1/p'
+    fi
+}
+
+# The image holds the binary and this machine's C library for its architecture. `docker load`,
+# `podman load`, `ctr images import` and `skopeo copy` all read its archive format.
 build_image() {
     local root=$work/image-root parts=$work/image file=$out/shmwarden-$version-image-$architecture.tar
-    local library layer config
+    local libraries library layer config
     install -D -m755 "$work/shmwarden" "$root/usr/bin/shmwarden"
     install -d "$parts" "$root"/{etc,run/shmwarden,var/lib/shmwarden}
-    for library in $(ldd "$work/shmwarden" | grep -o '/[^ ]*'); do
-        install -D -m755 "$library" "$root$library"
+    libraries=$(needed_libraries)
+    for library in $libraries; do
+        install -D -m755 "$library_root$library" "$root$library"
     done
-    if dpkg-query --status libc6 >"$work/libc6" 2>/dev/null; then
+    if libc_record >"$work/libc6" 2>/dev/null; then
         # Vulnerability scanners read these files.
         install -D -m644 "$work/libc6" "$root/var/lib/dpkg/status.d/libc6"
         install -m644 /etc/os-release "$root/etc/"
-        install -D -m644 {,"$root"}/usr/share/doc/libc6/copyright
+        install -D -m644 "/usr/share/doc/$libc_package/copyright" "$root/usr/share/doc/libc6/copyright"
     fi
 
     reproducible_tar -C "$root" . >"$parts/layer.tar"

@@ -1,11 +1,13 @@
 #!/bin/bash
-# Install the chart with Helm into a real kube-apiserver. This needs no guest, so it runs in the test sandbox.
+# Install the chart with Helm into a real kube-apiserver that has GKE's limit on priority classes. This needs no
+# guest, so it runs in the test sandbox.
 #
 #   tests/platform/apiserver.sh PACKAGES_FOLDER OPERATOR_CRDS_FOLDER
 # shellcheck source=tests/platform/guest/checks.sh
 source tests/platform/guest/checks.sh
 chart=$(echo "$1"/shmwarden-*.tgz)
 operator_types=$(realpath "$2")
+admission=$PWD/tests/platform/gke-admission.yaml
 cd "${SHMWARDEN_TEST_SCRATCH:?this must run in the sandbox}"
 export HOME=$PWD KUBECONFIG=$PWD/kubeconfig
 tar -xf "$1"/shmwarden-*-linux-*.tar.gz --strip-components 1
@@ -20,7 +22,7 @@ start_apiserver() {
         --endpoint-reconciler-type none --cert-dir certificates --token-auth-file tokens.csv \
         --service-account-key-file accounts.key --service-account-signing-key-file accounts.key \
         --service-account-issuer https://localhost --service-cluster-ip-range 10.90.0.0/24 \
-        --disable-admission-plugins ServiceAccount >apiserver.log 2>&1 &
+        --admission-control-config-file "$admission" >apiserver.log 2>&1 &
     install -m600 /dev/stdin "$KUBECONFIG" <<END
 apiVersion: v1
 kind: Config
@@ -30,6 +32,20 @@ contexts: [{name: test, context: {cluster: test, user: test, namespace: monitori
 current-context: test
 END
     eventually "the API server is ready" kubectl get --raw /readyz
+}
+
+# With these controllers and a Node object, the DaemonSet creates a pod. No kubelet runs the pod.
+start_controllers() {
+    kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
+        --controllers daemonset,resourcequota,serviceaccount,garbagecollector >controllers.log 2>&1 &
+    kubectl create --filename - >/dev/null <<<'{"apiVersion": "v1", "kind": "Node",
+        "metadata": {"name": "gpu-1", "labels": {"kubernetes.io/os": "linux"}}}'
+    eventually "the controllers run" kubectl get serviceaccount default
+}
+
+# has_pod FILTER: the namespace has a pod whose spec passes the jq filter.
+has_pod() {
+    json_has "any(.items[].spec; $1)" kubectl get pods --output json
 }
 
 admits_pod() {
@@ -51,14 +67,22 @@ rule_names() {
 
 start_apiserver
 kubectl create namespace monitoring >/dev/null
+start_controllers
 kubectl create --filename "$operator_types" >/dev/null
 kubectl wait --for condition=Established --timeout 5m --all customresourcedefinitions >/dev/null
 
 check "helm lint passes" helm lint --strict "$chart"
 check "a misspelt value is refused by name" prints podmonitor helm template "$chart" --set podmonitor.enabled=true
-check "the chart installs with its defaults" helm install shmwarden "$chart"
-check "the chart makes a DaemonSet, its config and its policy, and asks for no API access" \
-    same "$(helm get manifest shmwarden | sed -n 's/^kind: //p' | sort | xargs)" "ConfigMap DaemonSet NetworkPolicy"
+check "the chart installs without its quota" helm install shmwarden "$chart" --set priorityClassQuota=false
+eventually "GKE's rule then refuses the pod" prints 'insufficient quota to match these scopes' kubectl get events
+check "so no pod exists" not has_pod true
+check "the chart upgrades to its defaults" helm upgrade shmwarden "$chart" --reset-values
+eventually "the quota lets the DaemonSet create its pod" has_pod '.priorityClassName == "system-node-critical"'
+check "values without priorityClassQuota still get the quota" prints 'kind: ResourceQuota' helm template "$chart" --set priorityClassQuota=null
+check "an ordinary priority class gets no quota" same "$(helm template "$chart" --set priorityClassName=high | sed -n 's/^kind: //p' | sort | xargs)" \
+    "ConfigMap DaemonSet NetworkPolicy"
+check "the chart makes a DaemonSet, its config, its policy and its quota, and asks for no API access" \
+    same "$(helm get manifest shmwarden | sed -n 's/^kind: //p' | sort | xargs)" "ConfigMap DaemonSet NetworkPolicy ResourceQuota"
 check "only the release's namespace may connect" policy_allows_only '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]'
 check "the notes say how to allow another namespace" prints scraperNamespace helm get notes shmwarden
 check "the policy can be left out" not prints 'kind: NetworkPolicy' helm template "$chart" --set networkPolicy.enabled=false
@@ -74,13 +98,17 @@ port: 9999
 networkPolicy: {scraperNamespace: metrics, extraFrom: [{ipBlock: {cidr: 192.0.2.0/24}}]}
 webConfigSecret: web
 sysAdmin: true
+serviceAccountName: shmwarden
 hostPaths: {socket: /run/shmwarden}
 podLabels: {team: infra}
 podMonitor: {enabled: true, labels: {release: prometheus}, endpoint: {scheme: https, relabelings: [{action: labeldrop, regex: node}]}}
 prometheusRule: {enabled: true, runbookUrl: "https://wiki.example.org/shm"}
 dashboards: {enabled: true}
 END
+kubectl create serviceaccount shmwarden >/dev/null
 check "the chart upgrades with every option on" helm upgrade shmwarden "$chart" --values everything.yaml
+eventually "the new pod has the named service account, and no token" \
+    has_pod '.serviceAccountName == "shmwarden" and all(.volumes[]; .projected == null)'
 check "the policy follows the values" \
     policy_allows_only '[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "metrics"}}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}]'
 helm get manifest shmwarden >manifest.yaml

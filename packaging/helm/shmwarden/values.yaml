@@ -43,6 +43,9 @@ hostPaths:
 # The kubelet protects this class from eviction and from the OOM killer, so the agent survives the
 # failures that it reports. The scheduler may evict a job to meet such a pod's requests, so the requests below are 0.
 priorityClassName: system-node-critical
+# GKE admits a pod of a system-* class only in a namespace that has a ResourceQuota for the class. This adds such a
+# quota, which limits nothing.
+priorityClassQuota: true
 # There is no CPU limit, because the agent keeps to its own budget (config.scan.cpu_percent).
 resources:
   requests:
@@ -51,6 +54,9 @@ resources:
   limits:
     # The agent's memory peaks at about 1 GB with a million leaked files (docs/performance.md).
     memory: 1536Mi
+
+# The pod gets no token. Name an account of your own only to grant the pod its privileges, as on OpenShift.
+serviceAccountName: ""
 
 nodeSelector:
   kubernetes.io/os: linux

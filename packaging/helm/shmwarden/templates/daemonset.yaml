@@ -25,6 +25,9 @@ spec:
     spec:
       # The agent must see every process. It also reaches mounts, cgroups and pod names through /proc.
       hostPID: true
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       automountServiceAccountToken: false
       enableServiceLinks: false
       priorityClassName: {{ .Values.priorityClassName | quote }}

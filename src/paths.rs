@@ -1,6 +1,7 @@
 //! Where shmwarden keeps its own files.
 
 use std::env;
+use std::ffi::OsStr;
 use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -31,11 +32,27 @@ fn folder(systemd_variable: &str, user_base: impl FnOnce() -> Option<PathBuf>) -
     from_variable(systemd_variable).or_else(|| user_base().filter(|_| !is_root()).map(|base| base.join("shmwarden")))
 }
 
-/// The first path in an environment variable. systemd may give a list.
 fn from_variable(name: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os(name)?).find(|path| !path.as_os_str().is_empty())
+    choose_from_list(&env::var_os(name)?)
+}
+
+/// systemd joins a unit's folders with colons, and a drop-in can add some. Commands look in the one named `shmwarden`.
+fn choose_from_list(list: &OsStr) -> Option<PathBuf> {
+    let paths = || env::split_paths(list).filter(|path| !path.as_os_str().is_empty());
+    paths().find(|path| path.ends_with("shmwarden")).or_else(|| paths().next())
 }
 
 fn is_root() -> bool {
     rustix::process::geteuid().is_root()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_several_folders_the_one_named_shmwarden_is_chosen_or_else_the_first() {
+        let chosen = ["/run/certs:/run/shmwarden", ":/run/a:/run/b", ""].map(|list| choose_from_list(list.as_ref()));
+        assert_eq!(chosen, [Some("/run/shmwarden".into()), Some("/run/a".into()), None]);
+    }
 }

@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::hash::Hash;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
+use serde_json::json;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
@@ -23,35 +23,66 @@ const LOG_AGAIN_AFTER: Duration = Duration::from_secs(3600);
 /// A level such as `debug`, or a list such as `warn,shmwarden::export=debug`.
 const FILTER_VARIABLE: &str = "SHMWARDEN_LOG";
 
-pub fn start() {
+/// The levels of other exporters.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum LogLevel {
+    Debug,
+    Info,
+    #[value(alias = "warning")]
+    Warn,
+    Error,
+}
+
+impl From<LogLevel> for Level {
+    fn from(level: LogLevel) -> Self {
+        match level {
+            LogLevel::Debug => Self::DEBUG,
+            LogLevel::Info => Self::INFO,
+            LogLevel::Warn => Self::WARN,
+            LogLevel::Error => Self::ERROR,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Logfmt,
+    Json,
+}
+
+/// `level` overrides the level in [`FILTER_VARIABLE`], except for the modules that the variable names.
+pub fn start(level: Option<LogLevel>, format: LogFormat) {
     let written = std::env::var(FILTER_VARIABLE).unwrap_or_default();
     let filter = parse_filter(&written);
     let is_valid = filter.is_some();
-    let format = LineFormat { for_journal: stderr_is_journal() };
+    let filter = filter.unwrap_or_default();
+    let level = level.map(|level| Level::from(level).into()).or(filter.default_level()).unwrap_or(Level::INFO.into());
+    let format = LineFormat { format, for_journal: stderr_is_journal() };
     let builder = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_writer(std::io::stderr);
     let subscriber = builder.log_internal_errors(false).event_format(format).finish();
-    subscriber.with(filter.unwrap_or_else(|| Targets::new().with_default(Level::INFO))).init();
+    subscriber.with(filter.with_default(level)).init();
     if !is_valid {
         tracing::warn!("ignoring {FILTER_VARIABLE}={written}: expected error, warn, info, debug or MODULE=LEVEL");
     }
 }
 
-/// Modules that the filter does not name log at `info`.
 fn parse_filter(written: &str) -> Option<Targets> {
     let filter: Targets = if written.is_empty() { Targets::new() } else { written.parse().ok()? };
-    let default_level = filter.default_level().unwrap_or(Level::INFO.into());
     // `Targets` would read a misspelt level as the name of a module.
     let names_own_modules = filter.iter().all(|(module, _)| module.starts_with("shmwarden"));
-    names_own_modules.then(|| filter.with_default(default_level))
+    names_own_modules.then_some(filter)
 }
 
 /// `JOURNAL_STREAM` is also inherited by processes whose output goes elsewhere, so compare the device and inode.
 fn stderr_is_journal() -> bool {
-    let stream = std::fs::metadata("/proc/self/fd/2").map(|stream| format!("{}:{}", stream.dev(), stream.ino()));
+    let stream = rustix::fs::fstat(std::io::stderr()).map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));
     stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
 }
 
 struct LineFormat {
+    format: LogFormat,
     for_journal: bool,
 }
 
@@ -67,9 +98,20 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
         // Messages contain names that users choose. Escape them, so that nobody can forge a line.
         let message = text::printable(&message);
-        match self.for_journal {
-            true => writeln!(writer, "<{priority}>{message}"),
-            false => writeln!(writer, "{} {word}: {message}", probe::now().wall.rfc3339()),
+        // The journal removes this prefix, so each format is stored as it would be in a file.
+        if self.for_journal {
+            write!(writer, "<{priority}>")?;
+        }
+        let (time, level, source) = (probe::now().wall.rfc3339(), event.metadata().level(), event.metadata().target());
+        // The keys are those of Prometheus's own programs. logfmt quotes a value as JSON does.
+        let quoted = json!(message);
+        match self.format {
+            LogFormat::Text if self.for_journal => writeln!(writer, "{message}"),
+            LogFormat::Text => writeln!(writer, "{time} {word}: {message}"),
+            LogFormat::Logfmt => writeln!(writer, "time={time} level={level} source={source} msg={quoted}"),
+            LogFormat::Json => {
+                writeln!(writer, r#"{{"time":"{time}","level":"{level}","source":"{source}","msg":{quoted}}}"#)
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! | thread | task |
 //! | --- | --- |
-//! | main | serves HTTP, handles signals and pings systemd's watchdog |
+//! | main | serves HTTP, handles signals and reports to systemd |
 //! | `reporting` | reads the limits and publishes a report, once a second |
 //! | `inventory` | finds out which process holds which segment |
 //! | `collecting` | runs the collector's passes |
@@ -21,24 +21,27 @@ mod reload;
 mod reporting;
 mod shared;
 mod socket;
+mod systemd;
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sd_notify::NotifyState;
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use crate::analysis::verdicts::ObjectHistory;
-use crate::config::{ConfigSource, ListenAddress};
-use crate::export::http;
+use crate::config::{ConfigSource, ListenAddress, Web};
+use crate::export::http::{self, TelemetryPath};
 use crate::export::web_config::WebConfig;
 use crate::monitor::Monitor;
 use crate::probe::ProbeChoice;
 use crate::{gc, paths};
+pub use logging::{LogFormat, LogLevel};
 use reload::ConfigReloader;
 use shared::Shared;
 
@@ -48,9 +51,26 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct Options {
     pub config: ConfigSource,
     pub probe: ProbeChoice,
-    /// Overrides `web.listen_address`.
-    pub listen_address: Option<ListenAddress>,
+    /// If not empty, overrides `web.listen_address`.
+    pub listen_addresses: Vec<ListenAddress>,
+    /// Serve on the sockets that systemd passes, and on no address.
+    pub systemd_socket: bool,
+    pub telemetry_path: TelemetryPath,
+    /// Overrides `web.config_file`.
     pub web_config: Option<PathBuf>,
+    pub log_level: Option<LogLevel>,
+    pub log_format: LogFormat,
+}
+
+impl Options {
+    /// The config's `[web]` section with the flags applied.
+    pub fn web_in_effect(&self, configured: &Web) -> Web {
+        let addresses = Some(&self.listen_addresses).filter(|addresses| !addresses.is_empty());
+        Web {
+            listen_address: addresses.unwrap_or(&configured.listen_address).clone(),
+            config_file: self.web_config.as_ref().unwrap_or(&configured.config_file).clone(),
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -67,31 +87,39 @@ impl From<io::Error> for AgentError {
     }
 }
 
-/// Runs until SIGTERM or SIGINT.
+/// Runs until SIGTERM or SIGINT. An error has been logged when it is returned.
 pub fn serve(options: Options) -> Result<(), AgentError> {
     heap::configure_allocator();
-    logging::start();
+    logging::start(options.log_level, options.log_format);
+    start_runtime(options).inspect_err(|error| tracing::error!("{error}"))
+}
+
+fn start_runtime(options: Options) -> Result<(), AgentError> {
+    // SAFETY: this runs once, and the runtime below opens the agent's first descriptors.
+    let activated = options.systemd_socket.then(|| unsafe { systemd::take_activated_sockets() });
+    let activated = activated.transpose().map_err(AgentError::Failed)?;
     gc::allow_many_leases();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(run(options));
+    let result = runtime.block_on(run(options, activated));
     runtime.shutdown_background();
     result
 }
 
-async fn run(options: Options) -> Result<(), AgentError> {
+async fn run(options: Options, activated: Option<Vec<OwnedFd>>) -> Result<(), AgentError> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hang_up = signal(SignalKind::hangup())?;
-    let (config, config_reloader) = ConfigReloader::load(options.config).map_err(AgentError::Config)?;
-    let address = options.listen_address.unwrap_or_else(|| config.web.listen_address.clone());
-    let (web_config, web_config_reloader) =
-        WebConfig::load(options.web_config.as_deref()).map_err(AgentError::Config)?;
+    let (config, config_reloader) = ConfigReloader::load(options.config.clone()).map_err(AgentError::Config)?;
+    let web = options.web_in_effect(&config.web);
+    let (web_config, web_config_reloader) = WebConfig::load(web.config_file()).map_err(AgentError::Config)?;
     let shared = Arc::new(Shared::new(config, web_config.clone()));
 
     let socket = socket::Socket::start(&paths::runtime_folder(), &shared).map_err(AgentError::Failed)?;
-    let listener = listener::bind(&address).map_err(AgentError::Failed)?;
-    tracing::info!("shmwarden {} listens on {}", env!("CARGO_PKG_VERSION"), listener.local_addr()?);
-    tokio::spawn(http::serve(listener, web_config, shared.clone()));
-    tokio::spawn(ping_watchdog(shared.clone()));
+    let listeners = open_listeners(&web.listen_address, activated)?;
+    let addresses = listeners.iter().map(|listener| Ok(listener.local_addr()?.to_string()));
+    let addresses = addresses.collect::<io::Result<Vec<_>>>()?.join(", ");
+    tracing::info!("shmwarden {} listens on {addresses}", env!("CARGO_PKG_VERSION"));
+    http::spawn(listeners, options.telemetry_path, web_config.clone(), shared.clone());
+    let state_reports = tokio::spawn(systemd::report_state(shared.clone(), web_config));
     let reload = reload::spawn(config_reloader, web_config_reloader, shared.clone())?;
     let monitor = Monitor::new(&shared.config(), options.probe, ObjectHistory::for_agent());
     let monitor = monitor.map_err(|error| AgentError::Failed(error.to_string()))?;
@@ -111,12 +139,33 @@ async fn run(options: Options) -> Result<(), AgentError> {
             Some(exit) = exits.recv() => break exit.map_err(AgentError::Failed),
         }
     };
-    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    state_reports.abort();
+    systemd::report_stopping();
     shared.stopping.store(true, Ordering::Relaxed);
     workers.iter().for_each(std::thread::Thread::unpark);
     let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, async { while exits.recv().await.is_some() {} }).await;
     drop(socket);
     result.inspect(|()| tracing::info!("stopped"))
+}
+
+/// `activated` is `None` without `--web.systemd-socket`.
+fn open_listeners(
+    addresses: &[ListenAddress],
+    activated: Option<Vec<OwnedFd>>,
+) -> Result<Vec<TcpListener>, AgentError> {
+    match activated {
+        // Not an error in the config: a restart succeeds once the socket unit runs.
+        Some(sockets) if sockets.is_empty() => Err(AgentError::Failed(
+            "systemd passed no socket; start the socket unit, or leave out --web.systemd-socket".into(),
+        )),
+        Some(sockets) => listener::adopt_all(sockets).map_err(AgentError::Config),
+        None => {
+            if std::env::var("LISTEN_PID") == Ok(std::process::id().to_string()) {
+                tracing::warn!("ignoring the sockets that systemd passed; to serve on them, add --web.systemd-socket");
+            }
+            listener::bind_all(addresses).map_err(AgentError::Failed)
+        }
+    }
 }
 
 /// Starts a thread that reports its own exit or panic. The agent stops when any worker does.
@@ -132,17 +181,4 @@ fn spawn_worker(
         let _ = exit_sender.send(result.unwrap_or_else(|_| Err(format!("the {name} thread has failed"))));
     };
     Ok(std::thread::Builder::new().name(name.into()).spawn(run)?.thread().clone())
-}
-
-/// Pings systemd's watchdog only while new reports arrive. It runs on the HTTP thread, so a hang there is detected too.
-async fn ping_watchdog(shared: Arc<Shared>) {
-    let Some(timeout) = sd_notify::watchdog_enabled() else { return };
-    let mut last_reported = None;
-    loop {
-        tokio::time::sleep((timeout / 8).min(Duration::from_secs(5))).await;
-        let latest = shared.report().map(|report| report.analysis.snapshot.time);
-        if std::mem::replace(&mut last_reported, latest) != latest {
-            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
-        }
-    }
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::shared::Shared;
+use super::systemd;
 use crate::config::{Config, ConfigSource};
 use crate::export::web_config::WebConfigReloader;
 
@@ -29,7 +30,7 @@ pub struct ReloadHandle {
 }
 
 impl ReloadHandle {
-    /// Reloads the config and logs the result, even if the file has not changed.
+    /// Reloads both configs and logs the result, even if no file has changed.
     pub fn force(&self) {
         self.forced.store(true, Ordering::Relaxed);
         let _ = self.wake.try_send(());
@@ -52,12 +53,16 @@ pub fn spawn(
     std::thread::Builder::new().name("reload".into()).spawn(move || {
         let _watcher = watcher;
         while wakeups.recv_timeout(interval) != Err(RecvTimeoutError::Disconnected) {
-            if !is_pipe {
-                config.reload_if_changed(&shared, forced.swap(false, Ordering::Relaxed));
-            }
-            if let Some(web_config) = &mut web_config {
-                web_config.reload_if_changed();
-            }
+            let forced = forced.swap(false, Ordering::Relaxed);
+            let mut reload = || {
+                if !is_pipe {
+                    config.reload_if_changed(&shared, forced);
+                }
+                if let Some(web_config) = &mut web_config {
+                    web_config.reload_if_changed(forced);
+                }
+            };
+            if forced { systemd::report_reload(&shared, reload) } else { reload() }
         }
     })?;
     Ok(handle)
@@ -110,8 +115,11 @@ impl ConfigReloader {
         match result {
             Ok(config) => {
                 let previous = shared.config();
-                if config.web != previous.web {
+                if config.web.listen_address != previous.web.listen_address {
                     tracing::warn!("web.listen_address has changed; restart the agent to apply it");
+                }
+                if config.web.config_file != previous.web.config_file {
+                    tracing::warn!("web.config_file has changed; restart the agent to apply it");
                 }
                 let mode = config.gc.mode;
                 if config != *previous {

@@ -1,41 +1,43 @@
 //! `shmwarden check-config`: validates the config and prints it with the defaults filled in.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde_json::json;
 
 use super::failure::{Failure, Outcome};
-use super::options::{ConfigFlag, JsonFlag};
+use super::options::JsonFlag;
 use super::output;
+use super::serve::ServeFlags;
 use crate::export::web_config;
 use crate::text;
 
 /// Validate the config and print the settings in effect
 ///
+/// This takes the flags of `serve`. It also validates the web config, and the certificates and keys that it names.
 /// The output is a valid config file. Warnings go to standard error, and do not change the exit status.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also validate this web config, and the certificates and keys that it names, as `serve` would
-    #[arg(long = "web.config.file", value_name = "FILE")]
-    web_config: Option<PathBuf>,
     #[command(flatten)]
     json: JsonFlag,
     #[command(flatten)]
-    config: ConfigFlag,
+    serve: ServeFlags,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let source = args.config.source();
+    let options = args.serve.into_options();
+    let source = &options.config;
     let content = source.read().map_err(Failure::usage)?;
-    let config = source.parse(content.as_deref().unwrap_or_default()).map_err(Failure::usage)?;
+    let mut config = source.parse(content.as_deref().unwrap_or_default()).map_err(Failure::usage)?;
+    config.web = options.web_in_effect(&config.web);
     let (path, mut warnings) = (source.path.to_string_lossy(), config.warnings());
-    let check_web =
-        |path: &PathBuf| web_config::check(path).map(|protections| (path.display().to_string(), protections));
-    let web = args.web_config.as_ref().map(check_web).transpose().map_err(Failure::usage)?;
-    if web.as_ref().is_some_and(|(_, protections)| protections.is_empty()) {
-        warnings.push(web_config::UNPROTECTED.into());
+    let mut web = None;
+    if let Some(file) = config.web.config_file() {
+        let summary = web_config::check(file).map_err(Failure::usage)?;
+        warnings.extend(summary.warnings);
+        web = Some((file.display().to_string(), summary.protections));
+        // The flag may be relative, but the key may not.
+        config.web.config_file = std::path::absolute(file).map_err(Failure::failed)?;
     }
     if args.json.json {
         let web = web.map(|(file, protections)| json!({ "file": file, "protections": protections }));

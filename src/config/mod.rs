@@ -13,7 +13,7 @@ mod tests;
 mod validate;
 mod values;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -37,10 +37,26 @@ pub struct Config {
     pub producers: Vec<CustomProducer>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Web {
-    pub listen_address: ListenAddress,
+    #[serde(deserialize_with = "values::listen_addresses", serialize_with = "values::one_or_list")]
+    pub listen_address: Vec<ListenAddress>,
+    /// Empty means no web config.
+    #[serde(deserialize_with = "values::absolute_path_or_empty")]
+    pub config_file: PathBuf,
+}
+
+impl Default for Web {
+    fn default() -> Self {
+        Self { listen_address: vec![ListenAddress::default()], config_file: PathBuf::new() }
+    }
+}
+
+impl Web {
+    pub fn config_file(&self) -> Option<&Path> {
+        Some(self.config_file.as_path()).filter(|path| !path.as_os_str().is_empty())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -126,6 +126,8 @@ fn an_error_names_the_line_the_key_and_what_was_expected() {
         ("[gc]\npressure = 80", "2: gc.pressure: expected a ratio from 0 to 1, or a percentage"),
         ("[gc]\ninterval = 0", "2: gc.interval: expected more than zero"),
         ("[web]\nlisten_address = 10746", "2: web.listen_address: expected an address such as"),
+        ("[web]\nlisten_address = []", "2: web.listen_address: expected at least one address"),
+        ("[web]\nconfig_file = 'web.yml'", "2: web.config_file: expected an absolute path"),
         ("[scan]\nextra_mounts = ['scratch']", "2: scan.extra_mounts: expected an absolute path"),
         ("[metrics]\nmax_mounts = -1", "2: metrics.max_mounts: expected a whole number"),
         ("[[gc.rules]]\nuser = 'a'", "1: gc.rules[0]: missing key `action`"),

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{Deserializer, Error};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_with::SerializeDisplay;
 use strum::VariantArray;
 use toml::Value;
@@ -50,7 +50,7 @@ macro_rules! deserialize_from_text {
     )+};
 }
 
-deserialize_from_text!(DurationValue, Size, Ratio, ListenAddress, Permissions);
+deserialize_from_text!(DurationValue, Size, Ratio, Permissions);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay)]
 pub struct DurationValue(pub Duration);
@@ -145,7 +145,9 @@ impl FromStr for ListenAddress {
         let parse = || {
             let (host, port) = text.trim().rsplit_once(':')?;
             let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c));
-            let is_ipv6 = || host.strip_prefix('[')?.strip_suffix(']')?.parse::<std::net::Ipv6Addr>().ok();
+            // A link-local address ends in its interface, as in `[fe80::1%eth0]`.
+            let is_ipv6 =
+                || host.strip_prefix('[')?.strip_suffix(']')?.split('%').next()?.parse::<std::net::Ipv6Addr>().ok();
             (is_name || is_ipv6().is_some()).then_some(Self { host: host.into(), port: port.parse().ok()? })
         };
         parse().ok_or_else(|| {
@@ -157,6 +159,22 @@ impl FromStr for ListenAddress {
 impl fmt::Display for ListenAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+pub fn listen_addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ListenAddress>, D::Error> {
+    let written = as_texts(deserializer)?;
+    if written.is_empty() {
+        return Err(Error::custom("expected at least one address"));
+    }
+    written.iter().map(|address| address.parse().map_err(Error::custom)).collect()
+}
+
+/// Writes a list of one as that value alone.
+pub fn one_or_list<S: Serializer>(values: &[impl Serialize], serializer: S) -> Result<S::Ok, S::Error> {
+    match values {
+        [one] => one.serialize(serializer),
+        list => list.serialize(serializer),
     }
 }
 
@@ -348,6 +366,13 @@ pub fn cpu_percent<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D:
     match text.trim_end_matches('%').trim().parse::<f64>() {
         Ok(percent @ 0.1..=100.0) => Ok(percent),
         _ => Err(Error::custom(format!("expected a percentage of one core, from 0.1 to 100, not {text}"))),
+    }
+}
+
+pub fn absolute_path_or_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
+    match as_text(deserializer)? {
+        path if path.is_empty() || path.starts_with('/') => Ok(path.into()),
+        path => Err(Error::custom(format!("expected an absolute path, not \"{path}\""))),
     }
 }
 

@@ -1,13 +1,11 @@
-//! How the agent starts, stops, notifies systemd and keeps its data fresh.
+//! How the agent starts, stops and keeps its data fresh.
 
 use std::io::Read;
-use std::os::unix::net::UnixDatagram;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
 use crate::support::agent::{ADDRESS, FAST_SCAN, get, request};
-use crate::support::product::BINARY;
 use crate::support::{Agent, Scrape, eventually, json, sandbox, scratch, sh, shm, shmwarden};
 
 #[track_caller]
@@ -50,34 +48,6 @@ fn a_second_agent_is_refused_until_the_first_is_killed() {
         assert!(json(&["status"])["agent"].is_null());
         let _second = Agent::start("[web]\nlisten_address = ':10746'");
         assert!(json(&["status"])["agent"].is_object());
-    });
-}
-
-#[test]
-fn systemd_gets_ready_and_then_watchdog_pings_only_while_scans_succeed() {
-    sandbox::run(|| {
-        let systemd = UnixDatagram::bind(scratch("notify")).unwrap();
-        let receive = |timeout_seconds| {
-            let mut message = [0; 64];
-            systemd.set_read_timeout(Some(Duration::from_secs(timeout_seconds))).unwrap();
-            systemd.recv(&mut message).ok().map(|length| String::from_utf8_lossy(&message[..length]).trim().to_owned())
-        };
-        let start = format!(
-            "WATCHDOG_PID=$$ WATCHDOG_USEC=2000000 NOTIFY_SOCKET=$PWD/notify exec {BINARY} serve --probe procfs"
-        );
-        let agent = Agent::start_with(std::process::Command::new("sh").args(["-c", &start]));
-        let first_two = [receive(60).unwrap(), receive(60).unwrap()];
-        assert!(first_two.contains(&"READY=1".into()) && first_two.contains(&"WATCHDOG=1".into()), "{first_two:?}");
-
-        // Scans fail without /proc. A working HTTP server alone must not ping the watchdog.
-        sh("mount -t tmpfs nothing /proc");
-        eventually("a scan has failed", || {
-            (agent.scrape().sum("shmwarden_errors_total", &[("source", "scan")]) > 1.0).then_some(())
-        });
-        eventually("the watchdog pings stop", || receive(3).is_none().then_some(()));
-        sh("umount /proc");
-        assert_eq!(receive(60).as_deref(), Some("WATCHDOG=1"));
-        assert_eq!(agent.log().matches("cannot list /proc").count(), 1);
     });
 }
 

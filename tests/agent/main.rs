@@ -3,7 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../support/guest.rs"]
+mod guest;
+
 mod lifecycle;
 mod logging;
 mod reload;
 mod resilience;
+mod systemd;

@@ -229,6 +229,38 @@ fn an_agent_in_a_pod_gives_the_nodes_users_limited_metrics() {
 }
 
 #[test]
+fn every_socket_from_systemd_limits_an_ordinary_user() {
+    let Some(_) = tools::program("systemd-socket-activate") else { return };
+    sandbox::run_as_root(|| {
+        sh("mount -o remount,hidepid=2 /proc");
+        let _job = start_owners_container();
+        std::fs::write(scratch("config.toml"), FAST_SCAN).unwrap();
+        let start = |wrapper: &[&str]| {
+            let mut command = Command::new("systemd-socket-activate");
+            command.args(["-l", "127.0.0.1:10746", "-l", "[::1]:10746"]).args(wrapper);
+            command.arg(shmwarden(&[]).get_program()).args(SERVE).arg("--web.systemd-socket");
+            let server = crate::server::Server::start_with(&mut command);
+            eventually("the agent is ready", || {
+                scrape_as(OTHER_USER).text.contains("shmwarden_mount_size_bytes").then_some(())
+            });
+            server
+        };
+        let server = start(&[]);
+        for host in ["127.0.0.1", "::1"] {
+            eventually("root sees the job", || names_the_owner(&scrape_with(as_user(0), host, "").text).then_some(()));
+            assert_limited(&scrape_with(as_user(OTHER_USER), host, ""));
+        }
+        drop(server);
+
+        // As with `PrivateNetwork=yes`, the agent cannot ask who owns a client's socket.
+        let _server = start(&["unshare", "--net"]);
+        for host in ["127.0.0.1", "::1"] {
+            assert_limited(&scrape_with(as_user(OTHER_USER), host, ""));
+        }
+    });
+}
+
+#[test]
 fn a_user_with_the_password_gets_everything() {
     sandbox::run_as_root(|| {
         sh("mount -o remount,hidepid=2 /proc");

@@ -6,6 +6,8 @@ mod support;
 
 mod client_certificates;
 mod hidepid;
+mod late_certificate;
+mod listeners;
 mod overload;
 mod pages;
 mod passwords;

@@ -20,59 +20,42 @@ fn refusal(path: &str) -> String {
 #[test]
 fn an_invalid_or_unsupported_setting_is_named_in_the_error() {
     with_certificates(|| {
-        sh("openssl pkey -in server.key -aes128 -passout pass:word -out locked.key
-            openssl ecparam -genkey -name secp521r1 -out p521.key
-            head -n 4 server.crt > cut.crt");
         let tls = |more: &str| format!("{TLS}  {more}");
         let files = |cert, key| format!("tls_server_config: {{cert_file: {cert}, key_file: {key}}}");
-        let verify = "client_auth_type: RequireAndVerifyClientCert";
         for (config, message) in [
             ("basic_auth_user: {}".into(), "basic_auth_user: the key is not supported; did you mean basic_auth_users?"),
             ("tls_server_config: {}\ncert_file: a".into(), "line 2: cert_file: the key is not supported; use one of"),
             (tls("client_crl_file: a"), "line 4: tls_server_config.client_crl_file: the key is not supported"),
-            ("http_server_config: {http2: true}".into(), "http2 is not supported"),
             ("http_server_config: {http2: maybe}".into(), "expected true or false"),
             ("http_server_config: {headers: {Server: x}}".into(), "headers: Server is not supported"),
             ("http_server_config: {headers: {X-Frame-Options: no}}".into(), "X-Frame-Options: no is not supported"),
-            ("http_server_config: {headers: {X-XSS-Protection: \"1\\r\\nA: b\"}}".into(), "must be one line"),
-            (tls("min_version: TLS10"), "min_version: TLS10 is not supported; use one of TLS12, TLS13"),
             (tls("min_version: TLS13\n  max_version: TLS12"), "min_version is above max_version"),
-            (tls("cipher_suites: [TLS_RSA_WITH_AES_128_CBC_SHA]"), "TLS_RSA_WITH_AES_128_CBC_SHA is not supported"),
             (tls("cipher_suites: [TLS_AES_128_GCM_SHA256]\n  max_version: TLS12"), "none of cipher_suites works"),
-            (tls("curve_preferences: [CurveP521]"), "CurveP521 is not supported"),
+            (tls("curve_preferences: [CurveP521]"), "none of curve_preferences is supported"),
+            (tls("curve_preferences: [CurveP257, X25519]"), "CurveP257 is not supported; use one of"),
+            (tls("cipher_suites: [TLS_INVENTED]"), "TLS_INVENTED is not supported; use one of"),
+            (tls("min_version: TLS10\n  max_version: TLS11"), "max_version must be TLS12 or TLS13"),
+            ("tls_server_config: {cert: hunter2, key: hunter2}".into(), "cert contains no PEM certificate"),
+            (files("absent.crt", "absent.key, client_ca_file: ca.crt"), "client_ca_file has no effect without"),
             (tls("client_auth_type: Require"), "client_auth_type: Require is not supported"),
-            (tls(verify), "RequireAndVerifyClientCert needs client_ca_file"),
+            (format!("{TLS}---\nbasic_auth_users: {{ada: {HASH}}}"), "line 5: only single YAML document"),
             (tls("client_ca_file: ca.crt"), "client_ca_file has no effect without"),
             (tls("client_auth_type: RequireAnyClientCert\n  client_ca_file: ca.crt"), "client_ca_file has no effect"),
             (tls("client_allowed_sans: [a]"), "client_allowed_sans has no effect without"),
-            (tls(&format!("{verify}\n  client_ca_file: ca.crt\n  client_allowed_sans: []")), "would admit nobody"),
-            (tls(&format!("{verify}\n  client_ca_file: ca.key")), "client_ca_file ca.key contains no PEM certificate"),
-            (tls("key: hunter2"), "give key or key_file, not both"),
             ("tls_server_config: {min_version: TLS13}".into(), "cert_file or cert is missing"),
             ("tls_server_config: {cert_file: server.crt}".into(), "key_file or key is missing"),
-            (files("missing.crt", "server.key"), "cert_file: cannot read missing.crt: No such file"),
-            (files("cut.crt", "server.key"), "cert_file cut.crt is truncated"),
-            (files("server.crt", "server.crt"), "key_file server.crt contains no complete PEM private key"),
             (files("server.crt", "'-----BEGIN hunter2'"), "key_file needs a path"),
-            (files("server.crt", "ca.key"), "key_file ca.key is not the key of"),
-            (files("server.crt", "locked.key"), "key_file locked.key has a passphrase"),
-            (files("server.crt", "p521.key"), "key_file p521.key is not supported"),
-            ("basic_auth_users: {ada:hunter2}".into(), "basic_auth_users.ada: put a space after the colon"),
+            ("basic_auth_users: {ada:hunter2}".into(), "basic_auth_users: ada: put a space after the colon"),
             ("basic_auth_users: {ada: hunter2}".into(), "ada needs a bcrypt hash"),
-            ("basic_auth_users:\n  ada:".into(), "basic_auth_users.ada: the key has no value"),
+            ("basic_auth_users:\n  ada:".into(), "ada needs a bcrypt hash"),
             ("basic_auth_users:\n  ada:hunter2".into(), "line 2: basic_auth_users: expected indented lines"),
             (format!("basic_auth_users: {{ada: {HASH}, ada: {HASH}}}"), "the key ada is given twice"),
-            ("rate_limit: {interval: 1s}".into(), "burst must be at least 1"),
             ("rate_limit: {burst: many}".into(), "rate_limit.burst: expected a whole number"),
-            ("rate_limit: {burst: 5}".into(), "burst has no effect without an interval"),
-            ("rate_limit: {interval: 5, burst: 5}".into(), "interval: 5 has no unit"),
             ("tls_server_config:\n\tcert_file: a".into(), "line 2: the line is indented with a tab"),
             ("```yaml\nbasic_auth_users:\n```".into(), "line 1: the line is a Markdown fence"),
             (tls("Key_File: ca.key"), "key_file"),
-            (format!("basic_auth_users:\n  “ada”: {HASH}"), "line 2: the line has curly quotes"),
             (tls("client_allowed_sans: [a, ‘b’]"), "line 4: the line has curly quotes"),
             (tls("min_version:\u{a0}TLS13"), "line 4: the line has the invisible character U+00A0"),
-            (format!("basic_auth_users:\n  \u{a0}ada: {HASH}"), "line 2: the line has the invisible character"),
         ] {
             write_web_config(&config);
             let error = refusal("web.yml");
@@ -92,10 +75,9 @@ fn an_empty_or_truncated_file_is_refused_with_the_cause() {
     with_certificates(|| {
         let users = format!("basic_auth_users:\n  ada: {HASH}\n");
         let verified = format!("{TLS}  client_ca_file: ca.crt\n  client_auth_type: RequireAndVerifyClientCert\n");
-        let empty =
-            ["", " \n\n", "# later\n", "---\n", "null", "{}", "http_server_config: {}", "rate_limit: {interval: 0}"];
+        let empty = ["", " \n\n", "# later\n", "---\n", "null", "{}", "http_server_config: {}", "rate_limit:"];
         for (config, message) in
-            empty.map(|config| (config.to_owned(), "the file is empty, or turns nothing on")).into_iter().chain([
+            empty.map(|config| (config.to_owned(), "the file is empty, or sets nothing")).into_iter().chain([
                 ("basic_auth_users:\n".into(), "line 1: basic_auth_users: the key has no value"),
                 ("basic_auth_users:\n  # ada: hash\n".into(), "basic_auth_users: the key has no value"),
                 ("basic_auth_users: ~".into(), "basic_auth_users: the key has no value"),
@@ -107,7 +89,6 @@ fn an_empty_or_truncated_file_is_refused_with_the_cause() {
                 (format!("{users}tls_server_config: {{cert_file: ''}}"), "cert_file or cert is missing"),
                 (format!("{TLS}  client_auth_type:"), "client_auth_type: the key has no value"),
                 (format!("{verified}  client_allowed_sans:\n"), "client_allowed_sans: the key has no value"),
-                (format!("{users}rate_limit:"), "rate_limit: the key has no value"),
             ])
         {
             write_web_config(&config);
@@ -124,7 +105,7 @@ fn an_empty_or_truncated_file_is_refused_with_the_cause() {
 #[test]
 fn a_file_with_only_a_rate_limit_means_plain_http_and_a_warning() {
     with_certificates(|| {
-        let server = Server::start("rate_limit: {interval: 1s, burst: '100'}");
+        let server = Server::start("rate_limit: {interval: 1s, burst: 100}");
         assert_eq!(curl("http", "/-/healthy", "").status, 200);
         server.wait_for_log("the web config turns on neither TLS nor passwords");
         write_web_config("");
@@ -142,7 +123,8 @@ fn check_config_validates_a_web_config_as_serve_does() {
         };
         for (config, status, message) in [
             (TLS, 0, "# web.yml is a valid web config. It turns on tls_server_config"),
-            ("rate_limit: {interval: 1s, burst: \"1200\"}", 0, "warning: the web config turns on neither"),
+            ("rate_limit: {interval: 1s, burst: \"1200\"}", 0, "burst is read as 1200; write a number without quotes"),
+            ("http_server_config: {http2: true}", 0, "warning: the web config turns on neither"),
             (
                 "rate_limit: {interval: 1s, burst: many}",
                 2,
@@ -153,6 +135,78 @@ fn check_config_validates_a_web_config_as_serve_does() {
             let (code, output) = check(config);
             assert!(code == Some(status) && output.contains(message), "{config}\n{output}");
         }
+    });
+}
+
+#[test]
+fn a_doubtful_setting_that_leaves_nothing_open_is_only_a_warning() {
+    with_certificates(|| {
+        issue("client", "ca", "DNS:client");
+        let tls = |more: &str| format!("{TLS}  {more}");
+        let users = |entry: String| format!("{TLS}basic_auth_users:\n  {entry}");
+        let (cbc, gcm) = ("TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA", "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256");
+        let verified = "client_auth_type: RequireAndVerifyClientCert\n  client_ca_file: ca.crt";
+        let (tls12, client, ada) = ("--tls-max 1.2", "--cert client.crt --key client.key", "--user ada:second");
+        for (config, warning, requests) in [
+            (tls(&format!("cipher_suites: [{cbc}, {gcm}]")), format!("supported: {cbc}").as_str(), &[(tls12, 200)][..]),
+            (tls(&format!("cipher_suites: [{cbc}]")), "clients need TLS 1.3", &[(tls12, 0), ("", 200)]),
+            (
+                tls("curve_preferences: [CurveP521, CurveP384]"),
+                "supported: CurveP521",
+                &[("--curves P-384", 200), ("--curves X25519", 0)],
+            ),
+            (tls("min_version: TLS10"), "clients need TLS 1.2", &[(tls12, 200)]),
+            (tls("client_auth_type: RequireAndVerifyClientCert"), "needs client_ca_file", &[(client, 0), ("", 0)]),
+            (tls("key: unused"), "key has no effect beside key_file", &[("", 200)]),
+            (tls(&format!("{verified}\n  client_allowed_sans: []")), "every client is refused", &[(client, 0)]),
+            (format!("{TLS}rate_limit: {{interval: 1s}}"), "every request is refused", &[("", 429)]),
+            (format!("{TLS}rate_limit: {{burst: 1}}"), "burst has no effect", &[("", 200), ("", 200)]),
+            (format!("{TLS}rate_limit: {{interval: 5, burst: 1}}"), "in nanoseconds", &[("", 200), ("", 200)]),
+            (users(format!("ada: {}", SECOND_HASH.replace("$04$", "$31$"))), "maximum is 17", &[(ada, 401), ("", 401)]),
+            (users(format!("'ada:x': {SECOND_HASH}")), "the name has a colon", &[(ada, 401), ("", 401)]),
+            (users(format!("“ada”: {SECOND_HASH}")), "line 5: the line has curly quotes", &[(ada, 401)]),
+            (users(format!("\u{a0}ada: {SECOND_HASH}")), "line 5: the line has the invisible", &[(ada, 401)]),
+        ] {
+            let server = Server::start(&config);
+            server.wait_for_log(warning);
+            for &(options, status) in requests {
+                assert_eq!(https(options), status, "{config}\ncurl {options}");
+            }
+        }
+    });
+}
+
+#[test]
+fn http2_and_harmless_keys_without_a_value_are_accepted() {
+    with_certificates(|| {
+        for more in [
+            "http_server_config: {http2: true}\n---\n# the end\n",
+            "  cipher_suites:\n  curve_preferences:\n  min_version:\n  cert:\nhttp_server_config:\nrate_limit:",
+            "http_server_config:\n  http2:\n  headers:\nrate_limit: {interval: , burst: }",
+        ] {
+            let _server = Server::start(format!("{TLS}{more}"));
+            assert_eq!(https("--http2"), 200, "{more}");
+        }
+        for config in ["http_server_config: {http2: true}", "rate_limit: {interval: 0, burst: 0}"] {
+            let _server = Server::start(config);
+            assert_eq!(curl("http", "/-/healthy", "--http2").status, 200, "{config}");
+        }
+    });
+}
+
+#[test]
+fn the_config_can_name_the_web_config_and_an_empty_flag_does_not_turn_it_off() {
+    with_certificates(|| {
+        sh("printf '[web]\\nconfig_file = \"%s/web.yml\"' $PWD >config.toml");
+        let check = || shmwarden(&["check-config", "--config=config.toml"]).output().unwrap();
+        write_web_config("basic_auth_users:");
+        assert!(
+            check().status.code() == Some(2) && String::from_utf8_lossy(&check().stderr).contains("web.yml: line 1")
+        );
+        write_web_config(TLS);
+        assert!(String::from_utf8_lossy(&check().stdout).contains("It turns on tls_server_config"));
+        let _server = Server::start_with(&mut shmwarden(&["serve", "--config=config.toml", "--web.config.file="]));
+        assert_eq!(https(""), 200);
     });
 }
 
@@ -178,7 +232,6 @@ fn a_file_past_a_size_limit_is_refused() {
         let list = |count| format!("[{}]", "x,".repeat(count));
         let merges =
             (1..30).map(|level| format!("  - &a{level} {{<<: [{}]}}\n", format!("*a{},", level - 1).repeat(9)));
-        sh("for i in $(seq 300); do cat server.crt; done >long.crt");
         for (config, message) in [
             (format!("a: &a {}\nb: {}", list(20_000), aliases(20_000)), "the key is not supported"),
             (
@@ -198,9 +251,7 @@ fn a_file_past_a_size_limit_is_refused() {
             ("[".repeat(300_000), "nested more than 16 deep"),
             (tls(format!("cipher_suites: {}", "[".repeat(300_000))), "nested more than 16 deep"),
             ("? ".repeat(300_000), "nested more than 16 deep"),
-            (tls(format!("min_version: {}", "x".repeat(300_000))), "use one of TLS12, TLS13"),
-            (TLS.replace("server.crt", "long.crt"), "long.crt has more than 64 KiB of certificates"),
-            (format!("basic_auth_users: {{ada: {}}}", HASH.replace("$04$", "$31$")), "the maximum is 17"),
+            (tls(format!("min_version: {}", "x".repeat(300_000))), "use one of TLS10, TLS11, TLS12, TLS13"),
         ] {
             write_web_config(&config);
             let error = refusal("web.yml");
@@ -269,7 +320,8 @@ fn the_example_works_from_any_folder() {
 #[test]
 fn headers_are_added_to_every_response() {
     with_certificates(|| {
-        let headers = "{X-Frame-Options: deny, Strict-Transport-Security: max-age=60, Content-Security-Policy: ''}";
+        let headers = "{X-Frame-Options: deny, Strict-Transport-Security: max-age=60, Content-Security-Policy: '', \
+                       X-XSS-Protection: \"1;\\nmode=block\\n\"}";
         let _server = Server::start(format!(
             "basic_auth_users: {{ada: {SECOND_HASH}}}\nhttp_server_config: {{headers: {headers}}}"
         ));
@@ -280,6 +332,7 @@ fn headers_are_added_to_every_response() {
                     && response.contains("strict-transport-security: max-age=60")
             );
             assert!(!response.contains("content-security-policy"));
+            assert!(response.contains("x-xss-protection: 1; mode=block\r\n"));
         }
     });
 }

@@ -32,7 +32,7 @@ impl HttpViewers {
         }
         let (viewer, client) = match owner {
             Ok(uid) => (uid, format!("uid {uid}")),
-            Err(_) if local_addresses::is_local(connection.client.ip()).is_ok_and(|is_local| !is_local) => return ROOT,
+            Err(_) if is_from_another_machine(connection) => return ROOT,
             Err(error) => (NO_USER, format!("a local client that could not be identified ({error})")),
         };
         self.limited_warning.call_once(|| {
@@ -43,6 +43,14 @@ impl HttpViewers {
         });
         viewer
     }
+}
+
+/// A socket from systemd can be in a network namespace whose routes the agent cannot read. The connection's own
+/// addresses then still show a local client.
+fn is_from_another_machine(Endpoints { client, server }: Endpoints) -> bool {
+    let (client, server) = (client.ip().to_canonical(), server.ip().to_canonical());
+    let is_surely_local = client == server || client.is_loopback() || server.is_loopback();
+    !is_surely_local && local_addresses::is_local(client).is_ok_and(|is_local| !is_local)
 }
 
 /// Also checks the /proc of pid 1, since the systemd service and the pod mount their own.

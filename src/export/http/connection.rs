@@ -17,7 +17,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::connection_table::Client;
 use super::{Server, pages};
-use crate::export::web_config::WebConfig;
+use crate::export::web_config::{NOT_SERVING, WebConfig};
 
 /// The time for the handshake and the first complete request. It equals Prometheus's default scrape timeout.
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -69,14 +69,18 @@ async fn handshake_and_serve(stream: &mut TcpStream, client: &Client, server: &S
         return;
     }
     let mut web_config = server.web_config.clone();
-    let Some(tls) = web_config.subscribe().tls.as_ref().map(|tls| TlsAcceptor::from(tls.server.clone())) else {
+    let tls = web_config.subscribe().tls.as_ref().map(|tls| tls.server.as_ref().ok().map(|tls| tls.config.clone()));
+    let Some(tls) = tls else {
         return serve_requests(stream, client, server, web_config).await;
     };
     if first != [TLS_HANDSHAKE_BYTE] {
         let _ = stream.write_all(USE_HTTPS).await;
         return;
     }
-    match tls.accept(stream).await {
+    let Some(tls) = tls else {
+        return server.log_warning(&format!("closed a connection from {}: {NOT_SERVING}", client.address));
+    };
+    match TlsAcceptor::from(tls).accept(stream).await {
         Ok(stream) => serve_requests(stream, client, server, web_config).await,
         Err(error) => server.log_warning(&format!("the TLS handshake with {} failed: {error}", client.address)),
     }

@@ -5,6 +5,7 @@
 mod connection;
 mod connection_table;
 mod pages;
+mod telemetry_path;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use tokio::net::TcpListener;
 use super::web_config::{RateLimit, WebConfig};
 use crate::model::Uid;
 use connection_table::ConnectionTable;
+pub use telemetry_path::TelemetryPath;
 
 /// A failed accept leaves the listener readable, so trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -38,10 +40,11 @@ pub trait Backend: Send + Sync + 'static {
     fn is_healthy(&self) -> bool;
 }
 
-/// The state that all connections share.
+/// The state that all listeners and connections share.
 struct Server {
     backend: Arc<dyn Backend>,
     web_config: WebConfig,
+    telemetry_path: TelemetryPath,
     connections: ConnectionTable,
     /// Held while encoding the metrics. Waiters are served in order.
     encoder: tokio::sync::Mutex<()>,
@@ -57,16 +60,28 @@ impl Server {
     }
 }
 
-/// Serves until the runtime ends.
-pub async fn serve(listener: TcpListener, web_config: WebConfig, backend: Arc<dyn Backend>) {
+/// Starts a task for each listener. They serve until the runtime ends.
+pub fn spawn(
+    listeners: Vec<TcpListener>,
+    telemetry_path: TelemetryPath,
+    web_config: WebConfig,
+    backend: Arc<dyn Backend>,
+) {
     let warnings = RateLimit::new(Duration::from_secs(60), 5);
     let server = Arc::new(Server {
         backend,
         web_config,
+        telemetry_path,
         connections: ConnectionTable::default(),
         encoder: Default::default(),
         warnings,
     });
+    for listener in listeners {
+        tokio::spawn(accept(listener, server.clone()));
+    }
+}
+
+async fn accept(listener: TcpListener, server: Arc<Server>) {
     loop {
         match listener.accept().await {
             Ok((stream, client)) => {
@@ -122,7 +137,7 @@ mod tests {
     async fn begin_requests<const N: usize>(paths: [&str; N]) -> [(TcpStream, String); N] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, WebConfig::load(None).unwrap().0, Arc::new(UnhealthyAgent)));
+        spawn(vec![listener], TelemetryPath::default(), WebConfig::load(None).unwrap().0, Arc::new(UnhealthyAgent));
         let mut begun = Vec::new();
         for path in paths {
             let (mut stream, mut line) = (TcpStream::connect(address).await.unwrap(), [0; 12]);

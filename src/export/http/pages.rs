@@ -11,8 +11,8 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 
-use super::Server;
 use super::connection_table::Client;
+use super::{Server, TelemetryPath};
 use crate::export::visibility::ROOT;
 use crate::export::web_config::Settings;
 
@@ -22,18 +22,8 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const HTML: &str = "text/html; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// The links are relative, so that they work behind a proxy.
-const LANDING_PAGE: &str = concat!(
-    "<!DOCTYPE html>\n<html lang=\"en\">\n<title>shmwarden</title>\n<h1>shmwarden ",
-    env!("CARGO_PKG_VERSION"),
-    "</h1>\n<p>",
-    env!("CARGO_PKG_DESCRIPTION"),
-    ".</p>\n<ul>\n",
-    "<li><a href=\"metrics\">Metrics</a></li>\n",
-    "<li><a href=\"-/healthy\">Health</a></li>\n",
-    "<li><a href=\"-/ready\">Readiness</a></li>\n",
-    "</ul>\n</html>\n",
-);
+pub(super) const HEALTHY: &str = "/-/healthy";
+pub(super) const READY: &str = "/-/ready";
 
 pub(super) async fn respond(request: &Parts, client: &Client, server: &Server) -> Response {
     let settings = server.web_config.current();
@@ -78,14 +68,33 @@ async fn refusal(request: &Parts, client: &Client, server: &Server, settings: &S
 /// For HEAD, hyper leaves the body out.
 async fn page(request: &Parts, client: &Client, server: &Server, settings: &Settings) -> Response {
     match request.uri.path() {
-        "/metrics" => metrics(accepts_gzip(&request.headers), client, server, settings).await,
-        "/" => content(HTML, LANDING_PAGE.into()),
-        "/-/healthy" if server.backend.is_healthy() => text(StatusCode::OK, "Healthy.\n"),
-        "/-/healthy" => text(StatusCode::SERVICE_UNAVAILABLE, "Not healthy: the scans have stopped.\n"),
-        "/-/ready" if server.backend.is_ready() => text(StatusCode::OK, "Ready.\n"),
-        "/-/ready" => text(StatusCode::SERVICE_UNAVAILABLE, "Not ready: the first scan has not finished.\n"),
-        _ => text(StatusCode::NOT_FOUND, "There is no such page. The metrics are at /metrics.\n"),
+        HEALTHY if server.backend.is_healthy() => text(StatusCode::OK, "Healthy.\n"),
+        HEALTHY => text(StatusCode::SERVICE_UNAVAILABLE, "Not healthy: the scans have stopped.\n"),
+        READY if server.backend.is_ready() => text(StatusCode::OK, "Ready.\n"),
+        READY => text(StatusCode::SERVICE_UNAVAILABLE, "Not ready: the first scan has not finished.\n"),
+        path if server.telemetry_path.matches(path) => {
+            metrics(accepts_gzip(&request.headers), client, server, settings).await
+        }
+        "/" => content(HTML, landing_page(&server.telemetry_path).into()),
+        _ => text(
+            StatusCode::NOT_FOUND,
+            format!("There is no such page. The metrics are at {}.\n", server.telemetry_path),
+        ),
     }
+}
+
+/// The links are relative, so that they work behind a proxy.
+fn landing_page(telemetry_path: &TelemetryPath) -> String {
+    format!(
+        "<!DOCTYPE html>\n<html lang=\"en\">\n<title>shmwarden</title>\n<h1>shmwarden {}</h1>\n<p>{}.</p>\n<ul>\n\
+         <li><a href=\"{}\">Metrics</a></li>\n\
+         <li><a href=\"-/healthy\">Health</a></li>\n\
+         <li><a href=\"-/ready\">Readiness</a></li>\n\
+         </ul>\n</html>\n",
+        env!("CARGO_PKG_VERSION"),
+        env!("CARGO_PKG_DESCRIPTION"),
+        telemetry_path.relative_to_root(),
+    )
 }
 
 async fn metrics(compress: bool, client: &Client, server: &Server, settings: &Settings) -> Response {
@@ -123,7 +132,7 @@ fn content(kind: &'static str, body: Bytes) -> Response {
     with_header(Response::new(Full::new(body)), header::CONTENT_TYPE, kind)
 }
 
-fn text(status: StatusCode, body: &'static str) -> Response {
+fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
     let mut response = content(TEXT, body.into());
     *response.status_mut() = status;
     response

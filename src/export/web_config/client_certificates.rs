@@ -25,71 +25,81 @@ const MAX_HINT_BYTES: usize = 32 << 10;
 const CLIENT_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2");
 
 #[derive(Clone, Copy)]
-struct Policy {
+struct AuthType {
     required: bool,
     verified: bool,
 }
 
-const POLICIES: [(&str, Option<Policy>); 6] = [
-    (VERIFIED_CLIENTS, Some(Policy { required: true, verified: true })),
-    ("VerifyClientCertIfGiven", Some(Policy { required: false, verified: true })),
-    ("RequireAnyClientCert", Some(Policy { required: true, verified: false })),
-    ("RequireClientCert", Some(Policy { required: true, verified: false })),
-    ("RequestClientCert", Some(Policy { required: false, verified: false })),
+const AUTH_TYPES: [(&str, Option<AuthType>); 6] = [
+    (VERIFIED_CLIENTS, Some(AuthType { required: true, verified: true })),
+    ("VerifyClientCertIfGiven", Some(AuthType { required: false, verified: true })),
+    ("RequireAnyClientCert", Some(AuthType { required: true, verified: false })),
+    ("RequireClientCert", Some(AuthType { required: true, verified: false })),
+    ("RequestClientCert", Some(AuthType { required: false, verified: false })),
     ("NoClientCert", None),
 ];
 
-#[derive(Debug)]
-pub struct ClientCertificates {
+/// What the web config asks of clients. It is known before the authorities' file is read.
+pub struct ClientPolicy {
     required: bool,
-    /// If `None`, any certificate is accepted.
-    authorities: Option<Authorities>,
-    /// If empty, any name is accepted.
-    allowed_names: Vec<String>,
-    algorithms: WebPkiSupportedAlgorithms,
+    verified: bool,
+    /// If `None`, any name is accepted.
+    allowed_names: Option<Vec<String>>,
 }
 
-impl ClientCertificates {
-    /// `None` if clients are not asked for a certificate.
+impl ClientPolicy {
+    /// `None` if clients are not asked for a certificate. `authorities_key` is the key that gives the authorities.
     pub fn new(
         file: &file::Tls,
-        authorities: Option<Vec<CertificateDer<'static>>>,
-        provider: &Arc<CryptoProvider>,
+        authorities_key: Option<&str>,
+        warn: &mut dyn FnMut(String),
     ) -> Result<Option<Self>, String> {
-        let policy = match file.client_auth_type.as_str() {
-            "" => None,
-            word => choose("client_auth_type", word, &POLICIES)?,
-        };
+        let word = file.client_auth_type.as_deref().unwrap_or_default();
+        let auth_type = if word.is_empty() { None } else { choose("client_auth_type", word, &AUTH_TYPES)? };
+        let allowed_names = file.client_allowed_sans.clone();
+        let verified = auth_type.is_some_and(|auth_type| auth_type.verified);
+        let required = auth_type.is_some_and(|auth_type| auth_type.required) || allowed_names.is_some();
         // The toolkit accepts some of these combinations, and then admits every client although the file looks strict.
-        let unverified = |key| Err(format!("{key} has no effect without client_auth_type: RequireAndVerifyClientCert"));
-        let required = policy.is_some_and(|policy| policy.required) || file.client_allowed_sans.is_some();
-        let authorities = match (policy.is_some_and(|policy| policy.verified), authorities) {
-            (true, Some(certificates)) => Some(Authorities::new(certificates, provider)?),
-            // The toolkit's examples use VerifyClientCertIfGiven without a CA: no certificate is trusted or required.
-            (true, None) if !required => Some(Authorities::new(Vec::new(), provider)?),
-            (true, None) => return Err(format!("{} needs client_ca_file or client_ca", file.client_auth_type)),
-            (false, Some(_)) => {
-                return unverified(if file.client_ca.is_empty() { "client_ca_file" } else { "client_ca" });
-            }
-            (false, None) if file.client_allowed_sans.is_some() => return unverified("client_allowed_sans"),
-            (false, None) => None,
-        };
-        if file.client_allowed_sans.as_ref().is_some_and(Vec::is_empty) {
-            return Err("client_allowed_sans is empty, which would admit nobody".into());
+        let restriction = authorities_key.or(allowed_names.as_ref().map(|_| "client_allowed_sans"));
+        if let Some(key) = restriction.filter(|_| !verified) {
+            return Err(format!("{key} has no effect without client_auth_type: {VERIFIED_CLIENTS}"));
         }
-        Ok(policy.map(|_| Self {
-            required,
-            authorities,
-            allowed_names: file.client_allowed_sans.clone().unwrap_or_default(),
-            algorithms: provider.signature_verification_algorithms,
-        }))
+        // The toolkit would trust every public authority.
+        if verified && required && authorities_key.is_none() {
+            warn(format!("every client is refused, because {word} needs client_ca_file or client_ca"));
+        }
+        if allowed_names.as_ref().is_some_and(Vec::is_empty) {
+            warn("every client is refused, because client_allowed_sans is empty".into());
+        }
+        Ok(auth_type.map(|_| Self { required, verified, allowed_names }))
     }
 
     pub fn protections(&self) -> impl Iterator<Item = &'static str> {
-        let verified = self.required && self.authorities.is_some();
-        let named = !self.allowed_names.is_empty();
-        verified.then_some(VERIFIED_CLIENTS).into_iter().chain(named.then_some("client_allowed_sans"))
+        let named = self.allowed_names.as_ref().map(|_| "client_allowed_sans");
+        (self.required && self.verified).then_some(VERIFIED_CLIENTS).into_iter().chain(named)
     }
+
+    pub fn into_verifier(
+        self,
+        authorities: Vec<CertificateDer<'static>>,
+        provider: &Arc<CryptoProvider>,
+    ) -> Result<Arc<dyn ClientCertVerifier>, String> {
+        Ok(Arc::new(ClientCertificates {
+            required: self.required,
+            authorities: self.verified.then(|| Authorities::new(authorities, provider)).transpose()?,
+            allowed_names: self.allowed_names,
+            algorithms: provider.signature_verification_algorithms,
+        }))
+    }
+}
+
+#[derive(Debug)]
+struct ClientCertificates {
+    required: bool,
+    /// If `None`, any certificate is accepted.
+    authorities: Option<Authorities>,
+    allowed_names: Option<Vec<String>>,
+    algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl ClientCertVerifier for ClientCertificates {
@@ -111,7 +121,9 @@ impl ClientCertVerifier for ClientCertificates {
         if let Some(authorities) = &self.authorities {
             authorities.verify(leaf, intermediates, now)?;
         }
-        if !self.allowed_names.is_empty() && !names(leaf)?.iter().any(|name| self.allowed_names.contains(name)) {
+        if let Some(allowed) = &self.allowed_names
+            && !names(leaf)?.iter().any(|name| allowed.contains(name))
+        {
             return Err(CertificateError::NotValidForName.into());
         }
         Ok(ClientCertVerified::assertion())

@@ -1,20 +1,17 @@
-//! Deserializes the web config's YAML mappings, and refuses a key without a value.
-//!
-//! YAML and the toolkit treat such a key as omitted. But a truncated file, or a template with a missing secret, has
-//! such a key, and ignoring it would silently turn off a protection.
+//! Deserializes the web config's YAML mappings.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 
 use serde::de::value::MapAccessDeserializer;
-use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, Visitor};
+use serde::de::{Deserialize, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, Visitor};
 
 /// A struct, whose keys may be in any letter case.
 #[derive(Default)]
 pub struct Section<T>(pub T);
 
-/// A map whose keys the operator chooses, such as user names. Their letter case is kept.
+/// A map whose keys the operator chooses, such as user names. Their letter case is kept. A missing value is empty.
 #[derive(Default)]
 pub struct Names(pub BTreeMap<String, String>);
 
@@ -26,7 +23,9 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Section<T> {
 
 impl<'de> Deserialize<'de> for Names {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(MappingVisitor { lower_case: false, result: PhantomData }).map(Self)
+        let entries: BTreeMap<String, Option<String>> =
+            deserializer.deserialize_map(MappingVisitor { lower_case: false, result: PhantomData })?;
+        Ok(Self(entries.into_iter().map(|(name, value)| (name, value.unwrap_or_default())).collect()))
     }
 }
 
@@ -60,7 +59,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Entries<A> {
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
-        self.written.next_value_seed(NotNull(seed))
+        self.written.next_value_seed(seed)
     }
 }
 
@@ -75,31 +74,5 @@ impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Key<S> {
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
         let key = String::deserialize(deserializer)?;
         self.seed.deserialize(if self.lower_case { key.to_ascii_lowercase() } else { key }.into_deserializer())
-    }
-}
-
-struct NotNull<S>(S);
-
-impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for NotNull<S> {
-    type Value = S::Value;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
-        deserializer.deserialize_option(self)
-    }
-}
-
-impl<'de, S: DeserializeSeed<'de>> Visitor<'de> for NotNull<S> {
-    type Value = S::Value;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a value")
-    }
-
-    fn visit_none<E: Error>(self) -> Result<S::Value, E> {
-        Err(E::custom("the key has no value; give it one, or remove it"))
-    }
-
-    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
-        self.0.deserialize(deserializer)
     }
 }

@@ -3,7 +3,11 @@
 //!
 //! The toolkit reads the file for each request. Here the agent's reload thread checks for changes instead. So a
 //! scrape never waits for a disk, and a half-rotated certificate leaves the previous one in use.
+//!
+//! A file that the toolkit accepts is refused only if it seems to ask for a protection that it would not give, or if it
+//! allows no TLS version or algorithm that rustls has. Other differences are warnings.
 
+mod algorithms;
 mod client_certificates;
 mod file;
 mod mapping;
@@ -26,11 +30,19 @@ pub use rate_limit::RateLimit;
 pub use settings::Settings;
 use sources::SourceFiles;
 
-pub const UNPROTECTED: &str = "the web config turns on neither TLS nor passwords";
+pub const NOT_SERVING: &str = "serving no metrics until the certificate can be used";
 
-/// Validates the file as the agent would, and returns the protections that it turns on.
-pub fn check(path: &Path) -> Result<Vec<&'static str>, String> {
-    Settings::read(path, &mut SourceFiles::default()).map(|settings| settings.protections())
+/// The result of [`check`].
+pub struct Summary {
+    /// The protections that the file turns on, each named by its key.
+    pub protections: Vec<&'static str>,
+    pub warnings: Vec<String>,
+}
+
+/// Validates the file, and the certificates and keys that it names.
+pub fn check(path: &Path) -> Result<Summary, String> {
+    let settings = Settings::read(path, &mut SourceFiles::default())?.usable()?;
+    Ok(Summary { protections: settings.protections(), warnings: settings.warnings })
 }
 
 /// The web config in effect. Without a file, every client gets plain HTTP.
@@ -43,16 +55,21 @@ pub struct WebConfig {
 
 impl WebConfig {
     /// Reads the file, if there is one. The reloader applies later changes to it and to the files that it names.
+    ///
+    /// A certificate that is not there yet is no error, so that the agent watches the node while it waits.
     pub fn load(path: Option<&Path>) -> Result<(Self, Option<WebConfigReloader>), String> {
         let mut sources = SourceFiles::default();
         let first = path.map(|path| Settings::read(path, &mut sources)).transpose()?;
-        match first.as_ref().map(|settings| settings.protections().join(", ")).as_deref() {
-            Some("") => tracing::warn!("{UNPROTECTED}"),
-            Some(protections) => tracing::info!("the web config turns on {protections}"),
-            None => {}
+        let first = first.unwrap_or_default();
+        first.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        if !first.protections().is_empty() {
+            tracing::info!("the web config turns on {}", first.protections().join(", "));
         }
-        let (sender, settings) = watch::channel(Arc::new(first.unwrap_or_default()));
-        let up_to_date = Arc::new(AtomicBool::new(true));
+        if let Some(error) = first.certificate_error() {
+            tracing::error!("{NOT_SERVING}: {error}");
+        }
+        let up_to_date = Arc::new(AtomicBool::new(first.certificate_error().is_none()));
+        let (sender, settings) = watch::channel(Arc::new(first));
         let web_config = Self { settings, up_to_date: up_to_date.clone(), passwords: PasswordChecker::new()? };
         let reloader = path.map(|path| WebConfigReloader { path: path.into(), sources, settings: sender, up_to_date });
         Ok((web_config, reloader))
@@ -65,7 +82,12 @@ impl WebConfig {
 
     /// When the server's certificate expires, since the Unix epoch. `None` without TLS.
     pub fn certificate_expiry(&self) -> Option<Duration> {
-        self.current().tls.as_ref().map(|tls| tls.expiry)
+        Some(self.current().tls.as_ref()?.server.as_ref().ok()?.expiry)
+    }
+
+    /// Whether the agent has had no usable certificate since it started.
+    pub fn waits_for_certificate(&self) -> bool {
+        self.current().certificate_error().is_some()
     }
 
     pub fn passwords(&self) -> &Arc<PasswordChecker> {
@@ -96,25 +118,29 @@ pub struct WebConfigReloader {
 }
 
 impl WebConfigReloader {
-    pub fn reload_if_changed(&mut self) {
-        if !self.sources.have_changed() {
+    pub fn reload_if_changed(&mut self, forced: bool) {
+        if !forced && !self.sources.have_changed() {
             return;
         }
         let result = self.reload();
         self.up_to_date.store(result.is_ok(), Ordering::Relaxed);
         match result {
             Ok(()) => tracing::info!("reloaded the web config"),
+            Err(error) if self.settings.borrow().certificate_error().is_some() => {
+                tracing::error!("{NOT_SERVING}: {error}");
+            }
             Err(error) => tracing::error!("keeping the previous web config: {error}"),
         }
     }
 
     fn reload(&mut self) -> Result<(), String> {
         self.sources = SourceFiles::default();
-        let settings = Settings::read(&self.path, &mut self.sources)?;
+        let settings = Settings::read(&self.path, &mut self.sources)?.usable()?;
         // A file that was truncated between two keys is valid, so a reload must never turn off a protection.
         if let Some(protection) = self.settings.borrow().protection_missing_from(&settings) {
             return Err(format!("{} no longer has {protection}; restart to turn that off", self.path.display()));
         }
+        settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.settings.send_replace(Arc::new(settings));
         Ok(())
     }

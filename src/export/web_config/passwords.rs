@@ -25,33 +25,40 @@ const PAUSE_FACTOR: u32 = 9;
 /// The minimum time to refuse a login, so that the timing does not show whether the user exists.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 
-/// Each user's bcrypt hash.
+/// Each user's bcrypt hash, or `None` for a user who cannot log in.
 #[derive(Default)]
-pub struct Users(BTreeMap<String, String>);
+pub struct Users(BTreeMap<String, Option<String>>);
 
 impl Users {
-    pub(super) fn new(mut hashes: BTreeMap<String, String>) -> Result<Self, String> {
+    pub(super) fn new(hashes: BTreeMap<String, String>, warn: &mut dyn FnMut(String)) -> Result<Self, String> {
         if hashes.is_empty() {
             return Err("no user is listed; add one, or remove the key to ask for no password".into());
         }
-        for (user, hash) in &mut hashes {
-            if user.contains(':') {
-                return Err("a user name cannot contain a colon; write each user as `NAME: HASH`".into());
-            }
-            *hash = hash.trim().to_owned();
-            match hash.parse::<bcrypt::HashParts>().map(|parts| parts.get_cost()) {
-                Ok(4..=MAX_COST) => {}
-                Ok(cost @ 4..) => {
-                    return Err(format!("the hash of {user} has the cost {cost}; the maximum is {MAX_COST}"));
+        let mut users = BTreeMap::new();
+        for (user, hash) in hashes {
+            let hash = hash.trim();
+            let cost = hash.parse::<bcrypt::HashParts>().map(|parts| parts.get_cost());
+            // In `{ada:secret}` the secret is a part of the name, so messages end the name at the colon.
+            let usable_hash = match (user.split_once(':'), cost) {
+                (None, Ok(4..=MAX_COST)) => Some(hash.to_owned()),
+                (None, Ok(cost @ 4..)) => {
+                    warn(format!("{user} cannot log in: the hash has the cost {cost}, and the maximum is {MAX_COST}"));
+                    None
                 }
-                _ => {
+                (Some((start, _)), Ok(_)) => {
+                    warn(format!("the user whose name begins with {start} cannot log in: the name has a colon"));
+                    None
+                }
+                (Some((start, _)), Err(_)) => return Err(format!("{start}: put a space after the colon")),
+                (None, _) => {
                     return Err(format!(
                         "{user} needs a bcrypt hash, such as `htpasswd -nBC 10 \"\" | tr -d :` prints"
                     ));
                 }
-            }
+            };
+            users.insert(user, usable_hash);
         }
-        Ok(Self(hashes))
+        Ok(Self(users))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -80,7 +87,7 @@ impl Login {
         let decoded = STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
         let colon = memchr::memchr(b':', &decoded)?;
         let (user, hash) = users.0.get_key_value(str::from_utf8(&decoded[..colon]).ok()?)?;
-        Some(Self { user: user.clone(), hash: hash.clone(), password: decoded[colon + 1..].to_vec() })
+        Some(Self { user: user.clone(), hash: hash.clone()?, password: decoded[colon + 1..].to_vec() })
     }
 
     /// Includes the hash, so that changing a password invalidates the cache entry.

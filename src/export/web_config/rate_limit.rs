@@ -15,14 +15,31 @@ impl RateLimit {
         Self(Mutex::new(TokenBucket::new(interval, burst, Instant::now())))
     }
 
-    pub(super) fn configured(file: &file::RateLimit) -> Result<Option<Self>, String> {
-        let interval = file.interval.as_deref().map(text::parse_duration).transpose();
-        match (interval.map_err(|error| format!("interval: {error}"))?, file.burst.unwrap_or(0)) {
-            (Some(Duration::ZERO), _) | (None, 0) => Ok(None),
-            (None, _) => Err("burst has no effect without an interval".into()),
-            (Some(_), 0) => Err("burst must be at least 1, or every request is refused".into()),
-            (Some(interval), burst) => Ok(Some(Self::new(interval, burst))),
+    pub(super) fn configured(file: &file::RateLimit, warn: &mut dyn FnMut(String)) -> Result<Option<Self>, String> {
+        let burst = file.burst.map_or(0, |burst| burst.requests);
+        if file.burst.is_some_and(|burst| burst.is_quoted) {
+            warn(format!("burst is read as {burst}; write a number without quotes, which other exporters require"));
         }
+        let Some(written) = &file.interval else {
+            if burst > 0 {
+                warn("burst has no effect without an interval".into());
+            }
+            return Ok(None);
+        };
+        let interval = match written.parse() {
+            Ok(nanoseconds @ 1..) => {
+                warn(format!("interval {written} has no unit, so it is in nanoseconds; for seconds, write {written}s"));
+                Duration::from_nanos(nanoseconds)
+            }
+            _ => text::parse_duration(written).map_err(|error| format!("interval: {error}"))?,
+        };
+        if interval.is_zero() {
+            return Ok(None);
+        }
+        if burst == 0 {
+            warn("every request is refused, because burst is 0 or missing".into());
+        }
+        Ok(Some(Self::new(interval, burst)))
     }
 
     /// Counts a request, unless it is over the limit.

@@ -7,12 +7,13 @@ use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
 
 use super::client_certificates::VERIFIED_CLIENTS;
-use super::file::{File, YamlBool, choose};
+use super::file::{File, choose};
 use super::mapping::{Names, Section};
 use super::passwords::Users;
 use super::rate_limit::RateLimit;
 use super::sources::SourceFiles;
 use super::tls::Tls;
+use super::yaml;
 use crate::text;
 
 /// The headers that the toolkit allows, each with its allowed values. An empty list allows any value.
@@ -32,38 +33,62 @@ pub struct Settings {
     /// Added to every response.
     pub headers: HeaderMap,
     pub rate_limit: Option<RateLimit>,
+    /// What is skipped, or is probably a mistake. None of it lets a client in.
+    pub(super) warnings: Vec<String>,
 }
 
 impl Settings {
     pub(super) fn read(path: &Path, sources: &mut SourceFiles) -> Result<Self, String> {
         let text = sources.read(path)?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let settings =
-            File::parse(&text).and_then(|file| Self::new(file, &mut |name| sources.read(&folder.join(name))));
-        settings.map_err(|error| format!("{}: {}", path.display(), text::shortened(&error)))
+        let located = |message: &str| format!("{}: {}", path.display(), text::shortened(message));
+        let pasted = yaml::pasted_characters(&text);
+        let mut settings = File::parse(&text)
+            .and_then(|file| Self::new(file, &mut |name| sources.read(&folder.join(name))))
+            .map_err(|error| located(pasted.as_ref().unwrap_or(&error)))?;
+        settings.warnings = pasted.iter().chain(&settings.warnings).map(|warning| located(warning)).collect();
+        if settings.protections().is_empty() {
+            settings.warnings.push("the web config turns on neither TLS nor passwords".into());
+        }
+        if let Some(Tls { server: Err(error), .. }) = &mut settings.tls {
+            *error = located(&format!("tls_server_config: {error}"));
+        }
+        Ok(settings)
     }
 
     fn new(file: File, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
-        let within = |section: &'static str| move |error| format!("{section}: {error}");
         let (Section(http), Section(rate_limit)) = (file.http_server_config, file.rate_limit);
-        if http.http2 == Some(YamlBool(true)) {
-            return Err("http_server_config: http2 is not supported; leave it out or set it to false".into());
-        }
-        let tls = file.tls_server_config.map(|Section(tls)| Tls::new(&tls, read)).transpose();
-        let users = file.basic_auth_users.map(|Names(hashes)| Users::new(hashes)).transpose();
+        let mut warnings = Vec::new();
         let settings = Self {
-            tls: tls.map_err(within("tls_server_config"))?,
-            users: users.map_err(within("basic_auth_users"))?.unwrap_or_default(),
-            headers: headers(&http.headers.0).map_err(within("http_server_config"))?,
-            rate_limit: RateLimit::configured(&rate_limit).map_err(within("rate_limit"))?,
+            tls: in_section("tls_server_config", &mut warnings, |warn| {
+                file.tls_server_config.map(|Section(tls)| Tls::new(&tls, read, warn)).transpose()
+            })?,
+            users: in_section("basic_auth_users", &mut warnings, |warn| {
+                file.basic_auth_users.map_or(Ok(Users::default()), |Names(hashes)| Users::new(hashes, warn))
+            })?,
+            headers: in_section("http_server_config", &mut warnings, |_| headers(&http.headers.0))?,
+            rate_limit: in_section("rate_limit", &mut warnings, |warn| RateLimit::configured(&rate_limit, warn))?,
+            warnings,
         };
-        let sets_something = !settings.headers.is_empty() || settings.rate_limit.is_some() || http.http2.is_some();
-        if settings.protections().is_empty() && !sets_something {
-            return Err("the file is empty, or turns nothing on; for plain HTTP without a password, leave out \
+        // `http2` needs nothing more: a client that offers HTTP/2 falls back to HTTP/1.1.
+        let sets_http = http.http2.is_some() || !http.headers.0.is_empty();
+        let sets_rate_limit = rate_limit.interval.is_some() || rate_limit.burst.is_some();
+        if settings.protections().is_empty() && !sets_http && !sets_rate_limit {
+            return Err("the file is empty, or sets nothing; for plain HTTP without a password, leave out \
                         --web.config.file"
                 .into());
         }
         Ok(settings)
+    }
+
+    /// Why a certificate or key file cannot be used. No client is served with such settings.
+    pub(super) fn certificate_error(&self) -> Option<&String> {
+        self.tls.as_ref()?.server.as_ref().err()
+    }
+
+    /// Fails if a certificate or key file cannot be used.
+    pub(super) fn usable(self) -> Result<Self, String> {
+        self.certificate_error().cloned().map_or(Ok(self), Err)
     }
 
     /// Whether every request needs a password or a verified certificate.
@@ -84,6 +109,15 @@ impl Settings {
     }
 }
 
+/// Validates one section, and puts its name before each error and warning.
+fn in_section<T>(
+    name: &str,
+    warnings: &mut Vec<String>,
+    validate: impl FnOnce(&mut dyn FnMut(String)) -> Result<T, String>,
+) -> Result<T, String> {
+    validate(&mut |warning| warnings.push(format!("{name}: {warning}"))).map_err(|error| format!("{name}: {error}"))
+}
+
 fn headers(written: &BTreeMap<String, String>) -> Result<HeaderMap, String> {
     let mut headers = HeaderMap::new();
     for (name, value) in written {
@@ -94,9 +128,11 @@ fn headers(written: &BTreeMap<String, String>) -> Result<HeaderMap, String> {
         if !allowed.is_empty() {
             choose(name, value, &allowed)?;
         }
-        match (HeaderName::try_from(name), HeaderValue::try_from(value.trim())) {
+        // A long policy is often written over several lines.
+        let line = value.trim().replace(['\r', '\n'], " ");
+        match (HeaderName::try_from(name), HeaderValue::try_from(line)) {
             (Ok(name), Ok(value)) => headers.insert(name, value),
-            _ => return Err(format!("{name}: the value must be one line of text")),
+            _ => return Err(format!("{name}: the value has a control character")),
         };
     }
     Ok(headers)

@@ -3,61 +3,115 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::NoServerSessionStorage;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::version::{TLS12, TLS13};
-use rustls::{ServerConfig, SupportedCipherSuite, SupportedProtocolVersion};
 use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode};
 
-use super::client_certificates::ClientCertificates;
-use super::file::{self, choose};
+use super::client_certificates::ClientPolicy;
+use super::{algorithms, file};
 use crate::text;
 
 /// Each handshake sends the whole chain, and clients refuse a much longer one.
 const MAX_CHAIN_BYTES: usize = 64 << 10;
 
 pub struct Tls {
-    pub server: Arc<ServerConfig>,
-    /// When the server's certificate expires, since the Unix epoch.
-    pub expiry: Duration,
+    /// The error says why a certificate or key file cannot be used. The file may be written later.
+    pub server: Result<TlsServer, String>,
     pub(super) protections: Vec<&'static str>,
 }
 
+pub struct TlsServer {
+    pub config: Arc<ServerConfig>,
+    /// When the server's certificate expires, since the Unix epoch.
+    pub expiry: Duration,
+}
+
 impl Tls {
-    /// `read` returns the text of a file that the section names.
-    pub(super) fn new(file: &file::Tls, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
-        let chain = Pem::find("cert", &file.cert, &file.cert_file, read)?.ok_or("cert_file or cert is missing")?;
-        let key = Pem::find("key", &file.key, &file.key_file, read)?.ok_or("key_file or key is missing")?;
-        let authorities = Pem::find("client_ca", &file.client_ca, &file.client_ca_file, read)?;
-
-        let provider = Arc::new(provider(file)?);
-        let (identity, expiry) = identity(&chain, &key, &provider)?;
-        let clients = ClientCertificates::new(file, authorities.map(|pem| pem.certificates()).transpose()?, &provider)?;
+    /// Fails if the section itself is invalid. `read` returns the text of a file that the section names.
+    pub(super) fn new(
+        file: &file::Tls,
+        read: &mut dyn FnMut(&str) -> Result<String, String>,
+        warn: &mut dyn FnMut(String),
+    ) -> Result<Self, String> {
+        let chain =
+            PemSource::find("cert", &file.cert, &file.cert_file, warn)?.ok_or("cert_file or cert is missing")?;
+        let key = PemSource::find("key", &file.key, &file.key_file, warn)?.ok_or("key_file or key is missing")?;
+        let authorities = PemSource::find("client_ca", &file.client_ca, &file.client_ca_file, warn)?;
+        let clients = ClientPolicy::new(file, authorities.as_ref().map(|source| source.key.as_str()), warn)?;
         let mut protections = vec!["tls_server_config"];
-        protections.extend(clients.iter().flat_map(ClientCertificates::protections));
+        protections.extend(clients.iter().flat_map(ClientPolicy::protections));
+        let provider = Arc::new(algorithms::provider(file, warn)?);
+        let builder = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&algorithms::versions(file, &provider, warn)?)
+            .map_err(|error| error.to_string())?;
 
-        let builder = ServerConfig::builder_with_provider(provider)
-            .with_protocol_versions(&versions(file)?)
-            .map_err(|_| "none of cipher_suites works with this max_version")?;
-        let builder = match clients {
-            Some(clients) => builder.with_client_cert_verifier(Arc::new(clients)),
-            None => builder.with_no_client_auth(),
+        let load = || {
+            let (identity, expiry) = identity(&chain.load(read)?, &key.load(read)?, &provider)?;
+            let authorities = authorities.as_ref().map(|source| source.load(read)?.certificates()).transpose()?;
+            let builder = match clients {
+                Some(clients) => builder
+                    .with_client_cert_verifier(clients.into_verifier(authorities.unwrap_or_default(), &provider)?),
+                None => builder.with_no_client_auth(),
+            };
+            let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
+            config.ignore_client_order = file.prefer_server_cipher_suites.is_none_or(|switch| switch.0);
+            config.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+            // A resumed session would skip the check of the client's certificate.
+            config.session_storage = Arc::new(NoServerSessionStorage {});
+            config.send_tls13_tickets = 0;
+            Ok(TlsServer { config: Arc::new(config), expiry })
         };
-        let mut server = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
-        server.ignore_client_order = file.prefer_server_cipher_suites.is_none_or(|switch| switch.0);
-        server.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
-        // A resumed session would skip the check of the client's certificate.
-        server.session_storage = Arc::new(NoServerSessionStorage {});
-        server.send_tls13_tickets = 0;
-        Ok(Self { server: Arc::new(server), expiry, protections })
+        let names_a_file = [&chain, &key].into_iter().chain(&authorities).any(|source| source.is_file);
+        match load() {
+            Err(error) if !names_a_file => Err(error),
+            server => Ok(Self { server, protections }),
+        }
     }
 }
 
-/// PEM text, given in the config or in a file that it names.
+/// A key whose value is PEM text, or the path of a file with PEM text.
+struct PemSource<'a> {
+    key: String,
+    value: &'a str,
+    is_file: bool,
+}
+
+impl<'a> PemSource<'a> {
+    fn find(
+        key: &str,
+        inline: &'a Option<String>,
+        path: &'a Option<String>,
+        warn: &mut dyn FnMut(String),
+    ) -> Result<Option<Self>, String> {
+        match (inline.as_deref().unwrap_or_default(), path.as_deref().unwrap_or_default()) {
+            ("", "") => Ok(None),
+            (text, "") => Ok(Some(Self { key: key.into(), value: text, is_file: false })),
+            (_, path) if path.contains("-----BEGIN") => Err(format!("{key}_file needs a path; for PEM text use {key}")),
+            (text, path) => {
+                if !text.is_empty() {
+                    warn(format!("{key} has no effect beside {key}_file"));
+                }
+                Ok(Some(Self { key: format!("{key}_file"), value: path, is_file: true }))
+            }
+        }
+    }
+
+    fn load(&self, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Pem, String> {
+        let Self { key, value, is_file } = self;
+        let (origin, text) = match is_file {
+            true => (format!("{key} {value}"), read(value).map_err(|error| format!("{key}: {error}"))?),
+            false => (key.clone(), value.to_string()),
+        };
+        // PEM ignores space around its lines, but rustls does not.
+        Ok(Pem { origin, text: text.lines().flat_map(|line| [line.trim(), "\n"]).collect() })
+    }
+}
+
 struct Pem {
     /// The key or file name, for error messages.
     origin: String,
@@ -65,25 +119,6 @@ struct Pem {
 }
 
 impl Pem {
-    fn find(
-        key: &str,
-        inline: &str,
-        path: &str,
-        read: &mut dyn FnMut(&str) -> Result<String, String>,
-    ) -> Result<Option<Self>, String> {
-        let (origin, text) = match (inline, path) {
-            ("", "") => return Ok(None),
-            (text, "") => (key.to_owned(), text.to_owned()),
-            ("", path) if path.contains("-----BEGIN") => {
-                return Err(format!("{key}_file needs a path; for PEM text use {key}"));
-            }
-            ("", path) => (format!("{key}_file {path}"), read(path).map_err(|error| format!("{key}_file: {error}"))?),
-            _ => return Err(format!("give {key} or {key}_file, not both")),
-        };
-        // PEM ignores space around its lines, but rustls does not.
-        Ok(Some(Self { origin, text: text.lines().flat_map(|line| [line.trim(), "\n"]).collect() }))
-    }
-
     /// Returns at least one certificate.
     fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, String> {
         match CertificateDer::pem_slice_iter(self.text.as_bytes()).collect::<Result<Vec<_>, _>>() {
@@ -119,39 +154,4 @@ fn identity(chain: &Pem, key: &Pem, provider: &CryptoProvider) -> Result<(Certif
         return Err(format!("{} is not the key of the first certificate in {}", key.origin, chain.origin));
     }
     Ok((CertifiedKey::new(certificates, signer), leaf.validity().not_after.to_unix_duration()))
-}
-
-fn versions(file: &file::Tls) -> Result<Vec<&'static SupportedProtocolVersion>, String> {
-    let position = |key, written: &Option<String>, default| {
-        written.as_ref().map_or(Ok(default), |word| choose(key, word, &[("TLS12", 0), ("TLS13", 1)]))
-    };
-    let (min, max) = (position("min_version", &file.min_version, 0)?, position("max_version", &file.max_version, 1)?);
-    if min > max {
-        return Err("min_version is above max_version".into());
-    }
-    Ok([&TLS12, &TLS13][min..=max].to_vec())
-}
-
-fn provider(file: &file::Tls) -> Result<CryptoProvider, String> {
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
-    let mut provider = ring::default_provider();
-    if !file.cipher_suites.is_empty() {
-        let iana_name = |suite: &SupportedCipherSuite| format!("{:?}", suite.suite()).replace("TLS13_", "TLS_");
-        let known: Vec<_> = provider.cipher_suites.iter().map(|suite| (iana_name(suite), *suite)).collect();
-        // As in Go, the list chooses among the suites of TLS 1.2 only.
-        provider.cipher_suites.retain(|suite| suite.tls13().is_some());
-        for name in &file.cipher_suites {
-            let suite = choose("cipher_suites", name, &known)?;
-            if !provider.cipher_suites.contains(&suite) {
-                provider.cipher_suites.push(suite);
-            }
-        }
-    }
-    if !file.curve_preferences.is_empty() {
-        use ring::kx_group::{SECP256R1, SECP384R1, X25519};
-        let known = [("X25519", X25519), ("CurveP256", SECP256R1), ("CurveP384", SECP384R1)];
-        let chosen = file.curve_preferences.iter().map(|name| choose("curve_preferences", name, &known));
-        provider.kx_groups = chosen.collect::<Result<_, _>>()?;
-    }
-    Ok(provider)
 }

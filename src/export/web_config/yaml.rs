@@ -18,10 +18,9 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     if let Some((offset, message)) = text::encoding_error(text) {
         return Err(format!("line {}: {message}", text[..offset].matches('\n').count() + 1));
     }
-    refuse_pasted_characters(text)?;
+    let text = without_empty_last_documents(text);
     let options = serde_saphyr::options! {
         with_snippet: false,
-        coerce_quoted_scalars: true,
         budget: serde_saphyr::budget! {
             max_depth: MAX_NESTING,
             flow_nesting_limit: MAX_NESTING,
@@ -51,9 +50,16 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     })
 }
 
-/// Refuses curly quotes and invisible characters. YAML treats them as part of an unquoted word, so `“ada”` would
-/// define a user who cannot log in.
-fn refuse_pasted_characters(text: &str) -> Result<(), String> {
+/// Templates often end in `---`. A second document with content is still an error, since the toolkit would ignore it.
+fn without_empty_last_documents(text: &str) -> &str {
+    let is_empty = |line: &&str| line.trim_end() == "---" || line.trim().is_empty() || line.starts_with('#');
+    let empty_bytes: usize = text.split_inclusive('\n').rev().take_while(is_empty).map(str::len).sum();
+    &text[..text.len() - empty_bytes]
+}
+
+/// Names the first line with curly quotes or an invisible character. YAML treats them as part of an unquoted word, so
+/// `“ada”` defines a user who cannot log in.
+pub fn pasted_characters(text: &str) -> Option<String> {
     let is_pasted = |word: &str| word.starts_with(text::CURLY_QUOTES) || word.contains(text::INVISIBLE_CHARACTERS);
     let mut events = Parser::new_from_str(text).map_while(Result::ok);
     let lines = events.find_map(|(event, span)| match event {
@@ -63,8 +69,7 @@ fn refuse_pasted_characters(text: &str) -> Result<(), String> {
         _ => None,
     });
     let errors = text.lines().zip(1..).filter(|(_, number)| lines.as_ref().is_some_and(|lines| lines.contains(number)));
-    let cause = errors.filter_map(|(line, number)| Some(format!("line {number}: {}", text::paste_error(line)?))).next();
-    cause.map_or(Ok(()), Err)
+    errors.filter_map(|(line, number)| Some(format!("line {number}: {}", text::paste_error(line)?))).next()
 }
 
 fn line_error(text: &str, number: usize) -> Option<String> {
@@ -99,7 +104,6 @@ fn describe(error: &Error) -> String {
         Error::Unexpected { expected: "mapping start", .. } => "expected indented lines of `key: value`".into(),
         Error::Unexpected { expected: "sequence start", .. } => "expected a list, such as [a, b]".into(),
         Error::Unexpected { expected: "string scalar", .. } => "expected a single value".into(),
-        Error::InvalidScalar { ty: "u32", .. } => "expected a whole number".into(),
         Error::ExternalMessage { source, .. } if is_nesting_error(source) => too_deep(),
         other => UserMessageFormatter.format_message(other).into_owned(),
     }

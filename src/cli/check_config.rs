@@ -35,7 +35,7 @@ pub fn run(args: Args) -> Outcome {
     if let Some(file) = config.web.config_file() {
         let summary = web_config::check(file).map_err(Failure::usage)?;
         warnings.extend(summary.warnings);
-        web = Some((file.display().to_string(), summary.protections));
+        web = summary.protections.map(|protections| (file.display().to_string(), protections));
         // The flag may be relative, but the key may not.
         config.web.config_file = std::path::absolute(file).map_err(Failure::failed)?;
     }

@@ -40,6 +40,25 @@ fn the_agent_watches_while_it_waits_and_serves_once_every_file_is_there() {
 }
 
 #[test]
+fn check_config_skips_a_credential_only_while_the_services_credentials_are_hidden() {
+    with_certificates(|| {
+        let check = |file, status, message| {
+            let output = shmwarden(&["check-config", "--web.config.file", file]).output().unwrap();
+            let error = String::from_utf8_lossy(&output.stderr);
+            assert!(output.status.code() == Some(status) && error.contains(message), "{error}");
+        };
+        let config = TLS.replace("server.key", "/run/credentials/a.service/key");
+        write_web_config(format!("{config}basic_auth_users: {{}}"));
+        check("web.yml", 2, "no user is listed");
+        write_web_config(config);
+        check("web.yml", 0, "a.service/key was not checked");
+        check("/run/credentials/a.service/web.yml", 0, "a.service/web.yml was not checked");
+        sh("mkdir -p /run/credentials/a.service && touch /run/credentials/a.service/other");
+        check("web.yml", 2, "cannot read /run/credentials/a.service/key");
+    });
+}
+
+#[test]
 fn check_config_fails_on_a_certificate_or_key_that_cannot_be_used() {
     with_certificates(|| {
         sh("openssl pkey -in server.key -aes128 -passout pass:word -out locked.key

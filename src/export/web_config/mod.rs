@@ -34,15 +34,29 @@ pub const NOT_SERVING: &str = "serving no metrics until the certificate can be u
 
 /// The result of [`check`].
 pub struct Summary {
-    /// The protections that the file turns on, each named by its key.
-    pub protections: Vec<&'static str>,
+    /// The protections that the file turns on, each named by its key. `None` if the check could not be finished.
+    pub protections: Option<Vec<&'static str>>,
     pub warnings: Vec<String>,
 }
 
 /// Validates the file, and the certificates and keys that it names.
+///
+/// systemd can hide a service's credentials even from its `ExecReload=`, so a hidden credential is only a warning.
 pub fn check(path: &Path) -> Result<Summary, String> {
-    let settings = Settings::read(path, &mut SourceFiles::default())?.usable()?;
-    Ok(Summary { protections: settings.protections(), warnings: settings.warnings })
+    let mut sources = SourceFiles::default();
+    let settings = Settings::read(path, &mut sources);
+    match (settings, sources.hidden_credential()) {
+        (Err(error), hidden) if hidden != Some(path) => Err(error),
+        (settings, Some(hidden)) => {
+            let mut warnings = settings.map(|settings| settings.warnings).unwrap_or_default();
+            warnings.push(format!("{} was not checked: only the running service can read it", hidden.display()));
+            Ok(Summary { protections: None, warnings })
+        }
+        (settings, None) => {
+            let settings = settings?.usable()?;
+            Ok(Summary { protections: Some(settings.protections()), warnings: settings.warnings })
+        }
+    }
 }
 
 /// The web config in effect. Without a file, every client gets plain HTTP.

@@ -12,6 +12,9 @@ use crate::text;
 /// About four times a distribution's whole CA bundle.
 const MAX_BYTES: u64 = 1 << 20;
 
+/// Has a folder for each systemd unit with credentials.
+const CREDENTIALS_FOLDER: &str = "/run/credentials";
+
 /// The files that one load of the web config read or tried to read, with their contents.
 #[derive(Default)]
 pub struct SourceFiles(Vec<(PathBuf, Result<Vec<u8>, String>)>);
@@ -22,6 +25,14 @@ impl SourceFiles {
         let text = content.as_deref().map(text::decode).map_err(String::clone);
         self.0.push((path.to_owned(), content));
         text
+    }
+
+    /// The last file that was tried, if it is a credential of a unit whose credentials this process cannot see.
+    pub fn hidden_credential(&self) -> Option<&Path> {
+        let (path, content) = self.0.last()?;
+        let unit = path.strip_prefix(CREDENTIALS_FOLDER).ok()?.iter().next()?;
+        let is_visible = Path::new(CREDENTIALS_FOLDER).join(unit).read_dir().is_ok_and(|mut all| all.next().is_some());
+        (content.is_err() && !is_visible).then_some(path)
     }
 
     /// Compares contents, which detects every way of replacing a file, on any file system.

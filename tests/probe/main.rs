@@ -1,5 +1,7 @@
 //! Compares the commands' output and the metrics with what the kernel reports.
 
+#[path = "../support/guest.rs"]
+mod guest;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -8,6 +10,7 @@ mod mounts;
 mod processes;
 mod pytorch;
 mod segments;
+mod workloads;
 
 use serde_json::Value;
 

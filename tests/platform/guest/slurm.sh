@@ -71,3 +71,13 @@ eventually "a third job starts" metric_is "$(mib 16)" workload_shm_bytes "hpc_jo
 scancel "$job"
 eventually "after scancel the agent alone removes the job's leftovers" metric_is "$(mib 16)" gc_freed_bytes_total producer=torch
 check "the leftovers are gone" not has_file "$job"
+
+if [ -d /sys/fs/cgroup/freezer ]; then
+    sed -i '/^ConstrainRAMSpace=/d' /etc/slurm/cgroup.conf
+    systemctl restart slurmctld slurmd
+    eventually "Slurm is back without memory cgroups" node_is idle
+    job=$(submit)
+    eventually "the freezer names a job without a memory cgroup" metric_is "$(mib 16)" workload_shm_bytes "hpc_job=$job"
+    check "that job has no memory limit" metric_is absent workload_memory_limit_bytes "hpc_job=$job"
+    scancel "$job"
+fi

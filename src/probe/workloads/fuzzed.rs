@@ -1,6 +1,7 @@
 //! Fuzzes the parsers of cgroup paths and mount tables.
 
-use super::owner::{self, Owner};
+use super::owner::Owner;
+use super::placement::place;
 use crate::fuzz::check;
 use crate::probe::mount_table;
 use crate::text;
@@ -21,10 +22,10 @@ fn fuzz_cgroup_paths() {
     ];
     check(&samples, |input| {
         let path = format!("/{}", text::from_bytes(input));
-        let placement = owner::place(&path);
+        let placement = place(&path);
         let beneath = path.strip_prefix(&placement.root).unwrap();
         assert!(beneath.is_empty() || beneath.starts_with('/'));
-        assert_eq!(owner::place(&placement.root), placement);
+        assert_eq!(place(&placement.root), placement);
         // The agent reads paths built from these ids, so an id must not contain `/` or `..`.
         if let Some(Owner::Container { id, .. } | Owner::Pod { uid: id, .. }) = placement.owner {
             assert!(id.len() >= 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-'));

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::owner::{self, Owner};
+use super::owner::Owner;
+use super::placement::{Placement, place};
 use crate::model::{Uid, WorkloadKind};
 
 pub struct Membership {
     pub owner: Owner,
-    /// See [`Placement::job`](owner::Placement::job).
+    /// See [`Placement::job`].
     pub job: Option<Owner>,
     /// The owner's top cgroup in the memory hierarchy.
     pub own_cgroup: Option<Arc<str>>,
@@ -20,11 +21,10 @@ pub struct Membership {
 impl Membership {
     /// `nested` is the process's PID namespace, if that is not shmwarden's.
     pub fn new(path: &str, freezer_path: Option<&str>, uid: Uid, nested: Option<u32>) -> Self {
-        let placement = owner::place(path);
+        let placement = place(path);
         // On cgroup v1, Slurm tracks every job with the freezer, and uses the memory controller only if configured to.
         if placement.job.is_none()
-            && let Some(owner::Placement { owner: Some(owner), job: job @ Some(_), .. }) =
-                freezer_path.map(owner::place)
+            && let Some(Placement { owner: Some(owner), job: job @ Some(_), .. }) = freezer_path.map(place)
         {
             return Self { owner, job, own_cgroup: None, cgroup: path.into(), by_freezer: true };
         }

@@ -7,6 +7,7 @@ mod fuzzed;
 mod membership;
 mod names;
 mod owner;
+mod placement;
 #[cfg(test)]
 mod tests;
 
@@ -208,7 +209,7 @@ impl Workloads {
         if process.cgroup.ends_with("/slurm")
             && let Some(title) = process.command_line.strip_prefix("slurmstepd: [")
             && let Some(number) = sys::leading_number(title.as_bytes())
-            && let Some(owner @ Owner::Sluid(_)) = owner::place(&process.cgroup).owner
+            && let Some(owner @ Owner::Sluid(_)) = placement::place(&process.cgroup).owner
         {
             let id = Arc::new(workload_id(WorkloadKind::Slurm, &number.to_string()));
             self.names.insert(owner, CachedName { id, first_tried: self.now, retry_at: None, used_at: self.now });

@@ -69,7 +69,7 @@ fn containers() {
         ("/lxc/db|/init.scope", Container, "db", ""),
         ("/lxc.payload.db|/user.slice/user-7.slice", Container, "db", ""),
     ]);
-    let rootless = owner::place(&expand("/user.slice/user-7.slice/user@7.service/user.slice/libpod-{id}.scope"));
+    let rootless = placement::place(&expand("/user.slice/user-7.slice/user@7.service/user.slice/libpod-{id}.scope"));
     assert_eq!(rootless.owner, Some(Owner::Container { id: expand("{id}"), user: Some(7) }));
 }
 

@@ -1,7 +1,10 @@
 // Hooks: programs on the few kernel functions that refuse a resource. Each returns at once unless
 // its function failed. src/probe/bpf/hooks.rs names the functions, and hits.rs parses the reports.
+//
+// They use only what Linux 5.10 has. So the current task is a plain address, which is read through helpers.
 
 #include "kernel.h"
+#include "placeholders.h"
 
 #define ENOMEM 12
 #define ENFILE 23
@@ -22,6 +25,8 @@
 #define CGROUP_NAME_BYTES 256
 #define CGROUP_DEPTH 16
 #define MAX_COVERED_MOUNTS 4
+#define SUPERBLOCKS_PER_SEARCH 128
+#define MAX_SEARCHES 256
 
 enum kind { FD_LIMIT, SYSTEM_FDS, MAPPING, TMPFS_FULL, TMPFS_INODES, CGROUP_OOM, NODE_OOM, KINDS };
 
@@ -31,6 +36,8 @@ struct hit {
     u64 amount;
     // What mmap or fallocate asked for.
     u64 wanted_bytes;
+    // An estimate for a tmpfs that refused a page. Otherwise 0.
+    s64 free_pages;
     u64 virtual_pages, address_space_limit;
     u32 kind, pid, uid, device;
     char command[16];
@@ -40,8 +47,8 @@ struct hit {
     char cgroup[CGROUP_BYTES + CGROUP_NAME_BYTES];
 };
 
-// The key of last_reported. Hits with the same key are reported once in REPEAT_AFTER. `detail` is the device of a
-// tmpfs, the number of mappings / 1024, or 0.
+// The key of last_reported. Hits with the same key are reported once in REPEAT_AFTER. `detail` is the address of
+// a tmpfs's limits, the number of mappings / 1024, or 0.
 struct repeat {
     u64 start_ns;
     u32 pid, kind;
@@ -71,14 +78,19 @@ struct {
     __type(value, struct quota);
 } quotas SEC(".maps");
 
+static __always_inline struct task_struct *current_task(void)
+{
+    return (void *)bpf_get_current_task();
+}
+
 // The cgroup in the hierarchy that has the memory controller.
 static __always_inline struct cgroup *cgroup_of(struct task_struct *task)
 {
-    struct css_set *set = task->cgroups;
+    struct css_set *set = BPF_CORE_READ(task, cgroups);
     if (bpf_core_enum_value_exists(enum cgroup_subsys_id, memory_cgrp_id)) {
         struct cgroup_subsys_state *memory = 0;
         u64 index = bpf_core_enum_value(enum cgroup_subsys_id, memory_cgrp_id);
-        void *states = address_of(set) + bpf_core_field_offset(set->subsys);
+        void *states = (void *)set + bpf_core_field_offset(set->subsys);
         bpf_probe_read_kernel(&memory, sizeof(memory), states + index * sizeof(memory));
         struct cgroup *v1 = BPF_CORE_READ(memory, cgroup);
         if (BPF_CORE_READ(v1, root, hierarchy_id))
@@ -119,8 +131,8 @@ static __always_inline void read_cgroup(struct hit *hit, struct task_struct *tas
 // Returns a report for the caller to complete and send, or 0 if it repeats a recent one or exceeds the quota.
 static __always_inline struct hit *begin(struct task_struct *task, u32 kind, u64 detail)
 {
-    struct task_struct *leader = task->group_leader;
-    struct repeat repeat = { leader->start_boottime, task->tgid, kind, detail };
+    struct task_struct *leader = BPF_CORE_READ(task, group_leader);
+    struct repeat repeat = { BPF_CORE_READ(leader, start_boottime), BPF_CORE_READ(task, tgid), kind, detail };
     u64 now = bpf_ktime_get_boot_ns();
     u64 *last = bpf_map_lookup_elem(&last_reported, &repeat);
     struct quota *quota = bpf_map_lookup_elem(&quotas, &kind);
@@ -143,10 +155,13 @@ static __always_inline struct hit *begin(struct task_struct *task, u32 kind, u64
     hit->start_ns = repeat.start_ns;
     hit->kind = repeat.kind;
     hit->pid = repeat.pid;
-    hit->uid = task->real_cred->fsuid.val;
-    __builtin_memcpy(hit->command, leader->comm, sizeof(hit->command));
-    hit->pid_namespace = pid_namespace_of(task);
-    hit->own_pid = pid_at(task, task->thread_pid->level).nr;
+    hit->uid = BPF_CORE_READ(task, real_cred, fsuid.val);
+    bpf_core_read(hit->command, sizeof(hit->command), &leader->comm);
+    struct pid *pid = BPF_CORE_READ(leader, thread_pid);
+    struct upid own = pid_at(pid, BPF_CORE_READ(pid, level));
+    struct pid_namespace *namespace = own.ns;
+    hit->own_pid = own.nr;
+    hit->pid_namespace = BPF_CORE_READ(namespace, ns.inum);
     read_cgroup(hit, task);
     return hit;
 }
@@ -159,27 +174,18 @@ static __always_inline int send(struct hit *hit)
     return 0;
 }
 
-// Returns the traced function's return value. It follows the arguments in the context, and their number differs
-// between kernels, so use bpf_get_func_ret.
-static __always_inline long result_of(void *context)
-{
-    u64 result = 0;
-    bpf_get_func_ret(context, &result);
-    return result;
-}
-
 static __always_inline int report_mapping(u64 wanted_bytes)
 {
-    struct task_struct *task = bpf_get_current_task_btf();
-    u32 mappings = task->mm->map_count;
+    struct task_struct *task = current_task();
+    u32 mappings = BPF_CORE_READ(task, mm, map_count);
     // User space decides which limit was hit, if any. The key includes the count, so that a failure far
     // from the limit does not suppress a later failure at the limit.
     struct hit *hit = begin(task, MAPPING, mappings / 1024);
     if (hit) {
         hit->amount = mappings;
-        hit->virtual_pages = task->mm->total_vm;
+        hit->virtual_pages = BPF_CORE_READ(task, mm, total_vm);
         hit->wanted_bytes = wanted_bytes;
-        hit->address_space_limit = task->signal->rlim[RLIMIT_AS].rlim_cur;
+        hit->address_space_limit = BPF_CORE_READ(task, signal, rlim[RLIMIT_AS].rlim_cur);
     }
     return send(hit);
 }
@@ -205,23 +211,57 @@ static __always_inline int is_mounted_as_shm(struct super_block *tmpfs)
     return name[0] == 's' && name[1] == 'h' && name[2] == 'm' && !name[3];
 }
 
+static __always_inline struct hit *begin_tmpfs(u32 kind, struct shmem_sb_info *limits)
+{
+    u64 limit = kind == TMPFS_INODES ? BPF_CORE_READ(limits, max_inodes) : BPF_CORE_READ(limits, max_blocks);
+    // A mount without a limit cannot be full. Its ENOSPC means that strict overcommit refused the memory.
+    struct hit *hit = limit ? begin(current_task(), kind, (u64)limits) : 0;
+    if (hit)
+        hit->amount = limit;
+    return hit;
+}
+
+static __always_inline int send_tmpfs(struct hit *hit, struct super_block *mount)
+{
+    hit->device = BPF_CORE_READ(mount, s_dev);
+    hit->mounted_as_shm = is_mounted_as_shm(mount);
+    return send(hit);
+}
+
 static __always_inline int report_tmpfs(u32 kind, struct inode *inode, u64 wanted_bytes)
 {
     struct super_block *mount = BPF_CORE_READ(inode, i_sb);
-    struct shmem_sb_info *limits = BPF_CORE_READ(mount, s_fs_info);
-    u64 limit = kind == TMPFS_INODES ? BPF_CORE_READ(limits, max_inodes) : BPF_CORE_READ(limits, max_blocks);
-    // A mount without a limit cannot be full. Its ENOSPC means that strict overcommit refused the memory.
-    if (!limit)
+    struct hit *hit = begin_tmpfs(kind, BPF_CORE_READ(mount, s_fs_info));
+    if (!hit)
         return 0;
-    u32 device = BPF_CORE_READ(mount, s_dev);
-    struct hit *hit = begin(bpf_get_current_task_btf(), kind, device);
-    if (hit) {
-        hit->device = device;
-        hit->mounted_as_shm = is_mounted_as_shm(mount);
-        hit->amount = limit;
-        hit->wanted_bytes = wanted_bytes;
+    hit->wanted_bytes = wanted_bytes;
+    return send_tmpfs(hit, mount);
+}
+
+// Follows the list of superblocks from `start`. Returns the one with these limits, or the one at which to continue.
+// The function is global, so that the verifier checks its loop only once.
+__noinline u64 search_superblocks(u64 start, u64 limits)
+{
+    struct super_block *mount = (void *)start;
+#pragma nounroll
+    for (int i = 0; i < SUPERBLOCKS_PER_SEARCH && (u64)BPF_CORE_READ(mount, s_fs_info) != limits; i++)
+        mount = (void *)BPF_CORE_READ(mount, s_list.next) - bpf_core_field_offset(mount->s_list);
+    return (u64)mount;
+}
+
+// A tmpfs's limits do not point to its superblock. But all superblocks are in one circular list, so any of them leads
+// to it.
+static __always_inline struct super_block *superblock_with(struct shmem_sb_info *limits)
+{
+    struct task_struct *task = current_task();
+    struct super_block *mount = BPF_CORE_READ(task, fs, root.mnt, mnt_sb);
+#pragma nounroll
+    for (int i = 0; i < MAX_SEARCHES; i++) {
+        mount = (void *)search_superblocks((u64)mount, (u64)limits);
+        if (BPF_CORE_READ(mount, s_fs_info) == limits)
+            return mount;
     }
-    return send(hit);
+    return 0;
 }
 
 SEC("fexit")
@@ -229,17 +269,17 @@ int descriptor(u64 *arguments)
 {
     if ((int)result_of(arguments) != -EMFILE)
         return 0;
-    struct task_struct *task = bpf_get_current_task_btf();
+    struct task_struct *task = current_task();
     struct hit *hit = begin(task, FD_LIMIT, 0);
     if (hit)
-        hit->amount = task->signal->rlim[RLIMIT_NOFILE].rlim_cur;
+        hit->amount = BPF_CORE_READ(task, signal, rlim[RLIMIT_NOFILE].rlim_cur);
     return send(hit);
 }
 
 SEC("fexit")
 int open_file(u64 *arguments)
 {
-    return result_of(arguments) == -ENFILE ? send(begin(bpf_get_current_task_btf(), SYSTEM_FDS, 0)) : 0;
+    return result_of(arguments) == -ENFILE ? send(begin(current_task(), SYSTEM_FDS, 0)) : 0;
 }
 
 SEC("fexit")
@@ -255,13 +295,33 @@ int mapping_split(u64 *arguments)
     return (int)result_of(arguments) == -ENOMEM ? report_mapping(0) : 0;
 }
 
-// A write, a page fault and fallocate each allocate tmpfs pages, and each has a hook below. The function that all three
-// call has more arguments than Linux 6.1 can trace.
+// When a tmpfs refuses a page to a write, a page fault or fallocate, the kernel first tries to free the unused ends of
+// huge pages, whether or not the mount has any. So this program does not run while the mount has room.
+SEC("fexit")
+int tmpfs_refusal(u64 *arguments)
+{
+    struct shmem_sb_info *limits = (void *)address_of((void *)arguments[0]);
+    // Reclaim calls the function too, with a second argument. The third is 1 or 2, unless it is the size of a huge
+    // page, for which the kernel tries a small page next. A positive result means that pages were freed.
+    if (arguments[1] || arguments[2] > 2 || result_of(arguments) > 0)
+        return 0;
+    struct hit *hit = begin_tmpfs(TMPFS_FULL, limits);
+    if (!hit)
+        return 0;
+    hit->free_pages = hit->amount - BPF_CORE_READ(limits, used_blocks.count);
+    struct super_block *mount = superblock_with(limits);
+    if (mount)
+        return send_tmpfs(hit, mount);
+    bpf_ringbuf_discard(hit, BPF_RB_NO_WAKEUP);
+    return 0;
+}
+
+// This program and the next are for kernels without the function above. They run for each page.
 SEC("fexit")
 int tmpfs_write(u64 *arguments)
 {
     struct address_space *pages = (void *)arguments[1];
-    return (int)result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, pages->host, 0) : 0;
+    return (int)result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, BPF_CORE_READ(pages, host), 0) : 0;
 }
 
 SEC("fexit")
@@ -276,26 +336,30 @@ int tmpfs_fault(u64 *arguments)
     return offset < BPF_CORE_READ(inode, i_size) ? report_tmpfs(TMPFS_FULL, inode, 0) : 0;
 }
 
+// A request for more than the size of the mount is refused before any page is.
 SEC("fexit")
 int tmpfs_fallocate(u64 *arguments)
 {
     struct file *file = (void *)arguments[0];
-    return result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, file->f_inode, arguments[3]) : 0;
+    return result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_FULL, BPF_CORE_READ(file, f_inode), arguments[3]) : 0;
 }
 
 SEC("fexit")
 int tmpfs_inode(u64 *arguments)
 {
-    return (int)result_of(arguments) == -ENOSPC ? report_tmpfs(TMPFS_INODES, (void *)arguments[1], 0) : 0;
+    if ((int)result_of(arguments) != -ENOSPC)
+        return 0;
+    // Linux 5.12 added an argument before the folder.
+    return report_tmpfs(TMPFS_INODES, (void *)before_result(arguments, 4), 0);
 }
 
 SEC("fentry")
 int oom_kill(u64 *arguments)
 {
     struct oom_control *oom = (void *)arguments[0];
-    struct task_struct *victim = oom->chosen;
+    struct task_struct *victim = BPF_CORE_READ(oom, chosen);
     // A process that is already exiting is not killed.
-    if (victim->signal->flags & SIGNAL_GROUP_EXIT)
+    if (BPF_CORE_READ(victim, signal, flags) & SIGNAL_GROUP_EXIT)
         return 0;
-    return send(begin(victim, oom->memcg ? CGROUP_OOM : NODE_OOM, 0));
+    return send(begin(victim, BPF_CORE_READ(oom, memcg) ? CGROUP_OOM : NODE_OOM, 0));
 }

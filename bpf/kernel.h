@@ -15,6 +15,7 @@ typedef long long __s64, s64;
 #include <bpf/bpf_core_read.h>
 
 #define BPF_MAP_TYPE_ARRAY 2
+#define MAX_PID_LEVELS 64
 #define RLIMIT_NOFILE 7
 #define RLIMIT_AS 9
 #define TMPFS_MAGIC 0x01021994
@@ -33,17 +34,19 @@ struct percpu_counter { s64 count; };
 
 // Files
 
+struct list_head { struct list_head *next; };
 struct super_block {
+    struct list_head s_list;
     u32 s_dev;
     u8 s_blocksize_bits;
     unsigned long s_flags, s_magic;
     void *s_fs_info;
     struct mount *s_mounts;
 };
-struct list_head { struct list_head *next; };
 struct super_block___before_6_18 { struct list_head s_mounts; };
 struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct list_head mnt_instance; };
-struct shmem_sb_info { unsigned long max_blocks; unsigned long max_inodes; };
+struct shmem_sb_info { unsigned long max_blocks, max_inodes; struct percpu_counter used_blocks; };
+struct vfsmount { struct super_block *mnt_sb; };
 
 struct inode {
     u16 i_mode;
@@ -66,7 +69,7 @@ struct dentry { struct dentry *d_parent; struct qstr d_name; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
 struct file { u32 f_mode; struct path f_path; struct inode *f_inode; void *private_data; };
 struct fdtable { u32 max_fds; struct file **fd; unsigned long *open_fds; };
-struct files_struct { struct fdtable *fdt; };
+struct files_struct { struct fdtable *fdt; unsigned long open_fds_init[1]; };
 struct fs_struct { struct path root; };
 
 struct socket { struct file *file; struct sock *sk; };
@@ -160,9 +163,10 @@ static __always_inline void *address_of(const void *object)
     return address;
 }
 
-static __always_inline int is_shared_memory(u64 file_system)
+static __always_inline int is_segment(struct inode *inode)
 {
-    return file_system == TMPFS_MAGIC || file_system == HUGETLBFS_MAGIC;
+    u64 file_system = inode->i_sb->s_magic;
+    return (file_system == TMPFS_MAGIC || file_system == HUGETLBFS_MAGIC) && (inode->i_mode & S_IFMT) == S_IFREG;
 }
 
 // For a file on the kernel's internal tmpfs: the IPC namespace of a System V segment, or 0 for other files.
@@ -177,20 +181,11 @@ static __always_inline u32 ipc_namespace_of(struct file *file)
     return BPF_CORE_READ(attachment, ns, ns.inum);
 }
 
-// The task's process id and PID namespace at depth `level`. Both are 0 if the task's namespace is not that deep.
-static __always_inline struct upid pid_at(struct task_struct *task, u32 level)
+// The number and the PID namespace that `pid` has at depth `level`, which must not exceed its own.
+static __always_inline struct upid pid_at(struct pid *pid, u32 level)
 {
-    struct pid *pid = task->group_leader->thread_pid;
-    struct upid found = {};
-    if (level <= pid->level) {
-        u64 offset = bpf_core_field_offset(pid->numbers) + level * sizeof(found);
-        bpf_probe_read_kernel(&found, sizeof(found), address_of(pid) + offset);
-    }
+    struct upid found;
+    u64 offset = bpf_core_field_offset(pid->numbers) + level % MAX_PID_LEVELS * sizeof(found);
+    bpf_probe_read_kernel(&found, sizeof(found), (void *)pid + offset);
     return found;
-}
-
-static __always_inline u32 pid_namespace_of(struct task_struct *task)
-{
-    struct pid_namespace *own = pid_at(task, task->thread_pid->level).ns;
-    return BPF_CORE_READ(own, ns.inum);
 }

@@ -3,32 +3,46 @@
 #include "records.h"
 
 #define PF_KTHREAD 0x00200000
-#define WORDS_PER_READ 4
+#define FDS_PER_WORD 64
+#define WORDS_PER_READ 16
+#define READS_PER_BLOCK 32
+#define WORDS_PER_BLOCK (WORDS_PER_READ * READS_PER_BLOCK)
+// A process with a larger table, of over two million descriptors, is read through /proc.
+#define MAX_BLOCKS 64
 
-struct fd_count {
-    unsigned long *bitmap;
-    u32 words, open;
-};
+// bpf_loop needs Linux 5.17. The next three functions are global, so that the verifier checks each loop only once.
 
-static long count_fd_words(u32 round, struct fd_count *count)
+__noinline u32 count_bits_of_read(u64 bitmap, u64 words)
 {
-    u64 words[WORDS_PER_READ] = {};
-    u64 left = count->words - round * WORDS_PER_READ;
-    // Without this the compiler bounds a copy of `left`, and the verifier of Linux 6.1 rejects the read.
-    barrier_var(left);
-    if (left > WORDS_PER_READ)
-        left = WORDS_PER_READ;
-    bpf_probe_read_kernel(words, left * sizeof(u64), count->bitmap + round * WORDS_PER_READ);
+    u64 copy[WORDS_PER_READ] = {};
+    u32 bits = 0;
+    // Without this the compiler bounds a copy of `words`, and the verifier of Linux 6.1 rejects the read.
+    barrier_var(words);
+    if (words > WORDS_PER_READ)
+        words = WORDS_PER_READ;
+    bpf_probe_read_kernel(copy, words * sizeof(u64), (void *)bitmap);
+#pragma nounroll
     for (int i = 0; i < WORDS_PER_READ; i++)
-        count->open += __builtin_popcountll(words[i]);
-    return 0;
+        bits += __builtin_popcountll(copy[i]);
+    return bits;
 }
 
-static __always_inline u32 count_fds(struct fdtable *table)
+__noinline u32 count_bits_of_block(u64 bitmap, u64 words)
 {
-    struct fd_count count = { .bitmap = table->open_fds, .words = table->max_fds / 64 };
-    bpf_loop((count.words + WORDS_PER_READ - 1) / WORDS_PER_READ, count_fd_words, &count, 0);
-    return count.open;
+    u32 bits = 0;
+#pragma nounroll
+    for (u64 done = 0; done < WORDS_PER_BLOCK && done < words; done += WORDS_PER_READ)
+        bits += count_bits_of_read(bitmap + done * sizeof(u64), words - done);
+    return bits;
+}
+
+__noinline u32 count_bits(u64 bitmap, u64 words)
+{
+    u32 bits = 0;
+#pragma nounroll
+    for (u64 done = 0; done < MAX_BLOCKS * WORDS_PER_BLOCK && done < words; done += WORDS_PER_BLOCK)
+        bits += count_bits_of_block(bitmap + done * sizeof(u64), words - done);
+    return bits;
 }
 
 // File, anonymous and shared pages. Each CPU caches part of the count, so the sum can be negative.
@@ -47,6 +61,28 @@ static __always_inline u64 resident_pages(struct mm_struct *mm)
     return pages > 0 ? pages : 0;
 }
 
+// The depth of shmwarden's PID namespace. No other process runs this program, so it is read only once.
+static __always_inline u32 reader_level(void)
+{
+    static u32 level_plus_one;
+    if (!level_plus_one) {
+        struct task_struct *reader = (void *)bpf_get_current_task();
+        level_plus_one = BPF_CORE_READ(reader, thread_pid, level) + 1;
+    }
+    return level_plus_one - 1;
+}
+
+// The task's process id at depth `level`, or 0 if the task's namespace is not that deep.
+static __always_inline u32 process_id_at(struct task_struct *task, u32 level)
+{
+    if (!level)
+        return task->tgid;
+    struct pid *pid = task->group_leader->thread_pid;
+    return level <= pid->level ? pid_at(pid, level).nr : 0;
+}
+
+// This runs each second, when none of its data is in the processor's caches. So the direct reads come before the
+// helper calls, which lets their cache misses overlap.
 SEC("iter/task")
 int processes(struct bpf_iter__task *context)
 {
@@ -55,16 +91,22 @@ int processes(struct bpf_iter__task *context)
     if (!task)
         return write_end(seq);
 
-    u32 reader_level = bpf_get_current_task_btf()->thread_pid->level;
-    struct thread thread = { { THREAD }, pid_at(task, reader_level).nr, task->se.sum_exec_runtime };
+    u32 level = reader_level();
+    u64 cpu_ns = task->se.sum_exec_runtime;
     if (task->pid != task->tgid) {
+        struct thread thread = { { THREAD }, process_id_at(task, level), cpu_ns };
         bpf_seq_write(seq, &thread, sizeof(thread));
         return 0;
     }
 
     struct signal_struct *signal = task->signal;
+    struct mm_struct *mm = task->mm;
+    struct files_struct *files = task->files;
+    struct nsproxy *namespaces = task->nsproxy;
+    struct pid *pid = task->thread_pid;
+    u32 own_level = pid->level;
     struct process process = {
-        .main = { { PROCESS }, thread.pid, thread.cpu_ns + signal->sum_sched_runtime },
+        .main = { { PROCESS }, 0, cpu_ns + signal->sum_sched_runtime },
         .start_ns = task->start_boottime,
         .execs = task->self_exec_id,
         .cgroups = (u64)task->cgroups,
@@ -72,28 +114,37 @@ int processes(struct bpf_iter__task *context)
         .fd_limit = signal->rlim[RLIMIT_NOFILE].rlim_cur,
         .fd_hard_limit = signal->rlim[RLIMIT_NOFILE].rlim_max,
         .flags = task->flags & PF_KTHREAD ? KERNEL_THREAD : 0,
-        .parent = pid_at(task->real_parent, reader_level).nr,
-        .own_pid = pid_at(task, task->thread_pid->level).nr,
-        .pid_namespace = pid_namespace_of(task),
         .uid = task->real_cred->fsuid.val,
     };
     __builtin_memcpy(process.command, task->comm, sizeof(process.command));
 
     // A main thread that has exited has none of these, though other threads may live on.
-    struct mm_struct *mm = task->mm;
-    struct files_struct *files = task->files;
-    struct nsproxy *namespaces = task->nsproxy;
     if (mm && files && namespaces) {
-        process.flags |= COMPLETE;
+        struct fdtable *table = files->fdt;
+        u64 first_fds = files->open_fds_init[0];
         process.mappings = mm->map_count;
         process.virtual_pages = mm->total_vm;
-        process.resident_pages = resident_pages(mm);
-        process.open_fds = count_fds(files->fdt);
-        process.ipc_namespace = namespaces->ipc_ns->ns.inum;
-        process.mount_changes = namespaces->mnt_ns->event;
         process.root_mount = (u64)task->fs->root.mnt;
         process.root_folder = (u64)task->fs->root.dentry;
+        process.ipc_namespace = namespaces->ipc_ns->ns.inum;
+        process.mount_changes = namespaces->mnt_ns->event;
+        u64 words = table->max_fds / FDS_PER_WORD;
+        process.resident_pages = resident_pages(mm);
+        // A table that has never grown has its bitmap in `files`.
+        if (words == 1)
+            process.open_fds = __builtin_popcountll(first_fds);
+        else
+            process.open_fds = count_bits((u64)address_of(table->open_fds), words);
+        if (words <= MAX_BLOCKS * WORDS_PER_BLOCK)
+            process.flags |= COMPLETE;
     }
+
+    struct upid own = pid_at(pid, own_level);
+    struct pid_namespace *namespace = own.ns;
+    process.own_pid = own.nr;
+    process.pid_namespace = BPF_CORE_READ(namespace, ns.inum);
+    process.main.pid = own_level == level || !own.nr ? own.nr : process_id_at(task, level);
+    process.parent = process_id_at(task->real_parent, level);
     bpf_seq_write(seq, &process, sizeof(process));
     return 0;
 }

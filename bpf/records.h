@@ -7,7 +7,7 @@
 #define NAME_BYTES 256
 #define FMODE_WRITE 2
 
-enum tag { END, PROCESS, THREAD, SEGMENT, FOLDER, OTHER_FILE, OPEN, MAPPED, WALK_END, UNIX_SOCKET };
+enum tag { END, PROCESS, THREAD, SEGMENT, FOLDER, OTHER_FILE, OPEN, MAPPED, WALK_END, UNIX_SOCKET, MAPPED_AGAIN };
 
 struct head {
     u16 tag;
@@ -58,6 +58,12 @@ struct held {
     u32 device;
     u64 inode;
     u32 ipc_namespace, links;
+};
+
+// Mappings of segments on one device that the same walk has already reported as OPEN.
+struct mapped_again {
+    struct head head;
+    u32 device, count;
 };
 
 // `peer_inode` is 0 if the socket has no peer.

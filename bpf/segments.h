@@ -50,11 +50,6 @@ static __always_inline s64 birth_of(struct inode *inode)
     return NANOSECONDS(born);
 }
 
-static __always_inline int is_segment(struct inode *inode)
-{
-    return is_shared_memory(inode->i_sb->s_magic) && (inode->i_mode & S_IFMT) == S_IFREG;
-}
-
 static __always_inline void write_segment(struct seq_file *seq, struct file *file, u64 position)
 {
     struct inode *inode = file->f_inode;

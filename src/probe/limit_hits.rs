@@ -11,6 +11,8 @@ use crate::model::{Cause, LimitHit, Moment, Node, WallTime};
 
 /// How long dropped hits are reported as a blind spot: long enough for a scrape to see them.
 const DROPS_SHOWN_FOR: Duration = Duration::from_secs(120);
+/// Less than the kernel's memory for one open file: `struct file` alone has over 170 bytes.
+const MIN_BYTES_PER_OPEN_FILE: u64 = 128;
 
 pub struct LimitHits {
     pub hooks: Hooks,
@@ -33,6 +35,7 @@ impl LimitHits {
         processes: &ProcessTracker,
         workloads: &mut Workloads,
     ) -> Vec<LimitHit> {
+        self.hooks.set_file_max_reachable(is_file_max_reachable(node));
         let reports = self.hooks.take();
         let now = sys::now();
         self.count_drops(now.uptime);
@@ -88,4 +91,9 @@ impl LimitHits {
             self.dropped_long_ago = self.dropped;
         }
     }
+}
+
+/// False if the memory would run out first. systemd sets `fs.file-max` to the largest possible value.
+fn is_file_max_reachable(node: &Node) -> bool {
+    node.fds.zip(node.memory).is_none_or(|(fds, memory)| fds.limit <= memory.limit / MIN_BYTES_PER_OPEN_FILE)
 }

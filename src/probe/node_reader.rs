@@ -18,27 +18,35 @@ pub struct NodeReader {
     /// Why this probe is in use.
     reason: Arc<str>,
     reason_code: &'static str,
+    may_attach_hooks: bool,
     limit_hits: Option<LimitHits>,
     view: View,
 }
 
 impl NodeReader {
     pub fn new(options: Options, probe: ProbeChoice) -> Result<Self, ProbeError> {
-        let requested = ("requested", "chosen with --probe".into());
-        let (iterators, (reason_code, reason)) = match probe {
-            ProbeChoice::Procfs => (None, requested),
-            ProbeChoice::Bpf => (Some(bpf::load()?), requested),
-            ProbeChoice::Auto => match bpf::load() {
-                Ok(iterators) => (Some(iterators), ("available", "the kernel and privileges allow it".into())),
-                Err(why) => (None, ((&why).into(), why.to_string().into())),
-            },
+        let loaded = match probe {
+            ProbeChoice::Procfs => None,
+            ProbeChoice::Bpf => Some(Ok(bpf::load()?)),
+            ProbeChoice::Auto => Some(bpf::load()),
+        };
+        let (reason_code, reason) = match loaded.as_ref().map(|loaded| loaded.as_ref().map(bpf::Iterators::shortfall)) {
+            Some(Err(why)) => (why.into(), why.to_string().into()),
+            Some(Ok(Some(shortfall))) => ("partial", shortfall.into()),
+            Some(Ok(None)) if matches!(probe, ProbeChoice::Auto) => {
+                ("available", "the kernel and privileges allow it".into())
+            }
+            Some(Ok(None)) | None => ("requested", "chosen with --probe".into()),
         };
         Ok(Self {
             reason,
             reason_code,
+            may_attach_hooks: loaded
+                .as_ref()
+                .is_some_and(|loaded| loaded.as_ref().err().is_none_or(bpf::Unavailable::allows_hooks)),
             limit_hits: None,
             node: Node::default(),
-            processes: ProcessTracker::new(iterators),
+            processes: ProcessTracker::new(loaded.and_then(Result::ok)),
             workloads: Workloads::new(options.docker_roots.clone()),
             mounts: Mounts::default(),
             view: View::default(),
@@ -46,9 +54,9 @@ impl NodeReader {
         })
     }
 
-    /// Attaches the hooks that report limit hits, if the probe is BPF.
+    /// Attaches the hooks that report limit hits, unless BPF is turned off or not permitted.
     pub fn watch_limit_hits(&mut self) {
-        if self.processes.iterators.is_some() {
+        if self.may_attach_hooks {
             self.limit_hits.get_or_insert_with(LimitHits::watch);
         }
     }

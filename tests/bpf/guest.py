@@ -14,6 +14,7 @@ from pathlib import Path
 
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_long
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def sh(script):
@@ -38,6 +39,11 @@ def metrics():
 def attached_hooks():
     """Counts the tracing links in the fdinfo of this guest's processes."""
     return int(sh("grep -ls 'link_type:.tracing' /proc/[0-9]*/fdinfo/* | wc -l"))
+
+
+def program_runs(agent):
+    """How often the agent's BPF programs have run, in all."""
+    return sum(map(int, sh(f"grep -hs run_cnt /proc/{agent.pid}/fdinfo/* | cut -f2").split()))
 
 
 def hit(unit, action, memory_limit=None):
@@ -71,7 +77,7 @@ def system_descriptors():
     os.seteuid(1000)
     libc.open(b"/dev/null", os.O_RDONLY)
     os.seteuid(0)
-    os.pwrite(limit, b"1000000", 0)
+    os.pwrite(limit, b"100000", 0)
 
 
 def mappings():
@@ -115,6 +121,37 @@ def fault(fd):
     ctypes.memset(libc.mmap(0, 1 << 20, 3, 1, fd, 0), 1, 1 << 20)
 
 
+def fault_in_the_kernel(fd):
+    """The process gets EFAULT, and no signal."""
+    os.ftruncate(fd, 1 << 20)
+    libc.read(os.open("/dev/zero", os.O_RDONLY), ctypes.c_long(libc.mmap(0, 1 << 20, 3, 1, fd, 0)), 1 << 20)
+
+
+def behind_many_mounts(action):
+    """The hook searches the kernel's list of superblocks for the one that is full."""
+
+    def run():
+        own_mounts()
+        for _ in range(300):
+            assert libc.mount(b"other", b"/run/scratch", b"tmpfs", 0, None) == 0
+        in_own_shm(action)()
+
+    return run
+
+
+def fill_exactly(fd):
+    assert os.write(fd, bytes(64 << 10)) == 64 << 10
+
+
+def use_pages():
+    """Writes 2,000 pages of a tmpfs that has room, and faults in as many."""
+    fd = os.open("/dev/shm/roomy", os.O_RDWR | os.O_CREAT)
+    os.write(fd, bytes(2000 * 4096))
+    os.ftruncate(fd, 4000 * 4096)
+    ctypes.memset(libc.mmap(0, 2000 * 4096, 3, 1, fd, 2000 * 4096), 1, 2000 * 4096)
+    os.unlink("/dev/shm/roomy")
+
+
 def past_the_end(fd):
     ctypes.memset(libc.mmap(0, 4096, 3, 1, fd, 0), 1, 1)
 
@@ -136,13 +173,31 @@ assert attached_hooks() == 0, "an agent outside the initial PID namespace attach
 nested.kill()
 eventually("the nested agent ends", lambda: not metrics())
 
+sh("sysctl fs.file-max=9223372036854775807")
 agent = subprocess.Popen(["shmwarden", "serve"])
 hooks = eventually("the agent runs", lambda: re.findall(r'probe_hook_attached{hook="(\w+)"} (\d)', metrics()))
-assert [state for _, state in hooks] == ["1"] * 9 and attached_hooks() == 9, hooks
+assert [state for _, state in hooks] == ["1"] * 9, hooks
+reason = "available" if KERNEL >= (6, 1) else "partial"
+assert f'probe_info{{probe="bpf",reason="{reason}"}} 1' in metrics(), sh("shmwarden status")
+assert ("segments are read through /proc" in " ".join(sh("shmwarden status").split())) == (reason == "partial")
+
+# Two hooks share a program, and the one for fs.file-max waits until that limit can be reached.
+if KERNEL >= (5, 13):
+    eventually("the hook for fs.file-max is detached", lambda: attached_hooks() == 7)
+sh("sysctl fs.file-max=100000")
+eventually("the hook for fs.file-max is attached", lambda: attached_hooks() == 8)
+
+# A stopped agent runs no iterator, so only the hooks are counted.
+agent.send_signal(signal.SIGSTOP)
+sh("sysctl kernel.bpf_stats_enabled=1")
+before = program_runs(agent)
+hit("roomy", use_pages)
+assert 0 < (runs := program_runs(agent) - before) < 1000, f"hooks ran {runs} times for 4,000 pages"
+agent.send_signal(signal.SIGCONT)
 
 sh("sysctl vm.max_map_count=600; echo +memory >/sys/fs/cgroup/system.slice/cgroup.subtree_control")
 harmless = [hit("probing", no_limit)[0], hit("scratch", lambda: Path("/run/scratch/x").write_bytes(bytes(9000)))[0]]
-harmless.append(hit("overrun", in_own_shm(past_the_end))[0])
+harmless += [hit("overrun", in_own_shm(past_the_end))[0], hit("fitting", in_own_shm(fill_exactly))[0]]
 cases = {
     "descriptors": ("fd_limit", descriptors),
     "system": ("system_fd_limit", system_descriptors),
@@ -152,6 +207,8 @@ cases = {
     "write": ("shm_full", in_own_shm(lambda fd: os.write(fd, bytes(1 << 20)))),
     "fallocate": ("shm_full", in_own_shm(lambda fd: os.posix_fallocate(fd, 0, 1 << 20))),
     "fault": ("shm_full", in_own_shm(fault)),
+    "read": ("shm_full", in_own_shm(fault_in_the_kernel)),
+    "late": ("shm_full", behind_many_mounts(lambda fd: os.write(fd, bytes(1 << 20)))),
     "inodes": ("shm_inodes", in_own_shm(lambda _: [os.open(f"/dev/shm/{n}", os.O_CREAT) for n in range(9)])),
     "oom": ("memory_limit", lambda: b"x" * (64 << 20), "8M"),
 }
@@ -171,7 +228,7 @@ def incidents():
 
 eventually(f"these are recorded: {sorted(expected)[:10]}", lambda: expected <= incidents())
 assert not [incident for incident in incidents() if incident[0] in harmless]
-print(f"{len(expected)} limit hits recorded")
+print(f"{len(expected)} limit hits recorded on Linux {os.uname().release}")
 
 agent.send_signal(signal.SIGSTOP)
 hit("storm", storm)

@@ -161,10 +161,28 @@ fn where_bpf_is_unavailable_auto_gives_the_reason_and_probe_bpf_fails() {
     });
 }
 
+fn check_in(guest: guest::Guest) -> String {
+    let guest = guest.copy("tests/bpf/varied_node.py", "/guest/varied_node.py");
+    let said = guest.option("--timeout", "1800").run("tests/bpf/guest.py");
+    assert!(said.contains("both probes agree") && said.contains("limit hits recorded"), "{said}");
+    said
+}
+
 #[test]
 #[ignore = "boots a virtual machine"]
 fn in_a_guest_the_probes_agree_and_every_limit_hit_becomes_an_incident() {
-    let guest = guest::Guest::with_shmwarden().copy("tests/bpf/varied_node.py", "/guest/varied_node.py");
-    let said = guest.option("--timeout", "1800").run("tests/bpf/guest.py");
-    assert!(said.contains("both probes agree") && said.contains("limit hits recorded"), "{said}");
+    check_in(guest::Guest::with_shmwarden());
+}
+
+#[test]
+#[ignore = "boots a virtual machine"]
+fn a_guest_with_linux_5_10_gets_the_process_iterator_and_every_hook() {
+    // Debian 11's C library is older than the one that the binary was linked with, so the binary gets its own.
+    let libraries = stdout_of(Command::new("ldd").arg(BINARY));
+    let mut guest = guest::Guest::bare().option("--image", "base@bullseye").copy(BINARY, "/opt/host/shmwarden");
+    for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
+        guest = guest.copy(library, &format!("/opt/host/{}", library.rsplit('/').next().unwrap()));
+    }
+    let said = check_in(guest.copy("tests/bpf/with_host_libraries", "/usr/local/bin/shmwarden"));
+    assert!(said.contains("recorded on Linux 5.10"), "{said}");
 }

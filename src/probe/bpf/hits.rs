@@ -1,6 +1,6 @@
 //! Parses a hook's report, and finds which limit was hit.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use zerocopy::FromBytes;
@@ -17,6 +17,10 @@ const TMPFS_INODES: u32 = 4;
 const CGROUP_OOM: u32 = 5;
 const NODE_OOM: u32 = 6;
 
+/// Each CPU keeps up to one batch of a mount's count of pages to itself.
+static MAX_COUNTER_ERROR: LazyLock<i64> =
+    LazyLock::new(|| aya::util::nr_cpus().map_or(i64::MAX, |cpus| (cpus * (2 * cpus).max(32)) as i64));
+
 /// `struct hit` in `bpf/hooks.c`, up to the cgroup's path.
 #[derive(Default, FromBytes)]
 #[repr(C, packed(4))]
@@ -25,6 +29,7 @@ pub struct Hit {
     start_ns: u64,
     amount: u64,
     wanted_bytes: u64,
+    free_pages: i64,
     virtual_pages: u64,
     address_space_limit: u64,
     kind: u32,
@@ -86,13 +91,18 @@ impl Hit {
                     _ => return None,
                 }
             }
-            // A request larger than the whole mount does not show how full the mount is.
-            TMPFS_FULL => (Cause::ShmFull, full(self.amount * page).filter(|mount| self.wanted_bytes <= mount.limit)),
+            TMPFS_FULL => (Cause::ShmFull, full(self.amount * page).filter(|mount| self.shows_full(mount.limit))),
             TMPFS_INODES => (Cause::ShmInodes, Some(full(self.amount).filter(|inodes| !inodes.allows_no_files())?)),
             CGROUP_OOM => (Cause::MemoryLimit, None),
             NODE_OOM => (Cause::NodeMemory, None),
             _ => return None,
         })
+    }
+
+    /// A request larger than the whole mount does not show how full the mount is. Nor does a page that was refused
+    /// while others were free, as at a user's quota.
+    fn shows_full(&self, mount_bytes: u64) -> bool {
+        self.wanted_bytes <= mount_bytes && self.free_pages <= *MAX_COUNTER_ERROR
     }
 }
 
@@ -110,6 +120,13 @@ mod tests {
         assert_eq!(cause(100, 2 << 30, 1 << 30), Some(Cause::AddressSpace));
         assert_eq!(cause(65_529, 4096, 1 << 30), None);
         assert_eq!(cause(100, u64::MAX, u64::MAX), None);
+    }
+
+    #[test]
+    fn a_page_refused_while_many_are_free_does_not_show_a_full_mount() {
+        let usage = |free_pages| Hit { kind: TMPFS_FULL, amount: 1 << 30, free_pages, ..Hit::default() }.limit(None);
+        assert!(matches!(usage(20), Some((Cause::ShmFull, Some(mount))) if mount.free() == 0));
+        assert!(matches!(usage(1 << 29), Some((Cause::ShmFull, None))));
     }
 
     #[test]

@@ -78,13 +78,33 @@ impl KernelTypes {
         (at == types.end).then_some(Self { bytes, strings: strings.start, starts, records, functions })
     }
 
-    /// The id by which a program is attached to this function.
+    /// The id by which a program is attached to this function, or calls it.
     pub fn function(&self, name: &str) -> Option<u32> {
+        let named_at = |place| self.functions.iter().find(|function| function.0 == place).map(|function| function.1);
         let name = format!("{name}\0");
         let mut places = memchr::memmem::find_iter(&self.bytes[self.strings..], &name).map(|place| place as u32);
         let starts_string = |place: u32| self.bytes[self.strings + place as usize - 1] == 0;
-        let named_at = |place| self.functions.iter().find(|function| function.0 == place).map(|function| function.1);
         places.find_map(|place| starts_string(place).then(|| named_at(place)).flatten())
+    }
+
+    /// The id of a struct or enum.
+    pub fn record(&self, name: &str) -> Option<u32> {
+        self.records.iter().copied().find(|&id| self.name(id) == name.as_bytes())
+    }
+
+    /// How many words of 8 bytes a function's arguments take in a program's context.
+    pub fn argument_words(&self, function: u32) -> Option<u32> {
+        let prototype = self.words(self.words(function)?[2])?;
+        prototype[3..].chunks(2).map(|parameter| self.words_taken_by(parameter[1])).sum()
+    }
+
+    fn words_taken_by(&self, id: u32) -> Option<u32> {
+        let words = self.words(id)?;
+        match kind(words[1]) {
+            TYPEDEF..=RESTRICT | TYPE_TAG => self.words_taken_by(words[2]),
+            INT | STRUCT | UNION => Some(words[2].div_ceil(8)),
+            _ => Some(1),
+        }
     }
 
     /// The structs and enums that `object` names, with all the types that they contain.
@@ -110,9 +130,7 @@ impl KernelTypes {
 
     /// A type's words, renumbered for the subset. Adds the types that it contains to the subset.
     fn copy(&self, id: u32, subset: &mut Subset) -> Option<Vec<u32>> {
-        let &[start, end] = self.starts.get(id as usize - 1..)?.first_chunk()?;
-        let words = self.bytes[start as usize..end as usize].as_chunks().0;
-        let mut words: Vec<u32> = words.iter().copied().map(u32::from_ne_bytes).collect();
+        let mut words = self.words(id)?;
         let kind = kind(words[1]);
         words[0] = subset.string(self.string(words[0]));
         match kind {
@@ -133,6 +151,12 @@ impl KernelTypes {
         Some(words)
     }
 
+    fn words(&self, id: u32) -> Option<Vec<u32>> {
+        let &[start, end] = self.starts.get((id as usize).checked_sub(1)?..)?.first_chunk()?;
+        let words = self.bytes[start as usize..end as usize].as_chunks().0;
+        Some(words.iter().copied().map(u32::from_ne_bytes).collect())
+    }
+
     fn name(&self, id: u32) -> &[u8] {
         self.string(word_at(&self.bytes, self.starts[id as usize - 1] as usize))
     }
@@ -140,6 +164,11 @@ impl KernelTypes {
     fn string(&self, offset: u32) -> &[u8] {
         until_zero(self.bytes.get(self.strings + offset as usize..).unwrap_or_default())
     }
+}
+
+/// The error for a function or type that this kernel does not have.
+pub fn missing(name: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, format!("the kernel has no {name}"))
 }
 
 #[derive(Default)]

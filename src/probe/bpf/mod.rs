@@ -9,6 +9,7 @@ mod hooks;
 mod iterators;
 mod kernel_types;
 mod object;
+mod placeholders;
 mod records;
 mod sys;
 
@@ -20,7 +21,6 @@ use rustix::thread::CapabilitySet;
 
 use super::namespaces;
 use super::proc::ProcessFolder;
-use crate::model::Pid;
 
 /// Why BPF cannot be used. A variant's name is its code in `shmwarden_probe_info`, listed in `docs/probes.md`.
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
@@ -30,7 +30,7 @@ pub enum Unavailable {
     NoPrivilege,
     #[error("the kernel's types cannot be read from /sys/kernel/btf/vmlinux: {0}")]
     NoBtf(std::io::Error),
-    #[error("the BPF probe needs Linux 6.1 or later")]
+    #[error("the BPF probe needs Linux 5.10 or later")]
     OldKernel,
     #[error("/proc belongs to another PID namespace than shmwarden's")]
     ForeignProc,
@@ -41,6 +41,11 @@ pub enum Unavailable {
 }
 
 impl Unavailable {
+    /// Whether the reason is the iterators' own, so that the kernel may still take the hooks.
+    pub fn allows_hooks(&self) -> bool {
+        matches!(self, Self::OldKernel | Self::Refused(_))
+    }
+
     fn refused(error: &dyn std::error::Error) -> Self {
         let innermost = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
         Self::Refused(innermost.to_string())
@@ -56,18 +61,19 @@ pub fn load() -> Result<Iterators, Unavailable> {
         return Err(Unavailable::ForeignProc);
     }
     // Distributions backport features, so the version is used only to explain a failure.
-    let is_old = || KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(6, 1, 0));
-    Iterators::load().and_then(self_test).map_err(|why| if is_old() { Unavailable::OldKernel } else { why })
+    let is_old = || KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(5, 10, 0));
+    self_test(Iterators::load().map_err(|why| match why {
+        Unavailable::Refused(_) if is_old() => Unavailable::OldKernel,
+        why => why,
+    })?)
 }
 
-/// Tests the iterators on a pid that cannot exist, and on this process.
+/// Tests the iterators on this process.
 fn self_test(iterators: Iterators) -> Result<Iterators, Unavailable> {
     let refused = |error| Unavailable::refused(&error);
-    if iterators.task(i32::MAX as Pid).map_err(refused)?.is_some() {
-        return Err(Unavailable::OldKernel);
-    }
     let own = ProcessFolder::open(std::process::id()).map_err(refused)?;
-    let task = iterators.task(own.id.pid).map_err(refused)?;
+    let among_all = |_| iterators.tasks().map(|tasks| tasks.into_iter().find(|task| task.pid == own.id.pid));
+    let task = iterators.task(own.id.pid).or_else(among_all).map_err(refused)?;
     if task.is_some_and(|task| task.id() == own.id) { Ok(iterators) } else { Err(Unavailable::ProcMismatch) }
 }
 

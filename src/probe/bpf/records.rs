@@ -14,6 +14,7 @@ const OPEN: u16 = 6;
 const MAPPED: u16 = 7;
 const WALK_END: u16 = 8;
 const UNIX_SOCKET: u16 = 9;
+const MAPPED_AGAIN: u16 = 10;
 
 const KERNEL_THREAD: u32 = 1;
 const COMPLETE: u32 = 2;
@@ -38,6 +39,11 @@ pub(super) enum Record<'a> {
         how: Hold,
         id: SegmentId,
         unlinked: bool,
+    },
+    /// Mappings of segments that the walk has already reported for a descriptor.
+    MappedAgain {
+        device: Device,
+        count: u32,
     },
     WalkEnd(WalkEnd),
     UnixSocket(UnixSocket),
@@ -175,7 +181,8 @@ impl Task {
         self.flags & KERNEL_THREAD != 0
     }
 
-    /// Whether the main thread is alive. If not, the fields for memory, descriptors and namespaces are 0.
+    /// Whether the fields for memory, descriptors and namespaces are valid. They are not if the main thread has exited,
+    /// or if the table of descriptors is too large to count.
     pub fn is_complete(&self) -> bool {
         self.flags & COMPLETE != 0
     }
@@ -200,6 +207,7 @@ pub(super) fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
 
 impl<'a> Record<'a> {
     /// Reads the next record, and advances `bytes`. `None` if the record is incomplete.
+    #[inline]
     pub fn read(bytes: &mut &'a [u8]) -> Option<Self> {
         let Head { tag, name_length } = take(bytes)?;
         let name = ..usize::from(name_length);
@@ -231,6 +239,7 @@ impl<'a> Record<'a> {
                 let how = if tag == OPEN { Hold::Descriptor } else { Hold::Mapping };
                 Self::Held { how, id: SegmentId { device: Device(device), ipc_namespace, inode }, unlinked: links == 0 }
             }
+            MAPPED_AGAIN => Self::MappedAgain { device: Device(take(bytes)?), count: take(bytes)? },
             WALK_END => Self::WalkEnd(take(bytes)?),
             UNIX_SOCKET => Self::UnixSocket(take(bytes)?),
             _ => return None,

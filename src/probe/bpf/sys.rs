@@ -12,7 +12,7 @@ use nix::libc;
 
 use crate::model::Pid;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Attachment {
     Iterator = bpf_attach_type::BPF_TRACE_ITER as isize,
     Entry = bpf_attach_type::BPF_TRACE_FENTRY as isize,
@@ -72,8 +72,8 @@ pub fn attach(program: BorrowedFd) -> io::Result<OwnedFd> {
     unsafe { bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 
-/// Opens a file that contains the program's output for one thread, or for all. Linux before 6.1 ignores `thread`.
-pub fn iterate(program: BorrowedFd, thread: Option<Pid>) -> io::Result<File> {
+/// Links an iterator's program to one thread, or to all. Linux before 6.1 ignores `thread`.
+pub fn link(program: BorrowedFd, thread: Option<Pid>) -> io::Result<OwnedFd> {
     // The task member of `bpf_iter_link_info`: a thread, a process and a pidfd, of which one may be set.
     let scope: [u32; 3] = [thread.unwrap_or(0), 0, 0];
     let mut attributes = zeroed();
@@ -82,8 +82,11 @@ pub fn iterate(program: BorrowedFd, thread: Option<Pid>) -> io::Result<File> {
     attributes.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info = address(&scope);
     attributes.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info_len = size_of_val(&scope) as u32;
     // SAFETY: the address and the size are those of `scope`.
-    let link = unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }?;
+    unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
+}
 
+/// Opens a file that contains the output of one run of a linked iterator.
+pub fn iterate(link: BorrowedFd) -> io::Result<File> {
     let mut attributes = zeroed();
     attributes.iter_create.link_fd = link.as_raw_fd() as u32;
     // SAFETY: the attributes hold no address.

@@ -38,10 +38,15 @@ impl HoldingsReader {
                 open += usize::from(how == Hold::Descriptor);
             }
         };
-        let Some(mappings) = iterators.lockless_walk(id, held, |name| libraries |= self.libraries_in(name))? else {
+        let mut also_open = 0;
+        let mapped_again = |device, count| also_open += if self.is_watched(device) { count } else { 0 };
+        let Some(mappings) =
+            iterators.lockless_walk(id, held, mapped_again, |name| libraries |= self.libraries_in(name))?
+        else {
             return Ok(false);
         };
         (holdings.mappings, holdings.libraries) = (mappings, libraries);
+        holdings.shm_mappings += also_open;
         let mut undescribed = self.unclaimed(&unlinked_ids);
         // The walk reports descriptors before mappings, so the first `open` ids came from descriptors.
         let is_open = unlinked_ids[..open].iter().any(|segment| undescribed.contains(segment));

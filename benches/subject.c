@@ -4,6 +4,7 @@
 //   subject stall    holds 50,000 segments, and maps and unmaps until SIGTERM; prints its longest wait
 //                    in nanoseconds, and how much slower its slowest second was than its upper quartile
 //   subject calls    prints the nanoseconds of an open and close, and of an mmap and munmap
+//   subject pages    prints the nanoseconds of a write of a new page in /dev/shm, and of a fault on one
 //   subject crash N  starts N processes that each hit a limit and exit; prints their pids
 //   subject stage    makes 200,000 files as another user; prints "ready" and goes on adding
 //   subject flood    exceeds every maximum of the inventory; prints "ready" and forks for ever
@@ -116,6 +117,22 @@ static void open_and_close(void)
     close(CHECK(open("/dev/null", O_RDONLY)));
 }
 
+static int page_file;
+static volatile char *page;
+
+static void write_page(void)
+{
+    CHECK(pwrite(page_file, "", 1, 0));
+    CHECK(ftruncate(page_file, 0));
+}
+
+static void fault_page(void)
+{
+    CHECK(ftruncate(page_file, PAGE));
+    *page = 1;
+    CHECK(ftruncate(page_file, 0));
+}
+
 static long fastest(void (*call)(void))
 {
     long best = now();
@@ -127,6 +144,13 @@ static long fastest(void (*call)(void))
         best = took < best ? took : best;
     }
     return best / BATCH;
+}
+
+static void pages(void)
+{
+    page_file = CHECK(open("/dev/shm", O_TMPFILE | O_RDWR, 0600));
+    page = (char *)CHECK(mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, page_file, 0));
+    printf("%ld %ld\n", fastest(write_page), fastest(fault_page));
 }
 
 static void crash(int count)
@@ -192,6 +216,8 @@ int main(int argc, char **argv)
         stall();
     else if (!strcmp(role, "calls"))
         printf("%ld %ld\n", fastest(open_and_close), fastest(map_and_unmap));
+    else if (!strcmp(role, "pages"))
+        pages();
     else if (!strcmp(role, "crash") && argc == 3)
         crash(atoi(argv[2]));
     else if (!strcmp(role, "stage"))
@@ -199,5 +225,5 @@ int main(int argc, char **argv)
     else if (!strcmp(role, "flood"))
         flood();
     else
-        errx(2, "usage: subject race|stall|calls|crash N|stage|flood");
+        errx(2, "usage: subject race|stall|calls|pages|crash N|stage|flood");
 }

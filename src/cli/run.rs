@@ -102,7 +102,7 @@ pub fn run(args: Args) -> Outcome {
         Err(error) => return Ok(reporter.cannot_start(&error)),
     };
     if !finished.reported {
-        let report = RunReport::from_status(finished.exit.into());
+        let report = observe::report_without_watcher(finished.exit.into(), finished.memory, settings.clone());
         let message = reporter.handle(WatchEvent::Ended {
             report: &report,
             growth: &[],

@@ -54,6 +54,8 @@ pub struct JobFacts {
     pub oom_kills: Option<OomKills>,
     /// The kernel's count of OOM kills could be read, and did not change while the job ran.
     pub had_no_oom_kill: bool,
+    /// The job's output is unknown, and the peaks may lack the job's last moments.
+    pub watcher_died: bool,
 }
 
 /// What grew steadily in a watched job.

@@ -255,6 +255,10 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &
     if job.status.ended_by(Signal::SIGINT) {
         return;
     }
+    // The lost output may have told of a killed worker. One of the kills may have been the watcher's.
+    if let Some(kills) = job.oom_kills.filter(|kills| job.watcher_died && kills.count > 1) {
+        add(kills.cause, Certainty::Likely);
+    }
     // A job that was told to stop may have hung on a limit, but the limit did not kill it.
     let stopped = job.status == JobStatus::Exited(TIMED_OUT)
         || [Signal::SIGTERM, Signal::SIGHUP].into_iter().any(|signal| job.status.ended_by(signal));

@@ -337,9 +337,11 @@ impl<'a> CauseScorer<'a> {
     fn memory_limit(&mut self) {
         self.assessment.facts.extend(self.evidence.growth.worker_memory.map(advice::describe_worker_memory));
         let Some(usage) = self.evidence.usage().cgroup_memory else { return };
-        if self.is_watched() {
+        if let Some(job) = self.evidence.job {
+            let missed_peak = job.watcher_died && usage.ratio() < NEARLY_FULL;
+            let verb = if missed_peak { "was never measured above" } else { "peaked at" };
             // Only the kernel's count of OOM kills confirms, because anyone can send SIGKILL.
-            self.add(self.score_usage(usage).min(Score::Supports), format!("Memory peaked at {}.", bytes_text(usage)));
+            self.add(self.score_usage(usage).min(Score::Supports), format!("Memory {verb} {}.", bytes_text(usage)));
         } else {
             self.add(Score::Neutral, format!("Memory here is now at {}.", bytes_text(usage)));
         }

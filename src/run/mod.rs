@@ -3,7 +3,9 @@
 
 pub mod holders;
 pub mod launch;
+mod memory_record;
 pub mod observe;
 mod report;
 
+pub use memory_record::MemoryRecord;
 pub use report::{JobState, LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, RunReport};

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use crate::cli::findings::{self, Layout};
 use crate::cli::output::{HEADING, ratio_style};
-use crate::diagnosis::{Finding, sizing};
+use crate::diagnosis::{Diagnosis, Finding, sizing};
 use crate::forecast::amount_text;
 use crate::model::{Resource, Usage};
 use crate::run::observe::WatchEvent;
@@ -79,7 +79,9 @@ fn outcome(report: &RunReport, just_printed: bool) -> String {
         (_, None) => format!("the job failed with status {}", report.exit_code.unwrap_or(0)),
     };
     let Some(seconds) = report.duration_seconds else {
-        return format!("{outcome}. The watcher died or hung, so nothing more is known.");
+        let known =
+            if report.diagnosis == Diagnosis::default() { "nothing more is" } else { "only the job's memory use is" };
+        return format!("{outcome}. The watcher died or hung, so {known} known.");
     };
     let time = if seconds < 10.0 { format!("{seconds:.1}s") } else { text::duration(Duration::from_secs_f64(seconds)) };
     let has_succeeded = report.state == JobState::Succeeded;

@@ -12,6 +12,9 @@ use serde::de::DeserializeOwned;
 
 use super::poll::wait_for;
 
+/// A longer message is lost.
+const MAX_MESSAGE_BYTES: usize = 512;
+
 /// One end of a link that sends `Out` and receives `In`.
 pub struct Link<Out, In> {
     socket: OwnedFd,
@@ -40,7 +43,7 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
         if !timeout.is_zero() {
             wait_for(&[self.as_fd()], Some(timeout));
         }
-        let mut bytes = [0; 256];
+        let mut bytes = [0; MAX_MESSAGE_BYTES];
         match recv(self.socket.as_raw_fd(), &mut bytes, MsgFlags::empty()) {
             Err(Errno::EAGAIN | Errno::EINTR) => Ok(None),
             // The peer exited with a message unread. The messages that it sent can still be read.

@@ -56,6 +56,8 @@ pub use print::{print, print_before_exec, print_later};
 use serde::{Deserialize, Serialize};
 use supervisor::Supervisor;
 
+use super::MemoryRecord;
+
 const WATCHER_NAME: &str = "shmwarden-watch";
 /// The helpers' process names. The helpers descend from the supervisor, but are not part of the job.
 pub const HELPER_NAMES: [&str; 5] =
@@ -81,8 +83,8 @@ pub enum Event {
 /// A message from the watcher to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Progress {
-    /// The watcher has measured the state before the job, so the job may start.
-    Ready,
+    /// Sent at each change. The first has the state before the job, so the job may then start.
+    Measured(MemoryRecord),
     Reported,
 }
 
@@ -111,6 +113,8 @@ pub struct Finished {
     pub exit: Exit,
     /// Whether the watcher has made its last report.
     pub reported: bool,
+    /// The last that the watcher sent.
+    pub memory: Option<MemoryRecord>,
 }
 
 /// Runs `command` and waits for it. Fails only if the command cannot be started.
@@ -132,6 +136,6 @@ pub fn run(command: &[OsString], plan: &Plan) -> io::Result<Finished> {
     descriptors::close(inherited_fds, &[0, 1]);
     let started = supervisor.start_job();
     let exit = supervisor.wait_for_job();
-    let reported = supervisor.finish(exit);
-    started.map(|()| Finished { exit, reported })
+    let finished = supervisor.finish(exit);
+    started.map(|()| finished)
 }

@@ -48,6 +48,7 @@ pub fn build(
         ranks: sampler.tree.peak_ranks.max(local_ranks.unwrap_or(1)),
         oom_kills: oom_kills(shared, log, status),
         had_no_oom_kill: shared.had_no_oom_kill(),
+        watcher_died: false,
     };
     let (ages, is_running) = ((probe::now().wall, settings.gc_min_age), |pid| ProcessFolder::open(pid).is_ok());
     let leftovers = diagnosis::leftovers(other_files, &sampler.catalogue, ages, is_running);
@@ -77,7 +78,7 @@ fn file_evidence(sampler: &Sampler, named_files: &FileLookup, new_files: &[Segme
 
 /// The kernel counts kills per cgroup, and other jobs may share the cgroup. So the kills count as this
 /// job's only if its exit status or its output shows that a process was killed.
-fn oom_kills(shared: &SharedLimits, log: &Log, status: JobStatus) -> Option<OomKills> {
+pub fn oom_kills(shared: &SharedLimits, log: &Log, status: JobStatus) -> Option<OomKills> {
     let in_job_cgroup = shared.cgroup_oom_kills().is_some();
     let count = shared.cgroup_oom_kills().unwrap_or_else(|| shared.node_oom_kills());
     let cause = classify_oom(shared.node_memory.peak, shared.cgroup_memory.peak);

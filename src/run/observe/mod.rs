@@ -16,6 +16,7 @@ mod sampler;
 mod shared_limits;
 mod source;
 mod tree;
+mod without_watcher;
 mod worker_memory;
 
 use std::os::fd::AsFd;
@@ -25,6 +26,7 @@ use budget::{Budget, timed};
 pub use clients::Client;
 use output::OutputReader;
 use sampler::{NEAR, Sampler};
+pub use without_watcher::report_without_watcher;
 
 use super::holders::HolderSearch;
 use super::launch::{Event, Progress, WatcherContext, wait_for};
@@ -119,7 +121,8 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOption
     };
     watcher.sampler.tree.source.add(watcher.options.command_line, std::process::id());
     watcher.sampler.wait_for_file_clock();
-    context.link.send(Progress::Ready);
+    let mut passed_on = watcher.sampler.shared_limits.memory_record();
+    context.link.send(Progress::Measured(passed_on));
     // Until the first event, which follows the exec, the job is still a copy of the supervisor.
     let Some(Event::Started(job)) = context.link.wait() else { return };
     watcher.sampler.tree.add(job, Instant::now());
@@ -149,6 +152,10 @@ pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOption
             // The job has ended, so reading without a budget cannot slow it.
             Ok(_) => watcher.output.catch_up(),
             Err(_) => return,
+        }
+        let memory = watcher.sampler.shared_limits.memory_record();
+        if std::mem::replace(&mut passed_on, memory) != memory {
+            context.link.send(Progress::Measured(memory));
         }
     }
 }

@@ -16,7 +16,6 @@ use super::worker_memory::WorkerMemoryWatch;
 use crate::model::{MountPath, Pid, Resource, Segment, WallTime};
 use crate::probe;
 use crate::probe::host::ShmQuota;
-use crate::probe::proc::ProcessFolder;
 use crate::probe::tmpfs::OpenTmpfs;
 use crate::producers::Catalogue;
 
@@ -67,7 +66,6 @@ pub struct Sampler {
     quota_reader: Option<ShmQuota>,
     pub worker_memory: WorkerMemoryWatch,
     files: JobFiles,
-    own_cgroup: String,
     pub next_sample: Instant,
     shared_limits_due: Instant,
     recount_budget: Budget,
@@ -77,7 +75,6 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(supervisor: Pid, catalogue: Catalogue) -> Self {
         let (location, now) = (MountPath { pid: None, path: "/dev/shm".into() }, Instant::now());
-        let supervisor_folder = ProcessFolder::open(supervisor).ok();
         let own_shm = OpenTmpfs::open(&location).ok().flatten();
         let mut sampler = Self {
             started: probe::now().wall,
@@ -89,7 +86,6 @@ impl Sampler {
             quota_reader: ShmQuota::find(),
             worker_memory: WorkerMemoryWatch::new(),
             files: JobFiles::default(),
-            own_cgroup: supervisor_folder.and_then(|folder| folder.cgroup().ok()).unwrap_or_default(),
             next_sample: now,
             shared_limits_due: now,
             // With the paces above, these shares of a core keep the watcher at a few percent.
@@ -220,9 +216,8 @@ impl Sampler {
     }
 
     fn sample_shared_limits(&mut self) {
-        let paths =
-            self.tree.processes.values().map(|process| process.cgroup.as_str()).chain([self.own_cgroup.as_str()]);
-        let ((), cost) = timed(|| self.shared_limits.sample(paths.filter(|path| !path.is_empty())));
+        let paths = self.tree.processes.values().map(|process| process.cgroup.as_str());
+        let ((), cost) = timed(|| self.shared_limits.sample(paths));
         self.shared_limits_due = SHARED_LIMITS_PACE.next_due(cost);
     }
 

@@ -1,13 +1,18 @@
 //! Samples the limits that the job shares with others: its memory cgroup, and the node's memory and open files.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::peak::PeakTracker;
 use crate::model::{HashMap, Node};
+use crate::probe::proc::ProcessFolder;
 use crate::probe::{self, Cgroups, Hierarchy};
+use crate::run::MemoryRecord;
 
 pub struct SharedLimits {
     cgroups: Cgroups,
+    /// The cgroup of `run` itself. Empty if it is not known.
+    own_cgroup: String,
     pub node: Node,
     pub cgroup_memory: PeakTracker,
     /// The shared part of the cgroup's memory at its peak.
@@ -23,8 +28,10 @@ impl SharedLimits {
     pub fn new() -> Self {
         let (mut cgroups, node) = (Cgroups::default(), probe::node::read());
         cgroups.hierarchy = Hierarchy::find(None);
+        let own_cgroup = ProcessFolder::open(std::process::id()).and_then(|own| own.cgroup()).unwrap_or_default();
         Self {
             cgroups,
+            own_cgroup,
             node_oom_kills_at_start: node.oom_kills,
             node,
             cgroup_memory: PeakTracker::default(),
@@ -32,6 +39,25 @@ impl SharedLimits {
             node_memory: PeakTracker::default(),
             system_fds: PeakTracker::default(),
             oom_kills: HashMap::default(),
+        }
+    }
+
+    /// Continues from another process's `record`, and takes a sample.
+    pub fn resume(record: MemoryRecord) -> Self {
+        let mut limits = Self::new();
+        limits.oom_kills.extend(record.oom_kills_at_start.map(|kills| (limits.own_cgroup.clone(), (kills, kills))));
+        (limits.cgroup_memory.peak, limits.node_memory.peak) = (record.cgroup_peak, record.node_peak);
+        limits.cgroup_shared_bytes = record.cgroup_shared_bytes;
+        limits.sample(std::iter::empty());
+        limits
+    }
+
+    pub fn memory_record(&self) -> MemoryRecord {
+        MemoryRecord {
+            oom_kills_at_start: self.oom_kills.get(&self.own_cgroup).map(|&(first, _)| first),
+            cgroup_peak: self.cgroup_memory.peak,
+            cgroup_shared_bytes: self.cgroup_shared_bytes,
+            node_peak: self.node_memory.peak,
         }
     }
 
@@ -48,7 +74,9 @@ impl SharedLimits {
 
         self.cgroups.begin_pass(probe::now().uptime, true);
         let mut limited = Vec::new();
-        for path in paths.collect::<std::collections::BTreeSet<_>>() {
+        let mut paths: BTreeSet<&str> = paths.collect();
+        paths.insert(&self.own_cgroup);
+        for path in paths.into_iter().filter(|path| !path.is_empty()) {
             if let Some(kills) = self.cgroups.memory(path).and_then(|memory| memory.oom_kills) {
                 self.oom_kills.entry(path.into()).or_insert((kills, kills)).1 = kills;
             }

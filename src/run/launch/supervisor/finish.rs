@@ -9,7 +9,7 @@ use super::{FLUSH_TIMEOUT, Supervisor};
 use crate::run::launch::helper_process::HELPER_TIMEOUT;
 use crate::run::launch::job_group::JobGroup;
 use crate::run::launch::relay::Flush;
-use crate::run::launch::{Event, Exit, sys};
+use crate::run::launch::{Event, Exit, Finished, sys};
 
 /// Replaces [`FLUSH_TIMEOUT`] in a container's first process, whose exit kills the relay.
 const INIT_FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
@@ -19,8 +19,8 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(20);
 const SIGNALLED_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Supervisor {
-    /// Waits for the job's last output to be delivered, and then for the watcher. Returns whether the watcher reported.
-    pub fn finish(mut self, exit: Exit) -> bool {
+    /// Waits for the job's last output to be delivered, and then for the watcher.
+    pub fn finish(mut self, exit: Exit) -> Finished {
         let ended_at = Instant::now();
         self.send_to_watcher(Event::JobExited);
         let timeout = if Pid::this().as_raw() == 1 { INIT_FLUSH_TIMEOUT } else { FLUSH_TIMEOUT };
@@ -58,6 +58,6 @@ impl Supervisor {
         self.wait_while(|this| !this.delayed.is_empty(), |_| deadline);
         self.group.into_iter().for_each(JobGroup::finish);
         self.relay.finish();
-        self.reported
+        Finished { exit, reported: self.reported, memory: self.memory }
     }
 }

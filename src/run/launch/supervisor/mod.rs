@@ -32,6 +32,7 @@ use super::signal_monitor::SignalMonitor;
 use super::signals::SignalReader;
 use super::{Event, Exit, Plan, Progress, WATCHER_NAME, WatcherContext, descriptors, inherited, sys};
 use crate::probe::proc::ProcessFolder;
+use crate::run::MemoryRecord;
 use forward_signals::DelayedSignal;
 
 /// The kernel has no event for a signal's sender that goes to sleep, so the supervisor polls.
@@ -60,6 +61,7 @@ pub struct Supervisor {
     relay: Relay,
     watcher: Option<HelperProcess<Event, Progress>>,
     reported: bool,
+    memory: Option<MemoryRecord>,
     /// Set once the job leads a process group.
     group: Option<JobGroup>,
     _kill_job: KillOnClose,
@@ -85,7 +87,10 @@ impl Supervisor {
         let watch = |link| (plan.watch)(WatcherContext { link, taps: &taps, unread_output: unread });
         let watcher = HelperProcess::start(WATCHER_NAME, &keep, watch)?;
         drop(taps);
-        let _ = watcher.link.receive(HELPER_TIMEOUT);
+        let memory = match watcher.link.receive(HELPER_TIMEOUT) {
+            Ok(Some(Progress::Measured(memory))) => Some(memory),
+            _ => None,
+        };
         let ForkedJob { job, start, parent, monitor } = job_parent::fork(job, for_job, leads_group)?;
         let relay = Relay::start(relayed, job)?;
         let kill_job = KillOnClose::new(job)?;
@@ -111,6 +116,7 @@ impl Supervisor {
             relay,
             watcher: Some(watcher),
             reported: false,
+            memory,
             group,
             _kill_job: kill_job,
             _process_limit: process_limit,
@@ -219,7 +225,8 @@ impl Supervisor {
     fn read_watcher_messages(&mut self) {
         while let Some(watcher) = &self.watcher {
             match watcher.link.receive(Duration::ZERO) {
-                Ok(Some(progress)) => self.reported |= matches!(progress, Progress::Reported),
+                Ok(Some(Progress::Measured(memory))) => self.memory = Some(memory),
+                Ok(Some(Progress::Reported)) => self.reported = true,
                 Ok(None) => return,
                 Err(_) => self.watcher = None,
             }

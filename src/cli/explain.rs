@@ -79,7 +79,7 @@ fn gather_evidence(
     args: &Args,
     config: &Config,
 ) -> Result<(Evidence, Option<String>), Failure> {
-    let settings = UserSettings { place: args.place.place(), gc_min_age: config.gc.min_age.0 };
+    let settings = UserSettings::new(args.place.place(), config);
     if args.offline || log.matches.is_empty() {
         return Ok((Evidence { settings, ..Evidence::default() }, None));
     }
@@ -112,8 +112,7 @@ fn gather_evidence(
     });
     let files = snapshot.inventory.segments.iter().filter(|file| Some(file.id.device) == host.shm_device);
     let is_running = |pid| snapshot.processes.iter().any(|process| process.own_pid == pid);
-    let leftovers =
-        diagnosis::leftovers(files, &config.catalogue(), (snapshot.time.wall, settings.gc_min_age), is_running);
+    let leftovers = diagnosis::leftovers(files, &settings, snapshot.time.wall, is_running);
     let evidence = Evidence {
         settings,
         host,

@@ -72,7 +72,7 @@ pub fn run(args: Args) -> Outcome {
         print_notice(&client.notice());
     }
     let holder_search = args.find_holders.then(start_holder_search).transpose()?;
-    let settings = UserSettings { place: args.place.place(), gc_min_age: config.gc.min_age.0 };
+    let settings = UserSettings::new(args.place.place(), &config);
     let reporter = Reporter { args: &args, files };
     let plan = Plan {
         read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
@@ -83,7 +83,7 @@ pub fn run(args: Args) -> Outcome {
                 holder_search: holder_search.as_ref(),
                 on_event: &|event| reporter.handle(event),
             };
-            observe::watch(context, config.catalogue(), options);
+            observe::watch(context, options);
             // The watcher outlives a supervisor that was killed.
             holder_search.iter().for_each(HolderSearch::remove);
         },

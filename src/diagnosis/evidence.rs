@@ -1,12 +1,15 @@
 //! What is known of the host and the job, as plain data. `None` means unknown, never zero.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use crate::config::Config;
 use crate::incidents::Incident;
 use crate::model::{Cause, HostFacts, Pid, Place, Removal, SharedUsage, ShmFile, Usage, WallTime};
+use crate::producers::Catalogue;
 use crate::text;
 
 /// The input of a diagnosis, besides the log. A command builds it once, and diagnosis only reads it.
@@ -27,11 +30,24 @@ pub struct Evidence {
 }
 
 /// What the flags and the config say.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct UserSettings {
     /// Overrides the place that the host or the log suggests.
     pub place: Option<Place>,
     pub gc_min_age: Duration,
+    pub catalogue: Arc<Catalogue>,
+}
+
+impl UserSettings {
+    pub fn new(place: Option<Place>, config: &Config) -> Self {
+        Self { place, gc_min_age: config.gc.min_age.0, catalogue: config.catalogue().into() }
+    }
+}
+
+impl Default for UserSettings {
+    fn default() -> Self {
+        Self { place: None, gc_min_age: Duration::ZERO, catalogue: Catalogue::new([]).into() }
+    }
 }
 
 /// What `run` measured while it watched a job.

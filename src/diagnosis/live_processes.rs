@@ -1,14 +1,12 @@
 //! Evidence from processes that still run. A job often hangs after its error, and then still holds
 //! the descriptors or mappings that caused the error.
 
-use std::time::Duration;
-
-use super::evidence::{Leftovers, ProcessUsage, TensorCounts, WorstProcesses};
+use super::evidence::{Leftovers, ProcessUsage, TensorCounts, UserSettings, WorstProcesses};
 use super::log::Log;
 use super::scoring::{self, FULL, NEARLY_FULL};
 use crate::model::{Device, HashMap, Kind, Pid, Process, ProcessId, Resource, Segment, ShmFile, Snapshot, WallTime};
 use crate::producers::torch_name::TorchName;
-use crate::producers::{Catalogue, Collected, TORCH_LIBRARY};
+use crate::producers::{Catalogue, Collected, Producer, TORCH_LIBRARY};
 
 /// Processes that hold no tensors are left out.
 pub fn tensors_by_process(snapshot: &Snapshot) -> HashMap<ProcessId, TensorCounts> {
@@ -91,19 +89,23 @@ pub fn too_new_files(
     too_new.map(|file| file.name.clone()).collect()
 }
 
+pub fn producer_of<'a>(catalogue: &'a Catalogue, file: &Segment) -> &'a Producer {
+    catalogue.get(catalogue.recognise(file.name.root_entry()))
+}
+
 /// An estimate that takes no lease and reads no content, since it only decides whether `gc` is worth advising.
 /// `files` are those of /dev/shm.
 pub fn leftovers<'a>(
     files: impl IntoIterator<Item = &'a Segment>,
-    catalogue: &Catalogue,
-    (now, min_age): (WallTime, Duration),
+    settings: &UserSettings,
+    now: WallTime,
     mut is_running: impl FnMut(Pid) -> bool,
 ) -> Leftovers {
     let mut leftovers = Leftovers::default();
     for file in files.into_iter().filter(|file| file.kind == Kind::Named && file.holders.is_empty()) {
         let Some(facts) = file.facts.filter(|facts| facts.allocated_bytes > 0) else { continue };
-        let (name, is_old) = (file.name.root_entry(), now.since(facts.touched) >= min_age);
-        let producer = catalogue.get(catalogue.recognise(name));
+        let (name, is_old) = (file.name.root_entry(), now.since(facts.touched) >= settings.gc_min_age);
+        let producer = producer_of(&settings.catalogue, file);
         let creator = producer.parts(name).and_then(|parts| parts.creator);
         if producer.collected == Collected::ByDefault && !creator.is_some_and(&mut is_running) {
             leftovers.old_enough |= is_old;

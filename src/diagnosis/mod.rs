@@ -36,7 +36,7 @@ pub use fixes::FixContext;
 pub use growth::warnings as growth_warnings;
 pub use health_check::{HealthCheck, MissingPrivilege, MountGrowth, TensorGrowth, check_agent};
 pub use incident_matching::{JobLocation, LogOrigin, match_incidents};
-pub use live_processes::{leftovers, too_new_files, worst_processes};
+pub use live_processes::{leftovers, producer_of, too_new_files, worst_processes};
 pub use log::{Log, LogScanner, read_log};
 pub use own_removals::match_removals;
 pub use ranking::{diagnose, near_limit_warning, near_quota_warning};

@@ -4,8 +4,8 @@ use super::{FixContext, code, programs};
 use crate::diagnosis::Fix;
 use crate::diagnosis::log::Figure;
 use crate::model::Place;
+use crate::producers::Collected;
 use crate::producers::torch_name::TorchName;
-use crate::producers::{Catalogue, Collected};
 
 impl FixContext<'_> {
     pub(super) fn for_stale_name(&self) -> Vec<Fix> {
@@ -16,7 +16,7 @@ impl FixContext<'_> {
         if self.hinted("streaming") {
             return vec![programs::clean_streaming()];
         }
-        let catalogue = Catalogue::new([]);
+        let catalogue = &self.evidence.settings.catalogue;
         // A name from the log scanner needs no quoting, but one with a slash could lead out of /dev/shm.
         let removal = self.names().find(|name| !name.contains('/')).map(|name| {
             match catalogue.get(catalogue.recognise(name.as_bytes())).collected {

@@ -50,8 +50,8 @@ pub fn build(
         had_no_oom_kill: shared.had_no_oom_kill(),
         watcher_died: false,
     };
-    let (ages, is_running) = ((probe::now().wall, settings.gc_min_age), |pid| ProcessFolder::open(pid).is_ok());
-    let leftovers = diagnosis::leftovers(other_files, &sampler.catalogue, ages, is_running);
+    let leftovers =
+        diagnosis::leftovers(other_files, &settings, probe::now().wall, |pid| ProcessFolder::open(pid).is_ok());
     let files = FileEvidence { leftovers, ..file_evidence(sampler, named_files, new_files) };
     let growth = JobGrowth { tensors: tensors.kept, worker_memory: sampler.worker_memory.growth() };
     Evidence {

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::holdings::HeldSegments;
-use super::leftovers::{MAX_FILES, producer_of};
+use super::leftovers::MAX_FILES;
 use super::tree::ProcessTree;
+use crate::diagnosis::producer_of;
 use crate::model::{HashMap, HashSet, Mount, Segment, SegmentId, WallTime};
 use crate::probe::proc::ProcessFolder;
 use crate::producers::Catalogue;

@@ -1,6 +1,7 @@
 //! Finds the files and processes that a job left behind.
 
 use super::tree::ProcessTree;
+use crate::diagnosis::producer_of;
 use crate::model::{Mount, Process, Segment, WallTime};
 use crate::probe;
 use crate::producers::{Catalogue, Producer};
@@ -15,10 +16,6 @@ pub fn list(mount: &Mount, started: WallTime, tree: &ProcessTree) -> (Vec<Segmen
     let is_new =
         |file: &Segment| file.facts.is_some_and(|facts| facts.born >= started && tree.users.contains(&facts.uid));
     probe::list_mount(mount, MAX_FILES).unwrap_or_default().files.into_iter().partition(is_new)
-}
-
-pub fn producer_of<'a>(catalogue: &'a Catalogue, file: &Segment) -> &'a Producer {
-    catalogue.get(catalogue.recognise(file.name.root_entry()))
 }
 
 /// A custodian, such as `torch_shm_manager`, outlives its job briefly to clean up. So the custodian and

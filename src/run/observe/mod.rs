@@ -34,7 +34,6 @@ use super::{JobState, Peaks, RunReport};
 use crate::diagnosis::{self, Evidence, Finding, JobStatus, Log, UserSettings, sizing};
 use crate::model::{Cause, FileLookup, Place, Resource, Segment};
 use crate::probe::{self, host};
-use crate::producers::Catalogue;
 
 /// PyTorch needs seconds to exit. A job that still runs this long after an error has either hung or recovered.
 const EXIT_GRACE: Duration = Duration::from_secs(5);
@@ -103,11 +102,11 @@ struct Watcher<'a> {
 }
 
 /// Watches until the job ends or the supervisor is gone.
-pub fn watch(context: WatcherContext, catalogue: Catalogue, options: WatchOptions) {
+pub fn watch(context: WatcherContext, options: WatchOptions) {
     let mut watcher = Watcher {
         direct_client: Client::find(options.command_line),
+        sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, options.settings.catalogue.clone()),
         options,
-        sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, catalogue),
         output: OutputReader::new(context.taps),
         unread_output: context.unread_output,
         scan_budget: Budget::new(0.05, Duration::from_secs(2)),

@@ -1,6 +1,7 @@
 //! Decides what to read and when. The aim is to see a limit that is reached within milliseconds, and
 //! still use only a few percent of a core.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::budget::{Budget, timed};
@@ -56,7 +57,7 @@ impl Pace {
 
 pub struct Sampler {
     pub started: WallTime,
-    pub catalogue: Catalogue,
+    pub catalogue: Arc<Catalogue>,
     pub tree: ProcessTree,
     /// shmwarden's own /dev/shm, if it has one, and those of containers that the job starts.
     pub mounts: Vec<WatchedMount>,
@@ -73,7 +74,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(supervisor: Pid, catalogue: Catalogue) -> Self {
+    pub fn new(supervisor: Pid, catalogue: Arc<Catalogue>) -> Self {
         let (location, now) = (MountPath { pid: None, path: "/dev/shm".into() }, Instant::now());
         let own_shm = OpenTmpfs::open(&location).ok().flatten();
         let mut sampler = Self {

@@ -237,7 +237,9 @@ impl<'a> CauseScorer<'a> {
         let usage = self.evidence.usage();
         let memory = if cause == Cause::MemoryLimit { usage.cgroup_memory } else { usage.node_memory };
         let score = match cause {
-            Cause::Killed => Score::Confirms,
+            Cause::Killed if self.evidence.job_ended_by(Signal::SIGKILL) => Score::Confirms,
+            // The job may only have quoted the message, or reported a process on another node.
+            Cause::Killed => Score::Supports,
             _ if memory.is_some_and(|memory| memory.ratio() >= NEARLY_FULL) => Score::Doubts,
             _ => Score::RulesOut,
         };

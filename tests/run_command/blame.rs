@@ -142,14 +142,16 @@ fn the_advised_gc_follows_the_configured_age() {
 fn a_sigkill_is_not_put_down_to_memory_without_an_oom_kill() {
     sandbox::run(|| {
         let count = || sh("grep ^oom_kill /proc/vmstat");
-        // Another test may cause an OOM kill on this machine meanwhile.
-        let run = eventually("no OOM kill happens during the job", || {
-            let before = count();
-            let run = run("echo 'DataLoader worker (pid 7) is killed by signal: Killed.' >&2; exit 1");
-            (count() == before).then_some(run)
-        });
-        assert_eq!(findings(&run), ["killed confirmed"]);
-        assert_eq!(entries(&run.report, "ruled_out", "cause", "memory_limit").len(), 1);
+        for (end, expected) in [("exit 1", "killed likely"), ("kill -KILL $$", "killed confirmed")] {
+            // Another test may cause an OOM kill on this machine meanwhile.
+            let run = eventually("no OOM kill happens during the job", || {
+                let before = count();
+                let run = run(&format!("echo 'DataLoader worker (pid 7) is killed by signal: Killed.' >&2; {end}"));
+                (count() == before).then_some(run)
+            });
+            assert_eq!(findings(&run), [expected]);
+            assert_eq!(entries(&run.report, "ruled_out", "cause", "memory_limit").len(), 1);
+        }
     });
 }
 

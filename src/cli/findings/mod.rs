@@ -17,7 +17,7 @@ const SNIPPET: Style = AnsiColor::Cyan.on_default();
 /// Longer lines are hard to read.
 const MAX_PROSE_WIDTH: usize = 100;
 /// The length of a report without `--all`. It leaves room for the error on a terminal of 24 lines.
-const MAX_LINES: usize = 20;
+pub const MAX_LINES: usize = 20;
 
 #[derive(clap::Args)]
 pub struct AllFlag {
@@ -85,11 +85,11 @@ pub fn write_diagnosis(out: &mut impl Write, diagnosis: &Diagnosis, layout: Layo
     }
 }
 
-/// Writes a warning of `run`.
-pub fn write_warning(out: &mut impl Write, finding: &Finding, layout: Layout) -> io::Result<()> {
+/// Writes the warnings of `run`.
+pub fn write_warnings(out: &mut impl Write, warnings: &[Finding], layout: Layout) -> io::Result<()> {
     match layout.max_lines {
-        Some(max_lines) => short::write_finding(out, finding, finding.severity.into(), &[], max_lines, layout.width),
-        None => write_risk(out, finding, usize::MAX, layout.width),
+        Some(max_lines) => short::write_warnings(out, warnings, max_lines, layout.width),
+        None => warnings.iter().try_for_each(|warning| write_risk(out, warning, usize::MAX, layout.width)),
     }
 }
 

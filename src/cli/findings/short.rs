@@ -45,7 +45,29 @@ pub fn write_diagnosis(
     out.write_all(&last.text)
 }
 
-pub fn write_finding(
+/// Writes the first warning with its fixes, and the cause and evidence of the others.
+pub fn write_warnings(
+    out: &mut impl Write,
+    warnings: &[Finding],
+    max_lines: usize,
+    width: Option<usize>,
+) -> io::Result<()> {
+    let Some((first, others)) = warnings.split_first() else { return Ok(()) };
+    let rest = Part::new(width, |page| {
+        others.iter().try_for_each(|other| write_cause(page, other, other.severity.into()))?;
+        if others.is_empty() { Ok(()) } else { page.prose("", "--all shows the fixes for each warning.", QUIET) }
+    })?;
+    write_finding(out, first, first.severity.into(), &[], max_lines.saturating_sub(rest.lines), width)?;
+    out.write_all(&rest.text)
+}
+
+fn write_cause(page: &mut Page<Vec<u8>>, finding: &Finding, grade: &str) -> io::Result<()> {
+    page.heading(finding, grade)?;
+    let mut evidence = finding.evidence.iter().take(EVIDENCE_LINES);
+    evidence.try_for_each(|line| page.prose_within("  - ", line, Style::new(), MAX_WRAPPED_LINES))
+}
+
+fn write_finding(
     out: &mut impl Write,
     finding: &Finding,
     grade: &str,
@@ -53,11 +75,7 @@ pub fn write_finding(
     max_lines: usize,
     width: Option<usize>,
 ) -> io::Result<()> {
-    let top = Part::new(width, |page| {
-        page.heading(finding, grade)?;
-        let mut evidence = finding.evidence.iter().take(EVIDENCE_LINES);
-        evidence.try_for_each(|line| page.prose_within("  - ", line, Style::new(), MAX_WRAPPED_LINES))
-    })?;
+    let top = Part::new(width, |page| write_cause(page, finding, grade))?;
     let fix = |fix: &Fix| Part::new(width, |page| page.fix("  > ", fix));
     let best = finding.fixes.first().map(fix).transpose()?.unwrap_or_default();
     let mut room = max_lines.saturating_sub(top.lines + best.lines);

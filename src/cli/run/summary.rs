@@ -43,12 +43,12 @@ pub fn write(out: &mut impl Write, event: WatchEvent, finds_holders: bool, layou
         )?,
         WatchEvent::Ended { report, growth, just_printed, .. } => {
             headline(&mut above, &outcome(report, just_printed))?;
-            let is_explained = !report.diagnosis.findings.is_empty();
+            // The evidence has the peaks that matter to a finding, and two warnings leave no room for them.
+            let with_peaks = report.diagnosis.findings.is_empty() && growth.len() < 2 || layout.max_lines.is_none();
             (diagnosis, warnings) = (Some(&report.diagnosis).filter(|_| !just_printed), growth);
             if report.duration_seconds.is_some() {
                 write_holders(&mut below, report, finds_holders, layout)?;
-                // The evidence has the peaks that matter to a finding.
-                write_rows(&mut below, report, !is_explained || layout.max_lines.is_none(), layout.width)?;
+                write_rows(&mut below, report, with_peaks, layout.width)?;
             }
         }
     }
@@ -56,10 +56,8 @@ pub fn write(out: &mut impl Write, event: WatchEvent, finds_holders: bool, layou
         let rest = layout.beside(&above).beside(&below);
         findings::write_diagnosis(&mut above, diagnosis, rest)?;
     }
-    for warning in warnings.iter().take(layout.max_lines.map_or(usize::MAX, |_| 1)) {
-        let rest = layout.beside(&above).beside(&below);
-        findings::write_warning(&mut above, warning, rest)?;
-    }
+    let rest = layout.beside(&above).beside(&below);
+    findings::write_warnings(&mut above, warnings, rest)?;
     if layout.max_lines.is_none() && has_finding && !below.is_empty() {
         above.push(b'\n');
     }
@@ -196,4 +194,32 @@ fn examples(all: impl ExactSizeIterator<Item = String>) -> String {
     let more = all.len().saturating_sub(MAX_EXAMPLES) as u64;
     let named = all.take(MAX_EXAMPLES).collect::<Vec<_>>().join(", ");
     if more == 0 { named } else { format!("{named} and {} more", text::number(more)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::findings::MAX_LINES;
+    use crate::diagnosis::{self, Evidence, JobGrowth, JobStatus, KeptTensors, Log, SteadyRise, WorkerMemory};
+
+    #[test]
+    fn a_short_report_shows_both_growth_warnings() {
+        let rise = SteadyRise { from: 1, to: 300, elapsed: Duration::from_secs(5) };
+        let fds = Some(Usage { used: 320, limit: 1024 });
+        let growth = JobGrowth {
+            tensors: Some(KeptTensors { count: rise, fds, ..KeptTensors::default() }),
+            worker_memory: Some(WorkerMemory { bytes: rise, ..WorkerMemory::default() }),
+        };
+        let mut report = RunReport::from_status(JobStatus::Exited(0));
+        report.duration_seconds = Some(5.0);
+        (report.peaks.shm_bytes, report.peaks.cgroup_memory) = (fds, fds);
+        report.warnings = diagnosis::growth_warnings(&Log::default(), &Evidence { growth, ..Evidence::default() });
+        let event =
+            WatchEvent::Ended { report: &report, growth: &report.warnings, just_printed: false, mid_line: [false; 2] };
+        let mut out = Vec::new();
+        write(&mut out, event, false, Layout { max_lines: Some(MAX_LINES), width: None }).unwrap();
+        let said = String::from_utf8(out).unwrap();
+        assert!(said.contains("fd_limit (warning)") && said.contains("node_memory (warning)"), "{said}");
+        assert!(said.contains("clone()") && said.lines().count() <= MAX_LINES, "{said}");
+    }
 }

@@ -2,14 +2,13 @@
 
 use std::io::Write;
 
-use crate::cli::findings::{self, Layout};
+use crate::cli::findings::{self, Layout, MAX_LINES};
 use crate::run::{JobState, RunReport};
 
 /// The kubelet creates this file, unless the pod sets `terminationMessagePath`.
 const PATH: &str = "/dev/termination-log";
 /// The kubelet keeps only the last 4,096 bytes, and the cause comes first.
 const MAX_BYTES: usize = 4096;
-const MAX_LINES: usize = 20;
 
 /// Does nothing outside a pod, or if the job has written a message of its own.
 pub fn write(report: &RunReport) {

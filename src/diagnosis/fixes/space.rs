@@ -8,8 +8,6 @@ use crate::text;
 
 /// Used to estimate the size of /dev/shm if the job's workers are not known.
 const ASSUMED_WORKERS: u64 = 4;
-/// Twice a larger mount may well exceed the node's memory.
-const MAX_DOUBLED_BYTES: u64 = 64 * GIB;
 /// PyTorch's default `prefetch_factor`.
 const DEFAULT_PREFETCH: u64 = 2;
 
@@ -114,9 +112,7 @@ impl FixContext<'_> {
         let needed = stated.max(estimated).unwrap_or(0).saturating_add(others);
         let minimum = sizing::shm_size_for_peak(needed.max(current.unwrap_or(0)));
         let usual = if estimated.is_some() && current.is_some() { 2 * GIB } else { 8 * GIB };
-        let doubled = current
-            .filter(|&size| stated.is_none() && size <= MAX_DOUBLED_BYTES)
-            .map_or(0, |current| current.saturating_mul(2));
+        let doubled = current.filter(|_| stated.is_none()).map_or(0, |current| current.saturating_mul(2));
         let memory = self.evidence.usage().memory_ceiling().filter(|_| self.is_here).or(self.memory_limit());
         let half_of_memory = memory.map_or(u64::MAX, |memory| {
             let step = if memory >= 2 * GIB { GIB } else { 64 * MIB };

@@ -70,6 +70,17 @@ fn the_advised_shm_size_is_generous_but_leaves_half_of_the_memory() {
 }
 
 #[test]
+fn a_large_mount_is_doubled_too_as_far_as_the_memory_allows() {
+    for (memory, expected) in [(None, "256g"), (Some(1024), "256g"), (Some(400), "200g"), (Some(256), "160g")] {
+        let mut evidence = on_host(|e| e.host.usage.shm_bytes = usage(128 * GIB, 128 * GIB));
+        evidence.host.usage.node_memory = memory.and_then(|gib| usage(0, gib * GIB));
+        failed(&mut evidence);
+        let command = snippet(fixes(Cause::ShmFull, BUS_ERROR, &evidence, true), "remount");
+        assert_eq!(command.unwrap(), format!("sudo mount -o remount,size={expected} /dev/shm"));
+    }
+}
+
+#[test]
 fn ulimit_is_advised_only_up_to_the_hard_limit() {
     for (hard, expected) in [(1024, None), (4096, Some("ulimit -Sn 4096")), (1 << 20, Some("ulimit -Sn 65536"))] {
         let mut evidence = on_host(|_| {});

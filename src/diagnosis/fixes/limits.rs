@@ -1,6 +1,6 @@
 //! Fixes that raise a limit, in the form that suits each place.
 
-use super::FixContext;
+use super::{FixContext, MIB};
 use crate::diagnosis::log::Figure;
 use crate::diagnosis::sizing::{self, flag_size, quantity};
 use crate::diagnosis::{Fix, Language};
@@ -24,6 +24,11 @@ impl FixContext<'_> {
         matches!(self.place, Place::Docker | Place::Compose | Place::Podman | Place::Kubernetes | Place::Airflow)
     }
 
+    /// ECS runs Docker containers, but takes their settings from a task definition.
+    fn on_ecs(&self) -> bool {
+        self.hinted("ecs") && self.evidence.settings.place.is_none()
+    }
+
     pub fn larger_shm(&self, bytes: u64) -> Vec<Fix> {
         let size = flag_size(bytes);
         let flag = |id, tool| {
@@ -43,6 +48,12 @@ impl FixContext<'_> {
                     "The container uses the host's /dev/shm (--ipc=host). On the host, enlarge it until the next boot",
                 )]
             }
+            Place::Docker if self.on_ecs() && self.hinted("fargate") => Vec::new(),
+            Place::Docker if self.on_ecs() => vec![ecs_setting(
+                "ecs_shm_size",
+                "Give the container a larger /dev/shm, which Fargate does not allow",
+                format!(r#""linuxParameters": {{"sharedMemorySize": {}}}"#, bytes.div_ceil(MIB)),
+            )],
             // From inside, a Compose service looks like any other container.
             Place::Docker => vec![flag("docker_shm_size", "docker"), compose()],
             Place::Compose => vec![compose()],
@@ -107,6 +118,11 @@ impl FixContext<'_> {
             Fix::new("systemd_limit", summary).paste(Language::Config, format!("[Service]\nLimitNOFILE={wanted}"))
         };
         match &self.place {
+            Place::Docker if self.on_ecs() => vec![ecs_setting(
+                "ecs_ulimits",
+                "If the hard limit is low, raise it",
+                format!(r#""ulimits": [{{"name": "nofile", "softLimit": {wanted}, "hardLimit": {wanted}}}]"#),
+            )],
             Place::Docker => vec![flag, compose],
             Place::Podman | Place::Unknown => vec![flag],
             Place::Compose => vec![compose],
@@ -198,6 +214,12 @@ impl FixContext<'_> {
             Some(Fix { needs_admin: id != "slurm_mem", ..fix })
         };
         let for_place = |place| match place {
+            Place::Docker if self.on_ecs() => fix(
+                "ecs_memory",
+                "the ECS task and its container",
+                Language::Config,
+                format!(r#""memory": {}"#, bytes.div_ceil(MIB)),
+            ),
             Place::Docker | Place::Podman => {
                 fix("container_memory", "the container", Language::Flags, format!("--memory={size}"))
             }
@@ -324,6 +346,10 @@ impl FixContext<'_> {
     fn sysctl(&self, id: &'static str, summary: &str, settings: &str) -> Fix {
         Fix::new(id, summary).shell(self.as_root(&format!("sysctl -w {settings}"))).by_admin()
     }
+}
+
+fn ecs_setting(id: &'static str, summary: &str, json: String) -> Fix {
+    Fix::new(id, format!("{summary}; add to the container in the ECS task definition")).paste(Language::Config, json)
 }
 
 fn kubernetes_shm(bytes: u64) -> Fix {

@@ -61,6 +61,10 @@ impl<'a> FixContext<'a> {
             let after_limits = fixes.iter().rposition(|fix| fix.needs_admin).map_or(fixes.len().min(1), |at| at + 1);
             fixes.insert(if is_fallback { after_limits } else { 0 }, fix);
         }
+        if self.hinted("macos") && self.evidence.job.is_none() {
+            // PyTorch has only the file_system strategy there.
+            fixes.retain(|fix| !fix.snippet.as_ref().is_some_and(|code| code.contains("set_sharing_strategy")));
+        }
         fixes
     }
 

@@ -117,3 +117,33 @@ fn an_error_inside_another_format_is_found() {
         (lambda, "shm_missing", "from threading import Lock"),
     ]);
 }
+
+#[test]
+fn a_log_from_ecs_gets_the_settings_of_a_task_definition() {
+    let task = "\"taskArn\": \"arn:aws:ecs:eu-west-1:111122223333:task/train/5f3a9c01\"";
+    check(&[
+        (&format!("{task}\n{BUS_ERROR}"), "shm_full", r#""linuxParameters": {"sharedMemorySize": 8192}"#),
+        (&format!("\"sharedMemorySize\": 16384\n{BUS_ERROR}"), "shm_full", r#""sharedMemorySize": 32768"#),
+        (&format!("{task}\n\"launchType\": \"FARGATE\"\n{BUS_ERROR}"), "shm_full", "Make batches smaller"),
+        (
+            &format!("{task}\nMemory cgroup out of memory: Killed process 9 (java)"),
+            "memory_limit",
+            r#""memory": 32768"#,
+        ),
+    ]);
+    let ids = Vec::from_iter(first_finding(&format!("{task}\n{ANCDATA}")).fixes.into_iter().map(|fix| fix.id));
+    assert!(ids.contains(&"ecs_ulimits") && !ids.contains(&"container_ulimit"), "{ids:?}");
+}
+
+#[test]
+fn a_log_from_macos_gets_no_sharing_strategy() {
+    let removed = "RuntimeError: unable to open shared memory object </torch_7_81_2> in read-write mode: No such file or directory (2)";
+    for error in [ANCDATA, removed, "RuntimeError: Shared memory manager connection has timed out"] {
+        for (folder, has_strategy) in
+            [("/users/ada/venv", true), ("/opt/homebrew", false), ("/Users/ada/Library", false)]
+        {
+            let fixes = first_finding(&format!("File \"{folder}/lib/torch/storage.py\", line 451\n{error}")).fixes;
+            assert_eq!(format!("{fixes:?}").contains("set_sharing_strategy"), has_strategy, "{folder}: {error}");
+        }
+    }
+}

@@ -201,3 +201,16 @@ fn a_process_that_fills_the_mount_now_is_named_without_an_agent() {
         }
     });
 }
+
+#[test]
+fn loader_settings_are_advised_only_for_a_mount_that_has_tensors() {
+    sandbox::run(|| {
+        for (name, has_tensors) in [("'dataset'", false), ("f'torch_{os.getpid()}_81_2'", true)] {
+            mount_tmpfs("/dev/shm", "size=4m");
+            let _job = Job::python(&format!("fd = create({name}, 4 * 2**20 // PAGE)\npause()"));
+            let full = finding(&doctor("", "").0, "shm_full");
+            assert_eq!(full["fixes"].to_string().contains("workers"), has_tensors, "{full:#}");
+            assert!(fix_ids(&full).contains(&"find_segments"), "{full:#}");
+        }
+    });
+}

@@ -27,6 +27,7 @@ impl FixContext<'_> {
     pub(super) fn is_pytorch(&self) -> bool {
         let tensor_counts = || self.evidence.processes.tensor_counts();
         match self.matches.first() {
+            _ if !self.may_be_pytorch => false,
             Some(first) if first.message.program == "PyTorch" => true,
             _ if tensor_counts().any(|tensors| tensors.all > 0) || self.hinted("data_loader") => true,
             // A server's user has no loop and no DataLoader.

@@ -32,12 +32,19 @@ pub struct FixContext<'a> {
     matches: &'a [&'a LogMatch],
     /// Whether the evidence is known to describe the host where the job ran.
     is_here: bool,
+    /// False if the files that fill the mount are known not to be PyTorch's.
+    may_be_pytorch: bool,
 }
 
 impl<'a> FixContext<'a> {
     pub fn new(evidence: &'a Evidence) -> Self {
         let place = evidence.settings.place.as_ref().unwrap_or(&evidence.host.place).clone();
-        Self { evidence, place, log: None, matches: &[], is_here: true }
+        Self { evidence, place, log: None, matches: &[], is_here: true, may_be_pytorch: true }
+    }
+
+    /// For a mount that is filling, whose segments are known.
+    pub fn for_mount(evidence: &'a Evidence, has_tensors: bool) -> Self {
+        Self { may_be_pytorch: has_tensors, ..Self::new(evidence) }
     }
 
     /// The log may come from another host, unless this host confirms the cause or `run` watched the job.
@@ -51,7 +58,14 @@ impl<'a> FixContext<'a> {
             (Place::Shell | Place::Docker, None) => Place::Unknown,
             (here, None) => here.clone(),
         };
-        Self { evidence, place: evidence.settings.place.clone().unwrap_or(detected), log: Some(log), matches, is_here }
+        Self {
+            evidence,
+            place: evidence.settings.place.clone().unwrap_or(detected),
+            log: Some(log),
+            matches,
+            is_here,
+            may_be_pytorch: true,
+        }
     }
 
     /// The best fix first.

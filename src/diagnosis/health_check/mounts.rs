@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use super::{CRITICAL_RATIO, HealthCheck, WARNING_RATIO, critical_if, short_list, usual_warning, warning};
 use crate::diagnosis::evidence::{bytes_text, count_text};
-use crate::diagnosis::{Evidence, Finding, FixContext, fixes};
-use crate::model::{Cause, Mount, MountOrigin, Resource, Scope, Usage};
+use crate::diagnosis::{Evidence, Finding, Fix, FixContext, fixes};
+use crate::model::{Cause, Device, Mount, MountOrigin, Resource, Scope, Usage};
 use crate::text;
 
 /// Two workers with batches of 256 ImageNet images need about this.
@@ -36,7 +36,7 @@ impl HealthCheck<'_> {
             let first_of_mount = findings.len();
             // Most pods have a small /dev/shm and never use it. So warn about the size only for our own mount, or for
             // one that PyTorch or NCCL uses.
-            if full[0].is_none() && (is_own || self.is_used_for_training(mount)) {
+            if full[0].is_none() && (is_own || self.has_segments_of(mount.device, &["torch", "nccl"])) {
                 findings.extend(self.too_small(mount, &seen));
             }
             findings.extend(full.into_iter().flatten());
@@ -54,7 +54,14 @@ impl HealthCheck<'_> {
             bytes_text(quota)
         );
         let why = "At the quota, this user's jobs fail as if /dev/shm were full.";
-        Some(usual_warning(Cause::ShmQuota, summary, vec![why.into()], self.here))
+        let fixes = self.fixes_for_contents(Cause::ShmQuota, self.here.host.shm_device, self.here);
+        Some(warning(Cause::ShmQuota, summary, vec![why.into()], fixes))
+    }
+
+    /// A loader's settings help only if the mount has tensors.
+    fn fixes_for_contents(&self, cause: Cause, device: Option<Device>, seen: &Evidence) -> Vec<Fix> {
+        let has_tensors = device.is_some_and(|device| self.has_segments_of(device, &["torch"]));
+        FixContext::for_mount(seen, has_tensors).fixes(cause)
     }
 
     fn full(&self, mount: &Mount, resource: Resource, seen: &Evidence) -> Option<Finding> {
@@ -80,7 +87,7 @@ impl HealthCheck<'_> {
         let evidence = evidence.into_iter().flatten().collect();
         let finding = match mount.origin {
             MountOrigin::Configured => warning(cause, summary, evidence, vec![fixes::find_segments(), fixes::gc()]),
-            _ => usual_warning(cause, summary, evidence, seen),
+            _ => warning(cause, summary, evidence, self.fixes_for_contents(cause, Some(mount.device), seen)),
         };
         let is_the_hosts = mount.workload.is_none() && mount.origin == MountOrigin::DevShm;
         let is_used_by_next_job = is_the_hosts || self.here.host.shm_device == Some(mount.device);
@@ -123,9 +130,9 @@ impl HealthCheck<'_> {
         })
     }
 
-    fn is_used_for_training(&self, mount: &Mount) -> bool {
-        let mut in_mount = self.analysis.segments().filter(|(segment, _)| segment.id.device == mount.device);
-        in_mount.any(|(_, judgement)| ["torch", "nccl"].contains(&self.analysis.producer(judgement).name.as_str()))
+    fn has_segments_of(&self, device: Device, producers: &[&str]) -> bool {
+        let mut in_mount = self.analysis.segments().filter(|(segment, _)| segment.id.device == device);
+        in_mount.any(|(_, judgement)| producers.contains(&self.analysis.producer(judgement).name.as_str()))
     }
 
     fn too_small(&self, mount: &Mount, seen: &Evidence) -> Option<Finding> {

@@ -281,14 +281,14 @@ fn a_report_has_at_most_twenty_lines_unless_all_is_given() {
 
 #[test]
 fn a_stale_name_of_a_configured_producer_is_left_to_gc() {
-    super::support::sandbox::run(|| {
+    sandbox::run(|| {
         let config = "[[producers]]\nname = 'feeder'\npattern = 'feeder_[0-9]+'\ncollect = true";
-        std::fs::write(super::scratch("config.toml"), config).unwrap();
+        std::fs::write(scratch("config.toml"), config).unwrap();
         let log = "shm_open(\nFileExistsError: [Errno 17] File exists: '/feeder_7'";
-        std::fs::write(super::scratch("job.log"), log).unwrap();
+        std::fs::write(scratch("job.log"), log).unwrap();
         for (flags, expected) in [("", "remove_stale"), ("--config config.toml", "gc")] {
-            let result = super::json_from(&super::shell(&format!("shmwarden explain --json {flags} job.log")));
-            assert_eq!(super::fix_ids(&result["findings"][0])[0], expected);
+            let result = json_from(&shell(&format!("shmwarden explain --json {flags} job.log")));
+            assert_eq!(fix_ids(&result["findings"][0])[0], expected);
         }
     });
 }

@@ -198,3 +198,26 @@ fn too_many_workers_are_confirmed_after_the_mount_has_emptied() {
         job.passes(&load(1 << 20, 64, "pass").replace("num_workers=2", "num_workers=1, prefetch_factor=1"));
     });
 }
+
+#[test]
+fn a_tensor_that_is_freed_before_a_spawned_process_starts_is_explained() {
+    const CODE: &str = "
+import torch, torch.multiprocessing
+class Rows:
+    def __getstate__(self):
+        return {'rows': torch.ones(9)}
+if __name__ == '__main__':
+    child = torch.multiprocessing.get_context('spawn').Process(target=id, args=(Rows(),))
+    child.start()
+    child.join()
+    raise SystemExit(child.exitcode)
+";
+    let Some(python) = tools::torch() else { return };
+    sandbox::run(|| {
+        let program = Program { python: &python, setup: "" };
+        let result = program.explained(CODE);
+        assert_first(&result, "library_fault", "likely");
+        assert!(result["findings"][0]["fixes"][0]["summary"].to_string().contains("return a NumPy array"));
+        program.passes(&CODE.replace("torch.ones(9)", "torch.ones(9).numpy()"));
+    });
+}

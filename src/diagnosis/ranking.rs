@@ -65,11 +65,7 @@ pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
     let mut candidates = candidates_from_log(log, evidence, &mut diagnosis.notes);
     add_from_measurements(&mut candidates, log, evidence);
     candidates.retain_mut(|candidate| {
-        let mut assessment = scoring::assess(candidate.cause, &candidate.matches, evidence);
-        if candidate.cause == Cause::MemoryLimit && log.hints.contains("no_oom_kill") {
-            assessment.score = assessment.score.max(Score::Doubts);
-            assessment.facts.push("The container's status shows no OOM kill.".into());
-        }
+        let assessment = scoring::assess(candidate.cause, &candidate.matches, log, evidence);
         let watched = evidence.job.is_some();
         candidate.is_measured = watched || assessment.score >= Score::Supports;
         let only_an_errno = candidate.matches.iter().all(|found| found.message.is_bare_errno());
@@ -131,7 +127,7 @@ fn warning(cause: Cause, summary: &str, log: &Log, evidence: &Evidence) -> Findi
         certainty: Certainty::Confirmed,
         severity: Severity::Warning,
         summary: summary.into(),
-        evidence: scoring::assess(cause, &[], evidence).facts,
+        evidence: scoring::assess(cause, &[], &Log::default(), evidence).facts,
         check: None,
         fixes: FixContext::with_log(evidence, log, &[], true).fixes(cause),
         will_not_help: advice::will_not_help(cause),
@@ -234,7 +230,7 @@ fn add_from_measurements(candidates: &mut Vec<Candidate>, log: &Log, evidence: &
         candidates.push(Candidate::new(Cause::NotSharedMemory, Certainty::Possible, bus_errors));
     }
     // A quota gives the same errors as a full mount.
-    let is_at_quota = evidence.usage().shm_quota.is_some_and(|quota| quota.ratio() >= scoring::NEARLY_FULL);
+    let is_at_quota = scoring::reached_quota(evidence).is_some();
     let full = candidates.iter().position(|candidate| candidate.cause == Cause::ShmFull).filter(|_| is_at_quota);
     if let Some(full) = full.filter(|_| candidates.iter().all(|candidate| candidate.cause != Cause::ShmQuota)) {
         let quota = Candidate::new(Cause::ShmQuota, Certainty::Possible, candidates[full].matches.clone());

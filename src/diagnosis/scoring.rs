@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use super::evidence::{Evidence, MatchedIncident, ProcessUsage, bytes_text, count_text};
 use super::incident_matching::SAME_FAILURE_WITHIN;
-use super::log::{LogMatch, Role};
+use super::log::{Log, LogMatch, Role};
 use super::{advice, own_removals};
 use crate::model::{Cause, ShmFile, Usage};
 use crate::producers::torch_name::is_generated;
@@ -61,7 +61,7 @@ struct CauseScorer<'a> {
 }
 
 /// `matches` are the messages in the log that point to `cause`.
-pub fn assess(cause: Cause, matches: &[&LogMatch], evidence: &Evidence) -> Assessment {
+pub fn assess(cause: Cause, matches: &[&LogMatch], log: &Log, evidence: &Evidence) -> Assessment {
     let mut scorer = CauseScorer { evidence, matches, assessment: Assessment::default() };
     scorer.recorded_events(cause);
     match cause {
@@ -84,12 +84,21 @@ pub fn assess(cause: Cause, matches: &[&LogMatch], evidence: &Evidence) -> Asses
         Cause::NotSharedMemory => scorer.not_shared_memory(),
         _ => {}
     }
+    if cause == Cause::MemoryLimit && log.hints.contains("no_oom_kill") {
+        scorer.assessment.score = scorer.assessment.score.max(Score::Doubts);
+        scorer.add(Score::Neutral, "The container's status shows no OOM kill.".into());
+    }
     scorer.assessment
 }
 
 /// False for a warning, where nothing has been killed yet.
 fn was_killed_by_a_process(matches: &[&LogMatch], evidence: &Evidence) -> bool {
     evidence.job.is_some_and(|job| job.had_no_oom_kill && (job.status.failed() || !matches.is_empty()))
+}
+
+/// The user's quota on /dev/shm, if the usage is near enough to it to explain an error.
+pub fn reached_quota(evidence: &Evidence) -> Option<Usage> {
+    evidence.usage().shm_quota.filter(|quota| quota.ratio() >= NEARLY_FULL)
 }
 
 /// Whether every error in `matches` is a bus error. If there is no error, whether SIGBUS ended the job.
@@ -186,11 +195,7 @@ impl<'a> CauseScorer<'a> {
         let score = if got_sigbus && usage.ratio() >= NEARLY_FULL { Score::Confirms } else { self.score_usage(usage) };
         self.assessment.facts.extend(evidence.growth.tensors.map(advice::describe_kept));
         if self.is_watched() {
-            let met_quota = evidence
-                .usage()
-                .shm_quota
-                .is_some_and(|quota| quota.ratio() >= NEARLY_FULL && quota.free() < usage.free());
-            if met_quota {
+            if reached_quota(evidence).is_some_and(|quota| quota.free() < usage.free()) {
                 return self.add(Score::RulesOut, format!("/dev/shm had room: it peaked at {}.", bytes_text(usage)));
             }
             let had_room = score == Score::Neutral && usage.free() > AMPLE_FREE_BYTES && usage.ratio() < 0.25;
@@ -226,9 +231,10 @@ impl<'a> CauseScorer<'a> {
 
     fn shm_quota(&mut self) {
         let Some(quota) = self.evidence.usage().shm_quota else { return };
-        let got_sigbus = self.evidence.job_ended_by(Signal::SIGBUS) && quota.ratio() >= NEARLY_FULL;
-        let verb = if self.is_watched() { "peaked at" } else { "here are now at" };
-        let fact = format!("This user's files in /dev/shm {verb} {} of quota.", bytes_text(quota));
+        let got_sigbus = self.evidence.job_ended_by(Signal::SIGBUS) && reached_quota(self.evidence).is_some();
+        let (used, limit) = (text::bytes(quota.used), text::bytes(quota.limit));
+        let verb = if self.is_watched() { "peaked at" } else { "now use" };
+        let fact = format!("This user's files in /dev/shm {verb} {used}, and the user's quota is {limit}.");
         self.add(if got_sigbus { Score::Confirms } else { self.score_usage(quota) }, fact);
     }
 

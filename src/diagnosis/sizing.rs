@@ -5,6 +5,8 @@ use serde::Serialize;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
+/// PyTorch's default `prefetch_factor`.
+pub const DEFAULT_PREFETCH: u64 = 2;
 /// Besides the prefetched batches, the training loop holds one batch while it receives the next.
 const BATCHES_IN_LOOP: u64 = 2;
 
@@ -25,7 +27,7 @@ pub struct Loaders {
 
 impl Loaders {
     pub fn one(batch_bytes: u64) -> Self {
-        Self { batch_bytes, prefetch: 2, count: 1 }
+        Self { batch_bytes, prefetch: DEFAULT_PREFETCH, count: 1 }
     }
 
     /// The most batches alive at once. Without workers, batches never leave the process.

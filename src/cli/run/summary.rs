@@ -18,6 +18,7 @@ use crate::text;
 const MAX_EXAMPLES: usize = 2;
 /// Killed workers leave a few pages each, which are not worth a line beside a finding.
 const MIN_LEFT_BYTES: u64 = 1 << 20;
+const TITLE_WIDTH: usize = 13;
 
 pub fn write(out: &mut impl Write, event: WatchEvent, finds_holders: bool, layout: Layout) -> io::Result<()> {
     let has_finding = match event {
@@ -92,9 +93,13 @@ fn outcome(report: &RunReport, just_printed: bool) -> String {
     }
 }
 
+/// Writes a title, and a message beside it.
+fn row_writer(out: &mut impl Write, width: Option<usize>) -> impl FnMut(&str, &str) -> io::Result<()> {
+    move |title, message| findings::write_prose(out, &format!("  {title:<TITLE_WIDTH$}"), message, width)
+}
+
 fn write_holders(out: &mut impl Write, report: &RunReport, finds_holders: bool, layout: Layout) -> io::Result<()> {
-    let mut row =
-        |title: &str, message: &str| findings::write_prose(out, &format!("  {title:<13}"), message, layout.width);
+    let mut row = row_writer(out, layout.width);
     let Some(found) = &report.holders else {
         let is_leak = |finding: &Finding| finding.fixes.first().is_some_and(|fix| fix.id == "copy_tensors");
         return match finds_holders {
@@ -128,7 +133,7 @@ fn write_rows(out: &mut impl Write, report: &RunReport, with_peaks: bool, width:
     if with_peaks {
         write_peaks(out, &report.peaks)?;
     }
-    let mut row = |title: &str, message: &str| findings::write_prose(out, &format!("  {title:<13}"), message, width);
+    let mut row = row_writer(out, width);
     match report.shm_size_needed_bytes {
         Some(_) if report.peaks.job_shm_bytes == Some(0) => row("needs", "no /dev/shm, judging by the samples")?,
         Some(bytes) => {
@@ -158,7 +163,11 @@ fn write_peaks(out: &mut impl Write, peaks: &Peaks) -> io::Result<()> {
         let Some(usage) = usage else { return Ok(()) };
         let (used, limit) = (amount_text(resource, usage.used), amount_text(resource, usage.limit));
         let (style, percent) = (ratio_style(usage.ratio()), text::percent(usage.ratio()));
-        writeln!(out, "  {title:<13}{used} of {limit} ({style}{percent}{style:#}){}", text::printable(&remark))
+        writeln!(
+            out,
+            "  {title:<TITLE_WIDTH$}{used} of {limit} ({style}{percent}{style:#}){}",
+            text::printable(&remark)
+        )
     };
     let is_shared = |&own: &u64| peaks.shm_bytes.is_some_and(|all| text::bytes(all.used) != text::bytes(own));
     let own = peaks.job_shm_bytes.filter(is_shared).map(|own| format!(", {} of it this job's", text::bytes(own)));

@@ -2,6 +2,7 @@
 
 use super::{FixContext, GIB};
 use crate::diagnosis::Fix;
+use crate::diagnosis::sizing::DEFAULT_PREFETCH;
 
 /// Ray refuses a smaller object store.
 const MIN_RAY_STORE_BYTES: u64 = 75 << 20;
@@ -30,7 +31,7 @@ impl FixContext<'_> {
 
     /// `None` if the job's version may have no setting for that prefetch.
     pub(super) fn workers_setting(&self, workers: u64, prefetch: u64) -> Option<String> {
-        let is_default = prefetch == 2;
+        let is_default = prefetch == DEFAULT_PREFETCH;
         match self.framework() {
             // dataloader_prefetch_factor is new in transformers 4.38.
             Some(Framework::Trainer) => {

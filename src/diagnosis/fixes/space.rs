@@ -3,21 +3,19 @@
 use super::{FixContext, GIB, MIB, code, find_segments, programs};
 use crate::diagnosis::Fix;
 use crate::diagnosis::log::Figure;
-use crate::diagnosis::sizing::{self, Loaders};
+use crate::diagnosis::sizing::{self, DEFAULT_PREFETCH, Loaders};
 use crate::text;
 
 /// Used to estimate the size of /dev/shm if the job's workers are not known.
 const ASSUMED_WORKERS: u64 = 4;
-/// PyTorch's default `prefetch_factor`.
-const DEFAULT_PREFETCH: u64 = 2;
 
 impl FixContext<'_> {
     pub(super) fn for_full_shm(&self) -> Vec<Fix> {
         let others = self.shm_bytes_of_others();
-        let is_crowded = self.shm_size().is_some_and(|size| others > size / 4);
+        let others_use_much = self.shm_size().is_some_and(|size| others > size / 4);
         let is_leak = self.keeps_tensors();
         let mut fixes = Vec::from_iter(is_leak.then(|| self.release_kept_tensors()).into_iter().flatten());
-        if is_crowded || self.hinted("listed_leftovers") {
+        if others_use_much || self.hinted("listed_leftovers") {
             fixes.extend(self.gc());
         }
         // If the user chose the store's size and /dev/shm is not tiny, the store is what to change.
@@ -26,11 +24,11 @@ impl FixContext<'_> {
         fixes.extend(store.clone().filter(|_| is_store_too_large));
         fixes.extend(self.larger_shm(self.advised_shm_size(others)));
         fixes.extend(store.filter(|_| !is_store_too_large));
-        fixes.extend(is_crowded.then(find_segments));
+        fixes.extend(others_use_much.then(find_segments));
         if !is_leak {
             fixes.extend(self.use_less_shm(self.shm_size().map(|size| size.saturating_sub(others))));
         }
-        if !self.is_pytorch() && !is_crowded {
+        if !self.is_pytorch() && !others_use_much {
             fixes.extend(self.gc().filter(|_| !self.hinted("listed_leftovers")).into_iter().chain([find_segments()]));
         }
         fixes

@@ -10,7 +10,7 @@ use crate::model::Cause;
 fn check(cause: Cause, text: &str, rows: &[(&str, Change, Score)]) {
     let log = log(text);
     for &(name, change, expected) in rows {
-        let assessment = assess(cause, &Vec::from_iter(&log.matches), &on_host(change));
+        let assessment = assess(cause, &Vec::from_iter(&log.matches), &log, &on_host(change));
         assert_eq!(assessment.score, expected, "{name}: {:?}", assessment.facts);
     }
 }

@@ -1,12 +1,13 @@
 //! Reads this user's quota on /dev/shm. tmpfs has quotas from Linux 6.6, and systemd 258 sets one at login.
 
 use std::os::fd::AsRawFd;
+use std::path::Path;
 
 use nix::libc;
 use rustix::fs::CWD;
 
 use crate::model::Usage;
-use crate::probe::sys;
+use crate::probe::{mount_table, sys};
 
 /// The unit of a limit in `dqblk`.
 const BLOCK_BYTES: u64 = 1024;
@@ -19,13 +20,10 @@ pub struct ShmQuota(());
 
 impl ShmQuota {
     pub fn find() -> Option<Self> {
-        let mounts = sys::read_all(CWD, c"/proc/self/mounts").ok()?;
-        let is_shm = |line: &&[u8]| sys::words(line).nth(1) == Some(b"/dev/shm");
-        let options = sys::words(mounts.split(|&byte| byte == b'\n').rfind(is_shm)?).nth(3)?;
-        options
-            .split(|&byte| byte == b',')
-            .any(|option| option == b"usrquota" || option == b"quota")
-            .then_some(Self(()))
+        let mount = mount_table::read(None, &["tmpfs"])
+            .into_iter()
+            .rfind(|mount| mount.mount_point == Path::new("/dev/shm"))?;
+        ["usrquota", "quota"].into_iter().any(|option| mount.super_options.contains_key(option)).then_some(Self(()))
     }
 
     /// `None` if the user has no limit, or may not read it.

@@ -49,18 +49,6 @@ pub fn summary(cause: Cause) -> Option<&'static str> {
     })
 }
 
-pub fn near_limit_summary(resource: Resource) -> &'static str {
-    match resource {
-        Resource::ShmBytes => "/dev/shm is running out of space.",
-        Resource::ShmInodes => "/dev/shm is running out of inodes.",
-        Resource::OpenFds => "A process is nearing its limit on open files.",
-        Resource::Mappings => "A process is nearing the limit on memory mappings.",
-        Resource::CgroupMemory => "The job is nearing its memory limit.",
-        Resource::NodeMemory => "The node is running out of memory.",
-        Resource::SystemFds => "The node is nearing its limit on open files.",
-    }
-}
-
 /// Says when steady growth will reach the limit.
 pub fn describe_growth(resource: Resource, usage: Usage, growth_per_second: f64) -> String {
     let exhaustion_seconds = usage.free() as f64 / growth_per_second;

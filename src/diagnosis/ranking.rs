@@ -6,10 +6,11 @@ use super::advice;
 use super::evidence::{Evidence, JobStatus, ProcessUsage};
 use super::finding::{Certainty, Diagnosis, Finding, RuledOut, Severity};
 use super::fixes::FixContext;
+use super::job_limit::JobLimit;
 use super::log::{Log, LogMatch, Role};
 use super::scoring::{self, Score};
 use super::{log_facts, own_removals};
-use crate::model::{Cause, Resource, Usage};
+use crate::model::{Cause, Usage};
 use crate::text;
 
 /// A finding quotes the error, and at most one later line that has the same cause.
@@ -112,37 +113,18 @@ pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
     diagnosis
 }
 
-/// The warning for a job that nears the limit on `resource`.
-pub fn near_limit_warning(resource: Resource, log: &Log, evidence: &Evidence) -> Finding {
-    warning(cause_of(resource), advice::near_limit_summary(resource), log, evidence)
-}
-
-pub fn near_quota_warning(log: &Log, evidence: &Evidence) -> Finding {
-    warning(Cause::ShmQuota, "The user is nearing their quota on /dev/shm.", log, evidence)
-}
-
-fn warning(cause: Cause, summary: &str, log: &Log, evidence: &Evidence) -> Finding {
+/// The warning for a job that nears `limit`.
+pub fn near_limit_warning(limit: JobLimit, log: &Log, evidence: &Evidence) -> Finding {
+    let cause = limit.cause();
     Finding {
         cause,
         certainty: Certainty::Confirmed,
         severity: Severity::Warning,
-        summary: summary.into(),
+        summary: limit.warning().into(),
         evidence: scoring::assess(cause, &[], &Log::default(), evidence).facts,
         check: None,
         fixes: FixContext::with_log(evidence, log, &[], true).fixes(cause),
         will_not_help: advice::will_not_help(cause),
-    }
-}
-
-fn cause_of(resource: Resource) -> Cause {
-    match resource {
-        Resource::ShmBytes => Cause::ShmFull,
-        Resource::ShmInodes => Cause::ShmInodes,
-        Resource::OpenFds => Cause::FdLimit,
-        Resource::Mappings => Cause::MapCount,
-        Resource::CgroupMemory => Cause::MemoryLimit,
-        Resource::NodeMemory => Cause::NodeMemory,
-        Resource::SystemFds => Cause::SystemFdLimit,
     }
 }
 

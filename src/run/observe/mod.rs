@@ -31,8 +31,8 @@ pub use without_watcher::report_without_watcher;
 use super::holders::HolderSearch;
 use super::launch::{Event, Progress, WatcherContext, wait_for};
 use super::{JobState, Peaks, RunReport};
-use crate::diagnosis::{self, Evidence, Finding, JobStatus, Log, UserSettings, sizing};
-use crate::model::{Cause, FileLookup, Place, Resource, Segment};
+use crate::diagnosis::{self, Evidence, Finding, JobLimit, JobStatus, Log, UserSettings, sizing};
+use crate::model::{Cause, FileLookup, Place, Segment};
 use crate::probe::{self, host};
 
 /// PyTorch needs seconds to exit. A job that still runs this long after an error has either hung or recovered.
@@ -40,14 +40,15 @@ const EXIT_GRACE: Duration = Duration::from_secs(5);
 /// If the job prints less than this after a diagnosis, the diagnosis is still on the screen.
 const SCREENFUL_BYTES: usize = 1000;
 /// The usage ratio at which each limit gets a warning. Healthy jobs routinely use most of their memory.
-const WARNING_RATIOS: [(Resource, f64); 7] = [
-    (Resource::OpenFds, NEAR),
-    (Resource::Mappings, NEAR),
-    (Resource::ShmBytes, NEAR),
-    (Resource::ShmInodes, NEAR),
-    (Resource::CgroupMemory, 0.9),
-    (Resource::NodeMemory, 0.95),
-    (Resource::SystemFds, 0.9),
+const WARNING_RATIOS: [(JobLimit, f64); 8] = [
+    (JobLimit::OpenFds, NEAR),
+    (JobLimit::Mappings, NEAR),
+    (JobLimit::ShmBytes, NEAR),
+    (JobLimit::ShmInodes, NEAR),
+    (JobLimit::CgroupMemory, 0.9),
+    (JobLimit::NodeMemory, 0.95),
+    (JobLimit::SystemFds, 0.9),
+    (JobLimit::ShmQuota, NEAR),
 ];
 
 /// A job that used less of /dev/shm than this beside a client, such as `docker`, did its work elsewhere.
@@ -97,8 +98,7 @@ struct Watcher<'a> {
     named_files: FileLookup,
     diagnosis_due: Option<Instant>,
     printed_causes: Vec<Cause>,
-    /// `None` stands for the user's quota.
-    warnings: Vec<(Option<Resource>, Finding)>,
+    warnings: Vec<(JobLimit, Finding)>,
 }
 
 /// Watches until the job ends or the supervisor is gone.
@@ -211,12 +211,12 @@ impl Watcher<'_> {
     /// The client that runs the job elsewhere, if there is one. The measurements here are then not the job's.
     fn client(&self) -> Option<Client> {
         let Sampler { tree, mounts, started, .. } = &self.sampler;
-        let is_near = |resource| self.sampler.trackers(resource).iter().any(|tracker| tracker.ratio() >= NEAR);
+        let is_near = |limit| self.sampler.trackers(limit).iter().any(|tracker| tracker.ratio() >= NEAR);
         // A job may also call `ssh` or `docker` to set something up, and then run here.
         let (_, client, _) = tree.client.as_ref().filter(|(_, _, seen)| {
             seen.elapsed() < probe::now().wall.since(*started) / 2 + Duration::from_secs(1)
                 && mounts.iter().all(|shm| shm.share.peak() < MIN_LOCAL_BYTES)
-                && ![Resource::OpenFds, Resource::Mappings].into_iter().any(is_near)
+                && ![JobLimit::OpenFds, JobLimit::Mappings].into_iter().any(is_near)
         })?;
         Some(client.clone())
     }
@@ -233,30 +233,25 @@ impl Watcher<'_> {
     }
 
     fn warn(&mut self) {
-        let limits = WARNING_RATIOS.map(|(resource, threshold)| (Some(resource), threshold));
-        for (resource, threshold) in limits.into_iter().chain([(None, NEAR)]) {
-            let trackers = resource.map_or(vec![&self.sampler.quota], |resource| self.sampler.trackers(resource));
-            let near = trackers.into_iter().find(|tracker| tracker.ratio() >= threshold).copied();
-            let is_new = self.warnings.iter().all(|(warned, _)| *warned != resource);
+        for (limit, threshold) in WARNING_RATIOS {
+            let near = self.sampler.trackers(limit).into_iter().find(|tracker| tracker.ratio() >= threshold).copied();
+            let is_new = self.warnings.iter().all(|(warned, _)| *warned != limit);
             let Some(tracker) = near.filter(|_| is_new && self.is_local()) else { continue };
             self.sampler.gather_evidence();
             // Read the latest output first, so that a job that has already failed gets no warning.
             self.output.catch_up();
             let log = self.log();
             let evidence = self.evidence(&log, &self.sampler.list_files(), JobStatus::Running);
-            let mut finding = match resource {
-                Some(resource) => diagnosis::near_limit_warning(resource, &log, &evidence),
-                None => diagnosis::near_quota_warning(&log, &evidence),
-            };
+            let mut finding = diagnosis::near_limit_warning(limit, &log, &evidence);
             if let Some((rate, usage)) = tracker.steady_rate().zip(tracker.peak) {
-                let growth = diagnosis::describe_growth(resource.unwrap_or(Resource::ShmBytes), usage, rate);
+                let growth = diagnosis::describe_growth(limit.resource(), usage, rate);
                 finding.evidence.insert(finding.evidence.len().min(1), growth);
             }
             self.react_to(&log);
             if self.diagnosis_due.is_none() && !self.printed_causes.contains(&finding.cause) {
                 self.announce(WatchEvent::Warning(&finding));
             }
-            self.warnings.push((resource, finding));
+            self.warnings.push((limit, finding));
         }
     }
 

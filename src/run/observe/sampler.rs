@@ -14,7 +14,8 @@ use super::process::JobProcess;
 use super::shared_limits::SharedLimits;
 use super::tree::ProcessTree;
 use super::worker_memory::WorkerMemoryWatch;
-use crate::model::{MountPath, Pid, Resource, Segment, WallTime};
+use crate::diagnosis::JobLimit;
+use crate::model::{MountPath, Pid, Segment, WallTime};
 use crate::probe;
 use crate::probe::host::ShmQuota;
 use crate::probe::tmpfs::OpenTmpfs;
@@ -118,10 +119,9 @@ impl Sampler {
         let ((), cost) = timed(|| self.sample(false));
         let is_imminent =
             |tracker: &PeakTracker| tracker.ratio() < 1.0 && tracker.time_left().is_some_and(|left| left < IMMINENT);
-        let urgent = [Resource::OpenFds, Resource::ShmBytes, Resource::ShmInodes]
+        let urgent = [JobLimit::OpenFds, JobLimit::ShmBytes, JobLimit::ShmInodes, JobLimit::ShmQuota]
             .into_iter()
-            .any(|resource| self.trackers(resource).into_iter().any(is_imminent))
-            || is_imminent(&self.quota);
+            .any(|limit| self.trackers(limit).into_iter().any(is_imminent));
         let pace = if urgent { URGENT_PACE } else { ROUTINE_PACE };
         self.next_sample = pace.next_due(cost);
         if Instant::now() >= self.shared_limits_due {
@@ -190,16 +190,17 @@ impl Sampler {
         self.sample_shared_limits();
     }
 
-    pub fn trackers(&self, resource: Resource) -> Vec<&PeakTracker> {
+    pub fn trackers(&self, limit: JobLimit) -> Vec<&PeakTracker> {
         let processes = self.tree.processes.values();
-        match resource {
-            Resource::OpenFds => processes.map(|process| &process.fds).collect(),
-            Resource::Mappings => processes.map(|process| &process.mappings).collect(),
-            Resource::ShmBytes => self.mounts.iter().map(|shm| &shm.bytes).collect(),
-            Resource::ShmInodes => self.mounts.iter().map(|shm| &shm.inodes).collect(),
-            Resource::CgroupMemory => vec![&self.shared_limits.cgroup_memory],
-            Resource::NodeMemory => vec![&self.shared_limits.node_memory],
-            Resource::SystemFds => vec![&self.shared_limits.system_fds],
+        match limit {
+            JobLimit::OpenFds => processes.map(|process| &process.fds).collect(),
+            JobLimit::Mappings => processes.map(|process| &process.mappings).collect(),
+            JobLimit::ShmBytes => self.mounts.iter().map(|shm| &shm.bytes).collect(),
+            JobLimit::ShmInodes => self.mounts.iter().map(|shm| &shm.inodes).collect(),
+            JobLimit::ShmQuota => vec![&self.quota],
+            JobLimit::CgroupMemory => vec![&self.shared_limits.cgroup_memory],
+            JobLimit::NodeMemory => vec![&self.shared_limits.node_memory],
+            JobLimit::SystemFds => vec![&self.shared_limits.system_fds],
         }
     }
 

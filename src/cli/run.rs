@@ -96,19 +96,15 @@ pub fn run(args: Args) -> Outcome {
         },
     };
     let finished = launch::run(&args.command, &plan);
-    holder_search.iter().for_each(HolderSearch::remove);
+    // The job's signal may end this process before the function returns.
+    drop(holder_search);
     let finished = match finished {
         Ok(finished) => finished,
         Err(error) => return Ok(reporter.cannot_start(&error)),
     };
     if !finished.reported {
         let report = observe::report_without_watcher(finished.exit.into(), finished.memory, settings.clone());
-        let message = reporter.handle(WatchEvent::Ended {
-            report: &report,
-            growth: &[],
-            just_printed: false,
-            mid_line: [true; 2],
-        });
+        let message = reporter.handle(WatchEvent::Ended { report: &report, just_printed: false, mid_line: [true; 2] });
         let _ = launch::print(io::stderr(), &message);
     }
     Ok(finished.exit.imitate())
@@ -118,7 +114,7 @@ fn start_holder_search() -> Result<HolderSearch, Failure> {
     let to_failure =
         |error| Failure::failed(format!("--find-holders cannot use the temporary folder (TMPDIR): {error}"));
     let search = HolderSearch::create().map_err(to_failure)?;
-    let python_path = search.python_path().inspect_err(|_| search.remove()).map_err(to_failure)?;
+    let python_path = search.python_path().map_err(to_failure)?;
     // SAFETY: `run` has no other thread.
     unsafe { std::env::set_var("PYTHONPATH", python_path) };
     Ok(search)
@@ -161,10 +157,9 @@ impl Reporter<'_> {
         if let WatchEvent::Error(report) | WatchEvent::Ended { report, .. } = event {
             let mid_line = if let WatchEvent::Ended { mid_line, .. } = event { mid_line } else { [true; 2] };
             let _ = write!(out, "{}", self.store(report, mid_line));
-            let has_growth = matches!(event, WatchEvent::Ended { growth: [_, ..], .. });
             let is_routine = report.state != JobState::Running
                 && report.diagnosis.findings.is_empty()
-                && !has_growth
+                && report.warnings.growth.is_empty()
                 && !self.args.find_holders;
             termination_log::write(report);
             is_wanted = !(self.args.quiet && is_routine && report.watched_throughout);

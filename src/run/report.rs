@@ -1,6 +1,6 @@
 //! The report of `run`. These types are also its JSON.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::holders::Holders;
 use crate::diagnosis::{Diagnosis, Evidence, Finding, JobStatus, ProcessUsage};
@@ -25,8 +25,7 @@ pub struct RunReport {
     pub unread_output: Vec<&'static str>,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
-    /// The limits that the job came near, in the order of their warnings, and then those that a longer run would reach.
-    pub warnings: Vec<Finding>,
+    pub warnings: Warnings,
     pub peaks: Peaks,
     /// The size of /dev/shm that fits the job's peak with room to spare. Only a job that
     /// succeeded has shown its whole need.
@@ -63,12 +62,33 @@ impl RunReport {
             output_skipped: false,
             unread_output: Vec::new(),
             diagnosis: Diagnosis::default(),
-            warnings: Vec::new(),
+            warnings: Warnings::default(),
             peaks: Peaks::default(),
             shm_size_needed_bytes: None,
             left_behind: None,
             holders: None,
         }
+    }
+}
+
+/// One list in the JSON.
+#[derive(Debug, Default)]
+pub struct Warnings {
+    /// The limits that the job came near, in the order in which they were printed.
+    pub near_limit: Vec<Finding>,
+    /// The limits that a longer run would reach. They are printed with the last report.
+    pub growth: Vec<Finding>,
+}
+
+impl Warnings {
+    pub fn iter(&self) -> impl Iterator<Item = &Finding> {
+        self.near_limit.iter().chain(&self.growth)
+    }
+}
+
+impl Serialize for Warnings {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter())
     }
 }
 

@@ -22,7 +22,7 @@ const TITLE_WIDTH: usize = 13;
 
 pub fn write(out: &mut impl Write, event: WatchEvent, finds_holders: bool, layout: Layout) -> io::Result<()> {
     let has_finding = match event {
-        WatchEvent::Ended { report, growth, .. } => !report.diagnosis.findings.is_empty() || !growth.is_empty(),
+        WatchEvent::Ended { report, .. } => !report.diagnosis.findings.is_empty() || !report.warnings.growth.is_empty(),
         _ => !matches!(event, WatchEvent::StderrClosed),
     };
     // What comes above and below the finding is formatted first, so that the finding knows how many lines are left.
@@ -42,7 +42,8 @@ pub fn write(out: &mut impl Write, event: WatchEvent, finds_holders: bool, layou
             &mut above,
             "the job closed its standard error, so its report will not be printed. Use --report FILE to save the report.",
         )?,
-        WatchEvent::Ended { report, growth, just_printed, .. } => {
+        WatchEvent::Ended { report, just_printed, .. } => {
+            let growth = &report.warnings.growth[..];
             headline(&mut above, &outcome(report, just_printed))?;
             // The evidence has the peaks that matter to a finding, and two warnings leave no room for them.
             let with_peaks = report.diagnosis.findings.is_empty() && growth.len() < 2 || layout.max_lines.is_none();
@@ -107,7 +108,7 @@ fn write_holders(out: &mut impl Write, report: &RunReport, finds_holders: bool, 
                 "held by",
                 "nothing: no Python process reported many shared tensors. python -I and -E skip the search.",
             ),
-            false if report.diagnosis.findings.iter().take(1).chain(&report.warnings).any(is_leak) => {
+            false if report.diagnosis.findings.iter().take(1).chain(report.warnings.iter()).any(is_leak) => {
                 row("next", "`run --find-holders` names the variable that keeps them.")
             }
             false => Ok(()),
@@ -222,9 +223,9 @@ mod tests {
         let mut report = RunReport::from_status(JobStatus::Exited(0));
         report.duration_seconds = Some(5.0);
         (report.peaks.shm_bytes, report.peaks.cgroup_memory) = (fds, fds);
-        report.warnings = diagnosis::growth_warnings(&Log::default(), &Evidence { growth, ..Evidence::default() });
-        let event =
-            WatchEvent::Ended { report: &report, growth: &report.warnings, just_printed: false, mid_line: [false; 2] };
+        report.warnings.growth =
+            diagnosis::growth_warnings(&Log::default(), &Evidence { growth, ..Evidence::default() });
+        let event = WatchEvent::Ended { report: &report, just_printed: false, mid_line: [false; 2] };
         let mut out = Vec::new();
         write(&mut out, event, false, Layout { max_lines: Some(MAX_LINES), width: None }).unwrap();
         let said = String::from_utf8(out).unwrap();

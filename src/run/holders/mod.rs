@@ -62,8 +62,8 @@ impl HolderSearch {
         let name = format!("shmwarden-holders-{}-{}", std::process::id(), crate::probe::now().uptime.as_nanos());
         let search = Self { folder: std::path::absolute(std::env::temp_dir().join(name))? };
         std::fs::DirBuilder::new().mode(0o700).create(&search.folder)?;
-        let written = MODULES.iter().try_for_each(|(name, source)| std::fs::write(search.folder.join(name), source));
-        written.inspect_err(|_| search.remove()).map(|()| search)
+        MODULES.iter().try_for_each(|(name, source)| std::fs::write(search.folder.join(name), source))?;
+        Ok(search)
     }
 
     /// The job's `PYTHONPATH`, with the folder first.
@@ -89,8 +89,15 @@ impl HolderSearch {
         Some(best)
     }
 
+    /// For a process that never drops the search: a fork, or one that is about to execute the job.
     pub fn remove(&self) {
         let _ = std::fs::remove_dir_all(&self.folder);
+    }
+}
+
+impl Drop for HolderSearch {
+    fn drop(&mut self) {
+        self.remove();
     }
 }
 

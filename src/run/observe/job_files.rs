@@ -46,6 +46,9 @@ impl JobFiles {
 
     /// Keeps those of the job's users' new `files` for which there is evidence that the job made them.
     pub fn retain(&self, files: &mut Vec<Segment>, mount: &Mount, tree: &ProcessTree, catalogue: &Catalogue) {
+        if files.is_empty() {
+            return;
+        }
         let mut cache = HashMap::default();
         let mut is_outside_job = |pid| {
             *cache.entry(pid).or_insert_with(|| {

@@ -62,8 +62,6 @@ pub enum WatchEvent<'a> {
     StderrClosed,
     Ended {
         report: &'a RunReport,
-        /// The report's warnings about a longer run, which have not been printed yet.
-        growth: &'a [Finding],
         /// The report's diagnosis was printed earlier, and is still on the screen.
         just_printed: bool,
         /// Whether standard output and standard error may have stopped in the middle of a line.
@@ -81,8 +79,6 @@ pub struct WatchOptions<'a> {
 
 struct Watcher<'a> {
     options: WatchOptions<'a>,
-    /// The client that the command itself runs, as opposed to one among its descendants.
-    direct_client: Option<Client>,
     sampler: Sampler,
     output: OutputReader<'a>,
     unread_output: Vec<&'static str>,
@@ -104,7 +100,6 @@ struct Watcher<'a> {
 /// Watches until the job ends or the supervisor is gone.
 pub fn watch(context: WatcherContext, options: WatchOptions) {
     let mut watcher = Watcher {
-        direct_client: Client::find(options.command_line),
         sampler: Sampler::new(nix::unistd::getppid().as_raw() as u32, options.settings.catalogue.clone()),
         options,
         output: OutputReader::new(context.taps),
@@ -210,6 +205,10 @@ impl Watcher<'_> {
 
     /// The client that runs the job elsewhere, if there is one. The measurements here are then not the job's.
     fn client(&self) -> Option<Client> {
+        Client::find(self.options.command_line).or_else(|| self.descendant_client())
+    }
+
+    fn descendant_client(&self) -> Option<Client> {
         let Sampler { tree, mounts, started, .. } = &self.sampler;
         let is_near = |limit| self.sampler.trackers(limit).iter().any(|tracker| tracker.ratio() >= NEAR);
         // A job may also call `ssh` or `docker` to set something up, and then run here.
@@ -222,7 +221,7 @@ impl Watcher<'_> {
     }
 
     fn is_local(&self) -> bool {
-        self.direct_client.is_none() && self.client().is_none()
+        self.client().is_none()
     }
 
     /// The job's output, with what its source adds.
@@ -272,13 +271,12 @@ impl Watcher<'_> {
         let just_printed = self.output.bytes_since_message < SCREENFUL_BYTES
             && report.diagnosis.findings.first().is_some_and(|first| self.printed_causes.last() == Some(&first.cause));
         let mid_line = self.output.mid_line();
-        let growth = &report.warnings[self.warnings.len()..];
-        self.announce(WatchEvent::Ended { report: &report, growth, just_printed, mid_line });
+        self.announce(WatchEvent::Ended { report: &report, just_printed, mid_line });
     }
 
     fn evidence(&mut self, log: &Log, files: &(Vec<Segment>, Vec<Segment>), status: JobStatus) -> Evidence {
         let mut settings = self.options.settings.clone();
-        if let Some(Client { place, .. }) = self.direct_client.clone().or_else(|| self.client()) {
+        if let Some(Client { place, .. }) = self.client() {
             settings.place = settings.place.or(Some(place).filter(|place| *place != Place::Unknown));
             return Evidence { settings, ..Evidence::default() };
         }
@@ -301,17 +299,17 @@ impl Watcher<'_> {
         if report.state == JobState::Failed || log.has_error() {
             report.diagnosis = diagnosis::diagnose(&log, &evidence);
         }
-        report.warnings = self.warnings.iter().map(|(_, finding)| finding.clone()).collect();
+        report.warnings.near_limit = self.warnings.iter().map(|(_, finding)| finding.clone()).collect();
         if status != JobStatus::Running && report.diagnosis.findings.is_empty() {
-            report.warnings.extend(diagnosis::growth_warnings(&log, &evidence));
+            report.warnings.growth = diagnosis::growth_warnings(&log, &evidence);
         }
-        report
-            .diagnosis
-            .notes
-            .extend(self.client().filter(|_| self.direct_client.is_none()).map(|client| client.notice()));
+        // If the command itself is a client, its notice was printed before the job started.
+        if Client::find(self.options.command_line).is_none() {
+            report.diagnosis.notes.extend(self.descendant_client().map(|client| client.notice()));
+        }
         report.holders = self.options.holder_search.and_then(HolderSearch::result);
         report.peaks = Peaks::new(&evidence, job_shm_bytes, self.sampler.tree.peak_processes);
-        let keeps_tensors = evidence.growth.tensors.is_some() && report.warnings.len() > self.warnings.len();
+        let keeps_tensors = evidence.growth.tensors.is_some() && !report.warnings.growth.is_empty();
         // A job that keeps its batches needs more the longer it runs.
         if report.state == JobState::Succeeded && !log.has_error() && !keeps_tensors {
             report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);

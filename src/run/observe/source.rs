@@ -1,6 +1,7 @@
 //! Collects the job's command lines and the scripts that they name. They show the job's framework and settings, which a
 //! worker's traceback does not.
 
+use std::cell::OnceCell;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -18,6 +19,8 @@ pub struct JobSource {
     command_lines: HashSet<String>,
     scripts: HashSet<String>,
     text: Vec<u8>,
+    /// The result of scanning `text`, until that grows.
+    log: OnceCell<Log>,
 }
 
 impl JobSource {
@@ -26,6 +29,7 @@ impl JobSource {
         if self.command_lines.len() >= MAX_COMMAND_LINES || self.command_lines.contains(command_line) {
             return;
         }
+        self.log.take();
         self.command_lines.insert(command_line.into());
         self.text.extend(command_line.bytes().chain(*b"\n"));
         for script in command_line.split(' ').filter(|word| word.ends_with(".py") || word.ends_with(".sh")) {
@@ -50,6 +54,6 @@ impl JobSource {
     }
 
     pub fn as_log(&self) -> Log {
-        diagnosis::read_log(&self.text[..]).0
+        self.log.get_or_init(|| diagnosis::read_log(&self.text[..]).0).clone()
     }
 }

@@ -25,7 +25,7 @@ pub fn build(
         Some(peak) => (Some(peak), shared.cgroup_shared_bytes),
         None => (host.usage.cgroup_memory, host.usage.cgroup_shared_bytes),
     };
-    let tensors = sampler.tree.tensors();
+    let process_peaks = sampler.tree.peaks(sampler.main_mount_bytes());
     // Under a launcher that starts one `run` for each rank, the other ranks are not among the job's processes.
     let local_ranks = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|ranks| ranks.parse().ok());
     let job = JobFacts {
@@ -43,9 +43,9 @@ pub fn build(
         shm_bytes_of_others: mount.and_then(|mount| Some(mount.bytes.peak?.used.saturating_sub(mount.share.peak()))),
         shm_inodes_at_start: mount.and_then(|mount| mount.inodes_at_start),
         largest_segment_bytes: mount.map(|mount| mount.largest_segment_bytes).filter(|&bytes| bytes > 0),
-        workers: Some(sampler.tree.peak_workers).filter(|&workers| workers > 0),
-        batch_bytes: tensors.batch_bytes,
-        ranks: sampler.tree.peak_ranks.max(local_ranks.unwrap_or(1)),
+        workers: Some(sampler.tree.workers.peak_per_rank).filter(|&workers| workers > 0),
+        batch_bytes: process_peaks.batch_bytes,
+        ranks: sampler.tree.workers.peak_ranks.max(local_ranks.unwrap_or(1)),
         oom_kills: oom_kills(shared, log, status),
         had_no_oom_kill: shared.had_no_oom_kill(),
         watcher_died: false,
@@ -53,16 +53,8 @@ pub fn build(
     let leftovers =
         diagnosis::leftovers(other_files, &settings, probe::now().wall, |pid| ProcessFolder::open(pid).is_ok());
     let files = FileEvidence { leftovers, ..file_evidence(sampler, named_files, new_files) };
-    let growth = JobGrowth { tensors: tensors.kept, worker_memory: sampler.worker_memory.growth() };
-    Evidence {
-        settings,
-        host,
-        job: Some(job),
-        processes: sampler.tree.worst_processes(),
-        growth,
-        files,
-        ..Evidence::default()
-    }
+    let growth = JobGrowth { tensors: process_peaks.kept_tensors, worker_memory: sampler.worker_memory.growth() };
+    Evidence { settings, host, job: Some(job), processes: process_peaks.worst, growth, files, ..Evidence::default() }
 }
 
 fn file_evidence(sampler: &Sampler, named_files: &FileLookup, new_files: &[Segment]) -> FileEvidence {

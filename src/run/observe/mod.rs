@@ -2,6 +2,7 @@
 
 mod budget;
 mod clients;
+mod discovery;
 mod evidence;
 mod holdings;
 mod job_files;
@@ -11,6 +12,7 @@ mod mount;
 mod output;
 mod peak;
 mod process;
+mod process_peaks;
 mod rise;
 mod sampler;
 mod shared_limits;
@@ -18,6 +20,7 @@ mod source;
 mod tree;
 mod without_watcher;
 mod worker_memory;
+mod workers;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};

@@ -87,7 +87,7 @@ impl Sampler {
             quota: PeakTracker::default(),
             quota_reader: ShmQuota::find(),
             worker_memory: WorkerMemoryWatch::new(),
-            files: JobFiles::default(),
+            files: JobFiles::new(supervisor),
             next_sample: now,
             shared_limits_due: now,
             // With the paces above, these shares of a core keep the watcher at a few percent.
@@ -140,8 +140,9 @@ impl Sampler {
 
     /// Reads the descriptors of each process and the totals of each mount.
     pub fn sample(&mut self, even_if_idle: bool) {
+        let mount_bytes = self.main_mount_bytes();
         let (mounts, began) = (&mut self.mounts, probe::now().wall);
-        let has_run = self.tree.sample(even_if_idle, |process| {
+        let has_run = self.tree.sample(even_if_idle, mount_bytes, |process| {
             let location = MountPath { pid: Some(process.thread), path: "/dev/shm".into() };
             let Ok(Some(open)) = OpenTmpfs::open(&location) else { return };
             match mounts.iter().position(|shm| shm.mount.device == open.device) {
@@ -156,7 +157,6 @@ impl Sampler {
         for shm in mounts {
             shm.sample();
         }
-        self.tree.mount_bytes = self.main_mount().and_then(|shm| shm.mount.bytes).map(|bytes| bytes.limit);
         if let Some(usage) = self.quota_reader.as_ref().and_then(ShmQuota::read) {
             self.quota.record(usage, Instant::now());
         }
@@ -207,6 +207,11 @@ impl Sampler {
     /// The mount that the job used most or, on a tie, the one found last, which is the innermost.
     pub fn main_mount(&self) -> Option<&WatchedMount> {
         self.mounts.iter().max_by_key(|shm| shm.share.peak())
+    }
+
+    /// The size of the main mount.
+    pub fn main_mount_bytes(&self) -> Option<u64> {
+        Some(self.main_mount()?.mount.bytes?.limit)
     }
 
     /// The files in the main mount that the job created, and the other files.

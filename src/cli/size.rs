@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     shm_size: Option<Size>,
     /// Each loader's prefetch_factor
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u64).range(1..=MAX_COUNT))]
+    #[arg(long, value_name = "N", default_value_t = sizing::DEFAULT_PREFETCH, value_parser = value_parser!(u64).range(1..=MAX_COUNT))]
     prefetch: u64,
     /// Training processes that share the /dev/shm, usually the GPUs of one node
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=MAX_COUNT))]
@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=MAX_COUNT))]
     loaders: u64,
     /// Separate tensors in one batch, each of which needs a file descriptor
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u64).range(1..=MAX_COUNT))]
+    #[arg(long, value_name = "N", default_value_t = sizing::DEFAULT_PREFETCH, value_parser = value_parser!(u64).range(1..=MAX_COUNT))]
     tensors: u64,
     #[command(flatten)]
     place: PlaceFlag,

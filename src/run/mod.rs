@@ -8,4 +8,4 @@ pub mod observe;
 mod report;
 
 pub use memory_record::MemoryRecord;
-pub use report::{JobState, LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, RunReport, Warnings};
+pub use report::{JobState, LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, RunReport};

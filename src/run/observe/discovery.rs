@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::budget::Budget;
-use super::process::JobProcess;
-use super::tree::JobProcesses;
+use super::process::{JobProcess, JobProcesses};
 use crate::model::{HashSet, Pid};
 use crate::probe::proc::{self, ProcessFolder};
 use crate::probe::sys;

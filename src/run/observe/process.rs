@@ -1,5 +1,6 @@
 //! Samples one process of the job against its own limits.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,8 @@ use crate::probe::sys;
 // again each time its age doubles, at an interval within these bounds.
 const MAX_DETAILS_AGE: Duration = Duration::from_secs(10);
 const MIN_DETAILS_AGE: Duration = Duration::from_millis(20);
+
+pub type JobProcesses = BTreeMap<Pid, JobProcess>;
 
 pub struct JobProcess {
     pub id: ProcessId,

@@ -1,19 +1,16 @@
 //! Samples the job's processes, and keeps what they have shown.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::clients::Client;
 use super::discovery::Discovery;
-use super::process::JobProcess;
+use super::process::JobProcesses;
 use super::process_peaks::ProcessPeaks;
 use super::source::JobSource;
 use super::workers::Workers;
 use crate::model::{HashSet, Pid, ProcessId, Uid};
 use crate::probe::proc::ProcessFolder;
 use crate::probe::sys;
-
-pub type JobProcesses = BTreeMap<Pid, JobProcess>;
 
 pub struct ProcessTree {
     discovery: Discovery,
@@ -34,7 +31,7 @@ impl ProcessTree {
     pub fn new(supervisor: Pid) -> Self {
         Self {
             discovery: Discovery::new(supervisor),
-            processes: BTreeMap::new(),
+            processes: JobProcesses::new(),
             past_peaks: ProcessPeaks::default(),
             users: HashSet::from_iter([nix::unistd::geteuid().as_raw()]),
             peak_processes: 0,

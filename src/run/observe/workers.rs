@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::process::JobProcess;
-use super::tree::JobProcesses;
+use super::process::{JobProcess, JobProcesses};
 use crate::model::{HashMap, HashSet, Pid};
 
 /// A smaller fork is a subshell, or a wrapper such as `timeout` that is about to execute its command.

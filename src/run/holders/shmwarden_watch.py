@@ -35,6 +35,8 @@ MIN_POLL_SECONDS = 0.1
 REST_FACTOR = 100
 # Several times the longest walk. It only passes if a finalizer of the job blocks the watcher's thread.
 LOCK_TIMEOUT_SECONDS = 5
+# A process that uses less processor time than this within the timeout is blocked.
+MIN_PROGRESS_SECONDS = 0.02
 MAX_HOLDERS = 5
 
 SEGMENT_NAME = re.compile(rb"[/:]torch_\d+_\d+[^/]*$")
@@ -105,9 +107,18 @@ class Watcher:
                 if due and count >= self.inherited + MIN_SEGMENTS:
                     self.report(segments, None)
 
+    def wait_for_lock(self) -> bool:
+        """A walk is bounded in processor time, and takes far longer on a busy node. So wait while the process runs."""
+        started = latest = time.process_time()
+        while not self.lock.acquire(timeout=LOCK_TIMEOUT_SECONDS):
+            previous, latest = latest, time.process_time()
+            if latest - previous < MIN_PROGRESS_SECONDS or latest - started > LOCK_TIMEOUT_SECONDS:
+                return False
+        return True
+
     def at_exception(self, traceback: TracebackType | None) -> None:
         allowed = not self.exiting and self.exception_walks < MAX_EXCEPTION_WALKS
-        if allowed and self.lock.acquire(timeout=LOCK_TIMEOUT_SECONDS):
+        if allowed and self.wait_for_lock():
             try:
                 self.exception_walks += self.report_now(traceback)
             finally:
@@ -115,7 +126,7 @@ class Watcher:
 
     def at_exit(self) -> None:
         # The lock stays taken: a thread that is inside PyTorch when the interpreter shuts down aborts the process.
-        if not self.exiting and self.lock.acquire(timeout=LOCK_TIMEOUT_SECONDS):
+        if not self.exiting and self.wait_for_lock():
             self.exiting = True
             self.report_now(sys.exc_info()[2] or getattr(sys, "last_traceback", None))
 

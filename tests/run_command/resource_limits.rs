@@ -93,13 +93,14 @@ fn a_job_passes_with_little_address_space_or_no_room_for_files() {
         let loads =
             |mib: &u64| sh(&format!("prlimit --as={} {BINARY} run --help || true", mib << 20)).contains("Usage");
         let least = (Vec::from_iter(1..1024).partition_point(|mib| !loads(mib)) + 1) as u64;
-        let printed = compare_bash(&format!(
-            r#"for more in 1 2 3 4 6 8 12 16 64; do
-                prlimit --as=$(( ({least} + more) << 20 )) $RUN head -c 6000000 /dev/zero | wc -c; echo ${{PIPESTATUS[0]}}
-            done
-            for limit in --nofile=1024 --nofile=5; do prlimit --fsize=0 $limit $RUN true 2>said; echo $?; done"#
-        ));
-        assert_eq!(printed, "6000000\n0\n".repeat(9) + "0\n0\n");
+        // Each limit has its own script, and so its own timeout: on a busy machine one run can take half a minute.
+        for more in [1, 2, 3, 4, 6, 8, 12, 16, 64] {
+            let job = format!("prlimit --as={} $RUN head -c 6000000 /dev/zero", (least + more) << 20);
+            assert_eq!(compare_bash(&format!("{job} | wc -c; echo ${{PIPESTATUS[0]}}")), "6000000\n0\n");
+        }
+        let no_room =
+            "for limit in --nofile=1024 --nofile=5; do prlimit --fsize=0 $limit $RUN true 2>said; echo $?; done";
+        assert_eq!(compare_bash(no_room), "0\n0\n");
         assert!(!scratch("core").exists());
     });
 }

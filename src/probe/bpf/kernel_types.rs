@@ -8,6 +8,7 @@ use std::io;
 
 use aya::{Btf, Endianness};
 
+use super::btf_file::BtfFile;
 use super::records::{take, until_zero};
 use crate::model::{HashMap, HashSet};
 
@@ -34,7 +35,7 @@ const ENUM64: u32 = 19;
 
 pub struct KernelTypes {
     /// The whole BTF, unparsed.
-    bytes: Vec<u8>,
+    bytes: BtfFile,
     /// The offset of the string section.
     strings: usize,
     /// The offset of each type, followed by the end of the last. The first type has the id 1.
@@ -47,20 +48,20 @@ pub struct KernelTypes {
 
 impl KernelTypes {
     pub fn read() -> io::Result<Self> {
-        Self::index(std::fs::read("/sys/kernel/btf/vmlinux")?)
-            .ok_or_else(|| io::Error::other("the BTF has an unknown format"))
+        Self::index(BtfFile::open()?).ok_or_else(|| io::Error::other("the BTF has an unknown format"))
     }
 
-    fn index(bytes: Vec<u8>) -> Option<Self> {
+    fn index(bytes: BtfFile) -> Option<Self> {
         let (types, strings) = sections(&bytes)?;
+        let all: &[u8] = &bytes;
         let (mut at, mut starts) = (types.start, Vec::new());
         let (mut records, mut functions) = (Vec::new(), Vec::new());
         while at + 12 <= types.end {
             starts.push(at as u32);
-            let info = word_at(&bytes, at + 4);
+            let info = word_at(all, at + 4);
             match kind(info) {
                 STRUCT | ENUM => records.push(starts.len() as u32),
-                FUNCTION => functions.push((word_at(&bytes, at), starts.len() as u32)),
+                FUNCTION => functions.push((word_at(all, at), starts.len() as u32)),
                 _ => {}
             }
             let members = (info & 0xffff) as usize;

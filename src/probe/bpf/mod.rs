@@ -4,6 +4,7 @@
 //! Hooks report limit hits as they happen. If an iterator's result may be incomplete, the caller reads
 //! /proc.
 
+mod btf_file;
 mod hits;
 mod hooks;
 mod iterators;

@@ -37,8 +37,8 @@ def metrics():
 
 
 def attached_hooks():
-    """Counts the tracing links in the fdinfo of this guest's processes."""
-    return int(sh("grep -ls 'link_type:.tracing' /proc/[0-9]*/fdinfo/* | wc -l"))
+    """Counts the tracing links in the fdinfo of this guest's processes. systemd may have one of its own."""
+    return int(sh("grep -ls 'link_type:.tracing' /proc/[0-9]*/fdinfo/* | grep -v ^/proc/1/ | wc -l"))
 
 
 def program_runs(agent):
@@ -143,6 +143,13 @@ def fill_exactly(fd):
     assert os.write(fd, bytes(64 << 10)) == 64 << 10
 
 
+def fall_back_to_small_pages():
+    """The mount refuses a second huge page, but has room for the write."""
+    own_mounts()
+    assert libc.mount(b"shm", b"/dev/shm", b"tmpfs", 0, b"size=3m,huge=always") == 0
+    Path("/dev/shm/file").write_bytes(bytes(2500 << 10))
+
+
 def use_pages():
     """Writes 2,000 pages of a tmpfs that has room, and faults in as many."""
     fd = os.open("/dev/shm/roomy", os.O_RDWR | os.O_CREAT)
@@ -198,6 +205,7 @@ agent.send_signal(signal.SIGCONT)
 sh("sysctl vm.max_map_count=600; echo +memory >/sys/fs/cgroup/system.slice/cgroup.subtree_control")
 harmless = [hit("probing", no_limit)[0], hit("scratch", lambda: Path("/run/scratch/x").write_bytes(bytes(9000)))[0]]
 harmless += [hit("overrun", in_own_shm(past_the_end))[0], hit("fitting", in_own_shm(fill_exactly))[0]]
+harmless.append(hit("huge", fall_back_to_small_pages)[0])
 cases = {
     "descriptors": ("fd_limit", descriptors),
     "system": ("system_fd_limit", system_descriptors),

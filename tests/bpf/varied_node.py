@@ -100,6 +100,15 @@ def thousands():
         os.close(1200)
 
 
+def large_table():
+    """Descriptors at both sides of each boundary at which the BPF program splits its count."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    fd = unlinked("in a large table")
+    for number in (63, 64, 1023, 1024, 32767, 32768, 70000):
+        os.dup2(fd, min(number, hard - 1))
+
+
 def another_user():
     os.setuid(1234)
     libc.prctl(15, b"a) \xff\n(b", 0, 0, 0)
@@ -147,7 +156,7 @@ def zombie():
 
 
 def build():
-    roles = [files, nameless, thousands, another_user, container, library, no_main_thread, zombie]
+    roles = [files, nameless, thousands, large_table, another_user, container, library, no_main_thread, zombie]
     for role in roles:
         if not os.fork():
             try:

@@ -29,7 +29,7 @@ build_rpm() {
     stage_files "$work/rpm"
     fill_template packaging/rpm/shmwarden.spec >"$work/shmwarden.spec"
     rpmbuild -bb --quiet --target "$machine" --define "_topdir $work/rpmbuild" --define "_dbpath $work/rpmdb" \
-        --define "staged $work/rpm" "$work/shmwarden.spec" >&2
+        --define "staged $work/rpm" "$work/shmwarden.spec" >/dev/null
     cp "$work/rpmbuild/RPMS/$machine/"*.rpm "$out/"
     echo "$out/shmwarden-$version-$revision.$machine.rpm"
 }

@@ -11,6 +11,9 @@ deb=$(echo "$dist"/shmwarden_*-1_*.deb) rpm=$(echo "$dist"/shmwarden-*-1.*.rpm) 
 check "the .deb is for $architecture" same "$(dpkg-deb --field "$deb" Architecture)" "$architecture"
 dpkg-deb --extract "$deb" deb
 binary=deb/usr/bin/shmwarden
+# Grace Hopper nodes run kernels with pages of this size.
+[ "$machine" != aarch64 ] || check "the binary's segments are aligned for pages of 64 KiB" \
+    same "$(readelf --wide --segments "$binary" | awk '$1 == "LOAD" { print $NF }' | sort -u)" 0x10000
 check "the .rpm is for $machine" same "$(rpm --dbpath "$PWD/rpmdb" --query --queryformat '%{ARCH}' --package "$rpm")" "$machine"
 check "the .rpm holds the binary" cmp "$binary" <(rpm2cpio "$rpm" | cpio --quiet --extract --to-stdout ./usr/bin/shmwarden)
 check "the tarball holds the binary" cmp "$binary" <(tar -xOf "$dist"/*-linux-"$machine".tar.gz --wildcards '*/bin/shmwarden')

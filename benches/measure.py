@@ -5,6 +5,7 @@ A figure's subject is a probe or "peer". The peer is the baseline: another tool,
 
 import json
 import os
+import random
 import signal
 import statistics
 import subprocess
@@ -31,6 +32,9 @@ SEGMENTS = 19_200 * int(os.environ.get("SHMWARDEN_SCALE", "1"))
 SCRAPE_INTERVAL = 15
 # The agent reads a process more often in its first minute, and here every process is new.
 WARM_UP = 60
+# Enough scrapes to cover two of the agent's slowest cycles, in which it reads every holder once.
+STEADY_SCRAPES = 11
+LOADER_WINDOW, LOADER_TURNS = 0.15, 360
 
 
 def report(measure: str, subject: str, value: float) -> None:
@@ -129,7 +133,7 @@ def steady() -> None:
     Node().make_busy()
     watchers, peer = agents(), process_exporter()
     time.sleep(WARM_UP)
-    watch_cost("busy", {**watchers, "peer": peer}, scrapes=8)
+    watch_cost("busy", {**watchers, "peer": peer}, scrapes=STEADY_SCRAPES)
     peer.end()
     watch_scrapes(watchers, seconds=90)
     races = [race(watchers) for _ in range(5)]
@@ -141,7 +145,7 @@ def idle() -> None:
     Node()
     exporters = {**agents(), "peer": process_exporter()}
     time.sleep(WARM_UP)
-    watch_cost("idle", exporters, scrapes=3)
+    watch_cost("idle", exporters, scrapes=STEADY_SCRAPES)
 
 
 def busy_cores() -> list[PipedProcess]:
@@ -269,28 +273,41 @@ def flood() -> None:
 
 
 def loader() -> None:
-    """Compares a DataLoader's throughput with the agent stopped and running.
+    """The change in a DataLoader's throughput that each agent causes, on the busy node.
 
-    The two states alternate every few seconds, since the machine's speed drifts by more than the agent costs.
-    The agent catches up on its inventory after each stop, so the figure is an upper bound.
+    The machine's speed drifts by more than an agent costs. So in each turn of a fraction of a second, the loader runs
+    once with both agents stopped and once with each running, in random order. An agent keeps to its schedule by the
+    clock, so it does all of its work in its third of the time. A third of the difference is then its effect.
     """
     Node().make_busy()
+    watchers = agents()
     job = PipedProcess("/usr/bin/python3", str(Path(__file__).with_name("loader.py")))
     job.read_line()
+    time.sleep(WARM_UP)
+    for agent in watchers.values():
+        agent.process.send_signal(signal.SIGSTOP)
 
-    def rate(agent: Agent, state: signal.Signals) -> float:
-        agent.process.send_signal(state)
-        job.send(2)
-        return float(job.read_line())
+    def rate(subject: str) -> float:
+        running = [agent.process for name, agent in watchers.items() if name == subject]
+        for process in running:
+            process.send_signal(signal.SIGCONT)
+        job.send(LOADER_WINDOW)
+        batches_per_second = float(job.read_line())
+        for process in running:
+            process.send_signal(signal.SIGSTOP)
+        return batches_per_second
 
+    subjects, order = ["peer", *PROBES], random.Random(1)
+    cpu, began = {probe: agent.cpu_seconds() for probe, agent in watchers.items()}, time.monotonic()
+    turns = [{name: rate(name) for name in order.sample(subjects, len(subjects))} for _ in range(LOADER_TURNS)]
+    usual = statistics.mean(turn["peer"] for turn in turns)
     noise = []
-    for probe in PROBES:
-        agent = Agent(probe)
-        pairs = [(rate(agent, signal.SIGSTOP), rate(agent, signal.SIGCONT)) for _ in range(30)]
-        agent.end()
-        changes = [watched / unwatched - 1 for unwatched, watched in pairs]
+    for probe, agent in watchers.items():
+        changes = [(turn[probe] - turn["peer"]) / usual / len(subjects) for turn in turns]
         report("loader", probe, statistics.mean(changes))
-        # Two standard errors of that mean.
+        # This shows whether the agent did as much work as it does when it is never stopped.
+        report("loader_cpu", probe, (agent.cpu_seconds() - cpu[probe]) / (time.monotonic() - began))
+        # Two standard errors of the mean.
         noise.append(2 * statistics.stdev(changes) / len(changes) ** 0.5)
     report("loader", "peer", max(noise))
 

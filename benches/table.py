@@ -56,11 +56,11 @@ class Row:
 
 def rows() -> list[Row]:
     times, seconds, ratio = formatted("{:.1f} times"), formatted("{:.1f} s"), formatted("{:.2f} times")
-    percent, exporter = formatted("{:+.1%}"), "process-exporter"
+    percent, exporter = formatted("{:+.2%}"), "process-exporter"
     return [
         Row("cold", "CPU of a cold `ls --json`", times_less(milliseconds), "`lsof -nP /dev/shm`", milliseconds),
         Row("busy_cpu", "steady CPU, busy node", times_less(core), exporter, core),
-        Row("idle_cpu", "steady CPU, idle node", core, exporter),
+        Row("idle_cpu", "steady CPU, idle node", times_less(core), exporter, core),
         Row("collection_cpu", "the same while removing an orphan each second", core),
         Row("busy_memory", "steady resident memory, busy node", megabytes, exporter),
         Row("busy_peak", "peak resident memory, busy node", megabytes, exporter),
@@ -82,7 +82,8 @@ def rows() -> list[Row]:
         Row("scale_time", "node ten times as large: CPU of `ls --json`", times),
         Row("scale_peak", "node ten times as large: peak memory of `ls --json`", times),
         Row("scale_agent", "node ten times as large: memory of the agent", times),
-        Row("loader", "change in a DataLoader's throughput", percent, "noise", formatted("±{:.1%}")),
+        Row("loader", "change in a DataLoader's throughput", percent, "noise", formatted("±{:.2%}")),
+        Row("loader_cpu", "the agent's CPU meanwhile", core),
         Row("open", "`open` and `close`, emulated", microseconds, "no agent"),
         Row("mmap", "`mmap` and `munmap`, emulated", microseconds, "no agent"),
     ]

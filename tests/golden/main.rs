@@ -9,6 +9,7 @@ mod support;
 
 mod node;
 
+use nix::sys::signal::Signal;
 use node::{Node, printed};
 use support::agent::{ADDRESS, FAST_SCAN, get};
 use support::{Agent, Job, eventually, json, sandbox, scratch, sh};
@@ -82,12 +83,15 @@ fn scrape_and_incidents() {
         agent.wait_for("shmwarden_orphans", &[], 1.0);
         insta::assert_snapshot!("scrape", node::stable_scrape(&get(ADDRESS, "/metrics")), "");
 
+        // The incident would get a history if the agent happened to see the job start.
+        agent.job.signal(Signal::SIGSTOP);
         let _full = Job::python(
             "rename_self('loader'); os.closerange(3, 1024)
 import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 for _ in range(61): os.dup(0)
 pause()",
         );
+        agent.job.signal(Signal::SIGCONT);
         eventually("there is an incident", || json(&["incidents"])["incidents"].get(0).cloned());
         assert_output("incidents", &["incidents"]);
     });

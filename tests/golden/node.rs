@@ -86,7 +86,7 @@ fn without_changing_figures(text: &str) -> String {
 
 /// Every series with its labels, and the values of those that describe the node's segments.
 pub fn stable_scrape(text: &str) -> String {
-    let has_stable_value = Regex::new(r"^shmwarden_(mount|segment|orphan|workload_shm)").unwrap();
+    let has_stable_value = Regex::new(r"^shmwarden_(mount|segment|orphans|orphan_bytes|workload_shm)").unwrap();
     let series = text.lines().filter(|line| !line.starts_with('#')).map(|line| match line.rsplit_once(' ') {
         Some((name, _)) if !has_stable_value.is_match(line) => format!("{name} N\n"),
         _ => format!("{line}\n"),

@@ -62,7 +62,7 @@ fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStat
         for_viewer(config_error, "the agent refused its config file and keeps the previous config"),
         health
             .web_config_rejected
-            .then(|| "the agent refused its web config and keeps the previous settings; its log says why".into()),
+            .then(|| "the agent cannot use its web config or certificate; its log says why".into()),
         for_viewer(health.collection.failure, "the agent's collector is failing"),
     ];
     let missing =

@@ -86,7 +86,9 @@ impl HealthCheck<'_> {
         let evidence = [self.largest_users(mount, resource), self.hidden_bytes(mount, resource), forecast];
         let evidence = evidence.into_iter().flatten().collect();
         let finding = match mount.origin {
-            MountOrigin::Configured => warning(cause, summary, evidence, vec![fixes::find_segments(), fixes::gc()]),
+            MountOrigin::Configured | MountOrigin::Mps => {
+                warning(cause, summary, evidence, vec![fixes::find_segments(), fixes::gc()])
+            }
             _ => warning(cause, summary, evidence, self.fixes_for_contents(cause, Some(mount.device), seen)),
         };
         let is_the_hosts = mount.workload.is_none() && mount.origin == MountOrigin::DevShm;

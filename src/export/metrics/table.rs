@@ -124,7 +124,7 @@ metrics! {
     BUILD_INFO = "build_info", "version", Max, "Always 1. The label gives the agent's version.";
     PROBE_INFO = "probe_info", "probe reason", Max,
         "Always 1. The labels give the probe in use (bpf or procfs) and a code for the reason, such as no_btf.";
-    PROBE_HOOK = "probe_hook_attached", "hook", Max, "1 if this BPF hook for limit hits is attached, otherwise 0.";
+    PROBE_HOOK = "probe_hook_attached", "hook", Max, "1 if this BPF hook is attached whenever its limit can be reached, otherwise 0.";
     DATA_AGE = "data_age_seconds", "data", Max, "Age of the oldest value in each kind of data.";
     BLIND_SPOTS = "blind_spots", "reason", Sum,
         "Number of processes, files or other items that the agent could not read, by reason.";
@@ -136,7 +136,7 @@ metrics! {
     CONFIG_SUCCESSFUL = "config_last_reload_successful", "", Min,
         "0 while the config file is invalid and the previous config stays in effect, otherwise 1.";
     WEB_CONFIG_SUCCESSFUL = "web_config_last_reload_successful", "", Min,
-        "0 while the web config is refused and the previous web config stays in effect, otherwise 1.";
+        "0 while the web config or a file that it names cannot be used, otherwise 1.";
     CERTIFICATE_EXPIRY = "web_certificate_expiry_timestamp_seconds", "", Min,
         "Time at which the TLS certificate in use expires. Absent without TLS.";
     SCAN_CPU = "scan_cpu_seconds_total", "scan", Sum,

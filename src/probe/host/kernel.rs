@@ -39,7 +39,7 @@ pub fn missing_features(has_bpf: bool, tmpfs_has_leases: bool) -> Vec<MissingFea
             "CONFIG_DEBUG_INFO_BTF",
             WITHOUT_BPF,
         ),
-        (!has_bpf && is_before(6, 1), "bpf_task_iterators", "Linux 6.1", WITHOUT_BPF),
+        (!has_bpf && is_before(5, 10), "bpf_task_iterators", "Linux 5.10", WITHOUT_BPF),
         (
             !has_bpf && status("/proc/self/fd").is_some_and(|folder| folder.facts().size_bytes == 0),
             "descriptor_counts",

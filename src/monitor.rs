@@ -8,13 +8,22 @@ use crate::analysis::{Analyser, Analysis};
 use crate::config::Config;
 use crate::gc::LeaseChecker;
 use crate::model::{Device, SET_ASIDE_PREFIX, Snapshot};
-use crate::probe::{self, Depth, Options, ProbeChoice, ProbeError, Scanner};
+use crate::probe::{self, Depth, Options, Pace, ProbeChoice, ProbeError, Scanner};
 use crate::producers::TORCH_MANAGER;
 
-/// The most leases in one of the agent's inventories. They take about a tenth of a second.
-const MAX_LEASES_PER_INVENTORY: usize = 5000;
-/// The most leases in one of the collector's passes. Removing that many objects takes about a second.
-const MAX_LEASES_PER_PASS: usize = 20_000;
+/// Bounds the memory and the time of one analysis.
+#[derive(Clone, Copy)]
+struct Bounds {
+    /// How many objects may pass tests 1 to 6. One user gets two thirds.
+    candidates: usize,
+    leases: usize,
+}
+
+/// One user's share is all that a process at the usual mapping limit can leave. The leases take a tenth of a second.
+const INVENTORY: Bounds = Bounds { candidates: 100_000, leases: 5000 };
+/// A pass removes that many objects in about a second. One user's share is larger, so that the pass sees more work.
+const COLLECTOR_PASS: Bounds = Bounds { candidates: 40_000, leases: 20_000 };
+const COMMAND: Bounds = Bounds { candidates: usize::MAX, leases: usize::MAX };
 
 pub struct Monitor {
     pub scanner: Scanner,
@@ -62,7 +71,7 @@ impl Monitor {
     pub fn scan(&mut self) -> Result<Analysis, ProbeError> {
         let snapshot = self.scanner.scan()?;
         self.lease_checker.clear_cache();
-        Ok(self.analyse(snapshot, usize::MAX))
+        Ok(self.analyse(snapshot, self.bounds_of_full_scan()))
     }
 
     /// See [`Scanner::scan_for_orphans`].
@@ -71,32 +80,43 @@ impl Monitor {
         if depth == Depth::Thorough {
             self.lease_checker.clear_cache();
         }
-        Ok(self.analyse(snapshot, MAX_LEASES_PER_PASS))
+        Ok(self.analyse(snapshot, COLLECTOR_PASS))
     }
 
     /// Reads a new inventory, if the CPU budget allows that now.
-    pub fn next_inventory(&mut self) -> Result<Option<Analysis>, ProbeError> {
+    pub fn next_inventory(&mut self, min_pace: Pace) -> Result<Option<Analysis>, ProbeError> {
         let Self { scanner, analyser, lease_checker } = self;
-        scanner.next_inventory(|snapshot| {
-            analyser.analyse(snapshot, |snapshot, candidates| {
-                lease_checker.check(snapshot, candidates, MAX_LEASES_PER_INVENTORY)
+        scanner.next_inventory(min_pace, |snapshot| {
+            analyser.analyse(snapshot, INVENTORY.candidates, |snapshot, candidates| {
+                lease_checker.check(snapshot, candidates, INVENTORY.leases)
             })
         })
     }
 
-    /// Reads the limits, and reuses the inventory of `latest`.
-    pub fn read_limits(&mut self, latest: &Analysis) -> Result<Analysis, ProbeError> {
-        Ok(Analysis::new(self.scanner.read_limits(latest.snapshot.inventory.clone())?, latest.inventory.clone()))
+    /// Reads the limits, and reuses the inventory of `latest`. `None` if nothing differs from `unless_same_as`.
+    pub fn read_limits(
+        &mut self,
+        latest: &Analysis,
+        unless_same_as: Option<&Analysis>,
+    ) -> Result<Option<Analysis>, ProbeError> {
+        let then = unless_same_as.filter(|then| Arc::ptr_eq(&then.inventory, &latest.inventory));
+        let snapshot = self.scanner.read_limits(latest.snapshot.inventory.clone(), then.map(|then| &then.snapshot))?;
+        Ok(snapshot.map(|snapshot| Analysis::new(snapshot, latest.inventory.clone())))
     }
 
     /// Analyses a scan again, after the policy or the history has been replaced.
     pub fn reconsider(&mut self, analysis: Analysis) -> Analysis {
         self.lease_checker.clear_cache();
-        self.analyse(analysis.snapshot, usize::MAX)
+        self.analyse(analysis.snapshot, self.bounds_of_full_scan())
     }
 
-    fn analyse(&mut self, snapshot: Snapshot, max_leases: usize) -> Analysis {
-        self.analyser
-            .analyse(snapshot, |snapshot, candidates| self.lease_checker.check(snapshot, candidates, max_leases))
+    fn bounds_of_full_scan(&self) -> Bounds {
+        if self.analyser.history.by_agent { Bounds { leases: usize::MAX, ..INVENTORY } } else { COMMAND }
+    }
+
+    fn analyse(&mut self, snapshot: Snapshot, bounds: Bounds) -> Analysis {
+        self.analyser.analyse(snapshot, bounds.candidates, |snapshot, candidates| {
+            self.lease_checker.check(snapshot, candidates, bounds.leases)
+        })
     }
 }

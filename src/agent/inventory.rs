@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::shared::Shared;
 use crate::analysis::Analysis;
 use crate::monitor::Monitor;
+use crate::probe::Pace;
 use crate::text;
 
 /// How often to check whether the CPU budget allows a new inventory.
@@ -27,7 +28,7 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
             publish(shared, monitor.reconsider((*latest).clone()));
         }
         // An error here also occurs in the `reporting` thread, which logs it.
-        if let Ok(Some(analysis)) = monitor.next_inventory() {
+        if let Ok(Some(analysis)) = monitor.next_inventory(Pace::Routine) {
             let inventory = &analysis.snapshot.inventory;
             tracing::debug!(
                 "new inventory: {}, {} and {}",

@@ -3,7 +3,7 @@
 //! | thread | task |
 //! | --- | --- |
 //! | main | serves HTTP, handles signals and reports to systemd |
-//! | `reporting` | reads the limits and publishes a report, once a second |
+//! | `reporting` | reads the limits once a second, and publishes a report |
 //! | `inventory` | finds out which process holds which segment |
 //! | `collecting` | runs the collector's passes |
 //! | `socket` | answers requests from commands |

@@ -1,10 +1,9 @@
-//! The thread that reads the limits and publishes a report, once a second.
+//! The thread that reads the limits once a second, and publishes a report if anything has changed.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use sd_notify::NotifyState;
 
 use super::heap;
 use super::logging::LogOnce;
@@ -14,11 +13,13 @@ use crate::analysis::top_processes::TopProcesses;
 use crate::config::Config;
 use crate::export::report::{AgentReport, OwnUsage};
 use crate::incidents::{Detector, Incident, Recorder, Store};
-use crate::model::{BlindSpot, Snapshot};
+use crate::model::{BlindSpot, Moment, Snapshot};
 use crate::monitor::Monitor;
-use crate::{paths, text};
+use crate::{paths, probe, text};
 
 const TICK: Duration = Duration::from_secs(1);
+/// Even a quiet node gets a new report this often, so that forecasts see time pass and small changes show.
+const MAX_REPORT_AGE: Duration = Duration::from_millis(4500);
 /// The minimum pause after a slow tick, so that the agent never runs without a break.
 const MIN_PAUSE: Duration = Duration::from_millis(250);
 /// Short, so that the agent is ready as soon as the first inventory is.
@@ -36,13 +37,17 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
             due = Instant::now() + FIRST_INVENTORY_POLL;
             continue;
         };
+        let report = shared.report();
         let is_new_inventory =
-            shared.report().is_none_or(|report| !Arc::ptr_eq(&report.analysis.inventory, &inventory.inventory));
+            report.as_ref().is_none_or(|report| !Arc::ptr_eq(&report.analysis.inventory, &inventory.inventory));
+        let reusable = report.filter(|report| reporter.may_reuse(report));
         let started = Instant::now();
-        let result = monitor.read_limits(&inventory);
+        let result = monitor.read_limits(&inventory, reusable.as_ref().map(|report| &report.analysis));
+        drop(reusable);
         tracing::debug!("reading the limits took {:.1?}", started.elapsed());
         match result {
-            Ok(analysis) => reporter.report(analysis, &monitor, &shared.config()),
+            Ok(Some(analysis)) => reporter.report(analysis, &monitor, &shared.config()),
+            Ok(None) => reporter.note_unchanged(),
             Err(error) => {
                 shared.health().errors.scan += 1;
                 if errors.should_log(error.to_string()) {
@@ -68,6 +73,8 @@ struct Reporter<'a> {
     store: Store,
     incidents: Arc<[Arc<Incident>]>,
     blind_spots: LogOnce<BlindSpot>,
+    /// The last reading that found no change since the latest report.
+    unchanged_at: Option<Moment>,
 }
 
 impl<'a> Reporter<'a> {
@@ -81,10 +88,33 @@ impl<'a> Reporter<'a> {
             incidents: store.all().into(),
             store,
             blind_spots: LogOnce::default(),
+            unchanged_at: None,
+        }
+    }
+
+    /// Whether `report` stays true for as long as the node does not change.
+    fn may_reuse(&self, report: &AgentReport) -> bool {
+        probe::now().since(report.analysis.snapshot.time) < MAX_REPORT_AGE
+            && report.metrics_config == self.shared.config().metrics
+            && report.limit_statuses.iter().all(|status| status.forecast.is_none())
+            && !self.detector.has_pending()
+    }
+
+    fn note_unchanged(&mut self) {
+        self.shared.health().unchanged_at = self.unchanged_at.insert(probe::now()).uptime;
+    }
+
+    /// Tells the forecaster for how long the latest report stayed true. A step would otherwise look like a slope.
+    fn end_unchanged_period(&mut self) {
+        if let Some((time, report)) = self.unchanged_at.take().zip(self.shared.report()) {
+            let Analysis { snapshot, limits, inventory } = &report.analysis;
+            let snapshot = Snapshot { time, limit_hits: Vec::new(), ..snapshot.clone() };
+            self.shared.forecaster().observe(&snapshot, limits, &inventory.contents);
         }
     }
 
     fn report(&mut self, analysis: Analysis, monitor: &Monitor, config: &Config) {
+        self.end_unchanged_period();
         let snapshot = &analysis.snapshot;
         let (limit_statuses, incidents) = {
             let mut forecaster = self.shared.forecaster();
@@ -97,8 +127,7 @@ impl<'a> Reporter<'a> {
             self.incidents = self.store.all().into();
         }
         self.shared.health().errors.incidents = self.store.errors();
-        let is_first = self.shared.report().is_none();
-        if is_first {
+        if self.shared.report().is_none() {
             tracing::info!("{}", ready_message(snapshot, config));
         }
         for (spot, count) in snapshot.blind_spots.iter() {
@@ -116,9 +145,6 @@ impl<'a> Reporter<'a> {
             scan_cost: monitor.scanner.cost(),
             own_usage: own_usage(),
         });
-        if is_first {
-            let _ = sd_notify::notify(&[NotifyState::Ready]);
-        }
     }
 
     fn finish(mut self) {

@@ -49,7 +49,7 @@ impl Analysis {
     }
 
     pub fn segments(&self) -> impl Iterator<Item = (&Segment, &Judgement)> {
-        self.snapshot.inventory.segments.iter().zip(&self.inventory.verdicts.by_segment)
+        self.snapshot.inventory.segments.iter().zip(self.inventory.verdicts.by_segment.iter().map(Arc::as_ref))
     }
 
     pub fn producer(&self, judgement: &Judgement) -> &Producer {
@@ -118,10 +118,11 @@ impl Analyser {
     pub fn analyse(
         &self,
         snapshot: Snapshot,
+        max_candidates: usize,
         ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<LeaseResult>,
     ) -> Analysis {
         let Self { catalogue, policy, history } = self.clone();
-        let verdicts = verdicts::judge(&snapshot, &catalogue, &policy, &history, ask_kernel);
+        let verdicts = verdicts::judge(&snapshot, &catalogue, &policy, &history, max_candidates, ask_kernel);
         let (totals, breakdown) = (Totals::of(&snapshot.inventory), Breakdown::of(&snapshot.inventory, &verdicts));
         let contents = contents::of(&snapshot.inventory, &verdicts);
         let inventory = InventoryAnalysis { totals, breakdown, contents, verdicts, history, catalogue, policy };

@@ -53,7 +53,7 @@ impl Totals {
                 share.unsized_segments += u64::from(segment.facts.is_none());
             };
             workloads.clear();
-            for &holder in &segment.holders {
+            for &holder in segment.holders.iter() {
                 add(&mut by_holder[holder as usize], segment.holders.len() == 1);
                 if !workloads.contains(&workload_of_holder[holder as usize]) {
                     workloads.push(workload_of_holder[holder as usize]);

@@ -81,7 +81,7 @@ impl Default for Scan {
             cpu_percent: 2.0,
             extra_mounts: Vec::new(),
             docker_roots: vec!["/var/lib/docker".into()],
-            max_files_per_user: 200_000,
+            max_files_per_user: 130_000,
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
 use crate::model::{Cause, GcStage, ProcessId, ScanCost};
 
-/// The node's state, published once a second.
+/// The node's state, published when it has changed.
 pub struct AgentReport {
     pub analysis: Analysis,
     pub limit_statuses: Vec<LimitStatus>,
@@ -36,6 +36,8 @@ pub struct OwnUsage {
 /// The state of the agent's own work. Counts start at 0 when the agent starts.
 #[derive(Clone, Default)]
 pub struct Health {
+    /// The last uptime at which the limits were read and found to be as in the latest report.
+    pub unchanged_at: Duration,
     pub errors: ErrorCounts,
     /// Why the config file was refused, while the previous config stays in effect.
     pub config_error: Option<String>,

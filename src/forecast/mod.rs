@@ -40,7 +40,7 @@ use tracker::LimitTracker;
 /// A limit is kept this long after its cgroup or mount is gone, so that an incident can use its history.
 const KEEP_AFTER_END: Duration = Duration::from_secs(30);
 
-/// Follows a node's limits over time. Needs a snapshot about once a second.
+/// Follows a node's limits over time. Needs a snapshot each second, but of equal ones only the last, every few seconds.
 #[derive(Default)]
 pub struct Forecaster {
     trackers: HashMap<(Resource, Scope), LimitTracker>,

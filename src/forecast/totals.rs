@@ -127,7 +127,7 @@ pub fn segment_totals(snapshot: &Snapshot) -> Vec<(Measure, Consumer, u64)> {
         for &index in on_device {
             let segment = &inventory.segments[index];
             let bytes = segment.known_bytes();
-            for &holder in &segment.holders {
+            for &holder in segment.holders.iter() {
                 holders[holder as usize].add(index, bytes);
                 if let Some(workload) = workload_of[holder as usize] {
                     workloads[workload].add(index, bytes);

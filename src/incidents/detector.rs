@@ -60,6 +60,11 @@ impl Detector {
         self.take_ready(snapshot, forecaster, false)
     }
 
+    /// Whether an incident waits for later snapshots.
+    pub fn has_pending(&self) -> bool {
+        self.limits.has_pending() || self.oom.has_pending()
+    }
+
     /// Returns the incidents that still wait for more data. Call this after the last snapshot.
     pub fn finish(&mut self, snapshot: &Snapshot, forecaster: &Forecaster) -> Vec<Incident> {
         self.take_ready(snapshot, forecaster, true)

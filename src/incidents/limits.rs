@@ -38,6 +38,10 @@ pub struct LimitDetector {
 }
 
 impl LimitDetector {
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     pub fn add_refusal(&mut self, hit: &LimitHit, resource_user: ResourceUser, snapshot: &Snapshot) {
         let now = snapshot.time.uptime;
         let mount = hit.device.and_then(|device| snapshot.mount(device));

@@ -63,6 +63,10 @@ pub struct OomDetector {
 }
 
 impl OomDetector {
+    pub fn has_pending(&self) -> bool {
+        self.counters.burst.is_some() || !self.hook_kills.is_empty()
+    }
+
     pub fn add_hook_kill(&mut self, hit: &LimitHit, resource_user: ResourceUser) {
         self.last_hook_kill = Some(hit.time.uptime);
         // With `memory.oom.group`, or when one victim frees too little, one event has many victims.
@@ -86,7 +90,7 @@ impl OomDetector {
 
     pub fn observe(&mut self, snapshot: &Snapshot) {
         self.counters.observe(snapshot);
-        self.peaks.observe(snapshot, self.counters.burst.is_some() || !self.hook_kills.is_empty());
+        self.peaks.observe(snapshot, self.has_pending());
     }
 
     /// Returns the incidents that are complete. With `flush`, returns the others too.

@@ -111,6 +111,24 @@ pub struct SysvFacts {
     pub creator: Pid,
 }
 
+/// Indexes into [`Inventory::holders`](super::Inventory::holders), in order of pid. Clones share the list.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HolderSet(Option<Arc<Vec<u32>>>);
+
+impl std::ops::Deref for HolderSet {
+    type Target = [u32];
+
+    fn deref(&self) -> &[u32] {
+        self.0.as_ref().map_or(&[], |holders| holders)
+    }
+}
+
+impl FromIterator<u32> for HolderSet {
+    fn from_iter<I: IntoIterator<Item = u32>>(holders: I) -> Self {
+        Self(Some(Vec::from_iter(holders)).filter(|holders| !holders.is_empty()).map(Arc::new))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Segment {
     pub id: SegmentId,
@@ -119,14 +137,18 @@ pub struct Segment {
     /// `None` for a segment that is only mapped, where the privilege to inspect mappings is missing.
     pub facts: Option<FileFacts>,
     pub sysv: Option<SysvFacts>,
-    /// Indexes into [`Inventory::holders`](super::Inventory::holders), in order of pid.
-    pub holders: Box<[u32]>,
+    pub holders: HolderSet,
 }
 
 impl Segment {
     /// For sums, where an unknown size adds nothing and is reported as a blind spot.
     pub fn known_bytes(&self) -> u64 {
         self.facts.map_or(0, |facts| facts.allocated_bytes)
+    }
+
+    /// Whether a listing shows the segment. The others are found only through their holders.
+    pub fn is_listed(&self) -> bool {
+        self.kind == Kind::Named || self.sysv.is_some()
     }
 
     pub fn uid(&self) -> Option<Uid> {

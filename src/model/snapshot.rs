@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{
     BlindSpot, BlindSpots, Connections, Device, FileFacts, HashMap, Holder, LimitHit, Moment, Mount, Name, Node, Pid,
-    Process, ProcessId, Segment, Uid, Workload, WorkloadId,
+    Process, ProcessId, Segment, SegmentId, Uid, Workload, WorkloadId,
 };
 
 /// The node at one time: limits that were just read, and the latest inventory.
@@ -82,6 +82,7 @@ pub struct Exit {
 pub struct Inventory {
     /// When the listing of the mounts began. Processes in the same snapshot were read after it.
     pub listed: Moment,
+    /// In order of id.
     pub segments: Vec<Segment>,
     /// In order of pid.
     pub holders: Vec<Holder>,
@@ -98,6 +99,10 @@ pub struct Inventory {
 impl Inventory {
     pub fn holders_of<'a>(&'a self, segment: &'a Segment) -> impl Iterator<Item = &'a Holder> + Clone {
         segment.holders.iter().map(|&index| &self.holders[index as usize])
+    }
+
+    pub fn segment(&self, id: SegmentId) -> Option<&Segment> {
+        self.segments.binary_search_by_key(&id, |segment| segment.id).ok().map(|index| &self.segments[index])
     }
 
     pub fn holder_index(&self, id: ProcessId) -> Option<usize> {

@@ -1,5 +1,6 @@
 //! Wall-clock time and uptime.
 
+use std::num::NonZeroU64;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,29 @@ impl WallTime {
 
     pub fn rfc3339(self) -> String {
         humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + self.since(Self(0))).to_string()
+    }
+}
+
+/// A time since boot in half the size of a `Duration`, even in an `Option`. For records that exist for every segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "Duration", into = "Duration")]
+pub struct Uptime(NonZeroU64);
+
+impl Uptime {
+    pub fn get(self) -> Duration {
+        Duration::from_nanos(self.0.get() - 1)
+    }
+}
+
+impl From<Duration> for Uptime {
+    fn from(uptime: Duration) -> Self {
+        Self(NonZeroU64::MIN.saturating_add(uptime.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+impl From<Uptime> for Duration {
+    fn from(uptime: Uptime) -> Self {
+        uptime.get()
     }
 }
 

@@ -51,8 +51,12 @@ impl MappingCounter {
     fn due(&self, node: &NodeReader) -> Vec<MappingCount> {
         let (now, unfinished) = (sys::now().uptime, lock(&self.unfinished));
         let ranked = node.processes.tracked.values().filter(|tracked| !tracked.is_from_bpf()).filter_map(|tracked| {
-            let rank =
-                tracked.counts.recount_rank(&tracked.process, node.node.max_map_count.unwrap_or(u64::MAX), now)?;
+            let rank = tracked.counts.recount_rank(
+                &tracked.process,
+                tracked.cpu,
+                node.node.max_map_count.unwrap_or(u64::MAX),
+                now,
+            )?;
             Some((rank, tracked.mapping_count(None, Duration::ZERO, now)))
         });
         let mut due: Vec<_> = ranked.filter(|(_, count)| !unfinished.contains(&count.id)).collect();

@@ -58,9 +58,16 @@ impl CountHistory {
         (last.cpu.is_none() || last.cpu != cpu).then_some(last.at)
     }
 
-    /// The process's place in the queue for a count, lowest first. `None` if no count is due.
-    pub fn recount_rank(&self, process: &Process, max_map_count: u64, now: Duration) -> Option<(u8, Duration)> {
+    /// The process's place in the queue for a count, lowest first. `None` if no count is due. `cpu` is its CPU time now.
+    pub fn recount_rank(
+        &self,
+        process: &Process,
+        cpu: Option<Duration>,
+        max_map_count: u64,
+        now: Duration,
+    ) -> Option<(u8, Duration)> {
         let Some(last) = self.last else { return Some((2, process.id.started())) };
+        self.stale_since(cpu)?;
         let (count, size) = (process.mappings?, process.virtual_bytes);
         if size == last.virtual_bytes || now < last.at + last.cost * WAIT_PER_COST {
             return None;

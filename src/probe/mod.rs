@@ -4,6 +4,7 @@
 //! is counted as a blind spot, never as zero.
 
 mod bpf;
+mod changes;
 mod connections;
 pub mod host;
 mod inventory;
@@ -37,7 +38,7 @@ use std::time::Duration;
 pub use inventory::listing::list as list_mount;
 pub use inventory::sysv::in_ipc_namespace;
 pub use namespaces::{own_pid_namespace, own_time_namespace};
-pub use pacing::COLLECTOR_BUDGET_SHARE;
+pub use pacing::{COLLECTOR_BUDGET_SHARE, Pace};
 pub use scanner::Scanner;
 pub use sys::now;
 pub use workloads::cgroups::{Cgroups, Hierarchy};

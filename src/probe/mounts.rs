@@ -25,6 +25,10 @@ pub struct Mounts {
     watched: BTreeMap<Device, Watched>,
     host: HostMounts,
     table_due: Duration,
+    /// Oldest first.
+    users: BTreeMap<Device, Vec<User>>,
+    /// The grouping of processes that `users` is from.
+    grouped_at: Duration,
     pub unreadable: u64,
     /// The uptime at which a mount last appeared.
     pub last_added: Duration,
@@ -58,9 +62,11 @@ struct HostMount {
 #[derive(Default)]
 struct Candidate<'a> {
     host_mount: Option<&'a HostMount>,
-    /// The start time, a thread and the workload of each process that has the mount as /dev/shm.
-    users: Vec<(u64, u32, &'a Arc<WorkloadId>)>,
+    users: &'a [User],
 }
+
+/// The start time, a thread and the workload of a process that has a mount as /dev/shm.
+type User = (u64, u32, Arc<WorkloadId>);
 
 impl Mounts {
     pub fn iter(&self) -> impl Iterator<Item = &Mount> {
@@ -83,17 +89,18 @@ impl Mounts {
             self.table_due = now + HOST_TABLE_INTERVAL;
         }
 
+        if std::mem::replace(&mut self.grouped_at, workloads.grouped_at) != workloads.grouped_at {
+            self.users = users_by_mount(processes);
+        }
+
         let mut candidates: BTreeMap<Device, Candidate> = BTreeMap::new();
         for host_mount in &self.host.mounts {
             candidates.entry(host_mount.device).or_default().host_mount.get_or_insert(host_mount);
         }
-        for tracked in processes.tracked.values() {
-            if let ShmMount::On(device) = tracked.process.shm {
-                let user = (tracked.process.id.start_ticks, tracked.thread, &tracked.process.workload);
-                candidates.entry(device).or_default().users.push(user);
-            }
+        for (&device, users) in &self.users {
+            candidates.entry(device).or_default().users = users;
         }
-        let reads = candidates.iter_mut().map(|(&device, candidate)| (Some(device), (device, candidate.locations())));
+        let reads = candidates.iter().map(|(&device, candidate)| (Some(device), (device, candidate.locations())));
         let results = self.runner.run(reads, |(device, locations)| open_first(device, locations));
 
         let mut earlier = std::mem::take(&mut self.watched);
@@ -138,11 +145,25 @@ impl Mounts {
     }
 }
 
+fn users_by_mount(processes: &ProcessTracker) -> BTreeMap<Device, Vec<User>> {
+    let mut users: BTreeMap<_, Vec<User>> = BTreeMap::new();
+    for tracked in processes.tracked.values() {
+        if let ShmMount::On(device) = tracked.process.shm {
+            users.entry(device).or_default().push((
+                tracked.id.start_ticks,
+                tracked.thread,
+                tracked.process.workload.clone(),
+            ));
+        }
+    }
+    users.values_mut().for_each(|users| users.sort_unstable_by_key(|&(started, thread, _)| (started, thread)));
+    users
+}
+
 pub type BytesAndInodes = (Option<Usage>, Option<Usage>);
 
 impl Candidate<'_> {
-    fn locations(&mut self) -> Vec<MountPath> {
-        self.users.sort_unstable_by_key(|&(started, thread, _)| (started, thread));
+    fn locations(&self) -> Vec<MountPath> {
         let through_users =
             self.users.iter().map(|&(_, thread, _)| MountPath { pid: Some(thread), path: DEV_SHM.into() });
         self.host_mount
@@ -154,7 +175,7 @@ impl Candidate<'_> {
     }
 
     fn workload(&self, workloads: &mut Workloads) -> Option<Arc<WorkloadId>> {
-        let users = self.users.iter().map(|&(_, _, workload)| workload);
+        let users = self.users.iter().map(|(_, _, workload)| workload);
         // A launcher such as `unshare` stays outside the PID namespace that it starts, but shares its mounts.
         let mut past_launchers = users.clone().skip_while(|workload| workload.kind == WorkloadKind::User);
         let of_oldest_user = past_launchers.next().or(users.clone().next()).cloned();

@@ -30,6 +30,8 @@ const MAX_EXITS_KEPT: usize = 2048;
 
 #[derive(Clone)]
 pub struct TrackedProcess {
+    /// A copy of `process.id`, so that a pass over the idle processes reads no other memory.
+    pub id: ProcessId,
     pub process: Arc<Process>,
     /// A live thread, through which the process's root and namespaces can be opened.
     pub thread: Pid,
@@ -64,10 +66,20 @@ impl TrackedProcess {
         (!self.is_from_bpf()).then_some(self.details_read)
     }
 
+    /// Keeps the copy that snapshots share if nothing differs. Returns whether the process's workload or /dev/shm may
+    /// have changed.
+    fn update(&mut self, process: Arc<Process>) -> bool {
+        let has_moved = placement(&process) != placement(&self.process);
+        if process != self.process {
+            self.process = process;
+        }
+        has_moved
+    }
+
     fn are_details_due(&self, has_run: bool, depth: Depth, now: Duration) -> bool {
         // A process sets itself up soon after it starts, so it is read again each time its age doubles. The
         // offset by pid spreads the later reads over 16 seconds.
-        let id = self.process.id;
+        let id = self.id;
         let max_wait = MAX_DETAILS_AGE - Duration::from_secs((id.pid % 16).into());
         let wait = self.details_read.saturating_sub(id.started()).min(max_wait);
         match has_run || self.stale_details {
@@ -76,6 +88,12 @@ impl TrackedProcess {
             false => !self.is_from_bpf() && now >= self.details_read + wait * SLEEPING_INTERVAL_FACTOR,
         }
     }
+}
+
+/// The fields that decide a process's workload and /dev/shm. A scheduler's title may hold the job's number.
+fn placement(process: &Process) -> impl PartialEq {
+    let Process { cgroup, freezer_cgroup, uid, pid_namespace, shm, command_line, .. } = process;
+    (cgroup, freezer_cgroup, uid, pid_namespace, shm, command_line)
 }
 
 /// A copy of the tracked processes, so that the inventory can work without the tracker's lock.
@@ -92,7 +110,7 @@ impl ProcessTable {
     }
 
     pub fn get(&self, id: ProcessId) -> Option<&TrackedProcess> {
-        self.tracked.get(&id.pid).filter(|tracked| tracked.process.id == id)
+        self.tracked.get(&id.pid).filter(|tracked| tracked.id == id)
     }
 
     /// False for a process that started after the copy was made.
@@ -106,6 +124,8 @@ pub struct ProcessTracker {
     /// Each with its last CPU time. A lower CPU time means that the pid was reused.
     kernel_threads: BTreeMap<Pid, Duration>,
     pub unread: Vec<(Pid, Uid)>,
+    /// A process has started, exited or changed its [`placement`] since the processes were grouped into workloads.
+    pub needs_grouping: bool,
     pub exited: VecDeque<Exit>,
     pub watched_since: Duration,
     read_at: Duration,
@@ -120,6 +140,7 @@ impl ProcessTracker {
             tracked: BTreeMap::new(),
             kernel_threads: BTreeMap::new(),
             unread: Vec::new(),
+            needs_grouping: true,
             exited: VecDeque::new(),
             watched_since: sys::now().uptime,
             read_at: Duration::ZERO,
@@ -130,7 +151,7 @@ impl ProcessTracker {
     }
 
     pub fn get(&self, id: ProcessId) -> Option<&TrackedProcess> {
-        self.tracked.get(&id.pid).filter(|tracked| tracked.process.id == id)
+        self.tracked.get(&id.pid).filter(|tracked| tracked.id == id)
     }
 
     pub fn table(&self) -> ProcessTable {
@@ -138,13 +159,14 @@ impl ProcessTracker {
     }
 
     fn get_mut(&mut self, id: ProcessId) -> Option<&mut TrackedProcess> {
-        self.tracked.get_mut(&id.pid).filter(|tracked| tracked.process.id == id)
+        self.tracked.get_mut(&id.pid).filter(|tracked| tracked.id == id)
     }
 
     /// Does nothing if BPF or a later count has a newer figure.
     pub fn record_mapping_count(&mut self, count: MappingCount) {
         if let Some(tracked) = self.get_mut(count.id).filter(|tracked| !tracked.is_from_bpf())
             && tracked.counts.record(count, tracked.process.mappings)
+            && tracked.process.mappings != count.count
         {
             Arc::make_mut(&mut tracked.process).mappings = count.count;
         }
@@ -163,7 +185,12 @@ impl ProcessTracker {
         if pids.is_empty() {
             return Err(ProbeError::Proc(io::Error::other("no process is listed")));
         }
-        let ended: Vec<Pid> = self.tracked.keys().copied().filter(|pid| pids.binary_search(pid).is_err()).collect();
+        let mut listed = pids.iter().copied().peekable();
+        let mut is_listed = |pid: Pid| {
+            while listed.next_if(|&listed| listed < pid).is_some() {}
+            listed.peek() == Some(&pid)
+        };
+        let ended: Vec<Pid> = self.tracked.keys().copied().filter(|&pid| !is_listed(pid)).collect();
         ended.into_iter().for_each(|pid| self.note_exit(pid, now));
         self.kernel_threads.retain(|pid, _| pids.binary_search(pid).is_ok());
 
@@ -223,11 +250,13 @@ impl ProcessTracker {
             return self.request_if_due(task.pid, depth, now);
         }
         let (cpu, mut known) = (Some(Duration::from_nanos(task.cpu_ns)), None);
-        if let Some(tracked) = self.get_mut(task.id()) {
+        if let Some(tracked) = self.tracked.get_mut(&task.pid).filter(|tracked| tracked.id == task.id()) {
             let has_run = cpu != tracked.cpu;
             if has_run {
                 // Update here, since the read of /proc may hang on the process's mmap lock.
-                task.update(Arc::make_mut(&mut tracked.process));
+                let mut process = Process::clone(&tracked.process);
+                task.update(&mut process);
+                self.needs_grouping |= tracked.update(process.into());
                 (tracked.cpu, tracked.ran_at) = (cpu, sys::now().uptime);
             }
             let renamed = has_run && *tracked.process.command != text::from_bytes(task.command());
@@ -250,20 +279,24 @@ impl ProcessTracker {
             if cpu.is_none() || cpu != tracked.cpu {
                 tracked.ran_at = ran_at;
             }
-            (tracked.process, tracked.thread, tracked.cpu, tracked.fingerprint) = (process, thread, cpu, fingerprint);
+            let has_moved = tracked.update(process) || thread != tracked.thread;
+            (tracked.thread, tracked.cpu, tracked.fingerprint) = (thread, cpu, fingerprint);
             tracked.stale_details = !with_details;
             if with_details {
                 tracked.details_read = now;
             }
+            self.needs_grouping |= has_moved;
             return;
         }
         let pid = process.id.pid;
         self.note_exit(pid, now);
         self.kernel_threads.remove(&pid);
         let counts = CountHistory::default();
+        self.needs_grouping = true;
         self.tracked.insert(
             pid,
             TrackedProcess {
+                id: process.id,
                 process,
                 thread,
                 cpu,
@@ -277,7 +310,10 @@ impl ProcessTracker {
     }
 
     fn note_exit(&mut self, pid: Pid, now: Duration) {
-        self.exited.extend(self.tracked.remove(&pid).map(|tracked| Exit { process: tracked.process, noticed: now }));
+        if let Some(tracked) = self.tracked.remove(&pid) {
+            self.exited.push_back(Exit { process: tracked.process, noticed: now });
+            self.needs_grouping = true;
+        }
     }
 
     fn note_unread(&mut self, pid: Pid) {

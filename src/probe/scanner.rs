@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::inventory::{Coverage, Holders, InventoryReader, ReadPlan};
 use super::mapping_counter::MappingCounter;
 use super::node_reader::NodeReader;
-use super::pacing::{CpuBudget, Pacing};
+use super::pacing::{CpuBudget, Demand, Pace, Pacing};
 use super::processes::ProcessTable;
-use super::{Depth, Options, ProbeChoice, ProbeError, lock, sys, timeout_runner};
+use super::{Depth, Options, ProbeChoice, ProbeError, changes, lock, sys, timeout_runner};
 use crate::model::{Device, HashSet, Inventory, ScanCost, Segment, Snapshot};
 
 /// Reads the node. Scanners made by [`share`](Self::share) use the same table of processes. Each can run on its own
@@ -29,15 +29,15 @@ struct Shared {
 impl Scanner {
     pub fn new(options: Options, probe: ProbeChoice) -> Result<Self, ProbeError> {
         let (node, (holders, pacing, cost)) = (NodeReader::new(options, probe)?.into(), Default::default());
-        Ok(Self::of(Arc::new(Shared { node, holders, pacing, cost })))
+        Ok(Self::of(Arc::new(Shared { node, holders, pacing, cost }), InventoryReader::new()))
     }
 
     pub fn share(&self) -> Self {
-        Self::of(self.shared.clone())
+        Self::of(self.shared.clone(), self.inventory_reader.share())
     }
 
-    fn of(shared: Arc<Shared>) -> Self {
-        Self { shared, inventory_reader: InventoryReader::new(), mapping_counter: MappingCounter::new() }
+    fn of(shared: Arc<Shared>, inventory_reader: InventoryReader) -> Self {
+        Self { shared, inventory_reader, mapping_counter: MappingCounter::new() }
     }
 
     pub fn set_options(&mut self, options: Options) {
@@ -57,15 +57,22 @@ impl Scanner {
         self.node().watch_limit_hits();
     }
 
-    /// The limits as they are now, with an inventory from earlier. Call it each second.
-    pub fn read_limits(&mut self, inventory: Arc<Inventory>) -> Result<Snapshot, ProbeError> {
+    /// The limits as they are now, with an inventory from earlier. Call it each second. `None` if they are the same as in
+    /// `unless_same_as`.
+    pub fn read_limits(
+        &mut self,
+        inventory: Arc<Inventory>,
+        unless_same_as: Option<&Snapshot>,
+    ) -> Result<Option<Snapshot>, ProbeError> {
         let before = timeout_runner::cpu_spent();
         self.node().read_all(Depth::Routine)?;
         let counting_cpu = self.mapping_counter.recount(&self.shared.node);
         let mut node = self.node();
-        let snapshot = Snapshot { limit_hits: node.take_limit_hits(), ..node.snapshot() };
+        let limit_hits = node.take_limit_hits();
+        let is_new = !limit_hits.is_empty() || unless_same_as.is_none_or(|then| changes::has_changed(&node, then));
+        let snapshot = is_new.then(|| Snapshot { limit_hits, ..node.snapshot() });
         lock(&self.shared.cost).limits += timeout_runner::cpu_spent() - before + counting_cpu;
-        Ok(snapshot.with_inventory(inventory))
+        Ok(snapshot.map(|snapshot| snapshot.with_inventory(inventory)))
     }
 
     /// Reads everything now, with no CPU budget. Every process in the result was read after the mounts were
@@ -84,7 +91,11 @@ impl Scanner {
     }
 
     /// Updates the inventory if the CPU budget allows. `analyse` is charged to that budget too.
-    pub fn next_inventory<T>(&mut self, analyse: impl FnOnce(Snapshot) -> T) -> Result<Option<T>, ProbeError> {
+    pub fn next_inventory<T>(
+        &mut self,
+        min_pace: Pace,
+        analyse: impl FnOnce(Snapshot) -> T,
+    ) -> Result<Option<T>, ProbeError> {
         let (began, before) = (sys::now(), timeout_runner::cpu_spent());
         let (options, demand) = {
             let node = self.node();
@@ -94,6 +105,7 @@ impl Scanner {
                 self.inventory_reader.listings.add_demand(demand, &node.mounts, node.options.cpu_share, began),
             )
         };
+        let demand = Demand { pace: demand.pace.max(min_pace), ..demand };
         let Some(budget) = lock(&self.shared.pacing).budget_if_due(&options, demand, began.uptime) else {
             return Ok(None);
         };

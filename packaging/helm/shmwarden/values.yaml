@@ -52,8 +52,8 @@ resources:
     cpu: 0
     memory: 0
   limits:
-    # The agent's memory peaks at about 1 GB with a million leaked files (docs/performance.md).
-    memory: 1536Mi
+    # Twice the agent's peak with a million leaked files (docs/performance.md).
+    memory: 512Mi
 
 # The pod gets no token. Name an account of your own only to grant the pod its privileges, as on OpenShift.
 serviceAccountName: ""

@@ -15,7 +15,7 @@ const MIN_HIDDEN_HOLD: Duration = Duration::from_secs(15);
 /// A command has a file open while it leases the file.
 const OWN_COMMAND: &str = "shmwarden";
 /// Bounds the agent's memory. Further files are watched once there is room.
-const MAX_FILES: usize = 500_000;
+const MAX_FILES: usize = 200_000;
 
 /// An object that a dry run would have removed, and that was used afterwards.
 #[derive(Clone)]

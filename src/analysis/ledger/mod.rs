@@ -22,7 +22,7 @@ use crate::producers::ProducerId;
 /// Long enough for an older scan, or the audit record of a command, to arrive after the object is gone.
 const REMEMBER_AFTER_REMOVAL: Duration = Duration::from_secs(120);
 /// Bounds the agent's memory. Further orphans are counted once there is room.
-const MAX_OBJECTS: usize = 500_000;
+const MAX_OBJECTS: usize = 200_000;
 /// How many objects that were used again are kept for `status`.
 const MAX_LATEST_USED_AGAIN: usize = 16;
 

@@ -71,7 +71,7 @@ impl<'a> OrphanCheck<'a> {
     fn nobody_needs(&self, object: &Object, record: &mut ObjectRecord) -> Result<Excluded<'a>, Reason> {
         let holders: Vec<_> =
             self.members(object).flat_map(|member| self.snapshot.inventory.holders_of(member)).collect();
-        let creators = self.creators.of(object, record.born_uptime);
+        let creators = self.creators.of(object, record.born_uptime());
         self.observe(object, record, &holders, &creators);
         self.no_holder(object)?;
         let excluded = self.no_custodian(object, record);
@@ -85,20 +85,20 @@ impl<'a> OrphanCheck<'a> {
         unneeded: Result<Excluded<'a>, Reason>,
     ) -> Result<Candidate, Reason> {
         let now = self.snapshot.time;
-        let (collected, full_view) = (self.policy_collects(object, record), self.full_view(object));
+        let full_view = self.full_view(object);
         if unneeded.is_err() {
             record.unneeded_since = None;
             // Record when the mounts were listed, not `now`. The holders were read just after the listing, and `now`
             // can be seconds later.
             record.mark_needed(self.snapshot.inventory.listed.uptime);
         } else if full_view.is_ok() && !record.has_hidden_holder {
-            record.unneeded_since.get_or_insert(now.uptime);
+            record.unneeded_since.get_or_insert(now.uptime.into());
             record.mark_waiting(now.uptime);
         }
 
         // Every test must pass. The order only decides which reason is reported.
         self.no_holder(object)?;
-        let (rule, min_age) = collected?;
+        let (rule, min_age) = self.policy_collects(object, record)?;
         let excluded = unneeded?;
         full_view?;
         // An object with a hidden holder goes on to test 7, since only the lease shows when that holder has closed it.

@@ -70,22 +70,22 @@ impl<'a> CustodianCheck<'a> {
     fn exclusion(&self, job: &Job, object: &Object, record: &ObjectRecord) -> Option<Exclusion> {
         let (Evidence { connected, pipes, idle }, id) = (&*record.evidence, job.custodian.id);
         let is_too_late = match job.role {
-            Role::Manager => is_newer(job.custodian, record.born_uptime),
+            Role::Manager => is_newer(job.custodian, record.born_uptime()),
             // Once no process knows an object's name, no later process can learn it.
-            _ if record.unneeded_since.is_some_and(|since| id.started() > since) => true,
+            _ if record.unneeded_since.is_some_and(|since| id.started() > since.get()) => true,
             // A job restarts a killed tracker, so every member must be newer than the object, not only the tracker.
             _ => {
                 matches!(self.catalogue.get(object.producer).custodians, Custodians::PythonTracker { inherited: true })
                     && job.members.len() > 1
                     && job.has_no_dead_parent
-                    && job.members.iter().all(|member| is_newer(member, record.born_uptime))
+                    && job.members.iter().all(|member| is_newer(member, record.born_uptime()))
             }
         };
         let was_connected = connected.contains(&id) || job.pipes.iter().any(|pipe| pipes.contains(pipe));
         match () {
             _ if is_too_late => Some(Exclusion::Newer),
             _ if was_connected => None,
-            _ if record.connections_seen_at.is_some_and(|seen_at| id.started() < seen_at) => {
+            _ if record.connections_seen_at.is_some_and(|seen_at| id.started() < seen_at.get()) => {
                 Some(Exclusion::NotConnected)
             }
             _ if idle.as_ref().is_some_and(|idle| idle.contains(&id)) => Some(Exclusion::Idle),
@@ -109,7 +109,7 @@ impl<'a> CustodianCheck<'a> {
                 .is_some_and(|connections| connections.read_at >= holder.read_at)
         };
         let slept_through_birth =
-            |job: &Job| job.idle_since.is_some_and(|since| since + MAX_BIRTH_ERROR < record.born_uptime);
+            |job: &Job| job.idle_since.is_some_and(|since| since + MAX_BIRTH_ERROR < record.born_uptime());
         let is_creators_job = |job: &Job| {
             let open = creators.iter().filter_map(|creator| descriptors_of(creator.process.id, self.snapshot));
             open.into_iter().any(|open| job.has_client(open))
@@ -127,9 +127,9 @@ impl<'a> CustodianCheck<'a> {
                 add_new(&mut evidence.connected, [job.custodian.id]);
                 add_new(&mut evidence.pipes, job.pipes.iter().copied().filter(|pipe| open.write_pipes.contains(pipe)));
                 // The connections are complete only if one leads to a custodian that can have been told of the object.
-                if !is_newer(job.custodian, record.born_uptime) && !slept_through_birth(job) {
+                if !is_newer(job.custodian, record.born_uptime()) && !slept_through_birth(job) {
                     connections_seen_at =
-                        connections_seen_at.max(Some(self.snapshot.inventory.connections[&id].read_at));
+                        connections_seen_at.max(Some(self.snapshot.inventory.connections[&id].read_at.into()));
                 }
             }
             // A holder outside the creator's job may have opened the object by its path.
@@ -158,7 +158,7 @@ impl<'a> CustodianCheck<'a> {
     /// `None` if a short-lived, unseen process in another PID namespace may have had the same pid.
     fn certain_creator(&self, object: &Object, record: &ObjectRecord, creators: &[Creator]) -> Option<ProcessId> {
         let &[Creator { process, ended: None }] = creators else { return None };
-        let (snapshot, born) = (self.snapshot, record.born_uptime);
+        let (snapshot, born) = (self.snapshot, record.born_uptime());
         let connections = snapshot.inventory.connections.get(&process.id)?;
         let has_unique_pids = || {
             let processes = snapshot.processes.iter().chain(snapshot.exited.iter().map(|exit| &exit.process));
@@ -196,7 +196,7 @@ impl<'a> CustodianCheck<'a> {
 
 /// Python passes a lock only to a child process that starts after the lock was created.
 fn may_be_child(job: &Job, record: &ObjectRecord) -> bool {
-    job.custodian.id.started() + MAX_BIRTH_ERROR >= record.born_uptime || !record.is_birth_certain
+    job.custodian.id.started() + MAX_BIRTH_ERROR >= record.born_uptime() || !record.is_birth_certain
 }
 
 fn add_new<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {

@@ -8,47 +8,47 @@ use serde::{Deserialize, Serialize};
 use super::Object;
 use super::evidence::Evidence;
 use crate::model::{
-    Device, HashMap, Holder, Moment, Process, ProcessId, SegmentId, Snapshot, Uid, WallTime, WorkloadId,
+    Device, FileFacts, HashMap, Holder, Moment, Process, ProcessId, SegmentId, Snapshot, Uid, Uptime, WallTime,
+    WorkloadId,
 };
 
 /// A record is kept this long while no listing shows whether its object still exists.
 const UNLISTED_RECORD_TTL: Duration = Duration::from_secs(300);
 /// With this many records, those of unlisted objects are dropped at once. This bounds the agent's memory.
-const MAX_RECORDS: usize = 500_000;
+const MAX_RECORDS: usize = 250_000;
 
 /// Shared, so that a new record allocates nothing.
 static NO_EVIDENCE: LazyLock<Arc<Evidence>> = LazyLock::new(Arc::default);
 
-/// The history of one object. Every `Duration` is an uptime. The agent sends records to commands, so the field names
-/// are part of the socket protocol.
+/// The history of one object. The agent sends records to commands, so the field names are part of the socket protocol.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ObjectRecord {
     /// A new mount reuses device and inode numbers. The birth time distinguishes the objects.
     born: WallTime,
     pub uid: Uid,
     /// `born` as an uptime, to compare with process start times. Computed once, so a later clock step does not move it.
-    pub born_uptime: Duration,
+    born_uptime: Uptime,
     /// False if the wall clock was stepped around the birth. `born_uptime` is then the latest possible value.
     pub is_birth_certain: bool,
     /// The time of the newest listing that contained the object.
-    listed_at: Duration,
+    listed_at: Uptime,
     /// The object's newest timestamp.
     touched: WallTime,
     /// When `touched` was first seen.
-    unchanged_since: Duration,
+    unchanged_since: Uptime,
     /// The access time that shmwarden's own read set. It does not count as a use.
     pub own_access: Option<WallTime>,
     /// When the object was last seen with a holder, a creator or a custodian.
-    needed_at: Option<Duration>,
+    needed_at: Option<Uptime>,
     /// When the object was first seen with no holder, creator or custodian, after `needed_at`.
-    waiting_since: Option<Duration>,
+    waiting_since: Option<Uptime>,
     /// Since when a full view has shown no holder, creator or custodian. Unlike `waiting_since`, it survives a reload.
-    pub unneeded_since: Option<Duration>,
+    pub unneeded_since: Option<Uptime>,
     /// The last lease was refused, because a process has the object open.
     pub has_hidden_holder: bool,
     pub evidence: Arc<Evidence>,
     /// When all the connections of a holder were last read.
-    pub connections_seen_at: Option<Duration>,
+    pub connections_seen_at: Option<Uptime>,
     /// The process to which the object is attributed, and its workload.
     owner: Option<(ProcessId, Arc<WorkloadId>)>,
     /// A process that maps the producer's library was seen to hold the object.
@@ -58,15 +58,15 @@ pub struct ObjectRecord {
 }
 
 impl ObjectRecord {
-    fn new(object: &Object, now: Moment, is_birth_certain: bool) -> Self {
+    fn new(facts: FileFacts, now: Moment, is_birth_certain: bool) -> Self {
         Self {
-            born: object.facts.born,
-            uid: object.facts.uid,
-            born_uptime: if is_birth_certain { now.uptime_at(object.facts.born) } else { now.uptime },
+            born: facts.born,
+            uid: facts.uid,
+            born_uptime: if is_birth_certain { now.uptime_at(facts.born) } else { now.uptime }.into(),
             is_birth_certain,
-            listed_at: Duration::ZERO,
-            touched: object.facts.touched,
-            unchanged_since: now.uptime,
+            listed_at: Duration::ZERO.into(),
+            touched: facts.touched,
+            unchanged_since: now.uptime.into(),
             own_access: None,
             needed_at: None,
             waiting_since: None,
@@ -78,6 +78,10 @@ impl ObjectRecord {
             was_held_by_producer: false,
             is_shared: false,
         }
+    }
+
+    pub fn born_uptime(&self) -> Duration {
+        self.born_uptime.get()
     }
 
     pub fn workload(&self) -> Option<&Arc<WorkloadId>> {
@@ -104,21 +108,21 @@ impl ObjectRecord {
 
     /// Restarts the object's minimum age.
     pub(super) fn mark_needed(&mut self, now: Duration) {
-        (self.needed_at, self.waiting_since) = (self.needed_at.max(Some(now)), None);
+        (self.needed_at, self.waiting_since) = (self.needed_at.max(Some(now.into())), None);
     }
 
     pub(super) fn mark_waiting(&mut self, now: Duration) {
-        self.waiting_since.get_or_insert(now);
+        self.waiting_since.get_or_insert(now.into());
     }
 
     /// The age for test 6. The agent counts only the time that it has observed. A command counts from the file's newest
     /// timestamp, or from when the agent last saw the object needed, whichever is later.
     pub(super) fn age(&self, now: Moment, by_agent: bool) -> Duration {
         // Count from the birth, so that a later clock step has no effect.
-        let touched = (self.born_uptime + self.touched.since(self.born)).min(self.unchanged_since);
+        let touched = (self.born_uptime() + self.touched.since(self.born)).min(self.unchanged_since.get());
         let since = match by_agent {
-            true => self.waiting_since.unwrap_or(now.uptime).max(self.unchanged_since),
-            false => touched.max(self.needed_at.unwrap_or_default()),
+            true => self.waiting_since.map_or(now.uptime, Uptime::get).max(self.unchanged_since.get()),
+            false => touched.max(self.needed_at.map_or(Duration::ZERO, Uptime::get)),
         };
         now.wall.since(self.touched).min(now.uptime.saturating_sub(since))
     }
@@ -131,8 +135,26 @@ pub struct ObjectHistory {
     pub by_agent: bool,
     /// This process is a command, and received the records from an agent.
     pub from_agent: bool,
-    records: Mutex<HashMap<SegmentId, ObjectRecord>>,
+    records: Mutex<Records>,
     clock: Mutex<Clock>,
+}
+
+/// In order of id. A hash map would need up to twice the memory, and three times while it grows.
+#[derive(Debug, Default)]
+struct Records(Vec<(SegmentId, ObjectRecord)>);
+
+impl Records {
+    fn get(&mut self, id: SegmentId) -> Option<&mut ObjectRecord> {
+        find(&mut self.0, id)
+    }
+
+    fn sort(&mut self) {
+        self.0.sort_unstable_by_key(|(id, _)| *id);
+    }
+}
+
+fn find(sorted: &mut [(SegmentId, ObjectRecord)], id: SegmentId) -> Option<&mut ObjectRecord> {
+    sorted.binary_search_by_key(&id, |(id, _)| *id).ok().map(|index| &mut sorted[index].1)
 }
 
 #[derive(Debug, Default)]
@@ -150,32 +172,34 @@ impl ObjectHistory {
     }
 
     pub fn from_agent(records: impl IntoIterator<Item = (SegmentId, ObjectRecord)>) -> Self {
-        Self { from_agent: true, records: Mutex::new(records.into_iter().collect()), ..Self::default() }
+        let mut records = Records(records.into_iter().collect());
+        records.sort();
+        Self { from_agent: true, records: records.into(), ..Self::default() }
     }
 
     /// Copies each record only when the iterator reaches it.
     pub fn records_of(&self, is_wanted: impl Fn(Uid) -> bool) -> impl Iterator<Item = (SegmentId, ObjectRecord)> {
         let ids: Vec<_> =
-            lock(&self.records).iter().filter(|(_, record)| is_wanted(record.uid)).map(|(&id, _)| id).collect();
-        ids.into_iter().filter_map(|id| Some((id, lock(&self.records).get(&id)?.clone())))
+            lock(&self.records).0.iter().filter(|(_, record)| is_wanted(record.uid)).map(|(id, _)| *id).collect();
+        ids.into_iter().filter_map(|id| Some((id, lock(&self.records).get(id)?.clone())))
     }
 
     /// Whether an object with this id exists, as far as the listings show.
     pub fn contains(&self, id: SegmentId) -> bool {
-        lock(&self.records).contains_key(&id)
+        lock(&self.records).get(id).is_some()
     }
 
     /// See [`ObjectRecord::own_access`].
     pub fn own_access(&self, id: SegmentId) -> Option<WallTime> {
-        lock(&self.records).get(&id)?.own_access
+        lock(&self.records).get(id)?.own_access
     }
 
     pub fn restart_ages(&self, now: Duration) {
-        lock(&self.records).values_mut().for_each(|record| record.mark_needed(now));
+        lock(&self.records).0.iter_mut().for_each(|(_, record)| record.mark_needed(now));
     }
 
     /// Adds a record for each new object, and drops the records of objects that no longer exist.
-    pub(super) fn observe(&self, snapshot: &Snapshot, objects: &[Object]) {
+    pub(super) fn observe(&self, snapshot: &Snapshot, objects: impl Iterator<Item = (SegmentId, FileFacts)> + Clone) {
         let (now, inventory) = (snapshot.time, &snapshot.inventory);
         let listed_at = |id: &SegmentId| {
             inventory.listings.get(&id.device).map_or(inventory.listed.uptime, |listing| listing.read_at)
@@ -187,35 +211,52 @@ impl ObjectHistory {
         {
             clock.last_step_at = now.uptime;
         }
-        let mut records = lock(&self.records);
-        for object in objects {
-            // An object created since the mount's last listing may be from before or after a clock step. Assume the
-            // latest possible birth, which is the safe choice: it removes the fewest objects.
-            let listed_before = clock.listed_at.get(&object.id.device).copied().or(last_seen);
+        // An object created since the mount's last listing may be from before or after a clock step. Assume the
+        // latest possible birth, which is the safe choice: it removes the fewest objects.
+        let new_record = |id: SegmentId, facts| {
+            let listed_before = clock.listed_at.get(&id.device).copied().or(last_seen);
             let is_birth_certain = clock.last_step_at.is_zero() || listed_before > Some(clock.last_step_at);
-            let new = || ObjectRecord::new(object, now, is_birth_certain);
-            let record = records.entry(object.id).or_insert_with(new);
-            if listed_at(&object.id) < record.listed_at {
+            ObjectRecord { listed_at: listed_at(&id).into(), ..ObjectRecord::new(facts, now, is_birth_certain) }
+        };
+        let records = &mut *lock(&self.records);
+        let mut new_objects = 0;
+        for (id, facts) in objects.clone() {
+            let Some(record) = records.get(id) else {
+                new_objects += 1;
+                continue;
+            };
+            if listed_at(&id) < record.listed_at.get() {
                 continue;
             }
-            if record.born != object.facts.born {
-                *record = new();
+            if record.born != facts.born {
+                *record = new_record(id, facts);
             }
-            record.listed_at = listed_at(&object.id);
-            if ![Some(record.touched), record.own_access].contains(&Some(object.facts.touched)) {
-                (record.touched, record.unchanged_since) = (object.facts.touched, now.uptime);
+            record.listed_at = listed_at(&id).into();
+            if ![Some(record.touched), record.own_access].contains(&Some(facts.touched)) {
+                (record.touched, record.unchanged_since) = (facts.touched, now.uptime.into());
             }
         }
         // An object may still exist if the listing is incomplete, or older than the record.
-        let has_room = records.len() < MAX_RECORDS;
-        let is_recent = |record: &ObjectRecord| has_room && now.uptime < record.listed_at + UNLISTED_RECORD_TTL;
-        records.retain(|id, record| match inventory.listings.get(&id.device) {
-            Some(listing) => record.listed_at >= listing.read_at || (!listing.complete && is_recent(record)),
-            None if id.ipc_namespace == 0 => snapshot.mount(id.device).is_some(),
-            None => is_recent(record),
+        let has_room = records.0.len() + new_objects < MAX_RECORDS;
+        records.0.retain(|(id, record)| {
+            let record_listed_at = record.listed_at.get();
+            let is_recent = has_room && now.uptime < record_listed_at + UNLISTED_RECORD_TTL;
+            match inventory.listings.get(&id.device) {
+                Some(listing) => record_listed_at >= listing.read_at || (!listing.complete && is_recent),
+                None if id.ipc_namespace == 0 => snapshot.mount(id.device).is_some(),
+                None => is_recent || record_listed_at >= inventory.listed.uptime,
+            }
         });
-        // Until `retain`, the map held both the removed objects and the new ones. Release that capacity.
-        records.shrink_to_fit();
+        // Add the new records only now, so that they can use the memory of the dropped ones.
+        let known = records.0.len();
+        records.0.reserve_exact(new_objects);
+        for (id, facts) in objects {
+            if new_objects > 0 && find(&mut records.0[..known], id).is_none() {
+                records.0.push((id, new_record(id, facts)));
+            }
+        }
+        records.sort();
+        records.0.shrink_to_fit();
         clock.listed_at.retain(|&device, _| snapshot.mount(device).is_some());
         for mount in &snapshot.mounts {
             clock.listed_at.entry(mount.device).or_insert(last_seen.unwrap_or_default());
@@ -225,7 +266,7 @@ impl ObjectHistory {
 
     /// Changes the object's record. `None` if another thread has since seen the object removed or replaced.
     pub(super) fn update<T>(&self, object: &Object, change: impl FnOnce(&mut ObjectRecord) -> T) -> Option<T> {
-        lock(&self.records).get_mut(&object.id).filter(|record| record.born == object.facts.born).map(change)
+        lock(&self.records).get(object.id).filter(|record| record.born == object.facts.born).map(change)
     }
 }
 

@@ -24,15 +24,16 @@ pub use check::FILE_SERVERS;
 use check::{Checked, OrphanCheck};
 pub use custodians::Exclusion;
 pub use history::{ObjectHistory, ObjectRecord};
+use objects::Objects;
 pub use objects::{Mismatch, Object, Shape};
 pub use reason::{KernelAnswer, Reason, Verdict};
 
 use super::policy::{Policy, RuleId};
-use crate::model::{HashMap, Kind, Segment, Snapshot, WallTime, WorkloadId};
+use crate::model::{HashMap, HashSet, Kind, Quota, Segment, Snapshot, WallTime, WorkloadId};
 use crate::producers::{Catalogue, ContentTest, ProducerId};
 
 /// The verdict on one segment, with its reason.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Judgement {
     pub producer: ProducerId,
     pub reason: Reason,
@@ -45,6 +46,20 @@ pub struct Judgement {
 impl Judgement {
     pub fn verdict(&self) -> Verdict {
         self.reason.verdict()
+    }
+}
+
+/// Gives equal judgements one copy. A node has few different ones.
+#[derive(Default)]
+struct SharedJudgements(HashSet<Arc<Judgement>>);
+
+impl SharedJudgements {
+    fn share(&mut self, judgement: Judgement) -> Arc<Judgement> {
+        self.0.get(&judgement).cloned().unwrap_or_else(|| {
+            let judgement = Arc::new(judgement);
+            self.0.insert(judgement.clone());
+            judgement
+        })
     }
 }
 
@@ -80,40 +95,51 @@ impl From<KernelAnswer> for LeaseResult {
 #[derive(Default)]
 pub struct Verdicts {
     /// In the order of the inventory's segments.
-    pub by_segment: Vec<Judgement>,
+    pub by_segment: Vec<Arc<Judgement>>,
     /// The candidates that also passed test 7, oldest first.
     pub orphans: Vec<Candidate>,
     /// How many candidates have not had test 7 yet.
     pub unchecked: usize,
 }
 
-/// Gives every segment of the snapshot a verdict, and updates `history`.
+/// Gives every segment of the snapshot a verdict, and updates `history`. Users share `max_candidates` as a [`Quota`].
+/// Further objects wait for test 7 until there is room.
 pub fn judge(
     snapshot: &Snapshot,
     catalogue: &Catalogue,
     policy: &Policy,
     history: &ObjectHistory,
+    max_candidates: usize,
     ask_kernel: impl FnOnce(&Snapshot, &[Candidate]) -> Vec<LeaseResult>,
 ) -> Verdicts {
     let segments = &snapshot.inventory.segments;
+    let mut judgements = SharedJudgements::default();
     let mut by_segment: Vec<_> =
-        segments.iter().map(|segment| default_judgement(segment, snapshot, catalogue)).collect();
-    let objects = objects::gather(snapshot, catalogue, &by_segment);
-    history.observe(snapshot, &objects);
+        segments.iter().map(|segment| judgements.share(default_judgement(segment, snapshot, catalogue))).collect();
+    let objects = Objects::gather(snapshot, catalogue, by_segment.iter().map(|judgement| judgement.producer));
+    history.observe(snapshot, objects.facts());
     let check = OrphanCheck::new(snapshot, catalogue, policy, history);
 
     let mut kept_groups = HashMap::default();
     let mut set_reason = |object: &Object, reason: Reason, is_needed: bool, workload: Option<&Arc<WorkloadId>>| {
         for member in object.members().iter().map(|&member| member as usize) {
-            by_segment[member].reason = if segments[member].holders.is_empty() { reason } else { Reason::Held };
-            by_segment[member].is_needed = is_needed;
-            by_segment[member].workload = workload.cloned();
+            let reason = if segments[member].holders.is_empty() { reason } else { Reason::Held };
+            let (producer, workload) = (by_segment[member].producer, workload.cloned());
+            by_segment[member] = judgements.share(Judgement { producer, reason, is_needed, workload });
         }
     };
     let mut candidates = Vec::new();
-    for object in objects {
+    let quota = Quota::new(max_candidates, 0);
+    let mut taken_by_user: HashMap<_, usize> = HashMap::default();
+    let mut within_quota = |candidate: Candidate| {
+        let taken = taken_by_user.entry((candidate.object.facts.uid, candidate.object.id.device)).or_default();
+        let is_granted = quota.take(*taken);
+        *taken += usize::from(is_granted);
+        is_granted.then_some(candidate).ok_or(Reason::Kernel(KernelAnswer::NotAsked))
+    };
+    for object in objects.iter() {
         let Checked { result, is_needed, workload } = check.run(&object);
-        match result {
+        match result.and_then(&mut within_quota) {
             Ok(candidate) => candidates.push(candidate),
             Err(reason) => {
                 set_reason(&object, reason, is_needed, workload.as_ref());
@@ -121,38 +147,33 @@ pub fn judge(
             }
         }
     }
-    let mut keep_groups_whole = |candidates: &mut Vec<Candidate>, kept_groups: &HashMap<_, Reason>| {
-        candidates.retain(|Candidate { object, rule, workload, .. }| {
-            let kept = object.group_key().and_then(|key| kept_groups.get(&key));
-            set_reason(
-                object,
-                kept.map_or(Reason::Orphan(*rule), |kept| kept.for_rest_of_group()),
-                false,
-                workload.as_ref(),
-            );
-            kept.is_none()
-        });
+    let reason_of_group = |Candidate { object, .. }: &Candidate, kept_groups: &HashMap<_, Reason>| {
+        object.group_key().and_then(|key| kept_groups.get(&key)).map(|kept| kept.for_rest_of_group())
     };
-    keep_groups_whole(&mut candidates, &kept_groups);
+    candidates.retain(|candidate| {
+        let kept = reason_of_group(candidate, &kept_groups);
+        kept.inspect(|&reason| set_reason(&candidate.object, reason, false, candidate.workload.as_ref())).is_none()
+    });
 
     let answers = if candidates.is_empty() { Vec::new() } else { ask_kernel(snapshot, &candidates) };
     let unchecked = answers.iter().filter(|lease_result| lease_result.answer == KernelAnswer::NotAsked).count();
-    let (mut orphans, mut refused) = (Vec::new(), Vec::new());
-    for (candidate, lease_result) in candidates.into_iter().zip(answers) {
-        match history.update(&candidate.object, |record| check_lease(&candidate, lease_result, record, snapshot)) {
-            Some(Ok(())) => orphans.push(candidate),
-            refusal => {
-                let reason = refusal.and_then(Result::err).unwrap_or(Reason::Kernel(KernelAnswer::Changed));
-                kept_groups.extend(candidate.object.group_key().map(|key| (key, reason)));
-                refused.push((candidate, reason));
-            }
-        }
-    }
-    keep_groups_whole(&mut orphans, &kept_groups);
-    refused
-        .iter()
-        .for_each(|(candidate, reason)| set_reason(&candidate.object, *reason, false, candidate.workload.as_ref()));
-    orphans.sort_by_key(|orphan| orphan.object.facts.touched);
+    let (mut orphans, mut answers) = (candidates, answers.into_iter());
+    orphans.retain(|candidate| {
+        let lease_result = answers.next().unwrap_or(KernelAnswer::NotAsked.into());
+        let checked =
+            history.update(&candidate.object, |record| check_lease(candidate, lease_result, record, snapshot));
+        let Err(reason) = checked.unwrap_or(Err(Reason::Kernel(KernelAnswer::Changed))) else { return true };
+        kept_groups.extend(candidate.object.group_key().map(|key| (key, reason)));
+        set_reason(&candidate.object, reason, false, candidate.workload.as_ref());
+        false
+    });
+    orphans.retain(|orphan| {
+        let kept = reason_of_group(orphan, &kept_groups);
+        set_reason(&orphan.object, kept.unwrap_or(Reason::Orphan(orphan.rule)), false, orphan.workload.as_ref());
+        kept.is_none()
+    });
+    orphans.shrink_to_fit();
+    orphans.sort_unstable_by_key(|orphan| (orphan.object.facts.touched, orphan.object.id));
     Verdicts { by_segment, orphans, unchecked }
 }
 

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use super::Judgement;
 use crate::model::{Device, FileFacts, Folder, HashMap, Kind, Name, Pid, Segment, SegmentId, Snapshot};
 use crate::producers::{Catalogue, Collected, Producer, ProducerId};
 
@@ -88,39 +87,66 @@ impl Object {
     }
 }
 
-/// Returns every object whose name matches a producer.
-pub fn gather(snapshot: &Snapshot, catalogue: &Catalogue, judgements: &[Judgement]) -> Vec<Object> {
-    let segments = &snapshot.inventory.segments;
-    let mut objects = Vec::new();
-    let mut in_folders: HashMap<(Device, &[u8]), Vec<u32>> = HashMap::default();
-    for ((segment, judgement), index) in segments.iter().zip(judgements).zip(0..) {
-        let producer = (judgement.producer, catalogue.get(judgement.producer));
-        let Some(facts) = segment.facts.filter(|_| producer.0 != Catalogue::OTHER) else { continue };
-        match (segment.kind, segment.sysv) {
-            (Kind::Named, _) if segment.name.depth() == 0 => {
-                objects.push(Object::new(segment.id, &segment.name, Shape::File(index), facts, producer));
-            }
-            (Kind::Named, _) => {
-                in_folders.entry((segment.id.device, segment.name.root_entry())).or_default().push(index)
-            }
-            (Kind::Sysv, Some(sysv)) => objects.push(Object {
-                mismatch: None,
-                creator: Some(sysv.creator),
-                ..Object::new(segment.id, &segment.name, Shape::Sysv(index), facts, producer)
-            }),
-            _ => {}
-        }
-    }
-    for (&device, listing) in &snapshot.inventory.listings {
-        for (name, folder) in &listing.plain_folders {
-            let id = catalogue.recognise(name.bytes());
-            if catalogue.get(id).collected != Collected::Never {
-                let members = in_folders.remove(&(device, name.bytes())).unwrap_or_default();
-                objects.push(folder_object(device, name, folder, members, segments, (id, catalogue.get(id))));
+/// Every object whose name matches a producer. A node can have very many files, so their objects are built one by one.
+pub struct Objects<'a> {
+    segments: &'a [Segment],
+    catalogue: &'a Catalogue,
+    /// The index of each file or System V segment that is an object by itself.
+    single: Vec<(u32, ProducerId)>,
+    folders: Vec<Object>,
+}
+
+impl<'a> Objects<'a> {
+    /// `producers` has an item for each of the snapshot's segments.
+    pub fn gather(
+        snapshot: &'a Snapshot,
+        catalogue: &'a Catalogue,
+        producers: impl Iterator<Item = ProducerId>,
+    ) -> Self {
+        let segments = &snapshot.inventory.segments;
+        let (mut single, mut folders) = (Vec::new(), Vec::new());
+        let mut in_folders: HashMap<(Device, &[u8]), Vec<u32>> = HashMap::default();
+        for ((segment, producer), index) in segments.iter().zip(producers).zip(0..) {
+            match segment.kind {
+                _ if segment.facts.is_none() || producer == Catalogue::OTHER => {}
+                Kind::Named if segment.name.depth() > 0 => {
+                    in_folders.entry((segment.id.device, segment.name.root_entry())).or_default().push(index)
+                }
+                _ if segment.is_listed() => single.push((index, producer)),
+                _ => {}
             }
         }
+        for (&device, listing) in &snapshot.inventory.listings {
+            for (name, folder) in &listing.plain_folders {
+                let id = catalogue.recognise(name.bytes());
+                if catalogue.get(id).collected != Collected::Never {
+                    let members = in_folders.remove(&(device, name.bytes())).unwrap_or_default();
+                    folders.push(folder_object(device, name, folder, members, segments, (id, catalogue.get(id))));
+                }
+            }
+        }
+        Self { segments, catalogue, single, folders }
     }
-    objects
+
+    pub fn facts(&self) -> impl Iterator<Item = (SegmentId, FileFacts)> + Clone {
+        let single = self.single.iter().map(|&(index, _)| &self.segments[index as usize]);
+        let single = single.map(|segment| (segment.id, segment.facts.unwrap_or_default()));
+        single.chain(self.folders.iter().map(|folder| (folder.id, folder.facts)))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Object> {
+        let single = self.single.iter().map(|&(index, producer)| {
+            let Segment { id, name, facts, sysv, .. } = &self.segments[index as usize];
+            let shape = if sysv.is_some() { Shape::Sysv(index) } else { Shape::File(index) };
+            let object =
+                Object::new(*id, name, shape, facts.unwrap_or_default(), (producer, self.catalogue.get(producer)));
+            match sysv {
+                Some(sysv) => Object { mismatch: None, creator: Some(sysv.creator), ..object },
+                None => object,
+            }
+        });
+        single.chain(self.folders.iter().cloned())
+    }
 }
 
 fn folder_object(

@@ -26,6 +26,7 @@ pub struct File {
 }
 
 pub struct SimulatedNode {
+    pub max_candidates: usize,
     pub time: Moment,
     pub view: View,
     pub mount: Mount,
@@ -53,6 +54,7 @@ impl SimulatedNode {
         let config = Config::parse(config).unwrap();
         let time = Moment { wall: WallTime::new(1_700_000_000, 0), uptime: Duration::from_secs(100_000) };
         Self {
+            max_candidates: usize::MAX,
             time,
             view: View { whole_node: true, ..View::default() },
             mount: Mount { id: "/dev/shm".into(), device: DEVICE, ..Mount::default() },
@@ -227,7 +229,7 @@ impl SimulatedNode {
             view: self.view.clone(),
             ..Snapshot::default()
         };
-        self.analyser.analyse(snapshot, |_, candidates| {
+        self.analyser.analyse(snapshot, self.max_candidates, |_, candidates| {
             let hidden = |inode| self.files.iter().any(|file| file.inode == inode && file.hidden_holder);
             let answer = |inode| if hidden(inode) { KernelAnswer::Held } else { KernelAnswer::Unheld };
             candidates.iter().map(|candidate| answer(candidate.object.id.inode).into()).collect()

@@ -41,6 +41,17 @@ fn only_what_its_producer_would_make_is_collected() {
 }
 
 #[test]
+fn orphans_beyond_the_bound_wait_for_room_and_leave_some_to_other_users() {
+    let mut node = agent();
+    node.max_candidates = 6;
+    (0..6).for_each(|number| _ = node.leave(&format!("torch_7_{number}")));
+    node.leave("torch_8_1").facts.uid = 4242;
+    assert_eq!(node.verdicts(), [Orphan, Orphan, Orphan, Orphan, Unknown, Unknown, Orphan]);
+    node.files.drain(..4);
+    assert_eq!(node.verdicts(), [Orphan; 3]);
+}
+
+#[test]
 fn a_partial_view_proves_nothing() {
     let verdict = |config: &str, change: fn(&mut crate::model::View)| {
         let mut node = SimulatedNode::with(&format!("[gc]\nmin_age = 0\n{config}"), ObjectHistory::default());

@@ -12,7 +12,7 @@ use crate::analysis::verdicts::Verdict;
 use crate::forecast::{Forecast, Forecaster, LimitStatus, Recent};
 use crate::model::{HashMap, Process, ProcessId, Resource, Scope, Snapshot};
 use crate::monitor::Monitor;
-use crate::probe::ProbeError;
+use crate::probe::{Pace, ProbeError};
 
 /// The agent adds a value to its histories at most this often.
 const AGENT_QUERY_INTERVAL: Duration = Duration::from_secs(5);
@@ -58,8 +58,8 @@ impl Scanner {
     fn scan(&mut self) -> Result<Analysis, ProbeError> {
         let analysis = match self.latest.take() {
             Some(latest) => {
-                let limits = self.monitor.read_limits(&latest)?;
-                self.monitor.next_inventory()?.unwrap_or(limits)
+                let limits = self.monitor.read_limits(&latest, None)?;
+                self.monitor.next_inventory(Pace::Changing)?.or(limits).unwrap_or(latest)
             }
             None => self.monitor.scan()?,
         };

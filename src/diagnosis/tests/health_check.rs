@@ -14,7 +14,8 @@ fn findings(here: &Evidence, other_mount: Option<Mount>) -> String {
     let snapshot = Snapshot { mounts: [own].into_iter().chain(other_mount).collect(), ..Snapshot::default() };
     let config = Config::default();
     let (catalogue, policy) = (config.catalogue().into(), Policy::new(&config.gc).into());
-    let analysis = &Analyser { catalogue, policy, history: Default::default() }.analyse(snapshot, |_, _| Vec::new());
+    let analysis =
+        &Analyser { catalogue, policy, history: Default::default() }.analyse(snapshot, usize::MAX, |_, _| Vec::new());
     let (tensor_growth, mount_growth) = (&TensorGrowth::default(), &MountGrowth::default());
     let findings =
         HealthCheck { analysis, here, own_pid: 1, tensor_growth, mount_growth, limit_statuses: &[] }.findings();

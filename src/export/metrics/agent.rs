@@ -36,7 +36,7 @@ pub fn write_health(samples: &mut Samples, health: &Health) {
     }
 }
 
-pub fn write_report(samples: &mut Samples, report: &AgentReport, now: Moment) {
+pub fn write_report(samples: &mut Samples, report: &AgentReport, health: &Health, now: Moment) {
     let snapshot = &report.analysis.snapshot;
     // Start each counter at 0. Otherwise rate() would miss its first increase.
     let catalogue = &report.analysis.inventory.catalogue;
@@ -53,10 +53,11 @@ pub fn write_report(samples: &mut Samples, report: &AgentReport, now: Moment) {
     for &(hook, attached) in &snapshot.probe.hooks {
         samples.add(&PROBE_HOOK, &Labels::of("hook", hook), u64::from(attached));
     }
+    let limits_read_at = snapshot.time.uptime.max(health.unchanged_at);
     for (data, read_at) in [
-        ("limits", snapshot.time.uptime),
-        ("mappings", snapshot.mappings_counted_at.unwrap_or(snapshot.time.uptime)),
-        ("process_details", snapshot.details_read_at.unwrap_or(snapshot.time.uptime)),
+        ("limits", limits_read_at),
+        ("mappings", snapshot.mappings_counted_at.unwrap_or(limits_read_at)),
+        ("process_details", snapshot.details_read_at.unwrap_or(limits_read_at)),
         ("listing", snapshot.inventory.oldest_listing()),
         ("holders", snapshot.inventory.holders_read_at),
     ] {

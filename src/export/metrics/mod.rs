@@ -30,7 +30,7 @@ pub fn encode(report: Option<&AgentReport>, health: &Health, viewer: Uid, now: M
     agent::write_health(&mut samples, health);
     samples.add(&table::SCRAPE_LIMITED, Labels::NONE, u64::from(viewer != ROOT));
     if let Some(report) = report {
-        agent::write_report(&mut samples, report, now);
+        agent::write_report(&mut samples, report, health, now);
         if viewer == ROOT {
             let selection = Selection::of(report);
             mounts::write(&mut samples, report, &selection, now);

@@ -26,13 +26,21 @@ fn forecasts_for(
     seconds: f64,
     mut shape: impl FnMut(f64, &mut Rng) -> f64,
 ) -> Vec<(f64, Option<Growth>)> {
-    let mut trend: Option<Trend> = None;
+    let (mut trend, mut last, mut left_out) = (None::<Trend>, None, None);
     (0..seconds as u32)
         .map(|second| {
             let time = f64::from(second) + uniform(random, 0.0..0.1);
             let used = (shape(time, random) * LIMIT) as u64;
             let trend = trend.get_or_insert_with(|| Trend::new(time, used));
-            (time, trend.observe(time, Usage { used, limit: LIMIT as u64 }).filter(|growth| !growth.is_repeat))
+            // The agent passes on only the last of equal readings, unless there is a forecast.
+            if last.is_some_and(|(at, earlier)| earlier == used && time < at + 4.5) {
+                left_out = Some((time, used));
+                return (time, None);
+            }
+            left_out.take().map(|(time, used)| trend.observe(time, Usage { used, limit: LIMIT as u64 }));
+            let growth = trend.observe(time, Usage { used, limit: LIMIT as u64 }).filter(|growth| !growth.is_repeat);
+            last = growth.is_none().then_some((time, used));
+            (time, growth)
         })
         .collect()
 }

@@ -5,13 +5,14 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use super::holdings::Holdings;
+use super::segment_set::SegmentSet;
 use crate::model::{
     Connections, Device, HashMap, Holder, Inventory, Moment, Pid, Process, ProcessId, Segment, SegmentId, Snapshot,
     Termination,
 };
 use crate::probe::connections::Request;
 use crate::probe::mapping_counts::MappingCount;
-use crate::probe::pacing::{CpuBudget, Demand, RESERVE_AGE};
+use crate::probe::pacing::{CpuBudget, Demand, Pace, RESERVE_AGE};
 use crate::probe::processes::{ProcessTable, TrackedProcess};
 use crate::probe::{Options, sys};
 
@@ -28,24 +29,18 @@ const MAX_SIZE_AGE: Duration = Duration::from_secs(55);
 #[derive(Default)]
 pub struct Holders {
     pub by_process: BTreeMap<ProcessId, LastRead>,
-    /// The segments without a name in a mount, which are found only through their holders.
-    pub unnamed: HashMap<SegmentId, Unnamed>,
+    /// The segments without a name that were read since the last inventory of the whole node.
+    pub described: HashMap<SegmentId, Segment>,
     /// Each with the process's CPU time before the connections were read.
     connections: HashMap<ProcessId, (Connections, Option<Duration>)>,
     last_mount_added: Duration,
-}
-
-pub struct Unnamed {
-    pub segment: Segment,
-    /// `None` if the size cannot be read.
-    pub sized_at: Option<Duration>,
 }
 
 #[derive(Default)]
 pub struct LastRead {
     /// `None` if permission was denied.
     pub holder: Option<Holder>,
-    pub segments: Vec<SegmentId>,
+    pub segments: SegmentSet,
     /// The process's CPU time before it was read. `None` makes the process due again.
     pub cpu: Option<Duration>,
     read_at: Duration,
@@ -75,7 +70,7 @@ pub struct HoldingsRequest {
 }
 
 /// `None` for a read that hung, and `Some(None)` for a read that the budget did not cover.
-type ReadResult = Option<Option<((io::Result<Holdings>, Moment), Duration)>>;
+type ReadResult = Option<Option<((io::Result<(SegmentSet, Holdings)>, Moment), Duration)>>;
 
 impl LastRead {
     fn has_run(&self, tracked: &TrackedProcess) -> bool {
@@ -87,10 +82,13 @@ impl LastRead {
         self.has_run(tracked) || self.sizes_due_at.is_some_and(|due_at| now >= due_at)
     }
 
+    /// Only growth above 5% plus 16 counts, to ignore noise in a small process.
+    fn has_grown(&self, tracked: &TrackedProcess) -> bool {
+        fds_and_mappings(tracked) > self.fds_and_mappings + self.fds_and_mappings / 20 + 16
+    }
+
     fn urgency(&self, tracked: &TrackedProcess, max_map_count: Option<u64>) -> u32 {
-        // Only growth above 5% plus 16 counts, to ignore noise in a small process.
-        let grown = fds_and_mappings(tracked) > self.fds_and_mappings + self.fds_and_mappings / 20 + 16;
-        if grown || tracked.process.nearest_limit_ratio(max_map_count) >= 0.5 { URGENCY } else { 1 }
+        if self.has_grown(tracked) || tracked.process.nearest_limit_ratio(max_map_count) >= 0.5 { URGENCY } else { 1 }
     }
 }
 
@@ -110,8 +108,13 @@ impl Holders {
     /// The CPU time of the reads that are due, estimated from each process's last read.
     pub fn demand(&self, processes: &BTreeMap<Pid, TrackedProcess>, max_map_count: Option<u64>) -> Demand {
         let (mut demand, now) = (Demand::default(), sys::now().uptime);
+        let mut by_process = self.by_process.iter().peekable();
+        let mut has_exited_holder = false;
         for tracked in processes.values() {
-            let known = self.by_process.get(&tracked.process.id);
+            while let Some((_, exited)) = by_process.next_if(|(id, _)| **id < tracked.id) {
+                has_exited_holder |= exited.segments.len() > 0;
+            }
+            let known = by_process.next_if(|(id, _)| **id == tracked.id).map(|(_, known)| known);
             let (cost, urgency) = match known {
                 Some(known) if !known.is_due(tracked, now) => continue,
                 Some(known) => (known.cost, known.urgency(tracked, max_map_count)),
@@ -120,8 +123,15 @@ impl Holders {
             };
             let before = known.map_or(0, |known| known.fds_and_mappings);
             demand.skip_interval |= fds_and_mappings(tracked) >= before + LARGE_GROWTH;
+            demand.has_changes |= urgency > 1;
+            if known.is_some_and(|known| known.has_grown(tracked)) {
+                demand.pace = Pace::Changing;
+            }
             demand.backlog += cost;
             demand.weighted_backlog += cost * urgency;
+        }
+        if has_exited_holder || by_process.any(|(_, exited)| exited.segments.len() > 0) {
+            demand.pace = Pace::Changing;
         }
         demand
     }
@@ -179,7 +189,7 @@ impl Holders {
             };
             match result {
                 Some(None) => continue,
-                Some(Some(((Ok(holdings), ended), cost))) => {
+                Some(Some(((Ok((segments, holdings)), ended), cost))) => {
                     counts.push(tracked.mapping_count(Some(holdings.mappings), cost, now));
                     known.holder = Some(Holder {
                         id,
@@ -191,10 +201,8 @@ impl Holders {
                         valid_at: now,
                     });
                     known.fds_and_mappings = tracked.process.open_fds.unwrap_or(0) + holdings.mappings;
-                    (known.segments, known.over_quota, known.cost) = (holdings.segments, holdings.over_quota, cost);
-                    let unnamed =
-                        |segment: Segment| (segment.id, Unnamed { sized_at: segment.facts.map(|_| now), segment });
-                    self.unnamed.extend(holdings.described.into_iter().map(unnamed));
+                    (known.segments, known.over_quota, known.cost) = (segments, holdings.over_quota, cost);
+                    self.described.extend(holdings.described.into_iter().map(|segment| (segment.id, segment)));
                 }
                 Some(Some(((Err(error), _), _))) if sys::is_gone(&error) => {
                     self.by_process.remove(&id);
@@ -219,13 +227,11 @@ impl Holders {
     /// read is due at once if the segment is on a `changed` device and was not read in this round.
     pub fn schedule_sizing(&mut self, inventory: &Inventory, changed: &[Device]) {
         let mut due_at = vec![None::<Duration>; inventory.holders.len()];
-        for segment in &inventory.segments {
-            let sized_at = self.unnamed.get(&segment.id).and_then(|unnamed| unnamed.sized_at);
-            if let (Some(sized_at), Some(&holder)) = (sized_at, segment.holders.first()) {
-                let may_have_changed = sized_at < inventory.listed.uptime && changed.contains(&segment.id.device);
-                let at = if may_have_changed { sized_at } else { sized_at + MAX_SIZE_AGE };
-                due_at[holder as usize] = Some(due_at[holder as usize].map_or(at, |other| other.min(at)));
-            }
+        for (segment, sized_at) in sizes_read_at(&inventory.segments, &inventory.holders) {
+            let may_have_changed = sized_at < inventory.listed.uptime && changed.contains(&segment.id.device);
+            let at = if may_have_changed { sized_at } else { sized_at + MAX_SIZE_AGE };
+            let due_at = &mut due_at[segment.holders[0] as usize];
+            *due_at = Some(due_at.map_or(at, |other| other.min(at)));
         }
         for (holder, due_at) in inventory.holders.iter().zip(due_at) {
             let Some(known) = self.by_process.get_mut(&holder.id) else { continue };
@@ -289,6 +295,16 @@ impl Holders {
         };
         self.connections.iter().map(up_to_date).collect()
     }
+}
+
+/// The segments that no listing shows, each with the uptime at which its size was read. A read of any holder does that.
+pub fn sizes_read_at<'a>(
+    segments: &'a [Segment],
+    holders: &'a [Holder],
+) -> impl Iterator<Item = (&'a Segment, Duration)> {
+    segments.iter().filter(|segment| !segment.is_listed() && segment.facts.is_some()).filter_map(|segment| {
+        Some((segment, segment.holders.iter().map(|&holder| holders[holder as usize].read_at).max()?))
+    })
 }
 
 fn fds_and_mappings(tracked: &TrackedProcess) -> u64 {

@@ -3,8 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::internal::InternalDevices;
-use super::quota::Quota;
-use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, Pid, Segment, SegmentId};
+use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, Pid, Quota, Segment, SegmentId};
 use crate::probe::bpf::Iterators;
 
 /// /proc appends this to the path of an unlinked file.
@@ -21,7 +20,9 @@ pub struct HoldingsReader {
     pub max_per_process: usize,
     pub segment_quota: Quota,
     pub holding_quota: Quota,
-    /// The segments whose name and size are known in this round. Forked workers share thousands.
+    /// The segments that the listings show, in order.
+    pub listed: Vec<SegmentId>,
+    /// The unnamed segments that a read of this round has described. Forked workers share thousands.
     pub described: Mutex<HashSet<SegmentId>>,
     /// The descriptors of the process that was last read through /proc.
     pub previous: Mutex<OpenFds>,
@@ -86,15 +87,19 @@ impl HoldingsReader {
         true
     }
 
+    fn is_listed(&self, id: SegmentId) -> bool {
+        self.listed.binary_search(&id).is_ok()
+    }
+
     pub fn unclaimed(&self, ids: &[SegmentId]) -> HashSet<SegmentId> {
         let Ok(described) = self.described.lock() else { return HashSet::default() };
-        ids.iter().copied().filter(|id| !described.contains(id)).collect()
+        ids.iter().copied().filter(|id| !described.contains(id) && !self.is_listed(*id)).collect()
     }
 
     /// Returns whether this read must describe the segment: no other read has, and the quota allows it.
     pub fn claim(&self, id: SegmentId, holdings: &mut Holdings) -> bool {
         let Ok(mut described) = self.described.lock() else { return false };
-        if described.contains(&id) {
+        if described.contains(&id) || self.is_listed(id) {
             return false;
         }
         let is_granted = self.segment_quota.take(holdings.described.len());

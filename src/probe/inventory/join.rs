@@ -1,56 +1,64 @@
 //! Joins the listed files and the processes' segments into an inventory.
 
-use super::holders::Holders;
-use super::{Round, quota};
-use crate::model::{BlindSpot, Device, HashMap, Holder, Inventory, Kind, SegmentId, Snapshot};
+use super::holder_sets::HolderSets;
+use super::holders::{Holders, sizes_read_at};
+use super::{Round, bounds};
+use crate::model::{BlindSpot, Device, HashMap, Holder, Inventory, SegmentId, Snapshot};
 use crate::probe::processes::ProcessTable;
 
 /// Smaller changes in the node's shared memory are ignored: that total includes every unwatched tmpfs, such as /run.
 const NODE_NOISE_BYTES: u64 = 1 << 20;
 
-pub fn join(round: Round, cache: &mut Holders, processes: &ProcessTable, node: &Snapshot) -> Inventory {
+/// A segment without a name comes from `earlier`, unless one of its holders has been read since.
+pub fn join(
+    round: Round,
+    earlier: &Inventory,
+    cache: &mut Holders,
+    processes: &ProcessTable,
+    node: &Snapshot,
+) -> Inventory {
     let Round { began, files, is_whole_node, options, reader, stuck_processes, .. } = round;
     let (mut segments, mut blind_spots) = (files.segments, files.blind_spots);
-    let max_segments = segments.len() + quota::max_segments(options.max_files_per_user);
-    let mut index: HashMap<SegmentId, u32> = segments.iter().zip(0..).map(|(segment, at)| (segment.id, at)).collect();
-    let (mut holders, mut denied, mut holdings) = (Vec::new(), Vec::new(), Vec::new());
-    let mut sized_at = began.uptime;
+    // A round for the collector covers only the listed segments.
+    if is_whole_node {
+        let described = std::mem::take(&mut cache.described);
+        let kept =
+            earlier.segments.iter().filter(|segment| !segment.is_listed() && !described.contains_key(&segment.id));
+        segments.extend(kept.cloned());
+        segments.extend(described.into_values());
+    }
+    // The listing decides which named segments exist.
+    segments.sort_unstable_by_key(|segment| (segment.id, !segment.is_listed()));
+    segments.dedup_by_key(|segment| segment.id);
+
+    let (mut holders, mut denied, mut holder_sets) = (Vec::new(), Vec::new(), HolderSets::new(&segments));
     for (&id, process) in &mut cache.by_process {
         let Some(tracked) = processes.get(id) else { continue };
         let Some(holder) = &process.holder else {
             denied.push(id);
             continue;
         };
-        for id in process.segments.iter().filter(|id| reader.is_watched(id.device)) {
-            if let Some(&at) = index.get(id) {
-                holdings.push((at, holders.len() as u32));
-            } else if !is_whole_node {
-                // A round for the collector covers only the listed segments.
-            } else if segments.len() >= max_segments {
-                blind_spots.add(BlindSpot::UnlistedFiles, 1);
-            } else if let Some(unnamed) = cache.unnamed.get(id) {
-                holdings.push((segments.len() as u32, holders.len() as u32));
-                index.insert(*id, segments.len() as u32);
-                segments.push(unnamed.segment.clone());
-                sized_at = sized_at.min(unnamed.sized_at.unwrap_or(sized_at));
-            } else if process.over_quota == 0
-                && files.listings.get(&id.device).is_none_or(|listing| listing.read_at > holder.read_at)
-            {
-                // The name was removed after the process was read. Read it again to see if it still holds the file.
-                process.cpu = None;
-            }
+        let was_listed_since =
+            |id: SegmentId| files.listings.get(&id.device).is_none_or(|listing| listing.read_at > holder.read_at);
+        let mut has_lost_name = false;
+        let held = process.segments.iter().filter(|id| reader.is_watched(id.device));
+        holder_sets.add(holders.len() as u32, held, |id| has_lost_name = has_lost_name || was_listed_since(id));
+        if has_lost_name && is_whole_node && process.over_quota == 0 {
+            // The name was removed after the process was read. Read it again to see if it still holds the file.
+            process.cpu = None;
         }
         blind_spots.add(BlindSpot::UnlistedFiles, process.over_quota);
         holders.push(Holder { workload: tracked.process.workload.clone(), ..holder.clone() });
     }
-    if is_whole_node {
-        cache.unnamed.retain(|id, _| index.get(id).is_some_and(|&at| segments[at as usize].kind != Kind::Named));
-    }
-    holdings.sort_unstable();
-    for same_segment in holdings.chunk_by(|a, b| a.0 == b.0) {
-        segments[same_segment[0].0 as usize].holders = same_segment.iter().map(|&(_, holder)| holder).collect();
-    }
+    holder_sets.assign(&mut segments);
+    let (mut unnamed, max_unnamed) = (0, bounds::max_segments(options.max_files_per_user));
+    segments.retain(|segment| {
+        unnamed += usize::from(!segment.is_listed() && !segment.holders.is_empty());
+        segment.is_listed() || (!segment.holders.is_empty() && unnamed <= max_unnamed)
+    });
     segments.shrink_to_fit();
+    blind_spots.add(BlindSpot::UnlistedFiles, unnamed.saturating_sub(max_unnamed) as u64);
+    let sized_at = sizes_read_at(&segments, &holders).map(|(_, at)| at).fold(began.uptime, Ord::min);
 
     let unread = node.view.unread_processes.len() as u64;
     blind_spots.add(BlindSpot::DeniedProcesses, denied.len() as u64);

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 
 use rustix::fs::FileType;
 
-use super::quota::{self, Quota};
+use super::bounds;
 use crate::model::{
-    BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Listing, Mount, Name, SET_ASIDE_PREFIX, Segment, Uid,
+    BlindSpot, BlindSpots, Device, Folder, HashMap, HashSet, Inventory, Listing, Mount, Name, Quota, SET_ASIDE_PREFIX,
+    Segment, Uid,
 };
 use crate::probe::mounts::BytesAndInodes;
 use crate::probe::sys::{self, FileStatus};
@@ -56,7 +57,7 @@ impl ListingQuota {
     fn with(is_producer_name: NameTest, only_producers: bool, max: usize, kept: HashMap<(Uid, bool), usize>) -> Self {
         let taken =
             |class| kept.iter().filter(|((_, of_producer), _)| *of_producer == class).map(|(_, count)| count).sum();
-        let quotas = [false, true].map(|class| Quota::new(quota::max_segments(max), taken(class)));
+        let quotas = [false, true].map(|class| Quota::new(bounds::max_segments(max), taken(class)));
         Self { is_producer_name, only_producers, max_files_per_mount: max, quotas, kept: kept.into() }
     }
 
@@ -71,6 +72,8 @@ impl ListingQuota {
 
 struct Walk<'a> {
     quota: &'a ListingQuota,
+    /// A file that was listed before shares its name with this inventory, which saves memory.
+    earlier: &'a Inventory,
     device: Device,
     /// The current entry of the mount's root has a producer's name.
     of_producer: bool,
@@ -81,15 +84,16 @@ struct Walk<'a> {
 }
 
 pub fn list(mount: &Mount, max_files_per_user: usize) -> io::Result<Listed> {
-    list_within(mount, &ListingQuota::with(Arc::new(|_| false), false, max_files_per_user, HashMap::default()))
+    let quota = ListingQuota::with(Arc::new(|_| false), false, max_files_per_user, HashMap::default());
+    list_within(mount, &quota, &Inventory::default())
 }
 
-pub(super) fn list_within(mount: &Mount, quota: &ListingQuota) -> io::Result<Listed> {
+pub(super) fn list_within(mount: &Mount, quota: &ListingQuota, earlier: &Inventory) -> io::Result<Listed> {
     let (read_at, cpu_before) = (sys::now().uptime, sys::thread_cpu());
     let root = OpenTmpfs::reopen(mount)?.root()?;
     let listed = Listed { listing: Listing { read_at, complete: true, ..Listing::default() }, ..Listed::default() };
     let (kept_by_user, seen) = Default::default();
-    let mut walk = Walk { quota, device: mount.device, of_producer: false, kept_by_user, seen, listed };
+    let mut walk = Walk { quota, earlier, device: mount.device, of_producer: false, kept_by_user, seen, listed };
     walk.folder(&root, &mut Vec::new(), 0)?;
     let after = OpenTmpfs::reopen(mount)?;
     walk.listed.listing.cost = sys::thread_cpu() - cpu_before;
@@ -163,7 +167,9 @@ impl Walk<'_> {
             return false;
         }
         self.seen.insert(id.inode);
-        self.listed.files.push(Segment { id, name: Name::new(path), facts: Some(facts), ..Segment::default() });
+        let known_name = self.earlier.segment(id).map(|file| &file.name).filter(|name| name.bytes() == path);
+        let name = known_name.cloned().unwrap_or_else(|| Name::new(path));
+        self.listed.files.push(Segment { id, name, facts: Some(facts), ..Segment::default() });
         true
     }
 

@@ -3,13 +3,15 @@
 //! A round lists the mounts, then reads processes, then joins the two. The listing decides which named
 //! segments exist. A segment counts as unlinked only if a read of its holder found it unlinked.
 
+mod bounds;
+mod holder_sets;
 mod holders;
 mod holdings;
 mod internal;
 mod join;
 pub mod listing;
 mod listing_cache;
-mod quota;
+mod segment_set;
 pub mod sysv;
 mod through_bpf;
 mod through_proc;
@@ -25,14 +27,14 @@ use holdings::{Holdings, HoldingsReader};
 use internal::InternalDevices;
 use join::UnexplainedBytes;
 use listing_cache::{Files, ListingCache};
-use quota::Quota;
+use segment_set::SegmentSet;
 
 use super::bpf::Iterators;
 use super::mapping_counts::MappingCount;
 use super::processes::ProcessTable;
 use super::timeout_runner::TimeoutRunner;
 use super::{Depth, Options, connections, lock, sys};
-use crate::model::{BlindSpot, Device, Inventory, Moment, Mount, Process, ProcessId, Snapshot};
+use crate::model::{BlindSpot, Device, Inventory, Moment, Mount, Process, ProcessId, Quota, Snapshot};
 
 /// What a round covers.
 #[derive(Clone, Copy)]
@@ -43,7 +45,8 @@ pub enum Coverage<'a> {
 }
 
 pub struct InventoryReader {
-    latest: Arc<Inventory>,
+    /// The latest inventory of the whole node, by any reader.
+    latest: Arc<Mutex<Arc<Inventory>>>,
     pub listings: ListingCache,
     unexplained: UnexplainedBytes,
     internal: InternalDevices,
@@ -75,6 +78,15 @@ impl InventoryReader {
         Self { latest, listings, unexplained, internal: InternalDevices::find(), ipc_runner, process_runner }
     }
 
+    /// A reader for another thread.
+    pub fn share(&self) -> Self {
+        Self { latest: self.latest.clone(), ..Self::new() }
+    }
+
+    fn latest(&self) -> Arc<Inventory> {
+        lock(&self.latest).clone()
+    }
+
     pub fn list(
         &mut self,
         coverage: Coverage,
@@ -89,12 +101,14 @@ impl InventoryReader {
             |device| if let Coverage::Producers(devices) = coverage { devices.contains(&device) } else { true };
         let mounts: Vec<_> = node.mounts.iter().filter(|mount| is_covered(mount.device)).cloned().collect();
         let is_whole_node = matches!(coverage, Coverage::Node);
+        let latest = self.latest();
         let mut files = match is_whole_node && depth == Depth::Routine {
-            true => self.listings.refresh(&mounts, &self.latest.segments, &options),
-            false => self.listings.list(mounts.clone(), !is_whole_node, &options, Files::default()),
+            true => self.listings.refresh(&mounts, latest, &options),
+            false => self.listings.list(mounts.clone(), !is_whole_node, latest, &options, Files::default()),
         };
         let sysv_device = self.internal.tmpfs.filter(|&device| is_covered(device));
         sysv_device.inspect(|&device| self.list_sysv(device, processes, &mut files));
+        files.segments.sort_unstable_by_key(|segment| segment.id);
         let path_of = |mount: &Mount| (mount.device, mount.location.path.as_os_str().as_bytes().to_vec());
         let reader = HoldingsReader {
             mounts: node.mounts.iter().map(path_of).collect(),
@@ -103,9 +117,10 @@ impl InventoryReader {
             iterators,
             libraries: options.libraries.clone(),
             max_per_process: options.max_files_per_user,
-            segment_quota: Quota::new(quota::max_segments(options.max_files_per_user), 0),
-            holding_quota: Quota::new(quota::MAX_HOLDINGS, 0),
-            described: Mutex::new(files.segments.iter().map(|segment| segment.id).collect()),
+            segment_quota: Quota::new(bounds::max_segments(options.max_files_per_user), 0),
+            holding_quota: Quota::new(bounds::MAX_HOLDINGS, 0),
+            listed: files.segments.iter().map(|segment| segment.id).collect(),
+            described: Mutex::default(),
         };
         let mounts = (sysv_device.is_none() && !is_whole_node).then_some(mounts);
         Round { began, files, is_whole_node, mounts, options, reader: Arc::new(reader), stuck_processes: 0 }
@@ -135,7 +150,7 @@ impl InventoryReader {
     ) -> Vec<MappingCount> {
         let due = {
             let mut holders = lock(holders);
-            round.reader.holding_quota.set(quota::MAX_HOLDINGS, holders.count_holdings());
+            round.reader.holding_quota.set(bounds::MAX_HOLDINGS, holders.count_holdings());
             holders.due(processes, &plan, |process| round.covers(process))
         };
         let (reader, budget) = (round.reader.clone(), plan.budget);
@@ -180,23 +195,23 @@ impl InventoryReader {
         }
         let is_whole_node = round.is_whole_node;
         let mut holders = lock(holders);
-        let inventory = Arc::new(join::join(round, &mut holders, processes, node));
+        let inventory = Arc::new(join::join(round, &self.latest(), &mut holders, processes, node));
         if is_whole_node {
             let grown = self.unexplained.update(&inventory, node, self.internal.tmpfs);
             holders.schedule_sizing(&inventory, &grown);
-            self.latest = inventory.clone();
+            self.listings.note_unheld_files(&inventory);
+            *lock(&self.latest) = inventory.clone();
         }
         inventory
     }
 }
 
 /// Reads one process through BPF if possible, and through /proc otherwise.
-fn read_holdings(reader: &HoldingsReader, request: &HoldingsRequest) -> io::Result<Holdings> {
+fn read_holdings(reader: &HoldingsReader, request: &HoldingsRequest) -> io::Result<(SegmentSet, Holdings)> {
     let through_bpf = reader.iterators.as_ref().and_then(|iterators| reader.read_through_bpf(iterators, request.id));
     let mut holdings = through_bpf.map_or_else(|| reader.read_through_proc(request.id, request.ipc_namespace), Ok)?;
     holdings.sort_and_dedup();
     let kept = reader.holding_quota.swap(request.held_before, holdings.segments.len());
     holdings.over_quota += (holdings.segments.len() - kept) as u64;
-    holdings.segments = holdings.segments[..kept].to_vec();
-    Ok(holdings)
+    Ok((SegmentSet::new(&std::mem::take(&mut holdings.segments)[..kept]), holdings))
 }

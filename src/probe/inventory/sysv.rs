@@ -71,7 +71,7 @@ fn parse(line: &str, ipc_namespace: u32, device: Device) -> Option<Segment> {
             touched: WallTime::new(changed.max(attached).max(detached), 999_999_999),
         }),
         sysv: Some(SysvFacts { attachments: attachments as u32, creator: creator as Pid }),
-        holders: Box::default(),
+        holders: Default::default(),
     })
 }
 

@@ -31,6 +31,8 @@ use crate::model::{HashMap, Node, Process, Uid, Workload, WorkloadId, WorkloadKi
 
 /// The lookup of a missing name is retried at doubling intervals, up to this.
 const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(60);
+/// The processes are grouped again this often even if none has changed, so that the names in use do not expire.
+const MAX_GROUPING_AGE: Duration = Duration::from_secs(20);
 /// The CPU time that one refresh may spend on the names of one user's rootless containers. The user chooses
 /// how many there are, and how large their files are.
 const LOOKUP_CPU_PER_USER: Duration = Duration::from_millis(50);
@@ -41,6 +43,9 @@ pub struct Workloads {
     /// How many workloads should have a memory cgroup, but have none that can be read.
     pub without_memory: u64,
     pub users: Users,
+    /// The uptime at which the processes were last given their workloads.
+    pub grouped_at: Duration,
+    groups: BTreeMap<Arc<WorkloadId>, Members>,
     /// Each with the uptime of the last refresh that used it. A path is parsed only when it first appears.
     memberships: HashMap<WorkloadKey, (Arc<Membership>, Duration)>,
     names: HashMap<Owner, CachedName>,
@@ -92,6 +97,8 @@ impl Workloads {
             list: Vec::new(),
             without_memory: 0,
             users: Users::default(),
+            grouped_at: Duration::ZERO,
+            groups: BTreeMap::new(),
             memberships: HashMap::default(),
             names: HashMap::default(),
             files: NameFiles { root: root_path(host).into(), docker_roots },
@@ -111,8 +118,27 @@ impl Workloads {
     /// Gives every process its workload, and reads each workload's memory.
     pub fn refresh(&mut self, processes: &mut ProcessTracker, node: &Node, depth: Depth) {
         self.now = sys::now().uptime;
-        self.names.retain(|_, named| self.now < named.used_at + MAX_RETRY_INTERVAL);
         self.spent_on_lookups.clear();
+        let lacks_name =
+            |named: &CachedName| named.used_at >= self.grouped_at && named.retry_at.is_some_and(|at| self.now > at);
+        if std::mem::take(&mut processes.needs_grouping)
+            || depth == Depth::Thorough
+            || self.now >= self.grouped_at + MAX_GROUPING_AGE
+            || self.names.values().any(lacks_name)
+        {
+            self.group(processes);
+        }
+        // After an OOM kill, read every cgroup now. A counter that rose seconds later would look like a second kill.
+        let killed = std::mem::replace(&mut self.oom_kills, node.oom_kills) != node.oom_kills;
+        self.cgroups.begin_pass(self.now, killed || depth == Depth::Thorough);
+        self.without_memory = 0;
+        let groups = std::mem::take(&mut self.groups);
+        self.list = groups.iter().map(|(id, members)| self.with_memory(id.clone(), members, node)).collect();
+        self.groups = groups;
+    }
+
+    fn group(&mut self, processes: &mut ProcessTracker) {
+        self.names.retain(|_, named| self.now < named.used_at + MAX_RETRY_INTERVAL);
         processes.tracked.values().for_each(|tracked| self.learn_job_number(&tracked.process));
 
         let mut groups: HashMap<WorkloadKey, (Arc<WorkloadId>, Members)> = HashMap::default();
@@ -141,11 +167,7 @@ impl Workloads {
             members.cgroups.extend(group.cgroups);
             members.expects_memory |= group.expects_memory;
         }
-        // After an OOM kill, read every cgroup now. A counter that rose seconds later would look like a second kill.
-        let killed = std::mem::replace(&mut self.oom_kills, node.oom_kills) != node.oom_kills;
-        self.cgroups.begin_pass(self.now, killed || depth == Depth::Thorough);
-        self.without_memory = 0;
-        self.list = workloads.into_iter().map(|(id, members)| self.with_memory(id, members, node)).collect();
+        (self.groups, self.grouped_at) = (workloads, self.now);
     }
 
     fn identify(&mut self, key: &WorkloadKey) -> (Arc<WorkloadId>, Members) {
@@ -187,7 +209,7 @@ impl Workloads {
         (id, members)
     }
 
-    fn with_memory(&mut self, id: Arc<WorkloadId>, members: Members, node: &Node) -> Workload {
+    fn with_memory(&mut self, id: Arc<WorkloadId>, members: &Members, node: &Node) -> Workload {
         let own = members.own_cgroups.iter().filter_map(|path| self.cgroups.memory(path));
         // A pod's sandbox and its monitors have no container name, so several cgroups can have one workload id.
         let memory = own.max_by_key(|memory| (memory.unreclaimable_bytes, memory.path.clone()));

@@ -1,5 +1,8 @@
 //! Content tests, which distinguish a producer's file from a user's file with the same name.
 
+/// A smaller file without a header may be a note. Keeping a small leftover costs little.
+const MIB: u64 = 1 << 20;
+
 /// The only bytes that are ever read from a file. They are never stored or logged.
 pub struct Sample<'a> {
     pub name: &'a [u8],
@@ -62,16 +65,14 @@ pub fn semaphore(&Sample { size, head, .. }: &Sample) -> Content {
 /// unless the user has set it.
 pub fn vllm_offload(&Sample { name, size, .. }: &Sample) -> Content {
     let longest_number = name.split(|byte| !byte.is_ascii_hexdigit()).map(<[u8]>::len).max();
-    match () {
-        _ if size % 4096 != 0 => Content::Foreign,
-        _ if longest_number >= Some(12) => Content::Genuine,
-        _ => Content::Ambiguous,
-    }
+    fits(size % 4096 == 0, longest_number >= Some(12))
 }
 
-/// Open MPI unlinks a window's file before the program can use the window. So a leftover ends in zeros.
-pub fn mpi_window(&Sample { size, tail, .. }: &Sample) -> Content {
-    genuine_if(size > 0 && is_zero(tail))
+/// Open MPI unlinks a window's file before the program can use the window. So a leftover ends in zeros. `mpirun`'s
+/// job ids end in 0001.
+pub fn mpi_window(&Sample { name, size, tail, .. }: &Sample) -> Content {
+    let is_job_id = |field: &[u8]| is_hex_id(field) || field.len() > 6 && field.ends_with(b"0001");
+    fits(size > 0 && is_zero(tail), name.split(|&byte| byte == b'.').skip(2).any(is_job_id))
 }
 
 /// Two counts of attached ranks are followed by a constant that marks the file as ready.
@@ -88,13 +89,39 @@ pub fn sglang_loads(&Sample { head, .. }: &Sample) -> Content {
     genuine_if(head.starts_with(b"SLNS"))
 }
 
-/// The file has no header, so this rules out only small files, such as notes. Keeping a small leftover costs little.
-pub fn buffer_pool(&Sample { size, .. }: &Sample) -> Content {
-    genuine_if(size >= 1 << 20)
+/// The file has no header. Its name has a hash of the job's name.
+pub fn mpich_vci(&Sample { name, size, .. }: &Sample) -> Content {
+    fits(size >= MIB, name.split(|&byte| byte == b'_').any(is_hex_id))
 }
 
-fn genuine_if(fits: bool) -> Content {
-    if fits { Content::Genuine } else { Content::Foreign }
+/// The file has no header, and a pid cannot be told from a number that a person chose.
+pub fn lmcache(&Sample { size, .. }: &Sample) -> Content {
+    fits(size >= MIB, false)
+}
+
+/// By default a region starts at a whole number of mebibytes, and grows by such steps.
+pub fn triton(&Sample { size, .. }: &Sample) -> Content {
+    fits(size >= MIB, size % MIB == 0)
+}
+
+fn fits(content_fits: bool, is_certain: bool) -> Content {
+    match (content_fits, is_certain) {
+        (false, _) => Content::Foreign,
+        (true, false) => Content::Ambiguous,
+        (true, true) => Content::Genuine,
+    }
+}
+
+fn genuine_if(content_fits: bool) -> Content {
+    fits(content_fits, true)
+}
+
+/// A number with both digits and letters is neither a date nor a word.
+fn is_hex_id(field: &[u8]) -> bool {
+    field.len() >= 5
+        && field.iter().all(u8::is_ascii_hexdigit)
+        && field.iter().any(u8::is_ascii_digit)
+        && field.iter().any(u8::is_ascii_lowercase)
 }
 
 fn is_zero(bytes: &[u8]) -> bool {
@@ -137,14 +164,21 @@ mod tests {
             (mpi_window, "osc_rdma.gpu3.6cfb0001.4", &[1, 0, 0, 0, 0, 0, 0, 0], Genuine),
             (mpi_window, "osc_rdma.bench.20261230.1", b"latency 1.2\n", Foreign),
             (mpi_window, "osc_rdma.bench.20261230.1", &[], Foreign),
+            (mpi_window, "osc_rdma.bench.20261230.1", &[1, 0, 0, 0, 0], Ambiguous),
+            (mpi_window, "osc_rdma.gpu3.62910001.4", &[1, 0, 0, 0, 0], Genuine),
             (mpich, "mpich_shm_3b63189e_0", &[2, 2, 0x1234_5678, 0].map(u32::to_ne_bytes).concat(), Genuine),
             (mpich, "mpich_shm_1_0", &[0; 4096], Foreign),
             (libfabric, "fe80::1_0001_12918366_03e8", &[4, 0, 1, 0], Genuine),
             (libfabric, "fe80::1_0001_12918366_03e8", b"\tnotes", Foreign),
             (sglang_loads, "sglang_loads_a_9f3a01bc.shm", b"SLNS\x02\0", Genuine),
             (sglang_loads, "sglang_loads_a_20261230.shm", b"{}", Foreign),
-            (buffer_pool, "lmcache_l1_pool_412", &vec![7; 1 << 20], Genuine),
-            (buffer_pool, "lmcache_l1_pool_412", b"20 GiB\n", Foreign),
+            (mpich_vci, "mpich_vci_3b63189e_0", &vec![7; 1 << 20], Genuine),
+            (mpich_vci, "mpich_vci_20261230_1", &vec![7; 1 << 20], Ambiguous),
+            (lmcache, "lmcache_l1_pool_2026", &vec![7; 1 << 20], Ambiguous),
+            (lmcache, "lmcache_l1_pool_412", b"20 GiB\n", Foreign),
+            (triton, "triton_python_backend_shm_region_1", &vec![7; 1 << 20], Genuine),
+            (triton, "triton_python_backend_shm_region_1", &vec![7; 5_000_000], Ambiguous),
+            (triton, "triton_python_backend_shm_region_1", b"64 MiB\n", Foreign),
         ];
         for &(test, name, bytes, expected) in cases {
             let (head, tail) = (&bytes[..bytes.len().min(64)], &bytes[bytes.len().saturating_sub(4)..]);

@@ -12,6 +12,7 @@ use super::{Collected, ContentTest, Custodians, PYTHON_LIBRARIES, Producer, TORC
 
 const TRACKER_OF_CHILDREN: Custodians = Custodians::PythonTracker { inherited: true };
 const TRACKER: Custodians = Custodians::PythonTracker { inherited: false };
+const MPI_LIBRARIES: &[&str] = &["libmpi"];
 const NVSHMEM_CAUTION: &str = "a person could choose its name, and the next run replaces it";
 
 pub fn built_in() -> Vec<Producer> {
@@ -41,26 +42,26 @@ pub fn built_in() -> Vec<Producer> {
         collected("openmpi", r"sm_segment\.[\w.-]+\.\d+\.[0-9a-f]+\.\d+"),
         // One-sided windows. The name ends in the job id, the rank and the communicator. For rdma, Open MPI 5 adds a pid,
         // which cannot be told from the other numbers.
-        collected("openmpi", r"osc_(sm|ucx)\.[\w.-]+\.[0-9a-f]{5,8}\.\d+\.(\d+|0x[0-9a-f]+)").content(content::mpi_window),
-        collected("openmpi", r"osc_rdma\.[\w.-]+\.[0-9a-f]{5,8}\.(\d+|0x[0-9a-f]+)(\.\d+)?").content(content::mpi_window),
+        collected("openmpi", r"osc_(sm|ucx)\.[\w.-]+\.[0-9a-f]{5,8}\.\d+\.(\d+|0x[0-9a-f]+)").libraries(MPI_LIBRARIES).content(content::mpi_window),
+        collected("openmpi", r"osc_rdma\.[\w.-]+\.[0-9a-f]{5,8}\.(\d+|0x[0-9a-f]+)(\.\d+)?").libraries(MPI_LIBRARIES).content(content::mpi_window),
         collected("mpich", r"mpich_shar_tmp[[:alnum:]]{6}"),
         // From MPICH 5: a hash of the job's name, and the node's number.
         collected("mpich", r"mpich_shm_[0-9a-f]{1,8}_\d+").content(content::mpich),
-        collected("mpich", r"mpich_vci_[0-9a-f]{6,8}_\d+").content(content::buffer_pool),
+        collected("mpich", r"mpich_vci_[0-9a-f]{6,8}_\d+").libraries(MPI_LIBRARIES).content(content::mpich_vci),
         // The adapter's address, the queue pair's number and key, and the uid.
         collected("efa", r"fe80::[0-9a-f:]+_[0-9a-f]{4}_[0-9a-f]{8}_[0-9a-f]{4,8}").content(content::libfabric),
         // The job's key, the adapter, an instance and the context.
-        collected("opx", r"opx\.shm\.[[:xdigit:]]{8,32}-[[:xdigit:]]{2}\.\d+\.\d+"),
+        collected("opx", r"opx\.shm\.[[:xdigit:]]{12,32}-[[:xdigit:]]{2}\.\d+\.\d+"),
         never("psm-affinity", r"psm[23]_.*affinity_shm.*", "all jobs on the node share it"),
         collected("psm", r"psm_shm\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o700),
         // The name ends in the uid, the endpoint id and a counter. Later versions of PSM3 separate them with dots.
         collected("psm", r"psm[23]_shm\.[0-9a-f]{6,}"),
         collected("psm", r"psm3_shm\.\d+\.[0-9a-fx:.]+"),
         collected("vllm-offload", r"vllm_offload_[\w.-]+\.mmap").libraries(&[TORCH_LIBRARY]).content(content::vllm_offload),
-        collected("triton", r"triton_python_backend_shm_region_\d+").mode(0o644),
+        collected("triton", r"triton_python_backend_shm_region_\d+").mode(0o644).libraries(&["libtriton"]).content(content::triton),
         // A backend that is written in Python, such as vLLM's, puts its own name in place of `python`.
         collected("triton", r"triton_[\w.-]+_backend_shm_region_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").mode(0o644),
-        collected("lmcache", r"lmcache_l1_pool_(?<pid>\d{1,7})").libraries(&[TORCH_LIBRARY]).content(content::buffer_pool),
+        collected("lmcache", r"lmcache_l1_pool_(?<pid>\d{1,7})").libraries(&[TORCH_LIBRARY]).content(content::lmcache),
         on_request("lmcache-named", r"lmcache_l1_pool_.+", "a person chose its name, and it has no header"),
         collected("sglang-loads", r"sglang_loads_[\w.-]+_[0-9a-f]{8}\.shm").content(content::sglang_loads),
         on_request("python-shm", r"psm_[0-9a-f]{8}", "a program may close it and pass the name on").custodians(TRACKER),
@@ -265,6 +266,7 @@ mod tests {
             "osc_sm.log",
             "mpich_vci_1_2",
             "opx.shm.log",
+            "opx.shm.20261230-01.1.1",
             "triton_my_backend_shm_region_1",
             "triton_python_backend_shm_region_2026-01-02",
             "",

@@ -102,7 +102,10 @@ fn mpich_5_files() {
         leave_files(mpich(&prefix).env("MPIR_CVAR_CH4_NUM_VCIS", "2"), &["mpich_shm_", "mpich_vci_"], &APPLY);
         sh("umask 077; echo 'notes on two ranks' >/dev/shm/mpich_shm_2026_1");
         assert_kept(&collect(), "mpich_shm_2026_1", "not the content that the producer writes");
-        assert_eq!(shm::names("mpich_"), ["mpich_shm_2026_1"]);
+        assert_eq!(shm::names("mpich_shm_"), ["mpich_shm_2026_1"]);
+        // One hash in forty has no letter, and then looks like a date.
+        let is_decimal = |name: &String| name["mpich_vci_".len()..].bytes().all(|byte| !byte.is_ascii_lowercase());
+        assert!(shm::names("mpich_vci_").iter().all(is_decimal));
     });
 }
 

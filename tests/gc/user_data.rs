@@ -22,6 +22,8 @@ torch.from_file('/dev/shm/torch_1000_64', shared=True, size=64)[32:] = 1";
         sh(&format!(
             "umask 077; {} -c \"{save}\"; cd /dev/shm; : >nccl-README
             for name in nccl-output nccl-config nccl-Output sem.mp-training vllm_offload_notes.mmap; do echo NCCL_DEBUG=INFO >$name; done
+            for name in lmcache_l1_pool_2026 mpich_vci_20261230_1 osc_rdma.results.20261230.1 opx.shm.20261230-01.1.1 \\
+                triton_python_backend_shm_region_1; do head -c 1100000 /dev/zero >$name; done
             head -c 8192 /dev/zero >vllm_offload_backup.mmap; leave nccl-commid
             folder=joblib_memmapping_folder_77777_0f_1; mkdir $folder; echo >$folder/1.pkl; echo >$folder/2.pkl; chmod a-w $folder/2.pkl
             mkdir joblib_memmapping_folder_2026_01; echo >joblib_memmapping_folder_2026_01/model.pt",

@@ -252,11 +252,13 @@ impl ProcessTracker {
         let (cpu, mut known) = (Some(Duration::from_nanos(task.cpu_ns)), None);
         if let Some(tracked) = self.tracked.get_mut(&task.pid).filter(|tracked| tracked.id == task.id()) {
             let has_run = cpu != tracked.cpu;
-            if has_run {
+            if has_run || task.has_other_limits_than(&tracked.process) {
                 // Update here, since the read of /proc may hang on the process's mmap lock.
                 let mut process = Process::clone(&tracked.process);
                 task.update(&mut process);
                 self.needs_grouping |= tracked.update(process.into());
+            }
+            if has_run {
                 (tracked.cpu, tracked.ran_at) = (cpu, sys::now().uptime);
             }
             let renamed = has_run && *tracked.process.command != text::from_bytes(task.command());

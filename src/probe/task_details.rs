@@ -23,10 +23,15 @@ impl Task {
         Fingerprint { execs: self.execs, cgroups: self.cgroups, root: [self.root[0], self.root[1]] }
     }
 
+    /// Another process can change these with `prlimit` while this one sleeps.
+    pub fn has_other_limits_than(&self, process: &Process) -> bool {
+        [self.fd_limit, self.fd_hard_limit, self.address_space_limit].map(limit)
+            != [process.open_fds_limit, process.open_fds_hard_limit, process.address_space_limit]
+    }
+
     /// Copies every field of the record but the command.
     pub fn update(&self, process: &mut Process) {
         let page = rustix::param::page_size() as u64;
-        let limit = |value| (value != u64::MAX).then_some(value);
         (process.parent, process.uid, process.own_pid) = (self.parent, self.uid, self.own_pid);
         (process.pid_namespace, process.ipc_namespace) = (Some(self.pid_namespace), Some(self.ipc_namespace));
         (process.virtual_bytes, process.resident_bytes) = (self.virtual_pages * page, self.resident_pages * page);
@@ -34,6 +39,10 @@ impl Task {
         (process.open_fds_hard_limit, process.mappings) = (limit(self.fd_hard_limit), Some(self.mappings.into()));
         process.address_space_limit = limit(self.address_space_limit);
     }
+}
+
+fn limit(value: u64) -> Option<u64> {
+    (value != u64::MAX).then_some(value)
 }
 
 /// Reads details during one refresh. A cgroup or /dev/shm that processes share is read only for the first.

@@ -39,6 +39,19 @@ os.dup(create('own', 1)); pause()",
 }
 
 #[test]
+fn a_limit_that_another_process_changes_shows_while_the_process_sleeps() {
+    sandbox::run(|| {
+        let agent = Agent::start(FAST_SCAN);
+        let job = Job::python("create('file'); pause()");
+        let pid = job.pid().to_string();
+        for limit in [900, 700] {
+            sh(&format!("prlimit --pid {pid} --nofile={limit}:"));
+            agent.wait_for("shmwarden_process_open_fds_limit", &[("pid", &pid)], limit.into());
+        }
+    });
+}
+
+#[test]
 fn a_process_whose_main_thread_has_exited_is_still_a_holder() {
     sandbox::run(|| {
         let job = Job::python(

@@ -12,47 +12,56 @@ use crate::config::ListenAddress;
 /// A long backlog leaves room for a scrape behind a burst of other clients.
 const BACKLOG: u32 = 1024;
 
+/// An address that another one covers, as `:9100` covers `127.0.0.1:9100`, gets no listener of its own.
 pub fn bind_all(addresses: &[ListenAddress]) -> Result<Vec<TcpListener>, String> {
+    let mut widest_first = Vec::from_iter(addresses);
+    widest_first.sort_by_key(|address| (!is_every_address(address), address.host != "0.0.0.0"));
     let mut listeners = Vec::new();
-    for (index, address) in addresses.iter().enumerate() {
-        listeners.extend(bind(address).map_err(|error| {
-            let earlier = addresses[..index].iter().find(|earlier| earlier.port == address.port);
-            let advice = match (error.kind(), earlier) {
-                (ErrorKind::AddrInUse, Some(earlier)) => format!("; if {earlier} overlaps it, give only one of them"),
-                (ErrorKind::AddrInUse, None) => {
-                    "; another program has that port, so stop it or choose another with --web.listen-address".into()
-                }
-                _ => String::new(),
-            };
-            format!("cannot listen on {address}: {error}{advice}")
-        })?);
+    for address in widest_first {
+        bind(address, &mut listeners).map_err(|error| {
+            let advice = "; another program has that port, so stop it or choose another with --web.listen-address";
+            format!("cannot listen on {address}: {error}{}", if is_in_use(&error) { advice } else { "" })
+        })?;
     }
     Ok(listeners)
 }
 
+fn is_every_address(address: &ListenAddress) -> bool {
+    address.host.is_empty() || address.host.trim_matches(['[', ']']).parse() == Ok(Ipv6Addr::UNSPECIFIED)
+}
+
+fn is_in_use(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::AddrInUse
+}
+
 /// A host name gives a listener for each of its addresses that this node has, since a client may use any of them.
-fn bind(address: &ListenAddress) -> io::Result<Vec<TcpListener>> {
-    let is_in_use = |error: &io::Error| error.kind() == ErrorKind::AddrInUse;
-    let host = address.host.trim_matches(['[', ']']);
-    if host.is_empty() || host.parse() == Ok(Ipv6Addr::UNSPECIFIED) {
-        return match listen((Ipv6Addr::UNSPECIFIED, address.port).into()) {
+fn bind(address: &ListenAddress, listeners: &mut Vec<TcpListener>) -> io::Result<()> {
+    let mut add = |wanted: SocketAddr| {
+        if !listeners.iter().flat_map(TcpListener::local_addr).any(|open| covers(open, wanted)) {
+            listeners.push(listen(wanted)?);
+        }
+        Ok(())
+    };
+    if is_every_address(address) {
+        return match add((Ipv6Addr::UNSPECIFIED, address.port).into()) {
             // The node has IPv6 turned off.
-            Err(error) if !is_in_use(&error) => Ok(vec![listen((Ipv4Addr::UNSPECIFIED, address.port).into())?]),
-            listener => Ok(vec![listener?]),
+            Err(error) if !is_in_use(&error) => add((Ipv4Addr::UNSPECIFIED, address.port).into()),
+            result => result,
         };
     }
-    let mut resolved: Vec<_> = (host, address.port).to_socket_addrs()?.collect();
-    resolved.sort_unstable();
-    resolved.dedup();
-    let (mut listeners, mut first_error) = (Vec::new(), None);
-    for result in resolved.into_iter().map(listen) {
+    let (mut is_served, mut first_error) = (false, None);
+    for result in (address.host.trim_matches(['[', ']']), address.port).to_socket_addrs()?.map(add) {
         match result {
-            Ok(listener) => listeners.push(listener),
+            Ok(()) => is_served = true,
             Err(error) if is_in_use(&error) => return Err(error),
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
-    first_error.filter(|_| listeners.is_empty()).map_or(Ok(listeners), Err)
+    first_error.filter(|_| !is_served).map_or(Ok(()), Err)
+}
+
+fn covers(open: SocketAddr, wanted: SocketAddr) -> bool {
+    open == wanted || open.port() == wanted.port() && open.ip().is_unspecified() && (open.is_ipv6() || wanted.is_ipv4())
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {

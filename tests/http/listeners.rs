@@ -67,10 +67,18 @@ fn the_config_takes_a_list_of_addresses_and_the_flag_replaces_it() {
 }
 
 #[test]
+fn addresses_that_overlap_are_all_served() {
+    sandbox::run(|| {
+        let overlapping = "'127.0.0.1:9100', '0.0.0.0:9100', '[::]:9100', 'localhost:9101', '127.0.0.1:9101'";
+        let _agent = Agent::start(&format!("[web]\nlisten_address = ['{ADDRESS}', '{ADDRESS}', {overlapping}]"));
+        assert!(["127.0.0.1:9100", "[::1]:9100", "127.0.0.1:9101"].into_iter().all(serves_metrics));
+    });
+}
+
+#[test]
 fn an_address_or_path_that_cannot_be_served_is_named() {
     sandbox::run(|| {
         for (flags, status, message) in [
-            ("--web.listen-address=:9100 --web.listen-address=127.0.0.1:9100", 1, "if :9100 overlaps it"),
             ("--web.listen-address=192.0.2.9:9100", 1, "cannot listen on 192.0.2.9:9100"),
             ("--web.listen-address=9100", 2, "expected an address such as"),
             ("--web.systemd-socket", 1, "systemd passed no socket"),

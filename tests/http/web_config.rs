@@ -78,14 +78,13 @@ fn an_empty_or_truncated_file_is_refused_with_the_cause() {
         let empty = ["", " \n\n", "# later\n", "---\n", "null", "{}", "http_server_config: {}", "rate_limit:"];
         for (config, message) in
             empty.map(|config| (config.to_owned(), "the file is empty, or sets nothing")).into_iter().chain([
-                ("basic_auth_users:\n".into(), "line 1: basic_auth_users: the key has no value"),
+                ("basic_auth_users:\n".into(), "basic_auth_users: the key has no value"),
                 ("basic_auth_users:\n  # ada: hash\n".into(), "basic_auth_users: the key has no value"),
                 ("basic_auth_users: ~".into(), "basic_auth_users: the key has no value"),
                 ("tls_server_config:".into(), "tls_server_config: the key has no value"),
-                (format!("{TLS}basic_auth_users:"), "line 4: basic_auth_users: the key has no value"),
-                (format!("{TLS}basic_auth_users: {{}}"), "basic_auth_users: no user is listed"),
-                (format!("tls_server_config:\n{users}"), "tls_server_config: the key has no value"),
-                (format!("{users}tls_server_config: {{}}"), "tls_server_config: cert_file or cert is missing"),
+                (format!("{TLS}basic_auth_users:"), "basic_auth_users: the key has no value"),
+                (format!("{TLS}basic_auth_users: {{}}"), "basic_auth_users: the key has no value"),
+                ("tls_server_config: {}\nbasic_auth_users: {}".into(), "basic_auth_users: the key has no value"),
                 (format!("{users}tls_server_config: {{cert_file: ''}}"), "cert_file or cert is missing"),
                 (format!("{TLS}  client_auth_type:"), "client_auth_type: the key has no value"),
                 (format!("{verified}  client_allowed_sans:\n"), "client_allowed_sans: the key has no value"),
@@ -99,6 +98,20 @@ fn an_empty_or_truncated_file_is_refused_with_the_cause() {
             write_web_config(&users[..length]);
             refusal("web.yml");
         }
+    });
+}
+
+#[test]
+fn an_empty_section_is_a_warning_if_the_other_one_authenticates_clients() {
+    with_certificates(|| {
+        let server = Server::start(&format!("tls_server_config: {{}}\nbasic_auth_users:\n  ada: {HASH}\n"));
+        server.wait_for_log("tls_server_config: the key has no value");
+        assert_eq!(curl("http", "/-/healthy", "").status, 401);
+        drop(server);
+        let verified = "  client_ca_file: ca.crt\n  client_auth_type: RequireAndVerifyClientCert";
+        let server = Server::start(&format!("{TLS}{verified}\nbasic_auth_users:\n"));
+        server.wait_for_log("basic_auth_users: the key has no value");
+        assert_eq!(curl("https", "/-/healthy", "").status, 0);
     });
 }
 

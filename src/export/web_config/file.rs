@@ -10,18 +10,18 @@ use super::yaml;
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {
-    #[serde(deserialize_with = "protection")]
+    #[serde(deserialize_with = "present")]
     pub tls_server_config: Option<Section<Tls>>,
     #[serde(deserialize_with = "or_default")]
     pub http_server_config: Section<Http>,
-    #[serde(deserialize_with = "protection")]
+    #[serde(deserialize_with = "present")]
     pub basic_auth_users: Option<Names>,
     #[serde(deserialize_with = "or_default")]
     pub rate_limit: Section<RateLimit>,
 }
 
 /// As in the toolkit, an empty string or list means the same as an omitted key.
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tls {
     pub cert: Option<String>,
@@ -68,6 +68,11 @@ fn protection<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -
         None => Err(de::Error::custom("the key has no value; give it one, or remove it")),
         value => Ok(value),
     }
+}
+
+/// Reads a section without a value as an empty section, which differs from an omitted one.
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<Option<T>, D::Error> {
+    or_default(deserializer).map(Some)
 }
 
 /// Reads a key that may have no value.
@@ -123,7 +128,7 @@ impl de::Visitor<'_> for BurstVisitor {
 }
 
 /// A YAML 1.1 boolean, as the toolkit reads it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct YamlBool(pub bool);
 
 impl<'de> Deserialize<'de> for YamlBool {

@@ -31,9 +31,6 @@ pub struct Users(BTreeMap<String, Option<String>>);
 
 impl Users {
     pub(super) fn new(hashes: BTreeMap<String, String>, warn: &mut dyn FnMut(String)) -> Result<Self, String> {
-        if hashes.is_empty() {
-            return Err("no user is listed; add one, or remove the key to ask for no password".into());
-        }
         let mut users = BTreeMap::new();
         for (user, hash) in hashes {
             let hash = hash.trim();

@@ -56,10 +56,12 @@ impl Settings {
         Ok(settings)
     }
 
-    fn new(file: File, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
+    fn new(mut file: File, read: &mut dyn FnMut(&str) -> Result<String, String>) -> Result<Self, String> {
         let (Section(http), Section(rate_limit)) = (file.http_server_config, file.rate_limit);
+        let empty_tls = file.tls_server_config.take_if(|Section(tls)| *tls == Default::default());
+        let empty_users = file.basic_auth_users.take_if(|Names(users)| users.is_empty());
         let mut warnings = Vec::new();
-        let settings = Self {
+        let mut settings = Self {
             tls: in_section("tls_server_config", &mut warnings, |warn| {
                 file.tls_server_config.map(|Section(tls)| Tls::new(&tls, read, warn)).transpose()
             })?,
@@ -70,6 +72,14 @@ impl Settings {
             rate_limit: in_section("rate_limit", &mut warnings, |warn| RateLimit::configured(&rate_limit, warn))?,
             warnings,
         };
+        // A truncated file, or a template with a missing secret, has an empty section.
+        if let Some(section) = empty_users.and(Some("basic_auth_users")).or(empty_tls.and(Some("tls_server_config"))) {
+            let message = format!("{section}: the key has no value; give it one, or remove it");
+            if !settings.authenticates_clients() {
+                return Err(message);
+            }
+            settings.warnings.push(message);
+        }
         // `http2` needs nothing more: a client that offers HTTP/2 falls back to HTTP/1.1.
         let sets_http = http.http2.is_some() || !http.headers.0.is_empty();
         let sets_rate_limit = rate_limit.interval.is_some() || rate_limit.burst.is_some();

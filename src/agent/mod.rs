@@ -108,7 +108,8 @@ fn start_runtime(options: Options) -> Result<(), AgentError> {
 async fn run(options: Options, activated: Option<Vec<OwnedFd>>) -> Result<(), AgentError> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hang_up = signal(SignalKind::hangup())?;
-    let (config, config_reloader) = ConfigReloader::load(options.config.clone()).map_err(AgentError::Config)?;
+    let (config, config_reloader) =
+        ConfigReloader::load(options.config.clone(), options.web_config.is_some()).map_err(AgentError::Config)?;
     let web = options.web_in_effect(&config.web);
     let (web_config, web_config_reloader) = WebConfig::load(web.config_file()).map_err(AgentError::Config)?;
     let shared = Arc::new(Shared::new(config, web_config.clone()));

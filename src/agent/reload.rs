@@ -4,7 +4,7 @@
 //! compares contents to detect a change.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
@@ -85,13 +85,17 @@ pub struct ConfigReloader {
     source: ConfigSource,
     /// What was last read, whether or not it was valid.
     content: Content,
+    /// `web.config_file` at startup. `None` if a flag overrides it.
+    web_config_in_use: Option<PathBuf>,
 }
 
 impl ConfigReloader {
-    pub fn load(source: ConfigSource) -> Result<(Config, Self), String> {
-        let mut reloader = Self { source, content: Ok(None) };
+    pub fn load(source: ConfigSource, has_web_config_flag: bool) -> Result<(Config, Self), String> {
+        let mut reloader = Self { source, content: Ok(None), web_config_in_use: None };
         reloader.content = reloader.read();
-        Ok((reloader.parse()?, reloader))
+        let config = reloader.parse()?;
+        reloader.web_config_in_use = (!has_web_config_flag).then(|| config.web.config_file.clone());
+        Ok((config, reloader))
     }
 
     fn reload_if_changed(&mut self, shared: &Shared, forced: bool) {
@@ -118,8 +122,10 @@ impl ConfigReloader {
                 if config.web.listen_address != previous.web.listen_address {
                     tracing::warn!("web.listen_address has changed; restart the agent to apply it");
                 }
-                if config.web.config_file != previous.web.config_file {
-                    tracing::warn!("web.config_file has changed; restart the agent to apply it");
+                let is_unused = self.web_config_in_use.as_ref().is_some_and(|file| *file != config.web.config_file);
+                shared.health().web_config_rejected = is_unused;
+                if is_unused {
+                    tracing::error!("web.config_file has changed; restart the agent to apply it");
                 }
                 let mode = config.gc.mode;
                 if config != *previous {

@@ -73,11 +73,10 @@ impl Shared {
 
     /// A copy of [`Self::health`] that includes the state of the web config.
     pub fn full_health(&self) -> Health {
-        Health {
-            web_config_rejected: !self.web_config.last_reload_successful(),
-            certificate_expiry: self.web_config.certificate_expiry(),
-            ..self.health().clone()
-        }
+        let mut health = self.health().clone();
+        health.web_config_rejected |= !self.web_config.last_reload_successful();
+        health.certificate_expiry = self.web_config.certificate_expiry();
+        health
     }
 
     pub fn forecaster(&self) -> MutexGuard<'_, Forecaster> {

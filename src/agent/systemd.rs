@@ -69,7 +69,7 @@ fn status(shared: &Shared, web_config: &WebConfig) -> String {
     }
     if web_config.waits_for_certificate() {
         parts.push(NOT_SERVING.into());
-    } else if !web_config.last_reload_successful() {
+    } else if shared.full_health().web_config_rejected {
         parts.push("the new web config was refused".into());
     }
     parts.join("; ")

@@ -53,6 +53,18 @@ fn an_invalid_config_is_logged_once_and_the_previous_one_stays() {
 }
 
 #[test]
+fn a_web_config_that_needs_a_restart_shows_as_not_in_use() {
+    sandbox::run(|| {
+        let agent = Agent::start("");
+        std::fs::write(&agent.config, "[web]\nconfig_file = '/etc/shmwarden/web.yml'").unwrap();
+        agent.wait_for("shmwarden_web_config_last_reload_successful", &[], 0.0);
+        agent.wait_for_log("web.config_file has changed; restart the agent");
+        std::fs::write(&agent.config, "").unwrap();
+        agent.wait_for("shmwarden_web_config_last_reload_successful", &[], 1.0);
+    });
+}
+
+#[test]
 fn a_default_config_that_is_created_later_is_loaded() {
     sandbox::run(|| {
         sh("mount -t tmpfs etc /etc");

@@ -131,10 +131,10 @@ fn one_users_million_files_do_not_hide_other_users_files() {
         let agent = Agent::start("");
         let scrape = agent.scrape();
         assert_eq!(scrape.sum("shmwarden_segments", &[("producer", "nccl")]), 2.0);
-        assert_eq!(scrape.sum("shmwarden_segments", &[("producer", "torch")]), 200_000.0);
-        assert_eq!(scrape.sum("shmwarden_blind_spots", &[("reason", "unlisted_files")]), 800_000.0);
+        assert_eq!(scrape.sum("shmwarden_segments", &[("producer", "torch")]), 130_000.0);
+        assert_eq!(scrape.sum("shmwarden_blind_spots", &[("reason", "unlisted_files")]), 870_000.0);
         let peak: u64 = sh(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", agent.job.pid())).parse().unwrap();
-        assert!(peak < 512 << 10, "{peak} KiB is more than a third of the unit's MemoryMax");
+        assert!(peak < 256 << 10, "{peak} KiB is more than half of the unit's MemoryMax");
     });
 }
 

@@ -314,9 +314,10 @@ def loader() -> None:
 
 def hooks() -> None:
     def report_calls(subject: str) -> None:
-        runs = [map(int, subprocess.check_output(["subject", "calls"]).split()) for _ in range(3)]
-        for call, nanoseconds in zip(("open", "mmap"), zip(*runs, strict=True), strict=True):
-            report(call, subject, min(nanoseconds) / 1e9)
+        for role, calls in (("calls", ("open", "mmap")), ("pages", ("write", "fault"))):
+            runs = [map(int, subprocess.check_output(["subject", role]).split()) for _ in range(3)]
+            for call, nanoseconds in zip(calls, zip(*runs, strict=True), strict=True):
+                report(call, subject, min(nanoseconds) / 1e9)
 
     # Emulation is slow, and the processes must reach the limit and exit between two readings.
     Path("/proc/sys/vm/max_map_count").write_text("500")

@@ -86,6 +86,8 @@ def rows() -> list[Row]:
         Row("loader_cpu", "the agent's CPU meanwhile", core),
         Row("open", "`open` and `close`, emulated", microseconds, "no agent"),
         Row("mmap", "`mmap` and `munmap`, emulated", microseconds, "no agent"),
+        Row("write", "writing a new page of /dev/shm, emulated", microseconds, "no agent"),
+        Row("fault", "a fault on a new page of /dev/shm, emulated", microseconds, "no agent"),
     ]
 
 

@@ -204,16 +204,17 @@ groups:
           description: *limit
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadslowleak
 
-  # The process is not a label, so that a crash loop is one alert.
+  # The process is not a label, so that a crash loop is one alert. The ranges keep it firing through a failed scrape.
   - name: shmwarden-incidents
     interval: 5s
     rules:
       - alert: ShmwardenNodeIncident
         expr: |
           max without (pid, command) (
-              shmwarden_incident_timestamp_seconds{cause=~"node_memory|system_fd_limit"}
+              last_over_time(shmwarden_incident_timestamp_seconds{cause=~"node_memory|system_fd_limit"}[2m])
             or
-              shmwarden_incident_timestamp_seconds and on (job, instance, mount) shmwarden_mount_info{workload=""}
+              last_over_time(shmwarden_incident_timestamp_seconds[2m])
+                and on (job, instance, mount) last_over_time(shmwarden_mount_info{workload=""}[2m])
           ) > time() - 600
         labels: {severity: critical, audience: operator}
         annotations:
@@ -231,7 +232,7 @@ groups:
             {{- else if eq $labels.cause "map_count" }}ran out of mappings
             {{- else }}reached a limit{{ with $labels.cause }} ({{ . }}){{ end }}{{ end }}
             {{- with $labels.mount }} in mount {{ . }}{{ end }} at {{ humanizeTimestamp $value | reReplaceAll "([.][0-9]+)? [+]0000" "" }}
-            {{- range printf "topk(1, shmwarden_incident_timestamp_seconds{%s})" $incident | query }}
+            {{- range printf "topk(1, last_over_time(shmwarden_incident_timestamp_seconds{%s}[2m]))" $incident | query }}
               {{- if .Labels.pid }}: {{ or .Labels.command "a process" }} (pid {{ .Labels.pid }})
               {{- else if and .Labels.user (not .Labels.workload) }}, filled by files of user {{ .Labels.user }}{{ end }}
             {{- end }}.
@@ -247,10 +248,10 @@ groups:
       - alert: ShmwardenWorkloadIncident
         expr: |
           max without (pid, command) (
-              shmwarden_incident_timestamp_seconds{workload!=""}
+              last_over_time(shmwarden_incident_timestamp_seconds{workload!=""}[2m])
             or
-              shmwarden_incident_timestamp_seconds{cause!~"node_memory|system_fd_limit"}
-                unless on (job, instance, mount) shmwarden_mount_info{workload=""}
+              last_over_time(shmwarden_incident_timestamp_seconds{cause!~"node_memory|system_fd_limit"}[2m])
+                unless on (job, instance, mount) last_over_time(shmwarden_mount_info{workload=""}[2m])
           ) > time() - 600
         labels: {severity: warning, audience: owner}
         annotations:

@@ -157,3 +157,19 @@ tests:
               description: >-
                 Workload web on gpu-1 ran out of file descriptors at 1970-01-01 00:01:50 UTC: a process (pid 2). `shmwarden incidents` on the node shows the largest holders.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
+
+  - name: a failed scrape does not end the alert
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_incident_timestamp_seconds{job="shmwarden",instance="gpu-1",workload="web",cause="fd_limit",pid="2"}'
+        values: _ 10 10 stale 10
+    alert_rule_test:
+      - eval_time: 45s
+        alertname: ShmwardenWorkloadIncident
+        exp_alerts:
+          - exp_labels: {severity: warning, audience: owner, job: shmwarden, instance: gpu-1, cause: fd_limit, workload: web}
+            exp_annotations:
+              summary: A workload reached a limit or had an OOM kill.
+              description: >-
+                Workload web on gpu-1 ran out of file descriptors at 1970-01-01 00:00:10 UTC: a process (pid 2). `shmwarden incidents` on the node shows the largest holders.
+              runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident

@@ -259,6 +259,21 @@ groups:
           description: *incident
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
 
+      # A time is used, and not a counter, because increase() misses the first value of a new series.
+      - alert: ShmwardenWorkloadLimitRaised
+        expr: max without (outcome) (shmwarden_relief_timestamp_seconds{outcome="raised"}) > time() - 1800
+        labels: {severity: warning, audience: owner}
+        annotations:
+          summary: A workload's limit was raised to keep it running.
+          description: >-
+            Workload {{ or $labels.workload "(unnamed)" }} on {{ or $labels.instance "(unnamed)" }} was given more
+            {{ if eq $labels.resource "open_fds" }}file descriptors
+            {{- else if eq $labels.resource "shm_inodes" }}inodes
+            {{- else }}space{{ end }}
+            {{- with $labels.mount }} in mount {{ . }}{{ end }} at {{ humanizeTimestamp $value | reReplaceAll "([.][0-9]+)? [+]0000" "" }}.
+            If it leaks, it will still fail later. Its next run starts with the old limit.
+          runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadlimitraised
+
   - name: shmwarden-collection
     interval: 1m
     rules:

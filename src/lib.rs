@@ -24,6 +24,7 @@ mod monitor;
 mod paths;
 mod probe;
 mod producers;
+mod relief;
 mod rotating_log;
 mod run;
 mod text;

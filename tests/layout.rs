@@ -10,7 +10,7 @@ use regex::Regex;
 const BASE: [&str; 4] = ["text", "paths", "rotating_log", "model"];
 
 /// Each module, and what else it may import.
-const LAYERS: [(&str, &str); 17] = [
+const LAYERS: [(&str, &str); 18] = [
     ("text", ""),
     ("paths", ""),
     ("rotating_log", ""),
@@ -24,10 +24,11 @@ const LAYERS: [(&str, &str); 17] = [
     ("diagnosis", "config producers analysis forecast incidents"),
     ("export", "config producers analysis forecast incidents"),
     ("gc", "producers config probe analysis"),
+    ("relief", "config probe gc"),
     ("monitor", "producers config probe analysis gc"),
-    ("agent", "producers config probe analysis forecast incidents export gc monitor"),
+    ("agent", "producers config probe analysis forecast incidents export gc relief monitor"),
     ("run", "producers probe forecast incidents diagnosis"),
-    ("cli", "producers config probe analysis forecast incidents diagnosis export gc monitor agent run"),
+    ("cli", "producers config probe analysis forecast incidents diagnosis export gc relief monitor agent run"),
 ];
 
 /// A module's path from the crate's root, such as `probe::bpf::hits`.

@@ -6,6 +6,7 @@
 //! | `reporting` | reads the limits once a second, and publishes a report |
 //! | `inventory` | finds out which process holds which segment |
 //! | `collecting` | runs the collector's passes |
+//! | `relieving` | raises limits, if `relief.mode` is on |
 //! | `socket` | answers requests from commands |
 //! | `reload` | reloads the config and the web config |
 
@@ -17,6 +18,7 @@ mod inventory;
 mod listener;
 mod logging;
 mod protocol;
+mod relieving;
 mod reload;
 mod reporting;
 mod shared;
@@ -129,6 +131,7 @@ async fn run(options: Options, activated: Option<Vec<OwnedFd>>) -> Result<(), Ag
     let workers = [
         spawn_worker("reporting", &shared, exit_sender.clone(), move |shared| reporting::run(shared, monitor))?,
         spawn_worker("inventory", &shared, exit_sender.clone(), move |shared| inventory::run(shared, for_inventory))?,
+        spawn_worker("relieving", &shared, exit_sender.clone(), relieving::run)?,
         spawn_worker("collecting", &shared, exit_sender, move |shared| collecting::run(shared, for_collector))?,
     ];
 

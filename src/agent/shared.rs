@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use super::http_viewer::HttpViewers;
@@ -12,7 +13,7 @@ use crate::export::report::{AgentReport, Health};
 use crate::export::web_config::WebConfig;
 use crate::export::{http, metrics};
 use crate::forecast::Forecaster;
-use crate::model::Uid;
+use crate::model::{Relief, Uid};
 use crate::probe::{self, lock};
 
 /// The age of the latest report at which /-/healthy fails. The alert ShmwardenAgentStale uses the same age.
@@ -22,6 +23,8 @@ pub struct Shared {
     web_config: WebConfig,
     http_viewers: HttpViewers,
     config: Mutex<Arc<Config>>,
+    /// The thread that is in [`Self::wait_for_config`].
+    config_waiter: Mutex<Option<Thread>>,
     report: Mutex<Option<Arc<AgentReport>>>,
     health: Mutex<Health>,
     forecaster: Mutex<Forecaster>,
@@ -36,6 +39,7 @@ impl Shared {
             web_config,
             http_viewers: HttpViewers::new(),
             config: Mutex::default(),
+            config_waiter: Mutex::default(),
             report: Mutex::default(),
             health: Mutex::default(),
             forecaster: Mutex::default(),
@@ -53,7 +57,26 @@ impl Shared {
 
     pub fn set_config(&self, config: Config) {
         self.health().collection.mode = config.gc.mode;
+        self.health().relief_mode = config.relief.mode;
         *lock(&self.config) = config.into();
+        lock(&self.config_waiter).iter().for_each(Thread::unpark);
+    }
+
+    /// Sleeps until the config is one that `is_wanted` accepts. `None` as soon as the agent is stopping. Only one
+    /// thread may use this.
+    pub fn wait_for_config(&self, is_wanted: impl Fn(&Config) -> bool) -> Option<Arc<Config>> {
+        *lock(&self.config_waiter) = Some(std::thread::current());
+        while !self.stopping.load(Ordering::Relaxed) {
+            match self.config() {
+                config if is_wanted(&config) => return Some(config),
+                _ => std::thread::park(),
+            }
+        }
+        None
+    }
+
+    pub fn record_relief(&self, relief: Relief) {
+        Arc::make_mut(&mut self.health().relief).record(relief);
     }
 
     /// `None` until the first inventory is done.

@@ -71,7 +71,8 @@ pub fn run(args: Args) -> Outcome {
     let privilege = Capabilities::own().missing(&in_effect.config.gc);
     let privilege =
         privilege.map(|missing| MissingPrivilege { problem: missing.problem(), command: missing.command() });
-    findings.extend(diagnosis::check_agent(agent.as_ref(), in_effect.config.gc.mode, privilege, &missing_features));
+    let (gc_mode, relief_mode) = (in_effect.config.gc.mode, in_effect.config.relief.mode);
+    findings.extend(diagnosis::check_agent(agent.as_ref(), gc_mode, relief_mode, privilege, &missing_features));
     let (probe, blind_spots) = (analysis.snapshot.probe.clone(), blind_spots::blind_spots(&analysis.snapshot));
     let report = DoctorReport { findings, probe, blind_spots, missing_features, agent };
     if args.json.json {

@@ -9,6 +9,7 @@ mod failure;
 mod filters;
 mod findings;
 mod gc;
+mod grow;
 mod in_effect;
 mod incidents;
 mod ls;
@@ -50,6 +51,7 @@ enum Command {
     Ps(ps::Args),
     Top(top::Args),
     Gc(gc::Args),
+    Grow(grow::Args),
     Doctor(doctor::Args),
     Explain(explain::Args),
     Run(run::Args),
@@ -68,6 +70,7 @@ pub fn main() -> ExitCode {
         Command::Ls(args) => ls::run(args),
         Command::Ps(args) => ps::run(args),
         Command::Gc(args) => gc::run(args),
+        Command::Grow(args) => grow::run(args),
         Command::CheckConfig(args) => check_config::run(args),
         Command::Top(args) => top::run(args),
         Command::Doctor(args) => doctor::run(args),

@@ -33,6 +33,7 @@ pub struct Config {
     pub scan: Scan,
     pub metrics: Metrics,
     pub gc: Gc,
+    pub relief: Relief,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub producers: Vec<CustomProducer>,
 }
@@ -103,11 +104,12 @@ impl Default for Metrics {
     }
 }
 
+/// The value of `gc.mode` and of `relief.mode`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, VariantArray, SerializeDisplay)]
 #[strum(serialize_all = "kebab-case")]
-pub enum GcMode {
-    Off,
+pub enum Mode {
     #[default]
+    Off,
     DryRun,
     Enforce,
 }
@@ -116,7 +118,7 @@ pub enum GcMode {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Gc {
     #[serde(deserialize_with = "values::keyword")]
-    pub mode: GcMode,
+    pub mode: Mode,
     pub min_age: DurationValue,
     #[serde(deserialize_with = "values::not_zero")]
     pub interval: DurationValue,
@@ -136,7 +138,7 @@ pub struct Gc {
 impl Default for Gc {
     fn default() -> Self {
         Self {
-            mode: GcMode::default(),
+            mode: Mode::DryRun,
             min_age: DurationValue(Duration::from_secs(600)),
             interval: DurationValue(Duration::from_secs(60)),
             assume_full_view: false,
@@ -147,6 +149,21 @@ impl Default for Gc {
             audit_max_size: Size(64 << 20),
             rules: Vec::new(),
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Relief {
+    #[serde(deserialize_with = "values::keyword")]
+    pub mode: Mode,
+    #[serde(deserialize_with = "values::at_least_a_mebibyte")]
+    pub max_mount_size: Size,
+}
+
+impl Default for Relief {
+    fn default() -> Self {
+        Self { mode: Mode::Off, max_mount_size: Size(64 << 30) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Checks a parsed config as a whole: errors that refuse it, and warnings about likely mistakes.
 
-use super::{Action, Config, CustomProducer, GcMode, Rule, protect};
+use super::{Action, Config, CustomProducer, Mode, Rule, protect};
 use crate::producers::{Catalogue, Collected, MAX_REGEX_BYTES, Producer};
 
 /// Each object is matched against every producer, rule and shell pattern, so their numbers are limited.
@@ -70,7 +70,7 @@ impl Config {
                 ));
             }
         }
-        if self.gc.assume_full_view && self.gc.mode == GcMode::Enforce {
+        if self.gc.assume_full_view && self.gc.mode == Mode::Enforce {
             warnings.push(
                 "assume_full_view is on: a job that shmwarden cannot see may lose objects that it does not hold".into(),
             );

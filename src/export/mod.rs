@@ -2,6 +2,7 @@
 
 pub mod http;
 pub mod metrics;
+mod relief_history;
 pub mod report;
 pub mod visibility;
 pub mod web_config;

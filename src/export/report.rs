@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::relief_history::ReliefHistory;
 use crate::analysis::ledger::LeakTotals;
 use crate::analysis::{Amount, Analysis};
-use crate::config::{GcMode, Metrics};
+use crate::config::{Metrics, Mode};
 use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
 use crate::model::{Cause, GcStage, ProcessId, ScanCost};
@@ -46,6 +47,8 @@ pub struct Health {
     pub certificate_expiry: Option<Duration>,
     pub collection: CollectorHealth,
     pub leaks: Arc<LeakTotals>,
+    pub relief_mode: Mode,
+    pub relief: Arc<ReliefHistory>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -57,7 +60,7 @@ pub struct ErrorCounts {
 
 #[derive(Clone, Default)]
 pub struct CollectorHealth {
-    pub mode: GcMode,
+    pub mode: Mode,
     pub passes: u64,
     /// By producer.
     pub removed: BTreeMap<String, Amount>,

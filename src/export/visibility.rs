@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::report::AgentReport;
 use crate::forecast::LimitStatus;
 use crate::incidents::Incident;
-use crate::model::{HashSet, Mount, Scope, ShmMount, Uid};
+use crate::model::{HashSet, Mount, Relief, Scope, ShmMount, Uid};
 
 /// The viewer that sees everything.
 pub const ROOT: Uid = 0;
@@ -62,4 +62,9 @@ impl<'a> Visible<'a> {
 /// The incidents that `viewer` may see, oldest first.
 pub fn incidents(viewer: Uid, report: &AgentReport) -> impl DoubleEndedIterator<Item = Incident> + Send {
     report.incidents.iter().filter_map(move |incident| incident.seen_by(viewer))
+}
+
+/// The decisions of relief that `viewer` may see.
+pub fn reliefs<'a>(viewer: Uid, all: impl Iterator<Item = &'a Relief>) -> impl Iterator<Item = &'a Relief> {
+    all.filter(move |relief| [ROOT, relief.uid].contains(&viewer))
 }

@@ -1,4 +1,4 @@
-//! Writes the audit log: one JSON line before each removal, and one after. `docs/safety.md` has the format.
+//! Writes the audit log: one JSON line before each removal or raised limit, and one after. `docs/safety.md` has the format.
 
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
@@ -12,6 +12,7 @@ use super::Outcome;
 use super::target::Target;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::{Candidate, Exclusion, Shape};
+use crate::model::Relief;
 use crate::rotating_log::{RotatingLog, open_for_append};
 use crate::{paths, probe};
 
@@ -24,11 +25,11 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct AuditLog {
     folder: PathBuf,
     max_size: u64,
-    /// The writer: `agent` or `gc`.
+    /// The writer: `agent`, `gc` or `grow`.
     by: &'static str,
 }
 
-/// The log, locked against other collectors.
+/// The log, locked against other writers.
 pub struct OpenLog<'a> {
     log: &'a AuditLog,
     _lock: File,
@@ -50,7 +51,7 @@ impl AuditLog {
         self.folder.join(FILE_NAME)
     }
 
-    pub(super) fn open(&self) -> io::Result<OpenLog<'_>> {
+    pub fn open(&self) -> io::Result<OpenLog<'_>> {
         paths::create(&self.folder, 0o700)?;
         let lock = open_for_append(&self.folder.join("audit.lock"))?;
         let deadline = Instant::now() + LOCK_TIMEOUT;
@@ -61,7 +62,7 @@ impl AuditLog {
                     std::thread::sleep(Duration::from_millis(5))
                 }
                 Err(TryLockError::WouldBlock) => {
-                    return Err(io::Error::other(format!("another collector has held the lock for {LOCK_TIMEOUT:?}")));
+                    return Err(io::Error::other(format!("another process has held the lock for {LOCK_TIMEOUT:?}")));
                 }
                 // Some network file systems have no locks. Each batch is still appended in one write.
                 Err(TryLockError::Error(_)) => return Ok(OpenLog { log: self, _lock: lock }),
@@ -102,6 +103,18 @@ impl OpenLog<'_> {
     pub fn restored(&self, mount: &str, name: &str) -> io::Result<()> {
         self.append([self.record("restored", &json!({ "mount": mount, "name": name }), Value::Null)].into_iter())
             .map(drop)
+    }
+
+    /// Records that this limit is about to be raised, and waits until the record is on disk.
+    pub fn record_relief_intent(&self, relief: &Relief) -> io::Result<()> {
+        let mut record = self.record("relief_intent", &json!(relief), Value::Null);
+        record.as_object_mut().and_then(|fields| fields.remove("outcome"));
+        self.append([record].into_iter())?.sync_data()
+    }
+
+    pub fn record_relief_outcome(&self, relief: &Relief) -> io::Result<()> {
+        let event = format!("relief_{}", relief.outcome.as_str());
+        self.append([self.record(&event, &json!(relief), Value::Null)].into_iter()).map(drop)
     }
 
     fn record(&self, event: &str, subject: &Value, details: Value) -> Value {

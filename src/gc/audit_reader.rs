@@ -9,12 +9,20 @@ use std::path::{Path, PathBuf};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 
 use super::audit::{FILE_NAME, ROTATED_FILE_NAME};
-use crate::model::{Removal, Uid};
+use crate::model::{Relief, Removal, Uid};
 
 /// A real record has about 1 KiB. A longer line is read in pieces, none of which is valid.
 const MAX_LINE_BYTES: u64 = 64 << 10;
 /// One call reads about this much, which bounds its time and memory.
 const CHUNK_BYTES: usize = 256 << 10;
+
+/// The records of a part of the log.
+#[derive(Default)]
+pub struct Chunk {
+    pub removals: Vec<Removal>,
+    /// The mounts that the `grow` command enlarged.
+    pub grown: Vec<Relief>,
+}
 
 /// Reads the rotated file and then the current file. Each item has the removals of one chunk, and may be empty.
 pub struct AuditReader {
@@ -36,7 +44,7 @@ impl Iterator for AuditReader {
     type Item = io::Result<Vec<Removal>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let chunk = read_chunk(self.files.front_mut()?, self.owner);
+        let chunk = read_chunk(self.files.front_mut()?, self.owner).map(|chunk| chunk.map(|chunk| chunk.removals));
         if !matches!(chunk, Ok(Some(_))) {
             self.files.pop_front();
         }
@@ -44,7 +52,7 @@ impl Iterator for AuditReader {
     }
 }
 
-/// Reads the removals that are appended to the log, across rotations.
+/// Reads the records that are appended to the log, across rotations.
 pub struct AuditFollower {
     path: PathBuf,
     file: Option<BufReader<File>>,
@@ -58,8 +66,8 @@ impl AuditFollower {
         Self { path, file }
     }
 
-    /// The next chunk of new removals. `None` if there is nothing new, or if the log cannot be read now.
-    pub fn next_chunk(&mut self) -> Option<Vec<Removal>> {
+    /// The next chunk of new records. `None` if there is nothing new, or if the log cannot be read now.
+    pub fn next_chunk(&mut self) -> Option<Chunk> {
         // Look for a new file first. The old one is then complete when its end is read.
         let newer = open(&self.path)
             .ok()
@@ -68,7 +76,7 @@ impl AuditFollower {
         let chunk = self.file.as_mut().and_then(|file| read_chunk(file, None).ok().flatten());
         if chunk.is_none() && newer.is_some() {
             self.file = newer;
-            return Some(Vec::new());
+            return Some(Chunk::default());
         }
         chunk
     }
@@ -89,8 +97,8 @@ fn inode(file: &BufReader<File>) -> Option<u64> {
 }
 
 /// `None` at the end of the file. An unfinished last line is left unread, since its writer may still complete it.
-fn read_chunk(file: &mut BufReader<File>, owner: Option<Uid>) -> io::Result<Option<Vec<Removal>>> {
-    let (mut removals, mut line, mut bytes_read) = (Vec::new(), Vec::new(), 0);
+fn read_chunk(file: &mut BufReader<File>, owner: Option<Uid>) -> io::Result<Option<Chunk>> {
+    let (mut chunk, mut line, mut bytes_read) = (Chunk::default(), Vec::new(), 0);
     let owner_text = owner.map(|uid| uid.to_string()).unwrap_or_default();
     while bytes_read < CHUNK_BYTES {
         line.clear();
@@ -101,22 +109,35 @@ fn read_chunk(file: &mut BufReader<File>, owner: Option<Uid>) -> io::Result<Opti
         }
         bytes_read += length;
         // Searching for text is far cheaper than parsing, and rules out most lines.
-        if ["\"removed\"", &owner_text].iter().all(|text| memchr::memmem::find(&line, text.as_bytes()).is_some()) {
-            removals.extend(parse(&line).filter(|removal| owner.is_none_or(|uid| uid == removal.uid)));
+        let has = |text: &str| memchr::memmem::find(&line, text.as_bytes()).is_some();
+        if has("\"removed\"") && has(&owner_text) {
+            let removal = parse::<Removal>(&line, "removed");
+            chunk.removals.extend(removal.filter(|removal| owner.is_none_or(|uid| uid == removal.uid)));
+        }
+        if has("\"relief_raised\"") {
+            let record = parse::<ByWriter>(&line, "relief_raised");
+            chunk.grown.extend(record.filter(|record| record.by == Relief::BY_COMMAND).map(|record| record.relief));
         }
     }
-    Ok((bytes_read > 0).then_some(removals))
+    Ok((bytes_read > 0).then_some(chunk))
 }
 
-fn parse(line: &[u8]) -> Option<Removal> {
+#[derive(serde::Deserialize)]
+struct ByWriter {
+    by: String,
+    #[serde(flatten)]
+    relief: Relief,
+}
+
+fn parse<T: serde::de::DeserializeOwned>(line: &[u8], event: &str) -> Option<T> {
     #[derive(serde::Deserialize)]
-    struct Record {
+    struct Record<T> {
         event: String,
         #[serde(flatten)]
-        removal: Removal,
+        fields: T,
     }
-    let record: Record = serde_json::from_slice(line).ok()?;
-    (record.event == "removed").then_some(record.removal)
+    let record: Record<T> = serde_json::from_slice(line).ok()?;
+    (record.event == event).then_some(record.fields)
 }
 
 #[cfg(test)]
@@ -138,8 +159,13 @@ mod tests {
             |text: &str| write!(File::options().append(true).create(true).open(&path).unwrap(), "{text}").unwrap();
         append(&record("old"));
         let mut follower = AuditFollower::at_end(folder.path());
-        let mut new_names =
-            || Vec::from_iter(std::iter::from_fn(|| follower.next_chunk()).flatten().map(|removal| removal.name));
+        let mut new_names = || {
+            Vec::from_iter(
+                std::iter::from_fn(|| follower.next_chunk())
+                    .flat_map(|chunk| chunk.removals)
+                    .map(|removal| removal.name),
+            )
+        };
         append(&record("a")[..50]);
         assert_eq!(new_names(), [""; 0]);
         append(&record("a")[50..]);

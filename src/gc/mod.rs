@@ -20,11 +20,11 @@ mod target;
 #[cfg(test)]
 mod tests;
 
-pub use audit::AuditLog;
-pub use audit_reader::{AuditFollower, AuditReader};
+pub use audit::{AuditLog, OpenLog};
+pub use audit_reader::{AuditFollower, AuditReader, Chunk};
 pub use error::GcError;
 pub use lease::{allow_many_leases, refusal_means_held};
 pub use lease_checker::LeaseChecker;
 pub use outcome::Outcome;
 pub use pass::{Collector, Pass};
-pub use privileges::{Capabilities, Privilege};
+pub use privileges::{Capabilities, Privilege, drop_in_command};

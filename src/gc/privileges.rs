@@ -47,15 +47,19 @@ impl Privilege {
 
     /// The shell command that grants this privilege to the agent under systemd.
     pub fn command(self) -> String {
-        let from_tarball = std::env::current_exe().is_ok_and(|binary| binary.starts_with("/usr/local"));
-        let prefix = if from_tarball { "/usr/local" } else { "/usr" };
-        format!(
-            "mkdir -p /etc/systemd/system/shmwarden.service.d && \
-             ln -s {prefix}/share/shmwarden/systemd/{} /etc/systemd/system/shmwarden.service.d/ && \
-             systemctl daemon-reload && systemctl restart shmwarden",
-            self.drop_in
-        )
+        drop_in_command(self.drop_in)
     }
+}
+
+/// The shell command that adds one of the packaged drop-ins to the service.
+pub fn drop_in_command(drop_in: &str) -> String {
+    let from_tarball = std::env::current_exe().is_ok_and(|binary| binary.starts_with("/usr/local"));
+    let prefix = if from_tarball { "/usr/local" } else { "/usr" };
+    format!(
+        "mkdir -p /etc/systemd/system/shmwarden.service.d && \
+         ln -s {prefix}/share/shmwarden/systemd/{drop_in} /etc/systemd/system/shmwarden.service.d/ && \
+         systemctl daemon-reload && systemctl restart shmwarden"
+    )
 }
 
 #[derive(Clone, Copy)]

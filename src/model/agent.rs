@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Relief;
+
 /// The agent's state. Every user may read it, so it names no other user's file or process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,6 +25,9 @@ pub struct AgentStatus {
     pub privilege_command: Option<String>,
     /// Present if `gc.mode` is `dry-run`.
     pub dry_run: Option<DryRunStatus>,
+    pub relief_mode: String,
+    /// What relief decided in the last day about the workloads that the client may see, newest first.
+    pub relief: Vec<Relief>,
 }
 
 /// What dry runs have found since the agent started.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Pid, Process, Usage, WallTime, WorkloadId};
+use super::{Pid, Process, Resource, Usage, WallTime, WorkloadId};
 
 /// A file system's device number, in the kernel's own encoding: 12 bits major, 20 bits minor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -70,6 +70,11 @@ pub struct Mount {
 }
 
 impl Mount {
+    /// The inodes for `Resource::ShmInodes`, and otherwise the bytes.
+    pub fn usage(&self, resource: Resource) -> Option<Usage> {
+        if resource == Resource::ShmInodes { self.inodes } else { self.bytes }
+    }
+
     /// Whether the mount is known to be meant for shared memory. shmwarden changes nothing in other mounts.
     pub fn is_meant_for_shm(&self) -> bool {
         !self.behind_link && !self.borrowed

@@ -12,7 +12,7 @@ mod limit_hits;
 mod lock_pacing;
 mod mapping_counter;
 mod mapping_counts;
-mod mount_table;
+pub mod mount_table;
 mod mounts;
 mod namespaces;
 pub mod node;
@@ -37,7 +37,8 @@ use std::time::Duration;
 
 pub use inventory::listing::list as list_mount;
 pub use inventory::sysv::in_ipc_namespace;
-pub use namespaces::{own_pid_namespace, own_time_namespace};
+pub use mounts::runtime_origin;
+pub use namespaces::{own_pid_namespace, own_time_namespace, proc_is_own};
 pub use pacing::{COLLECTOR_BUDGET_SHARE, Pace};
 pub use scanner::Scanner;
 pub use sys::now;

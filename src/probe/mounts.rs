@@ -252,6 +252,11 @@ impl HostMounts {
     }
 }
 
+/// What a container runtime or the kubelet made this mount point for. `None` if it is not one of theirs.
+pub fn runtime_origin(mount_point: &Path) -> Option<MountOrigin> {
+    made_by_runtime(mount_point).map(|(_, origin, _)| origin)
+}
+
 /// Recognises the mount points where runtimes keep a tmpfs that outlives its containers.
 fn made_by_runtime(mount_point: &Path) -> Option<(Option<Owner>, MountOrigin, String)> {
     let path = mount_point.to_str()?;

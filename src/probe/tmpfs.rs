@@ -1,15 +1,15 @@
 //! Opens a tmpfs through a process's root, resolving the path as that process would.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, StatFs};
 use rustix::io::Errno;
 
 use super::sys::{self, FileStatus};
-use crate::model::{Device, Mount, MountPath, Pid, ShmMount, Usage, WallTime};
+use crate::model::{Device, Mount, MountPath, Pid, Resource, ShmMount, Usage, WallTime};
 
 /// The kernel's own limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
@@ -51,20 +51,14 @@ impl OpenTmpfs {
         if totals.f_type != nix::libc::TMPFS_MAGIC || status.file_type() != FileType::Directory {
             return Ok(None);
         }
-        let usage = |total: u64, free: u64, unit: u64| {
-            (total > 0).then(|| Usage {
-                used: total.saturating_sub(free).saturating_mul(unit),
-                limit: total.saturating_mul(unit),
-            })
-        };
         Ok(Some(Self {
             folder,
             device: status.device(),
             behind_link,
             born: status.birth(),
             changed: status.facts().touched,
-            bytes: usage(totals.f_blocks, totals.f_bfree, totals.f_bsize as u64),
-            inodes: usage(totals.f_files, totals.f_ffree, 1),
+            bytes: usage_in(&totals, Resource::ShmBytes),
+            inodes: usage_in(&totals, Resource::ShmInodes),
         }))
     }
 
@@ -75,10 +69,30 @@ impl OpenTmpfs {
         Self::open(&mount.location)?.filter(same).ok_or_else(|| Errno::NOENT.into())
     }
 
+    /// The bytes or the inodes as they are now. `None` without a limit.
+    pub fn read_usage(&self, resource: Resource) -> io::Result<Option<Usage>> {
+        Ok(usage_in(&rustix::fs::fstatfs(&self.folder)?, resource))
+    }
+
     /// A descriptor that can list the root.
     pub fn root(&self) -> io::Result<OwnedFd> {
         sys::open_folder(&self.folder, c".")
     }
+}
+
+impl AsFd for OpenTmpfs {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
+    }
+}
+
+fn usage_in(totals: &StatFs, resource: Resource) -> Option<Usage> {
+    let (total, free, unit) = match resource {
+        Resource::ShmInodes => (totals.f_files, totals.f_ffree, 1),
+        _ => (totals.f_blocks, totals.f_bfree, totals.f_bsize as u64),
+    };
+    let used = total.saturating_sub(free);
+    (total > 0).then(|| Usage { used: used.saturating_mul(unit), limit: total.saturating_mul(unit) })
 }
 
 /// The path of a process's root. `None` is shmwarden's own root.

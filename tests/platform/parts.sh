@@ -139,8 +139,8 @@ run_part() {
     mappings) guest mappings.sh --memory 2048 ;;
     systemd-debian11) guest systemd.sh --image base@bullseye ;;
     systemd-debian13) guest systemd.sh --image base@trixie ;;
-    other-packages | containers | slurm) guest "$1.sh" --image platform ;;
-    containers-cgroup-v1 | slurm-cgroup-v1) guest "${1%-cgroup-v1}.sh" --image platform "${cgroup_v1[@]}" ;;
+    other-packages | containers | relief | slurm) guest "$1.sh" --image platform ;;
+    containers-cgroup-v1 | relief-cgroup-v1 | slurm-cgroup-v1) guest "${1%-cgroup-v1}.sh" --image platform "${cgroup_v1[@]}" ;;
     kubelet) kubelet_guest systemd ;;
     kubelet-cgroup-v1) kubelet_guest cgroupfs "${cgroup_v1[@]}" ;;
     apiserver)

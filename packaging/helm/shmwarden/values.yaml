@@ -11,6 +11,9 @@ config:
   gc:
     # "off", "dry-run" or "enforce". Only "enforce" gives the pod the capabilities to remove files.
     mode: dry-run
+  relief:
+    # "off", "dry-run" or "enforce". Only "enforce" gives the pod CAP_SYS_ADMIN and CAP_SYS_RESOURCE, to raise limits.
+    mode: "off"
 
 port: 10746
 

@@ -17,8 +17,8 @@ use super::logging::LogOnce;
 use super::shared::Shared;
 use crate::analysis::Analysis;
 use crate::analysis::verdicts::Candidate;
-use crate::config::{Config, GcMode};
-use crate::gc::{AuditFollower, AuditLog, Capabilities, Collector, GcError, Outcome, Pass};
+use crate::config::{Config, Mode};
+use crate::gc::{AuditFollower, AuditLog, Capabilities, Chunk, Collector, GcError, Outcome, Pass};
 use crate::model::{GcStage, HashSet, Removal, SegmentId, WallTime};
 use crate::monitor::Monitor;
 use crate::paths;
@@ -45,7 +45,7 @@ pub fn run(shared: &Shared, monitor: Monitor) -> Result<(), String> {
     let (mut config, mut interval_began, mut pause) = (None::<Arc<Config>>, None::<Instant>, Duration::ZERO);
     let mut audit_log = AuditFollower::at_end(&paths::state_folder());
     while shared.sleep_until(Instant::now() + pause) {
-        count_removals_by_commands(shared, &mut audit_log);
+        count_changes_by_commands(shared, &mut audit_log);
         let current = shared.config();
         pause = POLL_INTERVAL.min(current.gc.interval.0);
         let Some(report) = shared.report() else { continue };
@@ -53,7 +53,7 @@ pub fn run(shared: &Shared, monitor: Monitor) -> Result<(), String> {
             passes.monitor.reconfigure(&current);
             interval_began = None;
         }
-        if current.gc.mode == GcMode::Enforce && passes.enforce(&report.analysis, &current) {
+        if current.gc.mode == Mode::Enforce && passes.enforce(&report.analysis, &current) {
             pause = Duration::ZERO;
         }
         if interval_began.is_none_or(|began| began.elapsed() >= current.gc.interval.0) {
@@ -64,9 +64,11 @@ pub fn run(shared: &Shared, monitor: Monitor) -> Result<(), String> {
     Ok(())
 }
 
-/// Counts what `gc --apply` has removed, as in a Slurm epilog. The agent may never have seen those objects.
-fn count_removals_by_commands(shared: &Shared, audit_log: &mut AuditFollower) {
-    while let Some(mut removals) = audit_log.next_chunk() {
+/// Counts what `gc --apply` has removed, as in a Slurm epilog, and what `grow` has enlarged. The agent may never have
+/// seen those objects.
+fn count_changes_by_commands(shared: &Shared, audit_log: &mut AuditFollower) {
+    while let Some(Chunk { mut removals, grown }) = audit_log.next_chunk() {
+        grown.into_iter().for_each(|relief| shared.record_relief(relief));
         removals.retain(|removal| removal.by == Removal::BY_COMMAND);
         let now = probe::now().uptime;
         shared.update_ledger(|ledger| removals.iter().for_each(|removal| ledger.observe_removal(removal, now)));
@@ -92,7 +94,7 @@ struct Passes<'a> {
 impl Passes<'_> {
     /// Runs once per `gc.interval`: logs a dry run's new orphans, updates the failure state and counts a pass.
     fn each_interval(&mut self, latest: &Analysis, config: &Config) {
-        if config.gc.mode == GcMode::DryRun {
+        if config.gc.mode == Mode::DryRun {
             let key = |orphan: &Candidate| (orphan.object.id, orphan.object.facts.born);
             let orphans = &latest.inventory.verdicts.orphans;
             let earlier = std::mem::replace(&mut self.logged_orphans, orphans.iter().map(key).collect());
@@ -104,10 +106,10 @@ impl Passes<'_> {
         }
         // A failure is reported until a pass succeeds, or until there is nothing left to remove.
         let has_work = !devices_with_work(latest, |orphan| self.capabilities.may_remove(&orphan.object)).is_empty();
-        if config.gc.mode != GcMode::Enforce || !has_work || self.capabilities.missing(&config.gc).is_some() {
+        if config.gc.mode != Mode::Enforce || !has_work || self.capabilities.missing(&config.gc).is_some() {
             self.report_result(Ok(()), config);
         }
-        self.shared.health().collection.passes += u64::from(config.gc.mode != GcMode::Off);
+        self.shared.health().collection.passes += u64::from(config.gc.mode != Mode::Off);
     }
 
     /// Runs a pass on the next batch of mounts. Returns whether any mount was due.
@@ -177,7 +179,7 @@ impl Passes<'_> {
     }
 
     fn report_result(&mut self, result: Result<(), Failure>, config: &Config) {
-        let missing = self.capabilities.missing(&config.gc).filter(|_| config.gc.mode == GcMode::Enforce);
+        let missing = self.capabilities.missing(&config.gc).filter(|_| config.gc.mode == Mode::Enforce);
         let failure = result.err().or(missing.map(|missing| (GcStage::Permission, missing.problem())));
         match failure.as_ref().filter(|(stage, _)| self.failures.should_log(*stage)).map(|failure| (failure, missing)) {
             Some(((GcStage::Permission, message), Some(missing))) => {

@@ -1,18 +1,23 @@
 //! Builds the answer to a request. Root gets everything. Other users get the totals and their own details.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use crate::agent::http_viewer;
 use crate::agent::protocol::Request;
 use crate::agent::shared::Shared;
 use crate::analysis::ledger::LeakTotals;
-use crate::config::{Config, GcMode};
+use crate::config::{Config, Mode};
 use crate::export::report::AgentReport;
 use crate::export::visibility::{self, ROOT, Visible};
 use crate::forecast::{LimitHistory, LimitStatus};
-use crate::gc::{Capabilities, Privilege};
+use crate::gc::{self, Capabilities, Privilege};
 use crate::model::{AgentStatus, BlindSpot, DryRunStatus, Uid};
-use crate::probe;
+use crate::{probe, relief};
+
+/// As long as `status` shows incidents.
+const RELIEF_SHOWN_FOR: Duration = Duration::from_secs(86_400);
 
 type Items<'a> = Box<dyn Iterator<Item = Vec<u8>> + Send + 'a>;
 
@@ -58,15 +63,17 @@ fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStat
         detail.map(|detail| if viewer == ROOT { detail } else { format!("{summary}; its log says why") })
     };
     let config_error = health.config_error.map(|error| format!("the agent keeps its previous config: {error}"));
+    let relief_problem = (health.relief_mode == Mode::Enforce).then(|| relief::Privileges::own().problem()).flatten();
+    let relief_command = relief_problem.as_ref().map(|_| gc::drop_in_command(relief::Privileges::DROP_IN));
     let troubles = [
         for_viewer(config_error, "the agent refused its config file and keeps the previous config"),
         health
             .web_config_rejected
             .then(|| "the agent cannot use its web config or certificate; its log says why".into()),
         for_viewer(health.collection.failure, "the agent's collector is failing"),
+        relief_problem,
     ];
-    let missing =
-        Capabilities::own().missing(&shared.config().gc).filter(|_| health.collection.mode == GcMode::Enforce);
+    let missing = Capabilities::own().missing(&shared.config().gc).filter(|_| health.collection.mode == Mode::Enforce);
     let blind_spots = snapshot.blind_spots.iter().filter(|&(spot, _)| spot != BlindSpot::PendingProcesses);
     AgentStatus {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -83,8 +90,12 @@ fn agent_status(viewer: Uid, report: &AgentReport, shared: &Shared) -> AgentStat
         data_age_seconds: probe::now().since(snapshot.time).as_secs(),
         blind_spots: blind_spots.map(|(spot, count)| spot.describe(count)).collect(),
         troubles: troubles.into_iter().flatten().collect(),
-        privilege_command: missing.map(Privilege::command),
-        dry_run: (health.collection.mode == GcMode::DryRun).then(|| dry_run_status(viewer, &health.leaks)),
+        privilege_command: missing.map(Privilege::command).or(relief_command),
+        dry_run: (health.collection.mode == Mode::DryRun).then(|| dry_run_status(viewer, &health.leaks)),
+        relief_mode: health.relief_mode.to_string(),
+        relief: visibility::reliefs(viewer, health.relief.latest(RELIEF_SHOWN_FOR, probe::now().wall))
+            .cloned()
+            .collect(),
     }
 }
 

@@ -15,7 +15,7 @@ pub use dry_run::UsedAgain;
 
 use super::Analysis;
 use super::verdicts::Reason;
-use crate::config::{Gc, GcMode};
+use crate::config::{Gc, Mode};
 use crate::model::{HashMap, HashSet, Name, Removal, SegmentId, Uid, WallTime, WorkloadId};
 use crate::producers::ProducerId;
 
@@ -73,7 +73,7 @@ impl Ledger {
         self.forget_removed(analysis);
         self.expect_young_objects(analysis);
         self.observe_orphans(analysis);
-        if settings.mode == GcMode::DryRun {
+        if settings.mode == Mode::DryRun {
             self.count_dry_run(analysis);
         }
         used_again
@@ -157,7 +157,7 @@ impl Ledger {
         for (uid, producer, workload) in origins {
             let owner = owner(uid, producer, workload, analysis);
             self.totals.leaked.expect(&owner, now);
-            if self.settings.mode == GcMode::DryRun {
+            if self.settings.mode == Mode::DryRun {
                 self.totals.would_free.expect(&Owner { workload: None, ..owner }, now);
             }
         }

@@ -19,7 +19,7 @@ use crate::agent::client;
 use crate::analysis::Analysis;
 use crate::analysis::policy::Policy;
 use crate::analysis::verdicts::Candidate;
-use crate::config::GcMode;
+use crate::config::Mode;
 use crate::gc::{self, AuditLog, Collector, Pass};
 use crate::model::Removal;
 use crate::monitor::Monitor;
@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Outcome {
     in_effect.config.gc.assume_full_view |= args.assume_full_view;
     let config = &in_effect.config;
     args.filter.check(&config.catalogue())?;
-    let apply = args.apply || (args.follow_mode && config.gc.mode == GcMode::Enforce);
+    let apply = args.apply || (args.follow_mode && config.gc.mode == Mode::Enforce);
     let history = client::object_history();
     if let Some(no_answer) = in_effect.silent_agent.as_ref().or(history.as_ref().err()).filter(|_| apply) {
         let advice = "Try again, or restart or stop the agent";

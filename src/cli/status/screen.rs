@@ -12,7 +12,7 @@ use crate::cli::output::{self, DANGER, QUIET, WARNING};
 use crate::cli::table::Column::{Left, Right};
 use crate::cli::table::{Cell, Column, Table};
 use crate::forecast::amount_text;
-use crate::model::{DryRunStatus, Snapshot, Usage, WorkloadKind};
+use crate::model::{AgentStatus, DryRunStatus, Snapshot, Usage, WorkloadKind};
 use crate::text;
 
 /// Rows in each table without `--all`, so that the tables fit on one screen.
@@ -187,6 +187,7 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
         notes.push("To remove the orphans: shmwarden gc --apply".into());
     }
     notes.extend(dry_run.into_iter().flat_map(dry_run_notes));
+    notes.extend(overview.agent.iter().flat_map(|agent| relief_notes(agent, snapshot)));
     notes.extend(overview.agent.iter().flat_map(|agent| &agent.troubles).map(|trouble| format!("Warning: {trouble}")));
     let commands = overview.agent.iter().flat_map(|agent| &agent.privilege_command);
     notes.extend(commands.map(|command| format!("Under systemd, run: {command}")));
@@ -202,6 +203,18 @@ fn write_notes(out: &mut impl Write, overview: &Overview, snapshot: &Snapshot) -
     };
     writeln!(out, "{QUIET}Probe: {probe} ({reason}).\n{}{QUIET:#}", text::printable(&agent))?;
     blind_spots::write(out, snapshot)
+}
+
+fn relief_notes(agent: &AgentStatus, snapshot: &Snapshot) -> Vec<String> {
+    let heading = match (agent.relief.is_empty(), agent.relief_mode.as_str()) {
+        (true, "" | "off") => return Vec::new(),
+        (true, mode) => format!("relief.mode is {mode}."),
+        (false, mode) => format!("relief.mode is {mode}. The latest decisions:"),
+    };
+    let latest = agent.relief.iter().take(DEFAULT_ROWS);
+    let lines =
+        latest.map(|it| format!("  {} ago: {}", text::duration(snapshot.time.wall.since(it.time)), it.summary()));
+    [heading].into_iter().chain(lines).collect()
 }
 
 fn dry_run_notes(dry_run: &DryRunStatus) -> Vec<String> {

@@ -39,6 +39,10 @@ impl FixContext<'_> {
             Fix::new("compose_shm_size", "With Compose, add to the service")
                 .paste(Language::Yaml, format!("shm_size: {size}"))
         };
+        let grow = || {
+            Fix::new("grow", "If the container is still running, enlarge its /dev/shm from the host")
+                .shell(format!("sudo shmwarden grow CONTAINER:/dev/shm --size {size}"))
+        };
         let remount = |summary| {
             Fix::new("remount", summary).shell(self.as_root(&format!("mount -o remount,size={size} /dev/shm")))
         };
@@ -55,9 +59,9 @@ impl FixContext<'_> {
                 format!(r#""linuxParameters": {{"sharedMemorySize": {}}}"#, bytes.div_ceil(MIB)),
             )],
             // From inside, a Compose service looks like any other container.
-            Place::Docker => vec![flag("docker_shm_size", "docker"), compose()],
-            Place::Compose => vec![compose()],
-            Place::Podman => vec![flag("podman_shm_size", "podman")],
+            Place::Docker => vec![flag("docker_shm_size", "docker"), compose(), grow()],
+            Place::Compose => vec![compose(), grow()],
+            Place::Podman => vec![flag("podman_shm_size", "podman"), grow()],
             Place::Kubernetes if self.hinted("size_limit") => vec![kubernetes_size_limit(bytes)],
             Place::Kubernetes => vec![kubernetes_shm(bytes)],
             Place::Airflow => airflow_shm(bytes),

@@ -1,7 +1,7 @@
 //! Checks whether the agent can do everything that its config asks for.
 
 use super::warning;
-use crate::config::GcMode;
+use crate::config::Mode;
 use crate::diagnosis::{Finding, Fix};
 use crate::model::{AgentStatus, Cause, MissingFeature};
 
@@ -15,14 +15,15 @@ pub struct MissingPrivilege {
     pub command: String,
 }
 
-/// `gc_mode` and `privilege` come from this command's own config and process, and are used only if no agent answers.
+/// The modes and `privilege` come from this command's own config and process, and are used only if no agent answers.
 pub fn check_agent(
     agent: Option<&AgentStatus>,
-    gc_mode: GcMode,
+    gc_mode: Mode,
+    relief_mode: Mode,
     privilege: Option<MissingPrivilege>,
     missing: &[MissingFeature],
 ) -> Option<Finding> {
-    let enforces = agent.map_or(gc_mode == GcMode::Enforce, |agent| agent.gc_mode == GcMode::Enforce.to_string());
+    let enforces = agent.map_or(gc_mode == Mode::Enforce, |agent| agent.gc_mode == Mode::Enforce.to_string());
     let mut problems = agent.map(|agent| agent.troubles.clone()).unwrap_or_default();
     let mut privilege_command = agent.and_then(|agent| agent.privilege_command.clone());
     let mut fixes = Vec::new();
@@ -36,9 +37,14 @@ pub fn check_agent(
                 problems.push(problem);
                 privilege_command = Some(command);
             }
-            fixes.push(Fix::new("start_agent", "Start the agent").shell("systemctl enable --now shmwarden"));
         }
         _ => {}
+    }
+    if agent.is_none() && relief_mode == Mode::Enforce {
+        problems.push("relief.mode is \"enforce\", but no agent answers, so no limit is raised".into());
+    }
+    if agent.is_none() && !problems.is_empty() {
+        fixes.push(Fix::new("start_agent", "Start the agent").shell("systemctl enable --now shmwarden"));
     }
     for missing in missing.iter().filter(|missing| enforces && missing.stops_collection()) {
         problems.push(format!("gc.mode is \"enforce\", but without {}, {}", missing.needs, missing.cost));

@@ -28,6 +28,16 @@ fn the_place_comes_from_the_flag_then_a_confirming_host_then_the_log() {
 }
 
 #[test]
+fn grow_is_offered_only_where_a_container_has_a_mount_of_its_own() {
+    for (name, place) in Place::NAMED {
+        let expected = matches!(place, Place::Docker | Place::Compose | Place::Podman);
+        let mut evidence = on_host(|_| {});
+        evidence.settings.place = Some(place);
+        assert_eq!(snippet(fixes(Cause::ShmFull, BUS_ERROR, &evidence, true), "grow").is_some(), expected, "{name}");
+    }
+}
+
+#[test]
 fn every_place_has_a_fix_that_needs_no_privileges() {
     use Cause::*;
     for (name, place) in Place::NAMED {

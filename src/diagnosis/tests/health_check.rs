@@ -3,7 +3,7 @@
 use super::*;
 use crate::analysis::Analyser;
 use crate::analysis::policy::Policy;
-use crate::config::{Config, GcMode};
+use crate::config::{Config, Mode};
 use crate::diagnosis::{HealthCheck, MissingPrivilege, MountGrowth, TensorGrowth, check_agent};
 use crate::model::{AgentStatus, MissingFeature, Mount, MountOrigin, Snapshot, WorkloadId, WorkloadKind};
 
@@ -64,8 +64,8 @@ fn a_mount_that_the_next_job_does_not_get_is_never_critical() {
 
 #[test]
 fn the_agent_is_limited_only_if_its_config_asks_for_more_than_it_can_do() {
-    use GcMode::{DryRun, Enforce};
-    let agent = |mode: GcMode, data_age_seconds| {
+    use Mode::{DryRun, Enforce};
+    let agent = |mode: Mode, data_age_seconds| {
         Some(AgentStatus { gc_mode: mode.to_string(), data_age_seconds, ..AgentStatus::default() })
     };
     let no_leases = [MissingFeature { feature: MissingFeature::FILE_LEASES, needs: "", cost: "" }];
@@ -78,7 +78,9 @@ fn the_agent_is_limited_only_if_its_config_asks_for_more_than_it_can_do() {
         (agent(DryRun, 61), DryRun, &[], "agent_log"),
     ] {
         let privilege = Some(MissingPrivilege { problem: "no CAP_FOWNER".into(), command: "grant".into() });
-        let fixes = check_agent(agent.as_ref(), mode, privilege, missing).into_iter().flat_map(|finding| finding.fixes);
+        let fixes = check_agent(agent.as_ref(), mode, Mode::Off, privilege, missing)
+            .into_iter()
+            .flat_map(|finding| finding.fixes);
         assert_eq!(Vec::from_iter(fixes.map(|fix| fix.id)).join(" "), expected, "{agent:?}");
     }
 }

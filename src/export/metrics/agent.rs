@@ -3,7 +3,7 @@
 use super::labels::Labels;
 use super::samples::Samples;
 use super::table::*;
-use crate::config::GcMode;
+use crate::config::Mode;
 use crate::export::report::{AgentReport, Health};
 use crate::model::{BlindSpot, GcStage, Moment, ScanCost};
 use crate::producers::Collected;
@@ -19,7 +19,7 @@ pub fn write_health(samples: &mut Samples, health: &Health) {
     }
 
     let collection = &health.collection;
-    for mode in [GcMode::Off, GcMode::DryRun, GcMode::Enforce] {
+    for mode in [Mode::Off, Mode::DryRun, Mode::Enforce] {
         samples.add(&GC_MODE, &Labels::of("mode", &mode.to_string()), u64::from(mode == collection.mode));
     }
     samples.add(&GC_PASSES, Labels::NONE, collection.passes);

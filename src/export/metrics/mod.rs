@@ -1,5 +1,5 @@
 //! The Prometheus metrics. `table.rs` declares every metric, and `agent.rs`, `leaks.rs`, `limits.rs`,
-//! `mounts.rs` and `workloads.rs` write the values.
+//! `mounts.rs`, `relief.rs` and `workloads.rs` write the values.
 //!
 //! A scrape is built from the latest report alone, so a series ends when its mount, workload or process does.
 
@@ -8,6 +8,7 @@ mod labels;
 mod leaks;
 mod limits;
 mod mounts;
+mod relief;
 mod samples;
 mod selection;
 mod table;
@@ -28,6 +29,7 @@ use selection::Selection;
 pub fn encode(report: Option<&AgentReport>, health: &Health, viewer: Uid, now: Moment) -> Vec<u8> {
     let mut samples = Samples::default();
     agent::write_health(&mut samples, health);
+    relief::write(&mut samples, health, viewer, now);
     samples.add(&table::SCRAPE_LIMITED, Labels::NONE, u64::from(viewer != ROOT));
     if let Some(report) = report {
         agent::write_report(&mut samples, report, health, now);

@@ -121,6 +121,13 @@ metrics! {
     GC_ERRORS = "gc_errors_total", "stage", Sum, "Number of collector passes that failed, by the stage that failed.";
     GC_SUCCESSFUL = "gc_last_pass_successful", "", Min, "0 if the latest collector pass failed, otherwise 1.";
 
+    RELIEF_MODE = "relief_mode", "mode", Max, "1 for the relief.mode in effect, 0 for the other modes.";
+    RELIEF_DECISIONS = "relief_decisions_total", "resource outcome", Sum,
+        "Number of limits that the agent or grow raised, and that the agent would have raised, refused to raise or \
+         failed to raise.";
+    RELIEF_TIME = "relief_timestamp_seconds", "resource outcome mount W", Max,
+        "Time of relief's latest decision for each resource, outcome, mount and workload. Present for one hour.";
+
     BUILD_INFO = "build_info", "version", Max, "Always 1. The label gives the agent's version.";
     PROBE_INFO = "probe_info", "probe reason", Max,
         "Always 1. The labels give the probe in use (bpf or procfs) and a code for the reason, such as no_btf.";

@@ -87,6 +87,12 @@ spec:
                 - FOWNER # remove another user's file from a sticky /dev/shm
                 - DAC_OVERRIDE # remove from a folder that only its owner may write to
                 {{- end }}
+                {{- if eq (dig "relief" "mode" "" .Values.config) "enforce" }}
+                {{- if not .Values.sysAdmin }}
+                - SYS_ADMIN # change the size of a pod's default /dev/shm
+                {{- end }}
+                - SYS_RESOURCE # raise another user's soft limit on open files
+                {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/shmwarden, readOnly: true}
             - {name: state, mountPath: /var/lib/shmwarden}

@@ -27,6 +27,7 @@ from programs import (
     process_exporter,
     scratch,
 )
+from rescue import speeds
 
 SEGMENTS = 19_200 * int(os.environ.get("SHMWARDEN_SCALE", "1"))
 SCRAPE_INTERVAL = 15
@@ -312,6 +313,11 @@ def loader() -> None:
     report("loader", "peer", max(noise))
 
 
+def rescue() -> None:
+    for figure in speeds():
+        report(*figure)
+
+
 def hooks() -> None:
     def report_calls(subject: str) -> None:
         for role, calls in (("calls", ("open", "mmap")), ("pages", ("write", "fault"))):
@@ -333,6 +339,5 @@ def hooks() -> None:
 
 
 if __name__ == "__main__":
-    {part.__name__: part for part in (cold, steady, idle, stall, collection, fairness, scale, flood, loader, hooks)}[
-        sys.argv[1]
-    ]()
+    parts = (cold, steady, idle, stall, collection, fairness, scale, flood, loader, rescue, hooks)
+    {part.__name__: part for part in parts}[sys.argv[1]]()

@@ -91,6 +91,15 @@ def rows() -> list[Row]:
     ]
 
 
+def print_rescue(figures: Figures) -> None:
+    rescued = {measure: rate for (measure, subject), rate in figures.items() if subject == "rescue"}
+    if rescued:
+        print("\n| batch and strategy | `--rescue` in 64 MiB | a large /dev/shm | ratio |\n| --- | --- | --- | --- |")
+    for measure, rate in rescued.items():
+        peer = figures[measure, "peer"]
+        print(f"| {measure.removeprefix('rescue ')} | {rate:.1f} | {peer:.1f} | {rate / peer:.0%} |")
+
+
 def main() -> None:
     lines = (line for path in sys.argv[1:] for line in Path(path).read_text().splitlines())
     figures: Figures = {(measure, subject): value for measure, subject, value in map(json.loads, lines)}
@@ -98,6 +107,7 @@ def main() -> None:
     for row in rows():
         if all((row.measure, probe) in figures for probe in PROBES):
             print(f"| {' | '.join(row.cells(figures))} |".replace("  ", " "))
+    print_rescue(figures)
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cpu, kernel = model[1] if model else platform.machine(), platform.release().split("-")[0]
     print(f"\nMeasured on {os.cpu_count()} cores of an {cpu}, Linux {kernel}.")

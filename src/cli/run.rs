@@ -21,6 +21,7 @@ use crate::diagnosis::{JobStatus, UserSettings};
 use crate::run::holders::HolderSearch;
 use crate::run::launch::{self, Plan};
 use crate::run::observe::{self, Client, WatchEvent, WatchOptions};
+use crate::run::rescue::Rescue;
 use crate::run::{JobState, RunReport};
 use crate::text;
 
@@ -46,6 +47,9 @@ pub struct Args {
     /// Name the Python variables and source lines that keep shared tensors; this adds a module to the job's PYTHONPATH
     #[arg(long)]
     find_holders: bool,
+    /// Keep PyTorch's tensors out of a small /dev/shm, and raise the soft limit on open files; this adds a library to the job's LD_PRELOAD
+    #[arg(long)]
+    rescue: bool,
     #[command(flatten)]
     all: AllFlag,
     #[command(flatten)]
@@ -68,11 +72,15 @@ pub fn run(args: Args) -> Outcome {
         files.push(ReportFile::on_stdout()?);
     }
     let command_line = Vec::from_iter(args.command.iter().map(|word| word.to_string_lossy())).join(" ");
-    if let Some(client) = Client::find(&command_line).filter(|_| !args.quiet) {
+    let client = Client::find(&command_line);
+    if let Some(client) = client.as_ref().filter(|_| !args.quiet) {
         print_notice(&client.notice());
     }
     let holder_search = args.find_holders.then(start_holder_search).transpose()?;
-    let settings = UserSettings::new(args.place.place(), &config);
+    let rescue = args.rescue.then(|| Rescue::start(&args.command[0], client.map(|client| client.name)));
+    let changes = rescue.as_ref().map(|rescue| rescue.changes.clone());
+    changes.iter().filter(|_| !args.quiet).for_each(|changes| print_notice(&changes.message));
+    let settings = UserSettings { has_rescue_flag: args.rescue, ..UserSettings::new(args.place.place(), &config) };
     let reporter = Reporter { args: &args, files };
     let plan = Plan {
         read_output: !args.direct_output && !command::is_interactive_shell(&args.command),
@@ -81,6 +89,7 @@ pub fn run(args: Args) -> Outcome {
                 settings: settings.clone(),
                 command_line: &command_line,
                 holder_search: holder_search.as_ref(),
+                rescue: changes.as_ref(),
                 on_event: &|event| reporter.handle(event),
             };
             observe::watch(context, options);
@@ -90,7 +99,8 @@ pub fn run(args: Args) -> Outcome {
         watcher_fds: reporter.files.iter().map(AsRawFd::as_raw_fd).collect(),
         unwatched: &|reason| {
             holder_search.iter().for_each(HolderSearch::remove);
-            let report = RunReport::from_status(JobStatus::Running);
+            let mut report = RunReport::from_status(JobStatus::Running);
+            report.rescue.clone_from(&changes);
             let errors = reporter.write_each(|file| file.write_before_exec(&report));
             format!("{errors}shmwarden: the job runs unwatched: {reason}.\n")
         },
@@ -98,12 +108,14 @@ pub fn run(args: Args) -> Outcome {
     let finished = launch::run(&args.command, &plan);
     // The job's signal may end this process before the function returns.
     drop(holder_search);
+    rescue.into_iter().for_each(Rescue::finish);
     let finished = match finished {
         Ok(finished) => finished,
         Err(error) => return Ok(reporter.cannot_start(&error)),
     };
     if !finished.reported {
-        let report = observe::report_without_watcher(finished.exit.into(), finished.memory, settings.clone());
+        let mut report = observe::report_without_watcher(finished.exit.into(), finished.memory, settings.clone());
+        report.rescue = changes;
         let message = reporter.handle(WatchEvent::Ended { report: &report, just_printed: false, mid_line: [true; 2] });
         let _ = launch::print(io::stderr(), &message);
     }

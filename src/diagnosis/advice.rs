@@ -11,6 +11,9 @@ use crate::text;
 pub const PIN_MEMORY_NOTE: &str = "The error is in the pin_memory thread because that thread receives the batches. Some \
     users see it only with pin_memory=True, for no known reason. Count the mappings before you turn off pinning.";
 
+pub const RESCUE_NOTE: &str =
+    "--rescue moves only PyTorch's tensors, and only in processes that keep LD_PRELOAD and their user.";
+
 pub const OTHER_MAPPED_FILE: &str = "The bus error came from a mapped file outside /dev/shm, which may have been truncated, or \
     may be on a full disk or a failing network share.";
 

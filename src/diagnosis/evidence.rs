@@ -34,19 +34,20 @@ pub struct Evidence {
 pub struct UserSettings {
     /// Overrides the place that the host or the log suggests.
     pub place: Option<Place>,
+    pub has_rescue_flag: bool,
     pub gc_min_age: Duration,
     pub catalogue: Arc<Catalogue>,
 }
 
 impl UserSettings {
     pub fn new(place: Option<Place>, config: &Config) -> Self {
-        Self { place, gc_min_age: config.gc.min_age.0, catalogue: config.catalogue().into() }
+        Self { place, has_rescue_flag: false, gc_min_age: config.gc.min_age.0, catalogue: config.catalogue().into() }
     }
 }
 
 impl Default for UserSettings {
     fn default() -> Self {
-        Self { place: None, gc_min_age: Duration::ZERO, catalogue: Catalogue::new([]).into() }
+        Self { place: None, has_rescue_flag: false, gc_min_age: Duration::ZERO, catalogue: Catalogue::new([]).into() }
     }
 }
 
@@ -63,6 +64,8 @@ pub struct JobFacts {
     pub largest_segment_bytes: Option<u64>,
     /// The least that a process held in tensors from workers, when it held any. That is about one batch.
     pub batch_bytes: Option<u64>,
+    /// The peak of the tensors that `--rescue` kept out of /dev/shm. `None` if it does not move them.
+    pub rescued_bytes: Option<u64>,
     /// The most DataLoader or pool workers that one process had at once.
     pub workers: Option<u64>,
     /// The most processes that had workers at once, or the launcher's `LOCAL_WORLD_SIZE`.
@@ -239,6 +242,10 @@ impl Evidence {
     pub fn own_shm_bytes(&self) -> Option<u64> {
         let job = self.job?;
         Some(job.peaks.shm_bytes?.used.saturating_sub(job.shm_bytes_of_others?))
+    }
+
+    pub fn rescued_bytes(&self) -> Option<u64> {
+        self.job?.rescued_bytes
     }
 
     pub fn job_ended_by(&self, signal: Signal) -> bool {

@@ -37,14 +37,17 @@ pub fn warnings(log: &Log, evidence: &Evidence) -> Vec<Finding> {
 
 fn of_tensors(kept: KeptTensors, evidence: &Evidence) -> Option<(Cause, &'static str, Vec<String>)> {
     let count_limit = |usage: Usage, unit| (usage.free(), format!("the limit of {} {unit}", text::number(usage.limit)));
-    let space = |mount: Usage| {
+    let space = |usage: Usage, of| {
         let tensor_bytes = (kept.bytes / kept.count.to).max(1);
-        (mount.free() / tensor_bytes, format!("the {} of /dev/shm", text::bytes(mount.limit)))
+        (usage.free() / tensor_bytes, format!("the {} of {of}", text::bytes(usage.limit)))
     };
+    let (usage, is_rescued) = (evidence.usage(), evidence.rescued_bytes() > Some(0));
     let limits = [
         (Cause::FdLimit, kept.fds.map(|fds| count_limit(fds, "open files"))),
         (Cause::MapCount, kept.mappings.map(|mappings| count_limit(mappings, "mappings"))),
-        (Cause::ShmFull, evidence.usage().shm_bytes.map(space)),
+        (Cause::ShmFull, usage.shm_bytes.filter(|_| !is_rescued).map(|mount| space(mount, "/dev/shm"))),
+        (Cause::MemoryLimit, usage.cgroup_memory.map(|memory| space(memory, "its memory limit"))),
+        (Cause::NodeMemory, usage.node_memory.map(|memory| space(memory, "the node's memory"))),
     ];
     let limits = limits.into_iter().filter_map(|(cause, limit)| Some((cause, limit?)));
     let (cause, (room, limit)) = limits.min_by_key(|(_, (room, _))| *room)?;

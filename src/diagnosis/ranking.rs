@@ -97,6 +97,9 @@ pub fn diagnose(log: &Log, evidence: &Evidence) -> Diagnosis {
     if log.hints.contains("pin_memory") && candidates.first().is_some_and(unsure_of_mappings) {
         diagnosis.notes.push(advice::PIN_MEMORY_NOTE.into());
     }
+    if evidence.rescued_bytes().is_some() && candidates.first().is_some_and(|best| best.cause == Cause::ShmFull) {
+        diagnosis.notes.push(advice::RESCUE_NOTE.into());
+    }
     diagnosis.findings = candidates.into_iter().map(|candidate| finding(candidate, log, evidence)).collect();
     if let Some(symptom) = first_error(log).filter(|first| first.role == Role::Symptom) {
         let quote = quote(symptom, evidence);

@@ -342,8 +342,17 @@ impl<'a> CauseScorer<'a> {
         }
     }
 
+    fn describe_memory_use(&mut self) {
+        let (growth, rescued) = (self.evidence.growth, self.evidence.rescued_bytes().filter(|&bytes| bytes > 0));
+        self.assessment.facts.extend(growth.worker_memory.map(advice::describe_worker_memory));
+        if let Some(bytes) = rescued.map(text::bytes) {
+            self.assessment.facts.extend(growth.tensors.map(advice::describe_kept));
+            self.assessment.facts.push(format!("--rescue kept up to {bytes} of tensors in memory."));
+        }
+    }
+
     fn memory_limit(&mut self) {
-        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(advice::describe_worker_memory));
+        self.describe_memory_use();
         let Some(usage) = self.evidence.usage().cgroup_memory else { return };
         if let Some(job) = self.evidence.job {
             let missed_peak = job.watcher_died && usage.ratio() < NEARLY_FULL;
@@ -360,7 +369,7 @@ impl<'a> CauseScorer<'a> {
     }
 
     fn node_memory(&mut self) {
-        self.assessment.facts.extend(self.evidence.growth.worker_memory.map(advice::describe_worker_memory));
+        self.describe_memory_use();
         if let Some(usage) = self.evidence.usage().node_memory.filter(|_| self.is_watched()) {
             let score = if usage.ratio() < 0.5 { Score::Doubts } else { self.score_usage(usage).min(Score::Supports) };
             self.add(score, format!("The node's memory peaked at {}.", bytes_text(usage)));

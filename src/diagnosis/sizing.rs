@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::model::{SharedUsage, Usage};
+
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
@@ -14,6 +16,10 @@ const BATCHES_IN_LOOP: u64 = 2;
 const FDS_PER_WORKER: u64 = 4;
 /// An allowance for the rank's own files, sockets and devices.
 const RESERVED_FDS: u64 = 128;
+
+/// The highest soft limit that `run --rescue` sets. Some programs close every possible descriptor before `exec`, which
+/// takes minutes under a limit of 2^30. Each tensor also needs a mapping, and few systems allow more mappings than this.
+pub const MAX_RESCUE_FDS: u64 = 1 << 20;
 
 /// DataLoaders that share one /dev/shm.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +52,16 @@ impl Loaders {
     pub fn workers_within(self, bytes: u64) -> u64 {
         (bytes / self.count / self.batch_bytes.max(1)).saturating_sub(BATCHES_IN_LOOP) / self.prefetch
     }
+}
+
+/// The free space in /dev/shm, if a job would use it up long before its memory. A host's usual /dev/shm has half of the
+/// memory, and is not small.
+pub fn small_shm_free_bytes(usage: &SharedUsage) -> Option<u64> {
+    const ASSUMED_NODE_BYTES: u64 = 64 * GIB;
+    let free = [usage.shm_bytes, usage.shm_quota].into_iter().flatten().map(Usage::free).min()?;
+    let of_node = usage.node_memory.map_or(ASSUMED_NODE_BYTES, |memory| memory.limit) / 5 * 2;
+    let of_cgroup = usage.cgroup_memory.map_or(u64::MAX, |memory| memory.limit / 10 * 9);
+    (free < of_node.min(of_cgroup)).then_some(free)
 }
 
 /// What caps the number of workers.

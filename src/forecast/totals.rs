@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Device, HashMap, Process, ProcessId, Resource, Snapshot, Uid, WorkloadId};
+use crate::model::{Device, HashMap, Process, ProcessId, RESCUE_SERVER, Resource, Snapshot, Uid, WorkloadId};
 
 /// Most of a node's processes are too small to matter, and following them would cost memory.
 const MIN_RESIDENT_BYTES: u64 = 4 << 20;
@@ -113,7 +113,11 @@ pub fn segment_totals(snapshot: &Snapshot) -> Vec<(Measure, Consumer, u64)> {
     let process = |holder: usize| {
         let id = inventory.holders[holder].id;
         let index = snapshot.processes.binary_search_by_key(&id, |process| process.id).ok()?;
-        Some(Consumer::Process(snapshot.processes[index].clone()))
+        // A rescue server holds every tensor that the real culprit keeps.
+        Some(&snapshot.processes[index])
+            .filter(|process| *process.command != *RESCUE_SERVER)
+            .cloned()
+            .map(Consumer::Process)
     };
     let workload =
         |index: usize| Consumer::Workload(snapshot.workloads[index].id.clone(), snapshot.workloads[index].uid);

@@ -30,7 +30,7 @@ pub use host::{FileLookup, HostFacts, MissingFeature, Place, ProcessLimits, Shar
 pub use limit::{Limit, Resource, Scope, Usage};
 pub use memory::{CgroupMemory, Node};
 pub use mount::{Device, Mount, MountOrigin, MountPath, MountSplit};
-pub use process::{Holder, Pid, Process, ProcessId, ShmMount, Uid};
+pub use process::{Holder, Pid, Process, ProcessId, RESCUE_SERVER, ShmMount, Uid};
 pub use quota::Quota;
 pub use relief::{Relief, ReliefOutcome};
 pub use removal::Removal;

@@ -10,6 +10,9 @@ use super::{Device, Usage, WorkloadId};
 pub type Pid = u32;
 pub type Uid = u32;
 
+/// The helper of `run --rescue` that has a job's named tensors open. The job's processes decide how many there are.
+pub const RESCUE_SERVER: &str = "rescue-server";
+
 /// A process's identity. Pids are reused, so it includes the start time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
@@ -88,9 +91,11 @@ impl Process {
             || self.command_line.split(' ').enumerate().any(is_program)
     }
 
-    /// `None` if unknown, or if the process lowered its limit to forbid new descriptors, which is no risk.
+    /// `None` if unknown, or if the process lowered its limit to forbid new descriptors, which is no risk. Nor is the limit
+    /// of a rescue server, which forks before it gets there.
     pub fn fd_usage(&self) -> Option<Usage> {
-        self.fds_as_read().filter(|usage| !self.fd_limit_lowered.unwrap_or_else(|| usage.is_lowered_fd_limit()))
+        let usage = self.fds_as_read().filter(|_| *self.command != *RESCUE_SERVER);
+        usage.filter(|usage| !self.fd_limit_lowered.unwrap_or_else(|| usage.is_lowered_fd_limit()))
     }
 
     /// Stores a new reading, and records whether the limit fell to the count or the count rose.

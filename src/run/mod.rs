@@ -6,6 +6,7 @@ pub mod launch;
 mod memory_record;
 pub mod observe;
 mod report;
+pub mod rescue;
 
 pub use memory_record::MemoryRecord;
 pub use report::{JobState, LeftBehind, LeftFile, LeftProcess, Peaks, ProcessPeak, RunReport};

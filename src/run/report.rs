@@ -3,6 +3,7 @@
 use serde::{Serialize, Serializer};
 
 use super::holders::Holders;
+use super::rescue::Changes;
 use crate::diagnosis::{Diagnosis, Evidence, Finding, JobStatus, ProcessUsage};
 use crate::model::{Pid, Usage};
 
@@ -33,6 +34,8 @@ pub struct RunReport {
     pub left_behind: Option<LeftBehind>,
     /// Only with `--find-holders`.
     pub holders: Option<Holders>,
+    /// Only with `--rescue`.
+    pub rescue: Option<Changes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -67,6 +70,7 @@ impl RunReport {
             shm_size_needed_bytes: None,
             left_behind: None,
             holders: None,
+            rescue: None,
         }
     }
 }
@@ -96,6 +100,8 @@ impl Serialize for Warnings {
 pub struct Peaks {
     /// The job's own part of `shm_bytes`.
     pub job_shm_bytes: Option<u64>,
+    /// The tensors that `--rescue` kept out of /dev/shm.
+    pub rescued_bytes: Option<u64>,
     pub shm_bytes: Option<Usage>,
     pub shm_inodes: Option<Usage>,
     pub shm_quota: Option<Usage>,
@@ -115,6 +121,7 @@ impl Peaks {
         };
         Self {
             job_shm_bytes,
+            rescued_bytes: evidence.rescued_bytes(),
             shm_bytes: evidence.usage().shm_bytes,
             shm_inodes: evidence.usage().shm_inodes,
             shm_quota: evidence.usage().shm_quota,

@@ -39,7 +39,9 @@ def check_large_batches(job):
     shell(first(fixes, "remount"))
     job.passes()
     shell("mount -o remount,size=64m /dev/shm")
-    job.set_arguments(first(without_admin(fixes), "fewer_workers"))
+    first(without_admin(fixes), "rescue")
+    job.passes("--rescue")
+    job.set_arguments(first(without_admin(fixes)[1:], "fewer_workers"))
     job.passes()
 
 

@@ -65,8 +65,8 @@ class Job:
         assert causes[:1] == [cause], causes
         return self.report["findings"][0]["fixes"]
 
-    def passes(self):
-        self.run()
+    def passes(self, *options):
+        self.run(*options)
         assert self.report["state"] == "succeeded", "the job fails with the fix"
         assert not self.report["findings"], self.report["findings"]
 

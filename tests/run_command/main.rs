@@ -16,6 +16,7 @@ mod job_parent;
 mod launchers;
 mod memory;
 mod pytorch;
+mod rescue;
 mod resource_limits;
 mod signals;
 mod stalled_reader;

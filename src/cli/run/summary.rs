@@ -135,11 +135,18 @@ fn write_rows(out: &mut impl Write, report: &RunReport, with_peaks: bool, width:
         write_peaks(out, &report.peaks)?;
     }
     let mut row = row_writer(out, width);
+    if let Some(bytes) = report.peaks.rescued_bytes.filter(|_| with_peaks) {
+        row("rescued", &format!("{} of tensors outside /dev/shm", text::bytes(bytes)))?;
+    }
+    let or_rescue = if report.peaks.rescued_bytes > Some(0) { ", or --rescue" } else { "" };
     match report.shm_size_needed_bytes {
-        Some(_) if report.peaks.job_shm_bytes == Some(0) => row("needs", "no /dev/shm, judging by the samples")?,
-        Some(bytes) => {
-            row("needs", &format!("a /dev/shm of {} (--shm-size={})", text::bytes(bytes), sizing::flag_size(bytes)))?
+        Some(_) if report.peaks.job_shm_bytes == Some(0) && or_rescue.is_empty() => {
+            row("needs", "no /dev/shm, judging by the samples")?
         }
+        Some(bytes) => row(
+            "needs",
+            &format!("a /dev/shm of {} (--shm-size={}){or_rescue}", text::bytes(bytes), sizing::flag_size(bytes)),
+        )?,
         None => {}
     }
     if let Some(left) = &report.left_behind {

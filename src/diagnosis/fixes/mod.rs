@@ -1,8 +1,8 @@
 //! The fixes for each cause, chosen and filled in from what is known of the job.
 //!
 //! `facts` answers questions about the job. `space`, `tensors`, `memory` and `files` choose among the fixes for their
-//! causes. The texts are in `code`, `programs` and `limits`. Every cause has a fix that needs no control over the
-//! container.
+//! causes. The texts are in `code`, `programs`, `limits` and `rescue`. Every cause has a fix that needs no control
+//! over the container.
 
 mod code;
 mod facts;
@@ -10,6 +10,7 @@ mod files;
 mod limits;
 mod memory;
 mod programs;
+mod rescue;
 mod space;
 mod tensors;
 

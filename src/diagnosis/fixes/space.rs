@@ -24,6 +24,7 @@ impl FixContext<'_> {
         fixes.extend(store.clone().filter(|_| is_store_too_large));
         fixes.extend(self.larger_shm(self.advised_shm_size(others)));
         fixes.extend(store.filter(|_| !is_store_too_large));
+        fixes.extend(self.rescue_from_small_shm());
         fixes.extend(others_use_much.then(find_segments));
         if !is_leak {
             fixes.extend(self.use_less_shm(self.shm_size().map(|size| size.saturating_sub(others))));

@@ -8,7 +8,8 @@ const MAX_TENSORS_IN_FLIGHT: u64 = 200;
 
 impl FixContext<'_> {
     pub(super) fn for_descriptors(&self) -> Vec<Fix> {
-        let mut fixes = self.for_count(self.more_descriptors());
+        let mut fixes =
+            self.for_count(self.more_descriptors().into_iter().chain(self.rescue_from_soft_limit()).collect());
         fixes.extend(self.is_pytorch().then(code::file_system_strategy));
         fixes
     }

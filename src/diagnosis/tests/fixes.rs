@@ -1,7 +1,7 @@
 //! Which fixes are given, and with which values.
 
 use super::*;
-use crate::diagnosis::{Fix, FixContext};
+use crate::diagnosis::{Fix, FixContext, KeptTensors, SteadyRise, growth_warnings};
 use crate::model::Cause;
 
 fn fixes(cause: Cause, text: &str, evidence: &Evidence, confirmed: bool) -> Vec<Fix> {
@@ -107,4 +107,44 @@ fn gc_is_advised_a_lower_age_only_for_a_young_pytorch_file() {
         let command = snippet(fixes(Cause::StaleName, CANNOT_OPEN, &evidence, true), "gc");
         assert_eq!(command.unwrap(), format!("shmwarden gc --apply{flags}"));
     }
+}
+
+#[test]
+fn rescue_is_offered_only_where_it_would_work() {
+    const NCCL: &str = "dataloader.py\nNCCL WARN Error: failed to extend /dev/shm/nccl-aB3xZ9 to 9637892 bytes";
+    fn small(evidence: &mut Evidence) -> &mut JobFacts {
+        evidence.host.usage.shm_bytes = usage(64 * MIB, 64 * MIB);
+        failed(evidence)
+    }
+    let in_use = format!("shmwarden: --rescue is already in effect.\n{BUS_ERROR}");
+    let python = format!("{BUS_ERROR}\nThere appear to be 1 leaked shared_memory objects to clean up at shutdown");
+    let rows: [(Cause, &str, Change, bool); 12] = [
+        (Cause::ShmFull, BUS_ERROR, |e| _ = small(e), true),
+        (Cause::ShmFull, BUS_ERROR, |e| e.host.usage.shm_bytes = None, true),
+        (Cause::ShmFull, BUS_ERROR, |e| small(e).peaks.shm_bytes = usage(32 * GIB, 32 * GIB), false),
+        (Cause::ShmFull, BUS_ERROR, |e| small(e).shm_bytes_of_others = Some(64 * MIB), false),
+        (Cause::ShmFull, BUS_ERROR, |e| small(e).rescued_bytes = Some(0), false),
+        (Cause::ShmFull, &in_use, |e| _ = small(e), false),
+        (Cause::ShmFull, &python, |e| _ = small(e), false),
+        (Cause::ShmFull, NCCL, |e| _ = small(e), false),
+        (Cause::ShmFull, "Bus error (core dumped)", |e| _ = small(e), false),
+        (Cause::FdLimit, ANCDATA, |e| e.host.limits.fds = Some(1024), true),
+        (Cause::FdLimit, ANCDATA, |_| {}, false),
+        (Cause::MapCount, CANNOT_OPEN, |e| _ = small(e), false),
+    ];
+    for (row, (cause, text, change, expected)) in rows.into_iter().enumerate() {
+        assert_eq!(snippet(fixes(cause, text, &on_host(change), true), "rescue").is_some(), expected, "row {row}");
+    }
+}
+
+#[test]
+fn a_rescued_leak_is_warned_of_its_memory_limit() {
+    let mut evidence = on_host(|e| e.host.usage.shm_bytes = usage(0, 64 * MIB));
+    let job = watch(&mut evidence, JobStatus::Exited(0));
+    (job.rescued_bytes, job.peaks.cgroup_memory) = (Some(400 * MIB), usage(GIB, 2 * GIB));
+    let count = SteadyRise { from: 0, to: 100, elapsed: Duration::from_secs(10) };
+    evidence.growth.tensors = Some(KeptTensors { count, bytes: 400 * MIB, ..KeptTensors::default() });
+    let warning = growth_warnings(&Log::default(), &evidence).remove(0);
+    assert_eq!((warning.cause, warning.fixes[0].id), (Cause::MemoryLimit, "copy_tensors"));
+    assert!(warning.evidence[1].contains("the 2.0 GiB of its memory limit after 2"), "{}", warning.evidence[1]);
 }

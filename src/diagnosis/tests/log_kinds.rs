@@ -68,7 +68,8 @@ fn the_first_fix_suits_the_program_its_version_and_its_place() {
         (&gone("3.14"), "removed_externally", "track=False"),
         (&format!("VLLM::Worker invoked oom-killer\n{shmem}"), "memory_limit", "--kv-offloading-size 2"),
         (shmem, "memory_limit", "shmwarden ls"),
-        (&format!("File \"/opt/ml/code/train.py\"\n{BUS_ERROR}"), "shm_full", "Make batches smaller"),
+        (&format!("File \"/opt/ml/code/train.py\"\n{BUS_ERROR}"), "shm_full", "run --rescue"),
+        (&format!("File \"/kaggle/working/train.py\"\n{BUS_ERROR}"), "shm_full", "Make batches smaller"),
         (&format!("$ docker run --ipc=host img\n{BUS_ERROR}"), "shm_full", "remount"),
         (&format!("$ docker run -it img train_airflow.py /opt/ml/a\n{BUS_ERROR}"), "shm_full", "add to docker run"),
         (&format!("$ podman run img\n{BUS_ERROR}"), "shm_full", "add to podman run"),
@@ -124,7 +125,7 @@ fn a_log_from_ecs_gets_the_settings_of_a_task_definition() {
     check(&[
         (&format!("{task}\n{BUS_ERROR}"), "shm_full", r#""linuxParameters": {"sharedMemorySize": 8192}"#),
         (&format!("\"sharedMemorySize\": 16384\n{BUS_ERROR}"), "shm_full", r#""sharedMemorySize": 32768"#),
-        (&format!("{task}\n\"launchType\": \"FARGATE\"\n{BUS_ERROR}"), "shm_full", "Make batches smaller"),
+        (&format!("{task}\n\"launchType\": \"FARGATE\"\n{BUS_ERROR}"), "shm_full", "run --rescue"),
         (
             &format!("{task}\nMemory cgroup out of memory: Killed process 9 (java)"),
             "memory_limit",

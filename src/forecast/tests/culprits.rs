@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::forecast::LimitStatus;
 use crate::forecast::testing::{FakeNode, MIB, cgroup};
-use crate::model::{CgroupMemory, Resource, ResourceUser};
+use crate::model::{CgroupMemory, RESCUE_SERVER, Resource, ResourceUser};
 
 fn culprit_name(limit_status: &LimitStatus) -> String {
     limit_status.culprit.as_ref().map_or("nobody".into(), ResourceUser::to_string)
@@ -26,6 +26,22 @@ fn the_growing_process_is_named_rather_than_the_largest_or_the_busiest() {
             if limit_status.forecast.is_some() { "(pid 4, container leaky)" } else { "(pid 1, container large)" };
         assert_eq!(culprit_name(limit_status), format!("python {expected}"), "at {second} s");
     }
+}
+
+#[test]
+fn a_rescue_server_is_not_named_for_what_its_job_keeps() {
+    let mut node = FakeNode::new();
+    node.start(1, "job");
+    node.start(2, "job");
+    node.process(1).command = RESCUE_SERVER.into();
+    for second in 0..60 {
+        node.segments = vec![(1, 4 * second * MIB), (2, 3 * second * MIB)];
+        node.process(1).open_fds = Some(8 * second);
+        node.charge("job", 100, 7 * second, 0);
+        node.tick();
+    }
+    assert_eq!(culprit_name(node.limit_status(Resource::CgroupMemory, "job")), "python (pid 2, container job)");
+    assert!(node.limit_status(Resource::OpenFds, "job").forecast.is_none());
 }
 
 #[test]

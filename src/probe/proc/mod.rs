@@ -145,12 +145,13 @@ impl ProcessFolder {
         Ok(count)
     }
 
-    /// Visits each descriptor of a file in the process's /dev/shm, with the start of the path that /proc shows.
+    /// Visits each descriptor of a file in the process's /dev/shm, or of a tensor in a memfd, with the start of the path
+    /// that /proc shows.
     pub fn each_shm_descriptor(&self, mut visit: impl FnMut(&[u8], &FileStatus)) -> io::Result<()> {
         let (folder, mut buffer) = (sys::open_folder(self, c"fd")?, [0; 64]);
         sys::each_entry(&folder, |fd| {
             let length = rustix::fs::readlinkat_raw(&folder, fd, &mut buffer[..]).unwrap_or(0);
-            if buffer[..length].starts_with(b"/dev/shm/")
+            if (buffer[..length].starts_with(b"/dev/shm/") || buffer[..length].starts_with(b"/memfd:torch_"))
                 && let Ok(status) = FileStatus::behind_link(&folder, fd)
             {
                 visit(&buffer[..length], &status);

@@ -14,6 +14,7 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use super::sys;
+use crate::model::RESCUE_SERVER;
 
 const TIMERS: [i32; 3] = [ITIMER_REAL, ITIMER_VIRTUAL, ITIMER_PROF];
 /// systemd sets these to the pid of the process that its other variables are meant for.
@@ -54,7 +55,8 @@ pub fn check_children() -> io::Result<()> {
         return Ok(());
     }
     let processes = procfs::process::all_processes().map_err(io::Error::other)?;
-    let stats = processes.filter_map(|process| process.ok()?.stat().ok());
+    // As a container's first process, this one has adopted the server.
+    let stats = processes.filter_map(|process| process.ok()?.stat().ok()).filter(|stat| stat.comm != RESCUE_SERVER);
     match stats.filter(|stat| stat.ppid == Pid::this().as_raw()).find(|child| !reads_output(child.pid)) {
         None => Ok(()),
         Some(child) => Err(io::Error::other(format!(

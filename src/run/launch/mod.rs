@@ -47,6 +47,7 @@ use std::io;
 use std::os::fd::RawFd;
 
 pub use descriptors::close;
+pub use helper_process::{become_helper, fork};
 pub use job::Exit;
 use job::Job;
 pub use link::Link;
@@ -57,11 +58,12 @@ use serde::{Deserialize, Serialize};
 use supervisor::Supervisor;
 
 use super::MemoryRecord;
+use crate::model::RESCUE_SERVER;
 
 const WATCHER_NAME: &str = "shmwarden-watch";
 /// The helpers' process names. The helpers descend from the supervisor, but are not part of the job.
-pub const HELPER_NAMES: [&str; 5] =
-    [job_parent::NAME, signal_monitor::NAME, job_group::MONITOR_NAME, relay::NAME, WATCHER_NAME];
+pub const HELPER_NAMES: [&str; 6] =
+    [job_parent::NAME, signal_monitor::NAME, job_group::MONITOR_NAME, relay::NAME, WATCHER_NAME, RESCUE_SERVER];
 
 /// A message from the supervisor to the watcher.
 #[derive(Serialize, Deserialize)]

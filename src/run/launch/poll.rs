@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// Sleeps until one of `sources` can be read, or for `timeout`.
-pub fn wait_for(sources: &[BorrowedFd], timeout: Option<Duration>) {
+/// Sleeps until one of `sources` can be read, or for `timeout`. Returns whether one can be read.
+pub fn wait_for(sources: &[BorrowedFd], timeout: Option<Duration>) -> bool {
     let mut polled: Vec<_> = sources.iter().map(|&fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-    let _ = poll(&mut polled, poll_timeout(timeout));
+    poll(&mut polled, poll_timeout(timeout)).is_ok_and(|ready| ready > 0)
 }
 
 /// Sleeps until `file` is writable or has no reader. Returns false if `timeout` ran out first.

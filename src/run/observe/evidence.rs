@@ -43,6 +43,7 @@ pub fn build(
         shm_bytes_of_others: mount.and_then(|mount| Some(mount.bytes.peak?.used.saturating_sub(mount.share.peak()))),
         shm_inodes_at_start: mount.and_then(|mount| mount.inodes_at_start),
         largest_segment_bytes: mount.map(|mount| mount.largest_segment_bytes).filter(|&bytes| bytes > 0),
+        rescued_bytes: sampler.rescued.as_ref().map(|rescued| rescued.peak_bytes),
         workers: Some(sampler.tree.workers.peak_per_rank).filter(|&workers| workers > 0),
         batch_bytes: process_peaks.batch_bytes,
         ranks: sampler.tree.workers.peak_ranks.max(local_ranks.unwrap_or(1)),

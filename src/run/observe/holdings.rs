@@ -9,7 +9,8 @@ use crate::probe::sys;
 
 /// Returns whether `path` is a tensor that another process created.
 fn count_tensor(tensors: &mut TensorCounts, path: &[u8], own_pid: Pid) -> bool {
-    let creator = path.strip_prefix(b"/dev/shm/torch_").and_then(sys::leading_number);
+    let numbers = path.strip_prefix(b"/dev/shm/torch_").or_else(|| path.strip_prefix(b"/memfd:torch_"));
+    let creator = numbers.and_then(sys::leading_number);
     creator.map(|creator| creator != u64::from(own_pid)).inspect(|&is_received| tensors.add(is_received)) == Some(true)
 }
 

@@ -13,6 +13,7 @@ mod output;
 mod peak;
 mod process;
 mod process_peaks;
+mod rescued;
 mod rise;
 mod sampler;
 mod shared_limits;
@@ -33,6 +34,7 @@ pub use without_watcher::report_without_watcher;
 
 use super::holders::HolderSearch;
 use super::launch::{Event, Progress, WatcherContext, wait_for};
+use super::rescue::Changes;
 use super::{JobState, Peaks, RunReport};
 use crate::diagnosis::{self, Evidence, Finding, JobLimit, JobStatus, Log, UserSettings, sizing};
 use crate::model::{Cause, FileLookup, Place, Segment};
@@ -76,6 +78,7 @@ pub struct WatchOptions<'a> {
     pub settings: UserSettings,
     pub command_line: &'a str,
     pub holder_search: Option<&'a HolderSearch>,
+    pub rescue: Option<&'a Changes>,
     /// Returns the message to write to standard error.
     pub on_event: &'a dyn Fn(WatchEvent) -> Vec<u8>,
 }
@@ -311,11 +314,14 @@ impl Watcher<'_> {
             report.diagnosis.notes.extend(self.descendant_client().map(|client| client.notice()));
         }
         report.holders = self.options.holder_search.and_then(HolderSearch::result);
+        report.rescue = self.options.rescue.cloned();
         report.peaks = Peaks::new(&evidence, job_shm_bytes, self.sampler.tree.peak_processes);
         let keeps_tensors = evidence.growth.tensors.is_some() && !report.warnings.growth.is_empty();
         // A job that keeps its batches needs more the longer it runs.
         if report.state == JobState::Succeeded && !log.has_error() && !keeps_tensors {
-            report.shm_size_needed_bytes = job_shm_bytes.map(sizing::shm_size_for_peak);
+            let rescued = evidence.rescued_bytes().unwrap_or(0);
+            report.shm_size_needed_bytes =
+                job_shm_bytes.map(|bytes| sizing::shm_size_for_peak(bytes.saturating_add(rescued)));
         }
         if status != JobStatus::Running && self.is_local() {
             report.left_behind = Some(leftovers::left_behind(files.0, &self.sampler.tree, &self.sampler.catalogue));

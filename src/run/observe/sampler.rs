@@ -11,6 +11,7 @@ use super::leftovers;
 use super::mount::WatchedMount;
 use super::peak::PeakTracker;
 use super::process::JobProcess;
+use super::rescued::RescuedTensors;
 use super::shared_limits::SharedLimits;
 use super::tree::ProcessTree;
 use super::worker_memory::WorkerMemoryWatch;
@@ -20,6 +21,7 @@ use crate::probe;
 use crate::probe::host::ShmQuota;
 use crate::probe::tmpfs::OpenTmpfs;
 use crate::producers::Catalogue;
+use crate::run::rescue;
 
 /// The usage ratio at which `run` warns. A diagnosis also treats this ratio as confirming an error.
 pub const NEAR: f64 = 0.8;
@@ -67,6 +69,7 @@ pub struct Sampler {
     pub quota: PeakTracker,
     quota_reader: Option<ShmQuota>,
     pub worker_memory: WorkerMemoryWatch,
+    pub rescued: Option<RescuedTensors>,
     files: JobFiles,
     pub next_sample: Instant,
     shared_limits_due: Instant,
@@ -87,6 +90,7 @@ impl Sampler {
             quota: PeakTracker::default(),
             quota_reader: ShmQuota::find(),
             worker_memory: WorkerMemoryWatch::new(),
+            rescued: rescue::server_pid().map(RescuedTensors::new),
             files: JobFiles::new(supervisor),
             next_sample: now,
             shared_limits_due: now,
@@ -128,6 +132,7 @@ impl Sampler {
             self.sample_shared_limits();
         }
         if !urgent {
+            self.rescued.iter_mut().for_each(|rescued| rescued.tick(&self.tree));
             self.recount_mappings();
             self.worker_memory.tick(&self.tree);
             if self.inventory_budget.has_credit()
@@ -175,6 +180,7 @@ impl Sampler {
         for process in processes.iter_mut().filter(|process| process.mappings_at_most() >= Some(near)) {
             process.count_mappings(limit, None);
         }
+        self.rescued.iter_mut().for_each(|rescued| rescued.count(&self.tree));
         self.sample_shared_limits();
         self.take_inventory();
     }

@@ -259,9 +259,10 @@ groups:
           description: *incident
           runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardenworkloadincident
 
-      # A time is used, and not a counter, because increase() misses the first value of a new series.
+      # A time is used, and not a counter, because increase() misses the first value of a new series. The range keeps the
+      # alert firing through a failed scrape.
       - alert: ShmwardenWorkloadLimitRaised
-        expr: max without (outcome) (shmwarden_relief_timestamp_seconds{outcome="raised"}) > time() - 1800
+        expr: max without (outcome) (last_over_time(shmwarden_relief_timestamp_seconds{outcome="raised"}[2m])) > time() - 1800
         labels: {severity: warning, audience: owner}
         annotations:
           summary: A workload's limit was raised to keep it running.

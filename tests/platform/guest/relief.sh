@@ -59,7 +59,7 @@ check "with the defaults the mount keeps its size" same "$(size_mib docker unhel
 
 configure_relief enforce 1GiB
 eventually "without relief.conf the agent logs what is missing" prints relief.conf journalctl --unit shmwarden
-check "without relief.conf doctor says what is missing" prints relief.conf shmwarden doctor --all
+check "without relief.conf doctor says what is missing" prints relief.conf shmwarden doctor
 configure_relief dry-run 1GiB
 add_drop_in relief.conf
 eventually "a dry run reports the mount and the process" metric_is 2 relief_decisions_total outcome=would_raise
@@ -70,7 +70,7 @@ remove unhelped
 
 configure_relief enforce 100MiB
 eventually "another user's soft limit is raised, up to the hard limit" fd_limits_are "400 400"
-check "with relief.conf doctor misses no privilege" not prints relief.conf shmwarden doctor --all
+check "with relief.conf the agent misses no privilege" json_has '.agent.troubles == []' shmwarden status --json
 start_watched capped
 check "a container is not helped past max_mount_size" runs_out_of_space docker capped 120
 check "its mount has that size" same "$(size_mib docker capped)" 100

@@ -30,8 +30,9 @@ fn source_of(variable: &Value) -> Option<(String, &str)> {
 fn metrics_of_rules() -> BTreeSet<String> {
     let rules = read("config/alerts.yml") + &read("config/recording.yml");
     let metrics = selectors(&rules).into_iter().map(|(metric, _)| metric);
-    // The certificate's metric needs TLS, so tests/http checks that metric.
-    let metrics = metrics.filter(|metric| !metric.contains("certificate_expiry"));
+    // These need TLS and relief, so tests/http and tests/relief check them.
+    let metrics =
+        metrics.filter(|metric| !metric.contains("certificate_expiry") && !metric.contains("relief_timestamp"));
     // A leak is recorded for one evaluation only.
     metrics.map(|metric| format!("count(last_over_time({metric}[1h]))")).collect()
 }

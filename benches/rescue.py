@@ -14,7 +14,7 @@ STRATEGIES = ("file_descriptor", "file_system")
 # For each kind of batch: the tensors in a sample, their elements, and the batches in an epoch. The small tensors show
 # the cost of each tensor, which a large one hides.
 BATCHES = {"one tensor of 18 MiB": (1, 3 * 224 * 224, 16), "20 tensors of 2 KiB": (20, 16, 24)}
-SECONDS_EACH = 20
+SECONDS_EACH = 15
 
 
 def speeds() -> Iterator[tuple[str, str, float]]:

@@ -1,5 +1,7 @@
 //! Lists the usage and limit of every resource of the node, its mounts and its workloads.
 
+use std::sync::Arc;
+
 use crate::model::{HashMap, Limit, ProcessId, Resource, Scope, Snapshot, Usage, WorkloadId};
 
 pub fn of(snapshot: &Snapshot) -> Vec<Limit> {
@@ -37,11 +39,16 @@ type WorstProcess = Option<(Usage, ProcessId)>;
 /// apply to each process, so a sum would hide the process that is about to fail.
 fn worst_processes(snapshot: &Snapshot) -> HashMap<&WorkloadId, [WorstProcess; 2]> {
     let mut worst: HashMap<_, [WorstProcess; 2]> = HashMap::default();
-    for process in &snapshot.processes {
-        let usages = [process.fd_usage(), process.mapping_usage(snapshot.node.max_map_count)];
-        for (worst, usage) in worst.entry(&*process.workload).or_default().iter_mut().zip(usages) {
-            if let Some(usage) = usage.filter(|usage| worst.is_none_or(|(worst, _)| usage.ratio() > worst.ratio())) {
-                *worst = Some((usage, process.id));
+    // Hashing and comparing a workload's names costs more than the rest, and neighbouring pids mostly share them.
+    for processes in snapshot.processes.chunk_by(|a, b| Arc::ptr_eq(&a.workload, &b.workload)) {
+        let of_workload = worst.entry(&*processes[0].workload).or_default();
+        for process in processes {
+            let usages = [process.fd_usage(), process.mapping_usage(snapshot.node.max_map_count)];
+            for (worst, usage) in of_workload.iter_mut().zip(usages) {
+                if let Some(usage) = usage.filter(|usage| worst.is_none_or(|(worst, _)| usage.ratio() > worst.ratio()))
+                {
+                    *worst = Some((usage, process.id));
+                }
             }
         }
     }

@@ -104,12 +104,12 @@ fn an_empty_or_truncated_file_is_refused_with_the_cause() {
 #[test]
 fn an_empty_section_is_a_warning_if_the_other_one_authenticates_clients() {
     with_certificates(|| {
-        let server = Server::start(&format!("tls_server_config: {{}}\nbasic_auth_users:\n  ada: {HASH}\n"));
+        let server = Server::start(format!("tls_server_config: {{}}\nbasic_auth_users:\n  ada: {HASH}\n"));
         server.wait_for_log("tls_server_config: the key has no value");
         assert_eq!(curl("http", "/-/healthy", "").status, 401);
         drop(server);
         let verified = "  client_ca_file: ca.crt\n  client_auth_type: RequireAndVerifyClientCert";
-        let server = Server::start(&format!("{TLS}{verified}\nbasic_auth_users:\n"));
+        let server = Server::start(format!("{TLS}{verified}\nbasic_auth_users:\n"));
         server.wait_for_log("basic_auth_users: the key has no value");
         assert_eq!(curl("https", "/-/healthy", "").status, 0);
     });

@@ -54,6 +54,9 @@ impl Loaders {
     }
 }
 
+/// Under `--rescue`, Python's locks and OpenMP still need a few pages of /dev/shm.
+pub const MIN_RESCUE_FREE_BYTES: u64 = 1 << 20;
+
 /// The free space in /dev/shm, if a job would use it up long before its memory. A host's usual /dev/shm has half of the
 /// memory, and is not small.
 pub fn small_shm_free_bytes(usage: &SharedUsage) -> Option<u64> {

@@ -264,3 +264,11 @@ fn a_static_command_is_named() {
         assert!(run.said.contains("cannot help ldconfig, which is statically linked"));
     });
 }
+
+#[test]
+fn a_low_limit_on_file_size_is_named_and_the_job_runs() {
+    sandbox::run(|| {
+        let said = sh(&format!("ulimit -f 4; {BINARY} run --rescue -- echo ran 2>&1"));
+        assert!(said.contains("(ulimit -f) is too low") && said.contains("ran\n"), "{said}");
+    });
+}

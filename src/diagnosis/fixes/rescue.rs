@@ -1,12 +1,9 @@
 //! Offers `run --rescue` where it would work.
 
-use super::{FixContext, MIB};
+use super::FixContext;
 use crate::diagnosis::{Fix, sizing};
 use crate::model::{Cause, SharedUsage, Usage};
 use crate::producers::torch_name::TorchName;
-
-/// Python's locks and OpenMP still need a few pages of /dev/shm.
-const MIN_FREE_BYTES: u64 = MIB;
 
 impl FixContext<'_> {
     pub(super) fn rescue_from_small_shm(&self) -> Option<Fix> {
@@ -15,7 +12,8 @@ impl FixContext<'_> {
         let is_small =
             shm_bytes.is_none() || sizing::small_shm_free_bytes(&SharedUsage { shm_bytes, ..here }).is_some();
         // Only `run` knows which part of a full mount is not the job's.
-        let has_room = self.evidence.job.is_none() || shm_bytes.is_none_or(|mount| mount.free() >= MIN_FREE_BYTES);
+        let has_room =
+            self.evidence.job.is_none() || shm_bytes.is_none_or(|mount| mount.free() >= sizing::MIN_RESCUE_FREE_BYTES);
         let summary = "If you cannot change /dev/shm, keep PyTorch's tensors out of it; this needs no root";
         self.rescue(summary).filter(|_| is_small && has_room && self.tensors_did_not_fit())
     }

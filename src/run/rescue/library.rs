@@ -9,6 +9,7 @@ use std::os::fd::AsFd;
 use nix::errno::Errno;
 use nix::libc::{F_SETLEASE, F_UNLCK, F_WRLCK};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::resource::{Resource, getrlimit};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 const CODE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
@@ -17,6 +18,10 @@ const NAME: &str = "shmwarden-rescue";
 const SOCKET_PLACEHOLDER: &[u8] = b"@the path of the socket of the server@";
 
 pub fn create_empty() -> io::Result<File> {
+    // A write past this limit would raise SIGXFSZ.
+    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < CODE.len() as u64 {
+        return Err(io::Error::other("the limit on file size (ulimit -f) is too low"));
+    }
     Ok(memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into())
 }
 

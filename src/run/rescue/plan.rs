@@ -63,6 +63,11 @@ impl Plan {
 
     pub fn describe(&self) -> String {
         let tensors = match &self.tensors {
+            Tensors::Move { free_bytes, .. } if *free_bytes < sizing::MIN_RESCUE_FREE_BYTES => format!(
+                "moves PyTorch's tensors, but cannot help Python's locks, and /dev/shm has only {} free for them; \
+                 `shmwarden doctor` shows what fills it",
+                text::bytes(*free_bytes)
+            ),
             Tensors::Move { free_bytes, static_program: None } => {
                 format!("keeps PyTorch's tensors in memory outside /dev/shm ({} free)", text::bytes(*free_bytes))
             }
@@ -97,6 +102,7 @@ mod tests {
             (mebibytes(0, 2048), None, mebibytes(0, 4096), "outside /dev/shm (2.0 GiB free)"),
             (mebibytes(8100, 8192), None, None, "outside /dev/shm (92 MiB free)"),
             (mebibytes(0, 8192), mebibytes(28, 128), None, "outside /dev/shm (100 MiB free)"),
+            (mebibytes(64, 64), None, None, "cannot help Python's locks, and /dev/shm has only 0 B free"),
             (mebibytes(100, 8192), None, None, "which is large"),
             (mebibytes(0, 2048), None, mebibytes(0, 2048), "which is large"),
             (None, None, None, "which is large"),

@@ -26,7 +26,7 @@ pub enum Request {
         pid_namespace: u32,
         time_namespace: Option<u32>,
     },
-    /// The part of the agent's config that decides what is removed, as TOML.
+    /// The part of the agent's config that decides what is removed or enlarged, as TOML.
     Policy,
     /// The removals in the agent's audit log, oldest first.
     Removals,

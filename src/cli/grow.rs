@@ -4,8 +4,9 @@ use std::io;
 use std::process::ExitCode;
 
 use super::failure::{Failure, Outcome};
+use super::in_effect::InEffect;
 use super::options::{JsonFlag, ScanFlags};
-use super::output;
+use super::{output, table};
 use crate::config::{Mode, Size};
 use crate::model::{Mount, Relief, ReliefOutcome, Resource, Snapshot};
 use crate::probe::Scanner;
@@ -31,7 +32,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args.scan.config.load()?;
+    let config = InEffect::load(&args.scan.config)?.config;
     Privileges::own().resize.map_err(|why| Failure::Failed(format!("cannot enlarge a mount: {why}")))?;
     let scanner = Scanner::new(monitor::probe_options(&config), args.scan.probe);
     let snapshot = scanner.and_then(|mut scanner| scanner.scan()).map_err(Failure::failed)?;
@@ -59,8 +60,13 @@ pub fn run(args: Args) -> Outcome {
 }
 
 fn find<'a>(id: &str, snapshot: &'a Snapshot) -> Result<&'a Mount, Failure> {
-    let found = snapshot.mounts.iter().find(|mount| *mount.id == *id || text::printable(&mount.id) == id);
-    found.ok_or_else(|| {
+    let is_named = |mount: &&Mount| *mount.id == *id || table::fit_column(&text::printable(&mount.id)) == id;
+    let found = Vec::from_iter(snapshot.mounts.iter().filter(is_named));
+    if found.len() > 1 {
+        let advice = "`shmwarden status --json` has the whole names";
+        return Err(Failure::Failed(format!("several mounts are shortened to \"{}\"; {advice}", text::printable(id))));
+    }
+    found.first().copied().ok_or_else(|| {
         let of_workloads = snapshot.mounts.iter().filter(|mount| mount.workload.is_some());
         let advice = match text::closest(id, of_workloads.map(|mount| &*mount.id)) {
             Some(closest) => format!("did you mean \"{}\"?", text::printable(closest)),

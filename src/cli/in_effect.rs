@@ -15,7 +15,7 @@ pub struct InEffect {
 }
 
 impl InEffect {
-    /// Without `--config`, a running agent's policy and producers replace those of the file.
+    /// Without `--config`, a running agent's policy, producers and caps on relief replace those of the file.
     pub fn load(flag: &ConfigFlag) -> Result<Self, Failure> {
         let mut config = flag.load()?;
         let (mut others, mut silent_agent, mut has_main_policy) = (Vec::new(), None, flag.config.is_some());
@@ -25,7 +25,7 @@ impl InEffect {
                     others.push((flag.source().path.display().to_string(), Policy::new(&config.gc)));
                     // The agent's `assume_full_view` describes the agent's view, not this command's.
                     config.gc = Gc { assume_full_view: config.gc.assume_full_view, ..agent.gc };
-                    config.producers = agent.producers;
+                    (config.producers, config.relief) = (agent.producers, agent.relief);
                 }
                 Ok(agent) => others.push(("the running agent".into(), Policy::new(&agent.gc))),
                 Err(no_answer) => silent_agent = Some(no_answer),

@@ -13,6 +13,11 @@ use crate::text;
 /// One long name must not push every other row's figures off the screen.
 const MAX_COLUMN_WIDTH: usize = 48;
 
+/// The text as a column shows it.
+pub fn fit_column(text: &str) -> String {
+    cut_middle(text, MAX_COLUMN_WIDTH, '…')
+}
+
 pub enum Column {
     Left(&'static str),
     Right(&'static str),
@@ -65,7 +70,7 @@ impl<const N: usize> Table<N> {
 
     pub fn push(&mut self, mut row: [Cell; N]) {
         // The last column is never shortened.
-        row[..N - 1].iter_mut().for_each(|cell| cell.text = cut_middle(&cell.text, MAX_COLUMN_WIDTH, '…'));
+        row[..N - 1].iter_mut().for_each(|cell| cell.text = fit_column(&cell.text));
         self.rows.push(row);
     }
 

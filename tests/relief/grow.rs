@@ -40,6 +40,19 @@ fn grow_changes_only_the_size_and_records_it() {
 }
 
 #[test]
+fn grow_keeps_to_a_running_agents_cap_and_takes_a_name_as_status_prints_it() {
+    sandbox::run(|| {
+        let (container, _agent) = (Container::start("size=8m", ""), Agent::start("[relief]\nmax_mount_size = '20MiB'"));
+        let status = stdout_of(&mut shmwarden(&["status"]));
+        let row = status.lines().find(|row| row.contains(":/dev/shm")).unwrap();
+        let printed = &row[..row.find(":/dev/shm").unwrap() + ":/dev/shm".len()];
+        assert_fails(&mut shmwarden(&["grow", printed, "--size", "21MiB"]), &["The largest size allowed is 20MiB."]);
+        json(&["grow", printed, "--size", "20MiB"]);
+        assert_eq!(container.size(), 20 * MIB);
+    });
+}
+
+#[test]
 fn a_refusal_names_its_cause_and_the_largest_size() {
     sandbox::run(|| {
         let (container, unlimited) = (Container::start("size=8m", ""), Container::start("size=0", ""));

@@ -43,7 +43,8 @@ pub fn items<'a>(request: Request, viewer: Uid, report: &'a AgentReport, shared:
         Request::Removals => Box::new(std::iter::empty()),
         Request::Policy => {
             let config = shared.config();
-            let mut policy = Config { gc: config.gc.clone(), producers: config.producers.clone(), ..Config::default() };
+            let Config { gc, producers, relief, .. } = Config::clone(&config);
+            let mut policy = Config { gc, producers, relief, ..Config::default() };
             if viewer != ROOT {
                 policy.gc.rules.iter_mut().for_each(|rule| rule.redact_for(viewer));
             }

@@ -81,6 +81,9 @@ pub enum Language {
 }
 
 impl Fix {
+    /// The id of the fix that enlarges a running container's mount.
+    pub const GROW: &str = "grow";
+
     pub fn new(id: &'static str, summary: impl Into<String>) -> Self {
         Self { id, summary: summary.into(), snippet: None, language: None, needs_admin: false }
     }

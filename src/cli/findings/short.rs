@@ -82,16 +82,21 @@ fn write_finding(
     let mut if_it_fits = |part: Part| room.checked_sub(part.lines).map(|rest| room = rest).map(|()| part);
 
     // The second fix is for those who cannot change the container, if there is such a fix.
-    let (mut others, privileged): (Vec<_>, Vec<_>) = finding.fixes.iter().skip(1).partition(|fix| !fix.needs_admin);
+    let (live, others): (Vec<_>, Vec<_>) = finding.fixes.iter().skip(1).partition(|fix| fix.id == Fix::GROW);
+    let (mut others, privileged): (Vec<_>, Vec<_>) = others.into_iter().partition(|fix| !fix.needs_admin);
     others.extend(privileged);
     let second = others.into_iter().map(fix).collect::<io::Result<Vec<_>>>()?.into_iter().find_map(&mut if_it_fits);
     let notes = notes.iter().map(|note| Part::new(width, |page| page.prose("", note, Style::new())));
     let notes = Vec::from_iter(notes.collect::<io::Result<Vec<_>>>()?.into_iter().filter_map(&mut if_it_fits));
     let check = if_it_fits(Part::new(width, |page| page.check(finding))?);
+    // If the best fix is a new container, a job that still runs can do without one.
+    let live = live.first().filter(|_| finding.fixes[0].needs_admin).map(|live| fix(live)).transpose()?;
+    let live = live.and_then(&mut if_it_fits);
     [top]
         .into_iter()
         .chain(check)
         .chain([best])
+        .chain(live)
         .chain(second)
         .chain(notes)
         .try_for_each(|part| out.write_all(&part.text))

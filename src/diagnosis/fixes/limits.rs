@@ -40,7 +40,7 @@ impl FixContext<'_> {
                 .paste(Language::Yaml, format!("shm_size: {size}"))
         };
         let grow = || {
-            Fix::new("grow", "If the container is still running, enlarge its /dev/shm from the host")
+            Fix::new(Fix::GROW, "If the container is still running, enlarge its /dev/shm from the host")
                 .shell(format!("sudo shmwarden grow CONTAINER:/dev/shm --size {size}"))
         };
         let remount = |summary| {

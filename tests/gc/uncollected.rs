@@ -53,7 +53,7 @@ fn unheld_segments_without_a_rule_are_summed_by_owner() {
 #[test]
 fn the_rules_that_doctor_prints_collect_the_leftovers_and_nothing_else() {
     sandbox::run_as_root(|| {
-        for name in ["deepspeed_allreduce_buffer_1_h_2_0", "sglang_loads_tmp1_0123abcd.shm", "open_mpi.0000"] {
+        for name in ["deepspeed_allreduce_buffer_1_h_2_0", "paddle_77777_1_1", "open_mpi.0000"] {
             shm::leave_as(54321, name);
         }
         shm::leave_as(54322, "psm_0123abcd");

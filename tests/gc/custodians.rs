@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use crate::ENFORCE;
 use crate::collection::{Collection, under_collection};
 use crate::support::job::{container, program_path};
 use crate::support::product::BINARY;
 use crate::support::tools::PYTHON;
-use crate::support::{Job, eventually, sandbox, scratch, sh, shm, tools};
+use crate::support::{Agent, Job, eventually, sandbox, scratch, sh, shm, tools};
 
 fn start(python: impl AsRef<Path>, args: &[&str]) -> Job {
     let job = Job::program(python.as_ref(), "handovers.py", args);
@@ -90,6 +91,23 @@ fn a_job_may_leave_its_managers_network_namespace_too() {
 #[test]
 fn one_thread_of_a_job_may_mount_a_dev_shm() {
     survives_as_root("private_mount_in_a_thread");
+}
+
+/// The agent's pass covers one mount, and the job's main thread does not have that mount.
+#[test]
+fn one_thread_of_a_job_may_mount_a_dev_shm_that_the_agent_collects_in() {
+    let Some(python) = tools::torch() else { return };
+    sandbox::run_as_root(|| {
+        let agent = Agent::start(&format!("{ENFORCE}assume_full_view = true"));
+        let mut job = start(python, &["private_mount_in_a_thread"]);
+        let folder = format!("/proc/{}/root/dev/shm", sh("pgrep -fx 'sleep 600'"));
+        for removed in [1.0, 2.0] {
+            sh(&format!("umask 077; : >{folder}/nccl-aB3xZ9"));
+            agent.wait_for("shmwarden_gc_removed_total", &[("producer", "nccl")], removed);
+        }
+        job.resume();
+        job.expect("done");
+    });
 }
 
 #[test]

@@ -28,8 +28,8 @@ pub struct Request {
     /// The process listens on a Unix socket, and its clients are to be found.
     pub is_server: bool,
     pub with_mounts: bool,
-    /// Whether to look for threads with a mount namespace of their own.
-    pub with_threads: bool,
+    /// Skip the process, unless one of its threads has a mount namespace of its own.
+    pub only_if_threads_differ: bool,
     /// The descriptors from the last read, if the process has not run since.
     pub unchanged: Option<Arc<Descriptors>>,
 }
@@ -45,7 +45,7 @@ struct OpenFiles {
     descriptors: Descriptors,
 }
 
-/// Processes that have ended or timed out are left out of the result.
+/// Processes that have ended, timed out or been skipped are left out of the result.
 pub fn read(
     requests: Vec<Request>,
     iterators: Option<Arc<Iterators>>,
@@ -66,7 +66,7 @@ pub fn read(
     let reads = requests.into_iter().map(|request| (request.id, request));
     let results =
         runner.run(reads, move |request| read_one(request, read_at, &peers, &mount_tables, &*is_producer_name));
-    results.into_iter().filter_map(|(id, result)| Some((id, result?.ok()?))).collect()
+    results.into_iter().filter_map(|(id, result)| Some((id, result?.ok()??))).collect()
 }
 
 fn read_one(
@@ -75,8 +75,12 @@ fn read_one(
     peers: &Peers,
     mount_tables: &MountTables,
     is_producer_name: &dyn Fn(&[u8]) -> bool,
-) -> io::Result<Connections> {
+) -> io::Result<Option<Connections>> {
     let process = ProcessFolder::open_exactly(request.id)?;
+    let has_one_namespace = !process.has_thread_with_other_mounts();
+    if request.only_if_threads_differ && has_one_namespace {
+        return Ok(None);
+    }
     let descriptors = match request.unchanged {
         None => match list_open(&process, is_producer_name) {
             Ok(open) if request.is_server => Some(open.descriptors.into()),
@@ -88,13 +92,13 @@ fn read_one(
         },
         unchanged => unchanged,
     };
-    let has_one_namespace = !request.with_threads || !process.has_thread_with_other_mounts();
     let shm = has_one_namespace.then(|| OpenTmpfs::shm_of(&process).ok()).flatten().unwrap_or(ShmMount::Unknown);
     let mounts = (request.with_mounts && has_one_namespace).then(|| tmpfs_devices(&process, mount_tables)).flatten();
     // Read the status last: it fails for an exiting process, which may already have closed descriptors.
     let Status { uids, is_asleep, termination, code_bytes } = Status::read(&process)?;
     let idle_since = is_asleep.then_some(read_at);
-    Ok(Connections { read_at, valid_at: read_at, idle_since, uids, shm, mounts, termination, code_bytes, descriptors })
+    let valid_at = read_at;
+    Ok(Some(Connections { read_at, valid_at, idle_since, uids, shm, mounts, termination, code_bytes, descriptors }))
 }
 
 fn tmpfs_devices(process: &ProcessFolder, known: &MountTables) -> Option<Arc<[Device]>> {

@@ -14,7 +14,7 @@ use crate::probe::connections::Request;
 use crate::probe::mapping_counts::MappingCount;
 use crate::probe::pacing::{CpuBudget, Demand, Pace, RESERVE_AGE};
 use crate::probe::processes::{ProcessTable, TrackedProcess};
-use crate::probe::{Options, sys};
+use crate::probe::{Depth, Options, sys};
 
 /// A process that is growing or near a limit is read this many times as often as the rest.
 const URGENCY: u32 = 8;
@@ -247,7 +247,8 @@ impl Holders {
         processes: &ProcessTable,
         options: &Options,
         has_folders: bool,
-        must_reread: impl Fn(&Process) -> bool,
+        depth: Depth,
+        is_covered: impl Fn(&Process) -> bool,
     ) -> Vec<Request> {
         let runs = |process: &Process, programs: &[String]| programs.iter().any(|program| process.runs(program));
         let servers =
@@ -256,8 +257,9 @@ impl Holders {
         let (servers, first_clients): (Vec<_>, Vec<_>) = servers.map(|server| (server.id, server.parent)).unzip();
         let request = |TrackedProcess { process, cpu, .. }: &TrackedProcess| {
             let (is_server, is_file_server) = (servers.contains(&process.id), runs(process, &options.file_servers));
-            let (with_mounts, with_threads) = (has_folders || is_file_server, must_reread(process));
-            let request = Request { id: process.id, is_server, with_mounts, with_threads, unchanged: None };
+            let with_mounts = has_folders || is_file_server;
+            let request =
+                Request { id: process.id, is_server, with_mounts, only_if_threads_differ: false, unchanged: None };
             let holder = self.by_process.get(&process.id).map(|known| known.holder.as_ref());
             let may_map_library = holder.is_some_and(|holder| holder.is_none_or(|holder| holder.libraries != 0));
             let Some((known, cpu_then)) = self.connections.get(&process.id) else {
@@ -269,8 +271,16 @@ impl Holders {
             // Whether a custodian has woken is evidence for a verdict, so a custodian is always read.
             let may_be_custodian = is_server || is_file_server || known.termination != Termination::Accepted;
             let unchanged = known.descriptors.clone().filter(|_| cpu.is_some() && cpu == cpu_then);
-            (has_new_holdings || lacks_mounts || may_be_custodian || must_reread(process))
-                .then_some(Request { unchanged, ..request })
+            let is_thorough = depth == Depth::Thorough;
+            // A folder is opened by its path, which may be on any of a process's mounts.
+            let must_reread = is_thorough && (has_folders || is_covered(process));
+            let is_due = has_new_holdings || lacks_mounts || may_be_custodian || must_reread;
+            // `is_covered` goes by the main thread. Another thread may have entered the mount since the last read.
+            (is_due || is_thorough && unchanged.is_none()).then_some(Request {
+                unchanged,
+                only_if_threads_differ: !is_due,
+                ..request
+            })
         };
         processes.iter().filter_map(request).collect()
     }

@@ -171,10 +171,9 @@ impl InventoryReader {
         depth: Depth,
     ) {
         if round.files.listings.values().any(|listing| listing.producer_entries > 0) {
-            // A folder is opened by its path, which may be on any of a process's mounts.
             let has_folders = round.files.listings.values().any(|listing| !listing.plain_folders.is_empty());
-            let must_reread = |process: &Process| depth == Depth::Thorough && (has_folders || round.covers(process));
-            let requests = lock(holders).connections_due(processes, &round.options, has_folders, must_reread);
+            let is_covered = |process: &Process| round.covers(process);
+            let requests = lock(holders).connections_due(processes, &round.options, has_folders, depth, is_covered);
             let (iterators, is_producer_name) = (round.reader.iterators.clone(), &round.options.is_producer_name);
             let read = connections::read(requests, iterators, is_producer_name, &mut self.process_runner);
             lock(holders).store_connections(read, processes);

@@ -49,7 +49,7 @@ fn check_config_skips_a_credential_only_while_the_services_credentials_are_hidde
         };
         let config = TLS.replace("server.key", "/run/credentials/a.service/key");
         write_web_config(format!("{config}basic_auth_users: {{}}"));
-        check("web.yml", 2, "no user is listed");
+        check("web.yml", 2, "basic_auth_users: the key has no value");
         write_web_config(config);
         check("web.yml", 0, "a.service/key was not checked");
         check("/run/credentials/a.service/web.yml", 0, "a.service/web.yml was not checked");

@@ -214,7 +214,8 @@ fn the_config_can_name_the_web_config_and_an_empty_flag_does_not_turn_it_off() {
         let check = || shmwarden(&["check-config", "--config=config.toml"]).output().unwrap();
         write_web_config("basic_auth_users:");
         assert!(
-            check().status.code() == Some(2) && String::from_utf8_lossy(&check().stderr).contains("web.yml: line 1")
+            check().status.code() == Some(2)
+                && String::from_utf8_lossy(&check().stderr).contains("web.yml: basic_auth_users")
         );
         write_web_config(TLS);
         assert!(String::from_utf8_lossy(&check().stdout).contains("It turns on tls_server_config"));
@@ -360,11 +361,11 @@ fn a_damaged_file_never_turns_off_a_protection() {
         let server = Server::start(format!("{users}{named}"));
         for (config, message) in [
             (String::new(), "the file is empty"),
-            (format!("{named}basic_auth_users:\n"), "basic_auth_users: the key has no value"),
+            (format!("{TLS}basic_auth_users:\n"), "basic_auth_users: the key has no value"),
             (users.clone(), "no longer has tls_server_config"),
             (format!("{users}{TLS}"), "no longer has RequireAndVerifyClientCert"),
             (format!("{users}{verified}"), "no longer has client_allowed_sans"),
-            (named, "no longer has basic_auth_users"),
+            (format!("{named}basic_auth_users:\n"), "no longer has basic_auth_users"),
             ("basic_auth_users: {".into(), "web.yml: line 1: "),
         ] {
             write_web_config(config);

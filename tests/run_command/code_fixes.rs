@@ -148,7 +148,7 @@ fn the_workers_that_fit_are_counted_for_all_ranks() {
             PythonJob { python: &python, setup: "export GLOO_SOCKET_IFNAME=lo" }.run(launch)
         };
         let failed = torchrun(&code);
-        assert!(failed.said.contains("for each of 2 ranks"));
+        assert!(failed.report["findings"][0]["fixes"].to_string().contains("for each of 2 ranks"));
         assert!(torchrun(&with_arguments(&code, snippet(&failed, "fewer_workers"))).status.success());
     });
 }

@@ -10,10 +10,11 @@ use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use serde::{Deserialize, Serialize};
 
 use super::decision::memory_for;
-use crate::model::{Device, Resource, Snapshot, WallTime};
+use crate::model::{Device, Mount, Resource, Snapshot, WallTime};
 use crate::rotating_log::open_for_append;
 
 pub const FILE_NAME: &str = "grants.jsonl";
+const FORMAT_VERSION: u32 = 1;
 /// The kernel reuses device numbers, and a grant replaces the earlier one for its device. So the file stays far smaller.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// A snapshot that was taken this soon after a grant may still have the old limit.
@@ -21,6 +22,7 @@ const SNAPSHOT_LAG: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Grant {
+    version: u32,
     pub device: Device,
     pub born: Option<WallTime>,
     pub resource: Resource,
@@ -29,6 +31,10 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn new(mount: &Mount, resource: Resource, limit: u64, time: WallTime) -> Self {
+        Self { version: FORMAT_VERSION, device: mount.device, born: mount.born, resource, limit, time }
+    }
+
     pub fn is_for(&self, device: Device, resource: Resource) -> bool {
         (self.device, self.resource) == (device, resource)
     }

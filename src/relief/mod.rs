@@ -71,7 +71,7 @@ impl Reliever {
         Some(self.carry_out(relief, log, |old, limit| {
             let in_file = |error| io::Error::other(format!("{}: {error}", folder.join(grants::FILE_NAME).display()));
             let mut grants = grants.map_err(in_file)?;
-            grants.push(Grant { device: mount.device, born: mount.born, resource, limit, time: probe::now().wall });
+            grants.push(Grant::new(mount, resource, limit, probe::now().wall));
             grants::write(&folder, &grants).map_err(in_file)?;
             change::resize(&open, resource, old, limit).inspect_err(|_| {
                 // An earlier grant still holds.

@@ -9,7 +9,8 @@ fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
     let folder = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let (object, library) = (folder.join("preload.o"), folder.join("preload.so"));
-    let compiler = cc::Build::new().opt_level(2).debug(false).pic(true).get_compiler();
+    // Zig's wrapper prints an error when `cc` probes it, though it compiles the library.
+    let compiler = cc::Build::new().cargo_warnings(false).opt_level(2).debug(false).pic(true).get_compiler();
     // These would add symbols that musl or an older glibc lacks.
     let portable = ["-U_FORTIFY_SOURCE", "-fno-stack-protector", "-fno-sanitize=all", "-fno-lto"];
     run(compiler.to_command().args(portable).args(["-c", SOURCE, "-o"]).arg(&object));

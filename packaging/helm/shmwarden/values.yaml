@@ -55,7 +55,7 @@ resources:
     cpu: 0
     memory: 0
   limits:
-    # Twice the agent's peak with a million leaked files (docs/performance.md).
+    # Over twice the agent's peak with a million leaked files (docs/performance.md).
     memory: 512Mi
 
 # The pod gets no token. Name an account of your own only to grant the pod its privileges, as on OpenShift.

@@ -9,6 +9,7 @@ groups:
   #   2. Data files that are being copied fire only just before the limit, since most copies end in time.
   #      The threshold leaves time for one scrape, one evaluation and Alertmanager's wait. Above 96% it is ten minutes longer.
   #   3. A firing alert goes on while the usage still grows or the limit is reached, so one event is one alert.
+  #      The range of 35 s spans a failed scrape.
   #
   # They have no `for`, because the agent has already seen the growth last. Each ratio is filtered before it is joined,
   # since a join of every limit in a large fleet costs several cores.
@@ -27,7 +28,7 @@ groups:
           or
             (
               min_over_time(shmwarden_limit_exhaustion_seconds{resource="node_memory"}[35s]) < 900
-              or shmwarden_limit_usage_ratio{resource="node_memory"} > 0.98
+              or last_over_time(shmwarden_limit_usage_ratio{resource="node_memory"}[35s]) > 0.98
             )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeOOMImminent", alertstate="firing"}
         labels: {severity: critical, audience: operator}
@@ -74,7 +75,7 @@ groups:
           or
             (
               min_over_time(shmwarden_limit_exhaustion_seconds{workload="", resource!="node_memory"}[35s]) < 900
-              or shmwarden_limit_usage_ratio{workload="", resource!="node_memory"} > 0.98
+              or last_over_time(shmwarden_limit_usage_ratio{workload="", resource!="node_memory"}[35s]) > 0.98
             )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeLimitRunningOut", alertstate="firing"}
         labels: {severity: critical, audience: operator}
@@ -92,7 +93,10 @@ groups:
               )
               and shmwarden_limit_leaking == 0
             or
-              (min_over_time(shmwarden_limit_exhaustion_seconds{workload=""}[35s]) < 900 or shmwarden_limit_usage_ratio{workload=""} > 0.98)
+              (
+                min_over_time(shmwarden_limit_exhaustion_seconds{workload=""}[35s]) < 900
+                or last_over_time(shmwarden_limit_usage_ratio{workload=""}[35s]) > 0.98
+              )
               and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeFillingWithData", alertstate="firing"}
           )
           unless on (job, instance, resource, mount, workload, container)
@@ -106,7 +110,12 @@ groups:
       # A lower level that does not move is a job's design, such as an object store at 95%.
       - alert: ShmwardenNodeLimitAlmostReached
         expr: |
-          shmwarden_limit_usage_ratio{workload=""} > 0.98
+          (
+              shmwarden_limit_usage_ratio{workload=""} > 0.98
+            or
+              last_over_time(shmwarden_limit_usage_ratio{workload=""}[35s]) > 0.98
+              and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenNodeLimitAlmostReached", alertstate="firing"}
+          )
           unless on (job, instance, resource, mount, workload, container)
             ALERTS{alertname=~"ShmwardenNode(OOMImminent|LimitRunningOut)", alertstate="firing"}
         for: 30s
@@ -145,7 +154,7 @@ groups:
           or
             (
               min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource="cgroup_memory"}[35s]) < 900
-              or shmwarden_limit_usage_ratio{workload!="", resource="cgroup_memory"} > 0.98
+              or last_over_time(shmwarden_limit_usage_ratio{workload!="", resource="cgroup_memory"}[35s]) > 0.98
             )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadOOMImminent", alertstate="firing"}
         labels: {severity: warning, audience: owner}
@@ -170,7 +179,7 @@ groups:
           or
             (
               min_over_time(shmwarden_limit_exhaustion_seconds{workload!="", resource!="cgroup_memory"}[35s]) < 900
-              or shmwarden_limit_usage_ratio{workload!="", resource!="cgroup_memory"} > 0.98
+              or last_over_time(shmwarden_limit_usage_ratio{workload!="", resource!="cgroup_memory"}[35s]) > 0.98
             )
             and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadLimitRunningOut", alertstate="firing"}
         labels: {severity: warning, audience: owner}
@@ -181,7 +190,12 @@ groups:
 
       - alert: ShmwardenWorkloadLimitAlmostReached
         expr: |
-          shmwarden_limit_usage_ratio{workload!=""} > 0.98
+          (
+              shmwarden_limit_usage_ratio{workload!=""} > 0.98
+            or
+              last_over_time(shmwarden_limit_usage_ratio{workload!=""}[35s]) > 0.98
+              and on (job, instance, resource, mount, workload, container) ALERTS{alertname="ShmwardenWorkloadLimitAlmostReached", alertstate="firing"}
+          )
           unless on (job, instance, resource, mount, workload, container)
             ALERTS{alertname=~"ShmwardenWorkload(OOMImminent|LimitRunningOut)", alertstate="firing"}
         for: 30s

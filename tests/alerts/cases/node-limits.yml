@@ -221,6 +221,25 @@ tests:
                 Node (unnamed) is near the limit of its resources. Culprit: unknown.
               runbook_url: file:///usr/share/doc/shmwarden/runbooks.md#shmwardennodelimitalmostreached
 
+  - name: a failed scrape ends no alert about a full limit
+    interval: 15s
+    input_series:
+      - series: 'shmwarden_limit_usage_ratio{instance="flat",resource="shm_bytes"}'
+        values: 1+0x5 stale 1+0x3
+      - series: 'shmwarden_limit_usage_ratio{instance="leaked",resource="shm_bytes"}'
+        values: 1+0x5 stale 1+0x3
+      - series: 'shmwarden_limit_exhaustion_seconds{instance="leaked",resource="shm_bytes"}'
+        values: 10 stale
+      - series: 'shmwarden_limit_usage_ratio{instance="job",resource="shm_bytes",workload="web"}'
+        values: 1+0x5 stale 1+0x3
+    promql_expr_test:
+      - expr: count by (alertname, instance) (count_over_time(ALERTS{alertstate="firing"}[59s]) == 4)
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="ShmwardenNodeLimitAlmostReached",instance="flat"}', value: 1}
+          - {labels: '{alertname="ShmwardenNodeLimitRunningOut",instance="leaked"}', value: 1}
+          - {labels: '{alertname="ShmwardenWorkloadLimitAlmostReached",instance="job"}', value: 1}
+
   - name: a plateau is quiet
     interval: 15s
     input_series:

@@ -28,12 +28,14 @@ fn a_leak_beneath_a_sawtooth_is_forecast_and_named_until_it_stops() {
         let agent = Agent::start("");
         let _bystander = Job::python("create('large', 20 * (1 << 20) // PAGE); pause()");
         let mut leaker = Job::python_under(as_user(1001), LEAK);
-        let scrape = eventually("the forecast is within 25% of the time left", || {
+        let scrape = eventually("the forecast is within 25% of the time left, and has a culprit", || {
             let scrape = agent.scrape();
             // The peaks reach the limit when 40 MiB have leaked.
             let bytes_left = f64::from(40 << 20) - shm::path("kept").metadata().unwrap().len() as f64;
             let forecast = scrape.sum("shmwarden_limit_exhaustion_seconds", &SHM);
-            ((forecast / (bytes_left / 102_400.0) - 1.0).abs() < 0.25).then_some(scrape)
+            // The culprit comes from the inventory, which can lag behind the forecast.
+            let has_culprit = !scrape.matching("shmwarden_limit_culprit_info", &SHM).is_empty();
+            ((forecast / (bytes_left / 102_400.0) - 1.0).abs() < 0.25 && has_culprit).then_some(scrape)
         });
         let culprit = &scrape.matching("shmwarden_limit_culprit_info", &SHM)[0].labels;
         assert_eq!([&culprit["pid"], &culprit["command"]], [&leaker.pid().to_string(), "leaker"]);

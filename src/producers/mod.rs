@@ -93,6 +93,8 @@ pub struct Producer {
     pub content: Option<ContentTest>,
     /// Prefixes of library file names. Every creator maps at least one of these libraries.
     pub creator_libraries: Vec<String>,
+    /// [`Catalogue::library_bits`] of those libraries.
+    pub creator_bits: Option<u32>,
     /// A creator may link the library statically. So a process without it can still be the creator, unless it is pid 1.
     pub links_statically: bool,
     /// The literal start of the pattern. Comparing it first means that most patterns are never compiled.
@@ -134,7 +136,6 @@ impl Producer {
 
     /// Whether `name` matches the pattern.
     pub fn makes(&self, name: &[u8]) -> bool {
-        // Most names differ in their first byte. Calling memcmp for each producer cost a third of a scan.
         !self.pattern.is_empty()
             && self.prefix.bytes().zip(name).all(|(expected, &byte)| expected == byte)
             && self.regex().is_some_and(|regex| regex.is_match(name))
@@ -158,6 +159,8 @@ impl Producer {
 #[derive(Debug)]
 pub struct Catalogue {
     producers: Vec<Producer>,
+    /// For each byte, the producers whose names can start with it, in order.
+    by_first_byte: Vec<Box<[ProducerId]>>,
     libraries: Vec<String>,
 }
 
@@ -175,7 +178,24 @@ impl Catalogue {
         }
         // Each library is one bit of a `u32` mask.
         libraries.truncate(u32::BITS as usize);
-        Self { producers, libraries }
+        let starting_with = |byte| {
+            let can_start = |producer: &Producer| {
+                !producer.pattern.is_empty() && producer.prefix.bytes().next().is_none_or(|first| first == byte)
+            };
+            producers
+                .iter()
+                .zip(0..)
+                .filter(|(producer, _)| can_start(producer))
+                .map(|(_, index)| ProducerId(index))
+                .collect()
+        };
+        let by_first_byte = (0..=u8::MAX).map(starting_with).collect();
+        let mut catalogue = Self { producers, by_first_byte, libraries };
+        for index in 0..catalogue.producers.len() {
+            catalogue.producers[index].creator_bits =
+                catalogue.library_bits(&catalogue.producers[index].creator_libraries);
+        }
+        catalogue
     }
 
     pub fn get(&self, id: ProducerId) -> &Producer {
@@ -197,17 +217,20 @@ impl Catalogue {
 
     /// Whether any policy could collect an object with this name.
     pub fn may_collect(&self, name: &[u8]) -> bool {
-        let is_collected = |producer: &Producer| producer.collected != Collected::Never;
+        let is_collected = |id: &ProducerId| self.get(*id).collected != Collected::Never;
+        let makes = |id: &ProducerId| self.get(*id).makes(name);
         // The first condition rules out most names without running the slowest patterns.
-        self.iter().any(|producer| is_collected(producer) && producer.makes(name))
-            && is_collected(self.get(self.recognise(name)))
+        self.candidates(name).filter(is_collected).find(makes).is_some_and(|found| {
+            !self.candidates(name).any(|earlier| earlier < found && !is_collected(&earlier) && makes(&earlier))
+        })
     }
 
     pub fn recognise(&self, name: &[u8]) -> ProducerId {
-        self.producers
-            .iter()
-            .position(|producer| producer.makes(name))
-            .map_or(Self::OTHER, |index| ProducerId(index as u16))
+        self.candidates(name).find(|&id| self.get(id).makes(name)).unwrap_or(Self::OTHER)
+    }
+
+    fn candidates(&self, name: &[u8]) -> impl Iterator<Item = ProducerId> {
+        self.by_first_byte[usize::from(name.first().copied().unwrap_or(0))].iter().copied()
     }
 
     /// The libraries that the probe must look for; see [`Holder::libraries`](crate::model::Holder::libraries).

@@ -127,7 +127,7 @@ impl<'a> OrphanCheck<'a> {
     fn observe(&self, object: &Object, record: &mut ObjectRecord, holders: &[&Holder], creators: &[Creator]) {
         let sole_creator = if let [creator] = creators { Some(creator.process) } else { None };
         record.update_owner(holders, sole_creator);
-        let libraries = self.catalogue.library_bits(&self.catalogue.get(object.producer).creator_libraries);
+        let libraries = self.catalogue.get(object.producer).creator_bits;
         record.was_held_by_producer |= holders.iter().any(|holder| holder.libraries & libraries.unwrap_or(0) != 0);
         self.custodians.observe(object, record, holders, creators);
     }

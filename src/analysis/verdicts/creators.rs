@@ -87,7 +87,7 @@ impl<'a> Creators<'a> {
     fn may_map_library(&self, process: &Process, object: &Object, born: Duration) -> bool {
         let producer = self.catalogue.get(object.producer);
         let is_decisive = !producer.links_statically || process.id.pid == 1;
-        let Some(bits) = self.catalogue.library_bits(&producer.creator_libraries).filter(|_| is_decisive) else {
+        let Some(bits) = producer.creator_bits.filter(|_| is_decisive) else {
             return true;
         };
         // Mappings read before the object was born prove nothing.

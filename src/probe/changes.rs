@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::node_reader::NodeReader;
-use crate::model::{CgroupMemory, Node, Process, Snapshot, Usage, Workload};
+use crate::model::{CgroupMemory, Mount, Node, Process, Snapshot, Usage, Workload};
 
 /// Memory is never quite still, even in an idle daemon. A smaller change than this is left for a later snapshot.
 const MEMORY_NOISE_BYTES: u64 = 1 << 20;
@@ -15,11 +15,11 @@ pub fn has_changed(now: &NodeReader, then: &Snapshot) -> bool {
     let is_same = is_same_node(&now.node, &then.node)
         && now.processes.unread == then.view.unread_processes
         && now.mounts.iter().count() == then.mounts.len()
-        && now.mounts.iter().all(|mount| then.mounts.contains(mount))
+        && now.mounts.iter().all(|mount| then.mounts.iter().any(|then| is_same_mount(mount, then)))
         && workloads.len() == then.workloads.len()
         && workloads.iter().zip(&then.workloads).all(|(now, then)| is_same_workload(now, then))
         && tracked.len() == then.processes.len()
-        && tracked.values().zip(&then.processes).all(|(now, then)| is_same_process(&now.process, then));
+        && tracked.iter().zip(&then.processes).all(|(now, then)| is_same_process(&now.process, then));
     !is_same
 }
 
@@ -31,6 +31,11 @@ fn is_same_node(now: &Node, then: &Node) -> bool {
     is_same(now.memory_usage(), then.memory_usage())
         && is_same(now.fds, then.fds)
         && (now.max_map_count, now.oom_kills) == (then.max_map_count, then.oom_kills)
+}
+
+/// Replacing files one for one moves only the change time, which no report shows.
+fn is_same_mount(now: &Mount, then: &Mount) -> bool {
+    now.device == then.device && *then == Mount { changed: then.changed, ..now.clone() }
 }
 
 fn is_same_workload(now: &Workload, then: &Workload) -> bool {
@@ -62,6 +67,7 @@ fn is_noise(now: u64, then: u64) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::WallTime;
 
     #[test]
     fn any_change_of_a_process_counts_except_a_little_memory() {
@@ -76,6 +82,17 @@ mod tests {
         assert!(!is_same(|process| process.open_fds = Some(8)));
         assert!(!is_same(|process| process.mappings = Some(51)));
         assert!(!is_same(|process| process.open_fds_limit = Some(7)));
+    }
+
+    #[test]
+    fn a_mount_has_changed_only_if_more_than_its_change_time_has() {
+        let mount = |used, changed| Mount {
+            bytes: Some(Usage { used, limit: 9 }),
+            changed: WallTime(changed),
+            ..Mount::default()
+        };
+        assert!(is_same_mount(&mount(1, 5), &mount(1, 4)));
+        assert!(!is_same_mount(&mount(2, 4), &mount(1, 4)));
     }
 
     #[test]

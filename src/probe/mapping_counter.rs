@@ -50,7 +50,7 @@ impl MappingCounter {
     /// A `MappingCount` with no count yet for each process that needs one, the most urgent first.
     fn due(&self, node: &NodeReader) -> Vec<MappingCount> {
         let (now, unfinished) = (sys::now().uptime, lock(&self.unfinished));
-        let ranked = node.processes.tracked.values().filter(|tracked| !tracked.is_from_bpf()).filter_map(|tracked| {
+        let ranked = node.processes.tracked.iter().filter(|tracked| !tracked.is_from_bpf()).filter_map(|tracked| {
             let rank = tracked.counts.recount_rank(
                 &tracked.process,
                 tracked.cpu,

@@ -27,6 +27,7 @@ pub mod sys;
 mod task_details;
 pub mod timeout_runner;
 pub mod tmpfs;
+mod tracked_process;
 mod users;
 mod view;
 mod workloads;

@@ -147,7 +147,7 @@ impl Mounts {
 
 fn users_by_mount(processes: &ProcessTracker) -> BTreeMap<Device, Vec<User>> {
     let mut users: BTreeMap<_, Vec<User>> = BTreeMap::new();
-    for tracked in processes.tracked.values() {
+    for tracked in &processes.tracked {
         if let ShmMount::On(device) = tracked.process.shm {
             users.entry(device).or_default().push((
                 tracked.id.start_ticks,

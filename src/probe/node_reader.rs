@@ -97,7 +97,7 @@ impl NodeReader {
 
         let mut mounts: Vec<_> = self.mounts.iter().cloned().collect();
         mounts.sort_by(|a, b| a.id.cmp(&b.id));
-        let (time, tracked) = (sys::now(), || self.processes.tracked.values());
+        let (time, tracked) = (sys::now(), || self.processes.tracked.iter());
         Snapshot {
             time,
             node: self.node.clone(),

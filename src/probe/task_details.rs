@@ -3,6 +3,7 @@
 use std::hash::Hash;
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::bpf::{Iterators, Task};
 use super::proc::{CgroupPaths, ProcessFolder, is_fd_open};
@@ -10,23 +11,24 @@ use super::tmpfs::OpenTmpfs;
 use crate::model::{HashMap, Process, ShmMount};
 use crate::text;
 
-/// While this stays the same, a process has not called `exec`, changed its root or moved to another cgroup.
+/// While this stays the same, a process has not called `exec`, changed its root or moved to another cgroup, and has
+/// the same limits. Another process can change the last two while this one sleeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Fingerprint {
     execs: u64,
     cgroups: u64,
     root: [u64; 2],
+    limits: [u64; 3],
 }
 
 impl Task {
     pub fn fingerprint(&self) -> Fingerprint {
-        Fingerprint { execs: self.execs, cgroups: self.cgroups, root: [self.root[0], self.root[1]] }
+        let limits = [self.fd_limit, self.fd_hard_limit, self.address_space_limit];
+        Fingerprint { execs: self.execs, cgroups: self.cgroups, root: [self.root[0], self.root[1]], limits }
     }
 
-    /// Another process can change these with `prlimit` while this one sleeps.
-    pub fn has_other_limits_than(&self, process: &Process) -> bool {
-        [self.fd_limit, self.fd_hard_limit, self.address_space_limit].map(limit)
-            != [process.open_fds_limit, process.open_fds_hard_limit, process.address_space_limit]
+    pub fn cpu(&self) -> Duration {
+        Duration::from_nanos(self.cpu_ns)
     }
 
     /// Copies every field of the record but the command.

@@ -7,13 +7,14 @@ use std::time::Duration;
 use super::holdings::Holdings;
 use super::segment_set::SegmentSet;
 use crate::model::{
-    Connections, Device, HashMap, Holder, Inventory, Moment, Pid, Process, ProcessId, Segment, SegmentId, Snapshot,
+    Connections, Device, HashMap, Holder, Inventory, Moment, Process, ProcessId, Segment, SegmentId, Snapshot,
     Termination,
 };
 use crate::probe::connections::Request;
 use crate::probe::mapping_counts::MappingCount;
 use crate::probe::pacing::{CpuBudget, Demand, Pace, RESERVE_AGE};
-use crate::probe::processes::{ProcessTable, TrackedProcess};
+use crate::probe::processes::ProcessTable;
+use crate::probe::tracked_process::TrackedProcess;
 use crate::probe::{Depth, Options, sys};
 
 /// A process that is growing or near a limit is read this many times as often as the rest.
@@ -106,11 +107,11 @@ impl Holders {
     }
 
     /// The CPU time of the reads that are due, estimated from each process's last read.
-    pub fn demand(&self, processes: &BTreeMap<Pid, TrackedProcess>, max_map_count: Option<u64>) -> Demand {
+    pub fn demand(&self, processes: &[TrackedProcess], max_map_count: Option<u64>) -> Demand {
         let (mut demand, now) = (Demand::default(), sys::now().uptime);
         let mut by_process = self.by_process.iter().peekable();
         let mut has_exited_holder = false;
-        for tracked in processes.values() {
+        for tracked in processes {
             while let Some((_, exited)) = by_process.next_if(|(id, _)| **id < tracked.id) {
                 has_exited_holder |= exited.segments.len() > 0;
             }

@@ -139,10 +139,10 @@ impl Workloads {
 
     fn group(&mut self, processes: &mut ProcessTracker) {
         self.names.retain(|_, named| self.now < named.used_at + MAX_RETRY_INTERVAL);
-        processes.tracked.values().for_each(|tracked| self.learn_job_number(&tracked.process));
+        processes.tracked.iter().for_each(|tracked| self.learn_job_number(&tracked.process));
 
         let mut groups: HashMap<WorkloadKey, (Arc<WorkloadId>, Members)> = HashMap::default();
-        for tracked in processes.tracked.values_mut() {
+        for tracked in &mut processes.tracked {
             let process = &tracked.process;
             let key = WorkloadKey {
                 cgroup: process.cgroup.clone(),

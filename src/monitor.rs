@@ -104,6 +104,11 @@ impl Monitor {
         Ok(snapshot.map(|snapshot| Analysis::new(snapshot, latest.inventory.clone())))
     }
 
+    /// What the last [`read_limits`](Self::read_limits) found, however little had changed.
+    pub fn last_limits(&self, latest: &Analysis) -> Analysis {
+        Analysis::new(self.scanner.last_limits(latest.snapshot.inventory.clone()), latest.inventory.clone())
+    }
+
     /// Analyses a scan again, after the policy or the history has been replaced.
     pub fn reconsider(&mut self, analysis: Analysis) -> Analysis {
         self.lease_checker.clear_cache();

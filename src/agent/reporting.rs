@@ -40,13 +40,19 @@ pub fn run(shared: &Shared, mut monitor: Monitor) -> Result<(), String> {
         let report = shared.report();
         let is_new_inventory =
             report.as_ref().is_none_or(|report| !Arc::ptr_eq(&report.analysis.inventory, &inventory.inventory));
+        let is_old =
+            report.as_ref().is_none_or(|report| probe::now().since(report.analysis.snapshot.time) >= MAX_REPORT_AGE);
         let reusable = report.filter(|report| reporter.may_reuse(report));
         let started = Instant::now();
         let result = monitor.read_limits(&inventory, reusable.as_ref().map(|report| &report.analysis));
         drop(reusable);
         tracing::debug!("reading the limits took {:.1?}", started.elapsed());
         match result {
-            Ok(Some(analysis)) => reporter.report(analysis, &monitor, &shared.config()),
+            Ok(Some(analysis)) => {
+                reporter.end_unchanged_period();
+                reporter.report(analysis, &monitor, &shared.config());
+            }
+            Ok(None) if is_old => reporter.report(monitor.last_limits(&inventory), &monitor, &shared.config()),
             Ok(None) => reporter.note_unchanged(),
             Err(error) => {
                 shared.health().errors.scan += 1;
@@ -94,8 +100,7 @@ impl<'a> Reporter<'a> {
 
     /// Whether `report` stays true for as long as the node does not change.
     fn may_reuse(&self, report: &AgentReport) -> bool {
-        probe::now().since(report.analysis.snapshot.time) < MAX_REPORT_AGE
-            && report.metrics_config == self.shared.config().metrics
+        report.metrics_config == self.shared.config().metrics
             && report.limit_statuses.iter().all(|status| status.forecast.is_none())
             && !self.detector.has_pending()
     }
@@ -106,7 +111,7 @@ impl<'a> Reporter<'a> {
 
     /// Tells the forecaster for how long the latest report stayed true. A step would otherwise look like a slope.
     fn end_unchanged_period(&mut self) {
-        if let Some((time, report)) = self.unchanged_at.take().zip(self.shared.report()) {
+        if let Some((time, report)) = self.unchanged_at.zip(self.shared.report()) {
             let Analysis { snapshot, limits, inventory } = &report.analysis;
             let snapshot = Snapshot { time, limit_hits: Vec::new(), ..snapshot.clone() };
             self.shared.forecaster().observe(&snapshot, limits, &inventory.contents);
@@ -114,7 +119,7 @@ impl<'a> Reporter<'a> {
     }
 
     fn report(&mut self, analysis: Analysis, monitor: &Monitor, config: &Config) {
-        self.end_unchanged_period();
+        self.unchanged_at = None;
         let snapshot = &analysis.snapshot;
         let (limit_statuses, incidents) = {
             let mut forecaster = self.shared.forecaster();

@@ -19,7 +19,7 @@ use verdicts::{Candidate, Judgement, LeaseResult, ObjectHistory, Verdicts};
 
 use crate::config::{Config, Gc};
 use crate::model::{
-    BlindSpot, ContentsByOwner, Limit, Mount, MountSplit, ProcessId, Segment, Snapshot, Uid, WorkloadId,
+    BlindSpot, ContentsByOwner, Limit, Mount, MountSplit, Process, ProcessId, Segment, Snapshot, Uid, WorkloadId,
 };
 use crate::producers::{Catalogue, Producer};
 
@@ -88,6 +88,18 @@ impl Analysis {
     /// The shared memory that a process holds. `None` if the process could not be read.
     pub fn share_of_process(&self, id: ProcessId) -> Option<Share> {
         self.snapshot.inventory.holder_index(id).map(|index| self.inventory.totals.by_holder[index])
+    }
+
+    /// Every process, in order of pid. One that could not be read has an empty share.
+    pub fn processes_with_shares(&self) -> impl Iterator<Item = (&Arc<Process>, Share)> {
+        let mut shares = self.snapshot.inventory.holders.iter().zip(&self.inventory.totals.by_holder).peekable();
+        self.snapshot.processes.iter().map(move |process| {
+            while shares.next_if(|(holder, _)| holder.id < process.id).is_some() {}
+            (
+                process,
+                shares.next_if(|(holder, _)| holder.id == process.id).map(|(_, share)| *share).unwrap_or_default(),
+            )
+        })
     }
 
     pub fn share_of_workload(&self, id: &WorkloadId) -> Share {

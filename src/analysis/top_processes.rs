@@ -71,9 +71,8 @@ impl TopProcesses {
         self.record_exits(analysis);
 
         let (mut chosen, mut newcomers) = (Vec::new(), Vec::new());
-        for process in &snapshot.processes {
+        for (process, share) in analysis.processes_with_shares() {
             let ratio = process.nearest_limit_ratio(snapshot.node.max_map_count);
-            let share = analysis.share_of_process(process.id).unwrap_or_default();
             let score = if ratio >= NEAR_LIMIT_RATIO { Score::Ratio(ratio) } else { Score::Bytes(share.bytes as f64) };
             if self.chosen.contains_key(&process.id) {
                 chosen.push((score, process));

@@ -75,6 +75,11 @@ impl Scanner {
         Ok(snapshot.map(|snapshot| snapshot.with_inventory(inventory)))
     }
 
+    /// The limits as they were last read, with an inventory from earlier.
+    pub fn last_limits(&self, inventory: Arc<Inventory>) -> Snapshot {
+        self.node().snapshot().with_inventory(inventory)
+    }
+
     /// Reads everything now, with no CPU budget. Every process in the result was read after the mounts were
     /// listed. The safety of a removal depends on that order.
     pub fn scan(&mut self) -> Result<Snapshot, ProbeError> {

@@ -1,6 +1,7 @@
 //! A segment: one object of shared memory, with or without a name.
 
 use std::borrow::Cow;
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use super::{Device, Pid, Uid, WallTime};
 use crate::text;
 
 /// A segment's identity: its device and inode, never its path.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SegmentId {
     pub device: Device,
     /// 0 except for System V, where `inode` is an id that is unique only within this IPC namespace.
@@ -20,6 +21,21 @@ pub struct SegmentId {
 impl SegmentId {
     pub fn file(device: Device, inode: u64) -> Self {
         Self { device, ipc_namespace: 0, inode }
+    }
+}
+
+/// In the order of the fields. An inventory compares ids millions of times, and one number needs no branch.
+impl Ord for SegmentId {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let number =
+            |id: &Self| u128::from(id.device.0) << 96 | u128::from(id.ipc_namespace) << 64 | u128::from(id.inode);
+        number(self).cmp(&number(other))
+    }
+}
+
+impl PartialOrd for SegmentId {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

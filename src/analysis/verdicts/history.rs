@@ -141,20 +141,29 @@ pub struct ObjectHistory {
 
 /// In order of id. A hash map would need up to twice the memory, and three times while it grows.
 #[derive(Debug, Default)]
-struct Records(Vec<(SegmentId, ObjectRecord)>);
+struct Records {
+    list: Vec<(SegmentId, ObjectRecord)>,
+    /// The index after that of the last record found. Objects are mostly looked up in order.
+    next: usize,
+}
 
 impl Records {
     fn get(&mut self, id: SegmentId) -> Option<&mut ObjectRecord> {
-        find(&mut self.0, id)
+        let index = match self.list.get(self.next) {
+            Some((next, _)) if *next == id => self.next,
+            _ => position(&self.list, id)?,
+        };
+        self.next = index + 1;
+        Some(&mut self.list[index].1)
     }
 
     fn sort(&mut self) {
-        self.0.sort_unstable_by_key(|(id, _)| *id);
+        self.list.sort_unstable_by_key(|(id, _)| *id);
     }
 }
 
-fn find(sorted: &mut [(SegmentId, ObjectRecord)], id: SegmentId) -> Option<&mut ObjectRecord> {
-    sorted.binary_search_by_key(&id, |(id, _)| *id).ok().map(|index| &mut sorted[index].1)
+fn position(sorted: &[(SegmentId, ObjectRecord)], id: SegmentId) -> Option<usize> {
+    sorted.binary_search_by_key(&id, |(id, _)| *id).ok()
 }
 
 #[derive(Debug, Default)]
@@ -172,7 +181,7 @@ impl ObjectHistory {
     }
 
     pub fn from_agent(records: impl IntoIterator<Item = (SegmentId, ObjectRecord)>) -> Self {
-        let mut records = Records(records.into_iter().collect());
+        let mut records = Records { list: records.into_iter().collect(), next: 0 };
         records.sort();
         Self { from_agent: true, records: records.into(), ..Self::default() }
     }
@@ -180,7 +189,7 @@ impl ObjectHistory {
     /// Copies each record only when the iterator reaches it.
     pub fn records_of(&self, is_wanted: impl Fn(Uid) -> bool) -> impl Iterator<Item = (SegmentId, ObjectRecord)> {
         let ids: Vec<_> =
-            lock(&self.records).0.iter().filter(|(_, record)| is_wanted(record.uid)).map(|(id, _)| *id).collect();
+            lock(&self.records).list.iter().filter(|(_, record)| is_wanted(record.uid)).map(|(id, _)| *id).collect();
         ids.into_iter().filter_map(|id| Some((id, lock(&self.records).get(id)?.clone())))
     }
 
@@ -195,7 +204,7 @@ impl ObjectHistory {
     }
 
     pub fn restart_ages(&self, now: Duration) {
-        lock(&self.records).0.iter_mut().for_each(|(_, record)| record.mark_needed(now));
+        lock(&self.records).list.iter_mut().for_each(|(_, record)| record.mark_needed(now));
     }
 
     /// Adds a record for each new object, and drops the records of objects that no longer exist.
@@ -237,8 +246,8 @@ impl ObjectHistory {
             }
         }
         // An object may still exist if the listing is incomplete, or older than the record.
-        let has_room = records.0.len() + new_objects < MAX_RECORDS;
-        records.0.retain(|(id, record)| {
+        let has_room = records.list.len() + new_objects < MAX_RECORDS;
+        records.list.retain(|(id, record)| {
             let record_listed_at = record.listed_at.get();
             let is_recent = has_room && now.uptime < record_listed_at + UNLISTED_RECORD_TTL;
             match inventory.listings.get(&id.device) {
@@ -248,15 +257,15 @@ impl ObjectHistory {
             }
         });
         // Add the new records only now, so that they can use the memory of the dropped ones.
-        let known = records.0.len();
-        records.0.reserve_exact(new_objects);
+        let known = records.list.len();
+        records.list.reserve_exact(new_objects);
         for (id, facts) in objects {
-            if new_objects > 0 && find(&mut records.0[..known], id).is_none() {
-                records.0.push((id, new_record(id, facts)));
+            if new_objects > 0 && position(&records.list[..known], id).is_none() {
+                records.list.push((id, new_record(id, facts)));
             }
         }
         records.sort();
-        records.0.shrink_to_fit();
+        records.list.shrink_to_fit();
         clock.listed_at.retain(|&device, _| snapshot.mount(device).is_some());
         for mount in &snapshot.mounts {
             clock.listed_at.entry(mount.device).or_insert(last_seen.unwrap_or_default());

@@ -21,14 +21,17 @@ fn parse_maps(mut text: &[u8], visit: impl FnMut(&maps::Mapping)) -> std::io::Re
 
 #[test]
 fn fuzz_maps() {
-    let samples = ["7f00-7f10 rw-s 00001000 00:1a 17   /dev/shm/a b (deleted)\n7f10-7f20 rw-p 00000000 00:00 0 \n"];
+    let samples = [
+        "7f000000-7f100000 rw-s 00001000 00:1a 17   /dev/shm/a b (deleted)\n7f100000-7f200000 rw-p 00000000 00:00 0 \n",
+    ];
     check(&samples, |input| {
         let lines = memchr::memchr_iter(b'\n', input).count() as u64;
         assert!(parse_maps(input, |mapping| drop(mapping.link())).unwrap() <= lines);
 
         // A file with any name must parse as one mapping of that inode.
         let name = Vec::from_iter(input.iter().copied().filter(|&byte| byte != b'\n'));
-        let (line, mut inodes) = ([b"7f00-7f10 rw-s 00000000 00:1a 17   /", &name[..], b"\n"].concat(), Vec::new());
+        let (line, mut inodes) =
+            ([b"7f000000-7f100000 rw-s 00000000 00:1a 17   /", &name[..], b"\n"].concat(), Vec::new());
         assert_eq!(parse_maps(&line, |mapping| inodes.push(mapping.inode)).unwrap(), 1);
         assert_eq!(inodes, [17]);
     });

@@ -13,6 +13,7 @@ use crate::probe::sys;
 pub struct Mapping<'a> {
     /// `START-END` in hex, padded with zeros.
     range: &'a [u8],
+    pub is_writable: bool,
     pub is_shared: bool,
     pub device: Device,
     pub inode: u64,
@@ -22,18 +23,19 @@ pub struct Mapping<'a> {
 
 impl<'a> Mapping<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
-        let mut spaces = memchr::memchr_iter(b' ', line);
-        let range_end = spaces.next()?;
-        let permissions_end = spaces.next()?;
-        let device = &line[spaces.next()? + 1..];
-        if device.starts_with(b"00:00 ") {
+        // The kernel pads each address and the offset to at least eight digits, and writes four permissions.
+        let space_from = |start: usize| Some(start + line.get(start..)?.iter().position(|&byte| byte == b' ')?);
+        let range_end = space_from("00000000-00000000".len())?;
+        let device = &line[space_from(range_end + " rw-p 00000000".len())? + 1..];
+        if device.first_chunk() == Some(b"00:00 ") {
             return None;
         }
         let mut fields = device.splitn(3, |&byte| byte == b' ');
         let (major, minor) = hex_pair(fields.next()?, b':')?;
         Some(Self {
             range: &line[..range_end],
-            is_shared: line[permissions_end - 1] == b's',
+            is_writable: line[range_end + 2] == b'w',
+            is_shared: line[range_end + 4] == b's',
             device: Device::new(major as u32, minor as u32),
             inode: sys::leading_number(fields.next()?)?,
             path: fields.next().unwrap_or_default().trim_ascii_start(),
@@ -89,7 +91,7 @@ pub(super) fn read_from(
     each_line(read, |line| {
         let mapping = Mapping::parse(line);
         // The kernel lists the vsyscall page for every process, but does not count it toward the limit.
-        count += u64::from(mapping.is_some() || !line.ends_with(b" [vsyscall]"));
+        count += u64::from(mapping.is_some() || line.last_chunk() != Some(b" [vsyscall]"));
         mapping.inspect(&mut visit);
     })?;
     Ok(count)
@@ -133,8 +135,8 @@ mod tests {
         let long = "x".repeat(40_000);
         let text = format!(
             "00400000-00401000 rw-s 00000000 00:1a 17     /dev/shm/a b [vsyscall]\n\
-             7f00-7f10 rw-p 00000000 00:00 0 \n\
-             7f10-7f20 r--p 00001000 103:02 0 /{long}\n\
+             00007f00-00007f10 rw-p 00000000 00:00 0 \n\
+             7f0000007f10-7f0000007f20 r--p 100001000 103:02 0 /{long}\n\
              ffffffffff600000-ffffffffff601000 --xp 00000000 00:00 0     [vsyscall]\n"
         );
         for seed in 0..20 {
@@ -146,7 +148,7 @@ mod tests {
                 seen,
                 [
                     ("map_files/400000-401000".into(), Device::new(0, 26), 17, 23),
-                    ("map_files/7f10-7f20".into(), Device::new(259, 2), 0, 40_001)
+                    ("map_files/7f0000007f10-7f0000007f20".into(), Device::new(259, 2), 0, 40_001)
                 ]
             );
         }

@@ -1,9 +1,9 @@
 //! Collects the segments that a process holds. The readers for /proc and for BPF both use this.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use super::internal::InternalDevices;
-use crate::model::{Device, FileFacts, HashMap, HashSet, Inventory, Kind, Name, Pid, Quota, Segment, SegmentId};
+use crate::model::{Device, FileFacts, HashMap, HashSet, Kind, Name, Pid, Quota, Segment, SegmentId};
 use crate::probe::bpf::Iterators;
 
 /// /proc appends this to the path of an unlinked file.
@@ -22,8 +22,6 @@ pub struct HoldingsReader {
     pub holding_quota: Quota,
     /// The segments that the listings show, in order.
     pub listed: Vec<SegmentId>,
-    /// The last inventory of the whole node. A read that hangs must not keep it in memory.
-    pub earlier: Weak<Inventory>,
     /// The unnamed segments that a read of this round has described. Forked workers share thousands.
     pub described: Mutex<HashSet<SegmentId>>,
     /// The descriptors of the process that was last read through /proc.
@@ -70,7 +68,7 @@ impl HoldingsReader {
     }
 
     pub fn is_watched(&self, device: Device) -> bool {
-        self.mounts.contains_key(&device) || self.internal.contains(device)
+        self.internal.contains(device) || self.mounts.contains_key(&device)
     }
 
     /// Records that the process holds the segment. Returns false if the process is at its maximum.
@@ -124,15 +122,6 @@ impl HoldingsReader {
             None => path.strip_prefix(b"/memfd:").map_or((Kind::Anonymous, path), |name| (Kind::Memfd, name)),
         };
         Segment { id, kind, name: Name::new(name), facts, ..Segment::default() }
-    }
-
-    /// A segment that had no name in a mount at the last inventory either. Such a file cannot be renamed.
-    pub fn describe_as_before(&self, id: SegmentId, facts: FileFacts) -> Option<Segment> {
-        let is_same =
-            |before: &&Segment| !before.is_listed() && before.facts.is_some_and(|then| then.born == facts.born);
-        let earlier = self.earlier.upgrade()?;
-        let before = earlier.segment(id).filter(is_same)?;
-        Some(Segment { id, kind: before.kind, name: before.name.clone(), facts: Some(facts), ..Segment::default() })
     }
 
     pub fn libraries_in(&self, path: &[u8]) -> u32 {

@@ -103,8 +103,8 @@ impl InventoryReader {
         let is_whole_node = matches!(coverage, Coverage::Node);
         let latest = self.latest();
         let mut files = match is_whole_node && depth == Depth::Routine {
-            true => self.listings.refresh(&mounts, latest.clone(), &options),
-            false => self.listings.list(mounts.clone(), !is_whole_node, latest.clone(), &options, Files::default()),
+            true => self.listings.refresh(&mounts, latest, &options),
+            false => self.listings.list(mounts.clone(), !is_whole_node, latest, &options, Files::default()),
         };
         let sysv_device = self.internal.tmpfs.filter(|&device| is_covered(device));
         sysv_device.inspect(|&device| self.list_sysv(device, processes, &mut files));
@@ -120,7 +120,6 @@ impl InventoryReader {
             segment_quota: Quota::new(bounds::max_segments(options.max_files_per_user), 0),
             holding_quota: Quota::new(bounds::MAX_HOLDINGS, 0),
             listed: files.segments.iter().map(|segment| segment.id).collect(),
-            earlier: Arc::downgrade(&latest),
             described: Mutex::default(),
         };
         let mounts = (sysv_device.is_none() && !is_whole_node).then_some(mounts);

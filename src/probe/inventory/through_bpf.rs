@@ -99,17 +99,11 @@ impl HoldingsReader {
 
     fn describe_if_unlinked(&self, &DescribedSegment { id, facts, path }: &DescribedSegment, holdings: &mut Holdings) {
         if facts.links == 0 && self.claim(id, holdings) {
-            let describe = || match self.internal.contains(id.device) {
-                true => self.describe(id, &[b"/", path, DELETED].concat(), Some(facts)),
-                false => Segment {
-                    id,
-                    kind: Kind::Unlinked,
-                    name: Name::new(path),
-                    facts: Some(facts),
-                    ..Segment::default()
-                },
-            };
-            holdings.described.push(self.describe_as_before(id, facts).unwrap_or_else(describe));
+            holdings.described.push(if self.internal.contains(id.device) {
+                self.describe(id, &[b"/", path, DELETED].concat(), Some(facts))
+            } else {
+                Segment { id, kind: Kind::Unlinked, name: Name::new(path), facts: Some(facts), ..Segment::default() }
+            });
         }
     }
 }

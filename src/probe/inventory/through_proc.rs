@@ -84,9 +84,8 @@ impl HoldingsReader {
         }
         let (id, facts) = (status.id(), status.facts());
         if self.hold(id, holdings) && facts.links == 0 && self.claim(id, holdings) {
-            let describe = || Some(self.describe(id, &link_target(folder, name)?, Some(facts)));
-            match self.describe_as_before(id, facts).or_else(describe) {
-                Some(segment) => holdings.described.push(segment),
+            match link_target(folder, name) {
+                Some(path) => holdings.described.push(self.describe(id, &path, Some(facts))),
                 None => self.release(id),
             }
         }
@@ -118,9 +117,8 @@ impl HoldingsReader {
                     self.note_mapping(process, mapping, id, holdings);
                 }
             }
-            // A library may be in a watched mount too, but no loader maps one shared and writable.
-            let file = (mapping.device, mapping.inode);
-            if !(mapping.is_shared && mapping.is_writable) && last_file.replace(file) != Some(file) {
+            // Check every mapped file, since a library may be in a watched mount too.
+            if last_file.replace((mapping.device, mapping.inode)) != Some((mapping.device, mapping.inode)) {
                 holdings.libraries |= self.libraries_in(mapping.path);
             }
         })

@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub use fields::{CgroupPaths, Limits, Stat, Status};
 pub use pagemap::PageSample;
-pub use pid_list::{PidList, latest_pid, pids};
+pub use pid_list::{PidList, is_process, latest_pid, pids};
 use rustix::fs::{CWD, SeekFrom};
 use rustix::path::DecInt;
 

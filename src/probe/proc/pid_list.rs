@@ -43,8 +43,7 @@ impl PidList {
         let new = self.latest[0].zip(latest).filter(|&(old, new)| (old..old + MAX_PIDS_TRIED).contains(&new));
         match new.filter(|_| now < self.listed_at + MAX_LIST_AGE) {
             Some((old, new)) => {
-                // Skip threads: only a main thread's id has a process CPU clock.
-                self.pids.extend((old + 1..=new).filter(|&pid| sys::process_cpu(pid).is_some()));
+                self.pids.extend((old + 1..=new).filter(|&pid| is_process(pid)));
                 self.pids.sort();
                 self.pids.dedup();
             }
@@ -52,5 +51,22 @@ impl PidList {
         }
         self.latest = [self.latest[1], latest];
         Ok(self.pids.clone())
+    }
+}
+
+/// False for a thread. Only a main thread's id has a process CPU clock, but the kernel also accepts the caller's own id.
+pub fn is_process(pid: Pid) -> bool {
+    sys::process_cpu(pid).is_some()
+        && (pid != rustix::thread::gettid().as_raw_pid() as Pid || pid == std::process::id())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_calling_thread_is_not_a_process() {
+        let ids = || [std::process::id(), rustix::thread::gettid().as_raw_pid() as Pid];
+        assert_eq!(std::thread::spawn(move || ids().map(is_process)).join().unwrap(), [true, false]);
     }
 }

@@ -6,7 +6,6 @@ use super::budget::Budget;
 use super::process::{JobProcess, JobProcesses};
 use crate::model::{HashSet, Pid};
 use crate::probe::proc::{self, ProcessFolder};
-use crate::probe::sys;
 use crate::run::launch::HELPER_NAMES;
 
 /// Trying each new pid is cheaper than listing /proc up to about this many.
@@ -88,8 +87,8 @@ impl Discovery {
             // The parent has just ended. The next listing shows which process adopted the child.
             self.unrelated.remove(&pid);
         }
-        // Skip threads: a thread has a /proc folder too, but no process CPU clock.
-        if !belongs || sys::process_cpu(pid).is_none() {
+        // Skip threads: a thread has a /proc folder too.
+        if !belongs || !proc::is_process(pid) {
             return false;
         }
         self.unrelated.remove(&pid);

@@ -79,6 +79,32 @@ fn protect_rules_collect_rules_and_custom_producers_skip_no_safety_test() {
 }
 
 #[test]
+fn a_creator_is_known_by_its_library_however_that_is_mapped() {
+    sandbox::run(|| {
+        let config = r"
+            [[producers]]
+            name = 'feeder'
+            pattern = 'feeder_(?<pid>\d+)'
+            collect = true
+            creator_library = 'libfeeder'";
+        let start = |mapping: &str| {
+            let job = Job::python(&format!(
+                "import mmap\nlibrary = open('libfeeder.so', 'w+b')\nlibrary.truncate(PAGE)\nmapped = {mapping}\npause()"
+            ));
+            let name = format!("feeder_{}", job.pid());
+            shm::leave(&name);
+            (job, name)
+        };
+        let map = |access| format!("mmap.mmap(library.fileno(), PAGE, access=mmap.ACCESS_{access})");
+        let (creators, _other) = (["COPY", "READ", "WRITE"].map(|access| start(&map(access))), start("None"));
+        collect_with(config, &["--probe", "procfs"]);
+        let mut kept = creators.each_ref().map(|(_, name)| name.clone());
+        kept.sort();
+        assert_eq!(shm::names(""), kept);
+    });
+}
+
+#[test]
 fn both_ways_to_negate_a_class_protect_the_same_files() {
     sandbox::run(|| {
         shm::leave("torch_77777_1_2");

@@ -68,7 +68,7 @@ impl HoldingsReader {
     }
 
     pub fn is_watched(&self, device: Device) -> bool {
-        self.internal.contains(device) || self.mounts.contains_key(&device)
+        self.mounts.contains_key(&device) || self.internal.contains(device)
     }
 
     /// Records that the process holds the segment. Returns false if the process is at its maximum.
@@ -126,7 +126,9 @@ impl HoldingsReader {
 
     pub fn libraries_in(&self, path: &[u8]) -> u32 {
         let file = base_name(path);
-        let matches = self.libraries.iter().enumerate().filter(|(_, library)| file.starts_with(library.as_bytes()));
+        // This runs for each mapped segment. Comparing the first byte saves most calls of memcmp.
+        let is_start = |library: &[u8]| library.first() == file.first() && file.starts_with(library);
+        let matches = self.libraries.iter().enumerate().filter(|(_, library)| is_start(library.as_bytes()));
         matches.fold(0, |bits, (bit, _)| bits | 1 << bit)
     }
 }

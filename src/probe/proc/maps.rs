@@ -13,7 +13,6 @@ use crate::probe::sys;
 pub struct Mapping<'a> {
     /// `START-END` in hex, padded with zeros.
     range: &'a [u8],
-    pub is_writable: bool,
     pub is_shared: bool,
     pub device: Device,
     pub inode: u64,
@@ -34,7 +33,6 @@ impl<'a> Mapping<'a> {
         let (major, minor) = hex_pair(fields.next()?, b':')?;
         Some(Self {
             range: &line[..range_end],
-            is_writable: line[range_end + 2] == b'w',
             is_shared: line[range_end + 4] == b's',
             device: Device::new(major as u32, minor as u32),
             inode: sys::leading_number(fields.next()?)?,
